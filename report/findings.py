@@ -1,6 +1,7 @@
 """Findings in words: the evidence, the time at stake and what to try."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from nnxprof.processing.findings.find import find
 from nnxprof.processing.findings.model import (
@@ -15,6 +16,17 @@ from nnxprof.processing.findings.model import (
 from nnxprof.processing.profile import Profile
 from nnxprof.processing.queries import EVERYTHING, Selection
 from nnxprof.report.units import duration, plural
+
+FindingCode = Literal[
+    HostWork,
+    "recompilation",
+    "slow-sibling",
+    "recompute",
+    "collectives",
+    "transfers",
+    "slow-device",
+    "slow-host",
+]
 
 _WAITS: dict[HostWork, tuple[str, str]] = {
     "nnx-traversal": (
@@ -61,7 +73,7 @@ _SHARES = {
 class Finding:
     """A problem that a capture shows. `code` is for programs, and never changes once released."""
 
-    code: str
+    code: FindingCode
     message: str
     at_stake_ms: float  # The most that a cure would save, for one step on one device.
     path: str | None  # The module concerned, if there is one.
@@ -76,7 +88,7 @@ def findings(profile: Profile, selection: Selection = EVERYTHING) -> list[Findin
     ]
 
 
-def _describe(evidence: Evidence) -> tuple[str, str, str | None]:
+def _describe(evidence: Evidence) -> tuple[FindingCode, str, str | None]:
     match evidence:
         case HostWait():
             return evidence.work, _wait(evidence), None
@@ -87,7 +99,8 @@ def _describe(evidence: Evidence) -> tuple[str, str, str | None]:
         case LargeShare():
             return evidence.of, _share(evidence), evidence.path
         case Laggard():
-            return f"slow-{evidence.unit}", _laggard(evidence), evidence.path
+            code: FindingCode = "slow-host" if evidence.unit == "host" else "slow-device"
+            return code, _laggard(evidence), evidence.path
 
 
 def _wait(wait: HostWait) -> str:

@@ -9,30 +9,16 @@ from types import SimpleNamespace
 
 import fsspec
 import pytest
-from tensorboard.plugins.base_plugin import TBContext
-from werkzeug.test import Client
 
-from nnxprof.tb_plugin import ModulesPlugin, library
+from nnxprof.tb_plugin import library
+from support import outputs
 from support.dashboard import SAVED, stack_trace
 from support.traces import save
 
 TRACE = stack_trace(steps=1, devices=1)
 
 
-class Served:
-    def __init__(self, logdir="", spec=""):
-        context = TBContext(logdir=str(logdir), flags=SimpleNamespace(logdir_spec=spec))
-        self.plugin = ModulesPlugin(context)
-        self.apps = self.plugin.get_plugin_apps()
-
-    def once(self, route, **query):
-        return Client(self.apps[route]).get(route, query_string=query)
-
-    def get(self, route, **query):
-        while (response := self.once(route, **query)).status_code == 202:
-            pass
-        return response.json
-
+class Served(outputs.Served):
     def busy_ms(self, capture):
         return self.get("/view", name="modules", capture=capture)["busy_ms"]
 
