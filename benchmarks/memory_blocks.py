@@ -12,13 +12,13 @@ from harness import print_ratio, side_by_side
 
 import nnxprof
 from nnxprof import memory
-from nnxprof.processing.host_trace import without_cycle_collection
-from nnxprof.processing.loading import load, open_program
-from nnxprof.processing.placement import Placer
-from nnxprof.processing.places import Namer
-from nnxprof.processing.program.hlo import read_hlo
-from nnxprof.processing.program.memory import peak_memory
-from nnxprof.processing.queries import heaviest_program
+from nnxprof.processing.attribution.ops import OpAttributor
+from nnxprof.processing.attribution.scopes import ScopeResolver
+from nnxprof.processing.by_module.memory.peak import peak_memory
+from nnxprof.processing.loading.recorded import open_capture
+from nnxprof.processing.profile.programs import main_program
+from nnxprof.processing.program.hlo.read import read_hlo
+from nnxprof.processing.trace.read import without_cycle_collection
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.models import gpt_training, train_step
@@ -67,17 +67,17 @@ def peak_of_a_program() -> None:
         arguments = gpt_training(layers=8)
         with nnxprof.trace(logdir):
             train_step(*arguments)
-        profile = load(logdir, cache=False)
-        proto = open_program(profile, heaviest_program(profile)).hlo_proto
+        capture = open_capture(logdir, use_disk_cache=False)
+        proto = capture.program(main_program(capture.profile)).hlo_proto
 
     def read_and_place(with_peak: bool) -> None:
         with without_cycle_collection():
             program = read_hlo(proto)
-            placer = Placer(program, Namer())
+            attributor = OpAttributor(program, ScopeResolver())
             for op in program.entry.ops:
-                placer.shares(op)
+                attributor.shares(op)
             if with_peak:
-                peak_memory(proto, program, placer)
+                peak_memory(proto, program, attributor)
 
     ours, plain = side_by_side(lambda: read_and_place(True), lambda: read_and_place(False))
     work = f"reading {len(read_hlo(proto).ops):,} instructions with the peak, to without"

@@ -6,6 +6,8 @@ python benchmarks/recordings.py FOLDER NAME
 import sys
 from pathlib import Path
 
+from nnxprof.processing.loading.recorded import open_capture
+
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 
@@ -37,8 +39,7 @@ def large_program(folder: Path) -> None:
     import jax
 
     import nnxprof
-    from nnxprof.processing.loading import load, open_program
-    from nnxprof.processing.queries import heaviest_program
+    from nnxprof.processing.profile.programs import main_program
     from support.models import gpt_training, train_step
 
     state = gpt_training(layers=62, width=16)
@@ -46,8 +47,8 @@ def large_program(folder: Path) -> None:
         for _ in range(4):
             jax.block_until_ready(train_step(*state))
             recording.step()
-    profile = load(_keep_xplane(folder), cache=False)
-    instructions = len(open_program(profile, heaviest_program(profile)).program.ops)
+    capture = open_capture(_keep_xplane(folder), use_disk_cache=False)
+    instructions = len(capture.program(main_program(capture.profile)).program.ops)
     print(f"the large program has {instructions:,} instructions", file=sys.stderr)
     assert instructions >= 100_000
 

@@ -4,14 +4,19 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-from flax import linen, nnx
+from flax import nnx
 
-from nnxprof.capture.context import NAMING
-from nnxprof.capture.notebook import Notebook
-from nnxprof.capture.patches import patched
+from nnxprof.capture.frameworks.known import FRAMEWORKS
+from nnxprof.capture.internals import private_jax
+from nnxprof.capture.internals.hooks import installed
+from nnxprof.capture.naming.context import NAMING
+from nnxprof.capture.naming.host_marks import wait_hook
+from nnxprof.capture.naming.registry import ModuleRegistry
+from nnxprof.capture.naming.stack import staging
 from nnxprof.processing.errors import NnxprofError
 
 Models = Mapping[str, Any]
@@ -19,40 +24,52 @@ Models = Mapping[str, Any]
 # Without it, the persistent cache serves executables that have stale names or none.
 _METADATA_IN_KEY = "jax_compilation_cache_include_metadata_in_key"
 
+
+@dataclass(eq=False)
+class _Active:
+    """One open `naming_everywhere`. Without `models=` it takes those of the one around it."""
+
+    registry: ModuleRegistry
+    models: Models
+
+
 _lock = threading.RLock()
 _users = 0
 _undo = contextlib.ExitStack()
-# One notebook, and so one compilation, for each choice of names.
-_notebooks: dict[tuple[tuple[str, int], ...], Notebook] = {}
-_active: list[tuple[Notebook, Models]] = []
+# One registry, and so one compilation, for each choice of names.
+_registries: dict[tuple[tuple[str, int], ...], ModuleRegistry] = {}
+_active: list[_Active] = []
 
 
 @contextlib.contextmanager
-def naming(models: Models | None = None) -> Iterator[Notebook]:
-    """Names modules in this thread, with notes on nothing else. Every function is traced anew."""
-    notebook = Notebook(variants=False)
-    notebook.meet(checked(models))
-    with _installed(), NAMING((notebook, None)):
-        yield notebook
+def naming(models: Models | None = None) -> Iterator[ModuleRegistry]:
+    """Names modules in this thread, with a registry of its own. Every function is traced anew."""
+    registry = ModuleRegistry(FRAMEWORKS, variants=False)
+    registry.meet(checked(models))
+    with _installed(), NAMING((registry, None)):
+        yield registry
 
 
 @contextlib.contextmanager
-def naming_everywhere(models: Models | None = None) -> Iterator[Notebook]:
+def naming_everywhere(models: Models | None = None) -> Iterator[ModuleRegistry]:
     """Names modules in all threads. A function is compiled for it once, however often it is on."""
     models = checked(models)
     with _installed():
         with _lock:
-            entry = (_notebook_for(models), models) if models or not _active else (*_active[-1],)
-            entry[0].meet(entry[1])
+            if models or not _active:
+                entry = _Active(_registry_for(models), models)
+            else:
+                entry = replace(_active[-1])
+            entry.registry.meet(entry.models)
             _active.append(entry)
-            NAMING.set_global((entry[0], None))
+            NAMING.set_global((entry.registry, None))
         try:
-            yield entry[0]
+            yield entry.registry
         finally:
             with _lock:
                 # `enable` and `disable` need not nest with a `with` block.
-                _active[:] = [other for other in _active if other is not entry]
-                NAMING.set_global((_active[-1][0], None) if _active else None)
+                _active.remove(entry)
+                NAMING.set_global((_active[-1].registry, None) if _active else None)
 
 
 def checked(models: Models | None) -> Models:
@@ -66,11 +83,13 @@ def checked(models: Models | None) -> Models:
     for name, model in models.items():
         if not isinstance(name, str) or not name:
             raise NnxprofError(f"{name!r} cannot name a model. Give each a string, {example}.")
-        if not isinstance(model, nnx.Module | linen.Module):
+        framework = next((x for x in FRAMEWORKS if x.is_module(type(model))), None)
+        if framework is None:
+            known = " or ".join(x.name for x in FRAMEWORKS)
             raise NnxprofError(
-                f"models[{name!r}] is a {type(model).__name__}. Give an NNX or Linen module."
+                f"models[{name!r}] is a {type(model).__name__}. Give an {known} module."
             )
-        if any(x is model or (isinstance(x, linen.Module) and x == model) for x in seen):
+        if any(x is model or framework.is_same(model, x) for x in seen):
             raise NnxprofError(
                 f"models[{name!r}] equals an earlier entry. Name each model once. To tell apart "
                 "two uses of one module, put each in a `jax.named_scope`."
@@ -79,13 +98,13 @@ def checked(models: Models | None) -> Models:
     return dict(models)
 
 
-def _notebook_for(models: Models) -> Notebook:
+def _registry_for(models: Models) -> ModuleRegistry:
     key = tuple(sorted((name, id(model)) for name, model in models.items()))
-    if key not in _notebooks:
-        _notebooks[key] = Notebook()
+    if key not in _registries:
+        _registries[key] = ModuleRegistry(FRAMEWORKS)
         for model in models.values():
-            weakref.finalize(model, _notebooks.pop, key, None)
-    return _notebooks[key]
+            weakref.finalize(model, _registries.pop, key, None)
+    return _registries[key]
 
 
 @contextlib.contextmanager
@@ -93,7 +112,7 @@ def _installed() -> Iterator[None]:
     global _users
     with _lock:
         if not _users:
-            _undo.enter_context(patched())
+            _undo.enter_context(_hooks())
             _undo.callback(
                 jax.config.update, _METADATA_IN_KEY, getattr(jax.config, _METADATA_IN_KEY)
             )
@@ -106,3 +125,14 @@ def _installed() -> Iterator[None]:
             _users -= 1
             if not _users:
                 _undo.close()
+
+
+@contextlib.contextmanager
+def _hooks() -> Iterator[None]:
+    with (
+        installed([private_jax.staging_hook(staging), wait_hook()]),
+        contextlib.ExitStack() as undo,
+    ):
+        for framework in FRAMEWORKS:
+            undo.enter_context(framework.hooks())
+        yield

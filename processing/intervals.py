@@ -16,7 +16,7 @@ class Nesting:
         self._starts = starts[self._order]
         if (self._starts[1:] == self._starts[:-1]).any():
             self._order = np.lexsort((-ends, starts))
-        # Row -1 stands for "none". It never ends, which stops every climb.
+        # Row -1 stands for "none". It never ends, so every search outward stops there.
         self._ends = np.append(ends[self._order], np.iinfo(np.int64).max)
         self._order = np.append(self._order, -1)
         # Each one's nearest predecessor that outlasts it, found by pointer doubling.

@@ -150,3 +150,13 @@ class Lookup:
             return self._values.take(keys - np.int64(self._low), mode="clip")
         at = np.searchsorted(self._keys, keys, side="right") - 1
         return np.where(self._keys[at] == keys, self._values[at], -1)
+
+
+def distinct(numbers: Ints) -> Ints:
+    """The values that occur among small numbers from 0, in order."""
+    return np.flatnonzero(np.bincount(numbers))
+
+
+def common(values: Sequence[_Key]) -> _Key | None:
+    """The value that all of `values` are, if there is one."""
+    return values[0] if values and all(value == values[0] for value in values) else None

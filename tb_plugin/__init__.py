@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from tensorboard.plugins import base_plugin
 
 if TYPE_CHECKING:
-    from nnxprof.tb_plugin.library import Library
+    from nnxprof.tb_plugin.index import CaptureIndex
 
 
 class ModulesPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
@@ -21,19 +21,19 @@ class ModulesPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
         self._context = context
 
     @cached_property
-    def _library(self) -> "Library":
-        from nnxprof.tb_plugin.library import Library, logdirs
+    def _index(self) -> "CaptureIndex":
+        from nnxprof.tb_plugin.index import CaptureIndex, logdirs
 
         spec = getattr(self._context.flags, "logdir_spec", "")
-        return Library(logdirs(self._context.logdir, spec))
+        return CaptureIndex(logdirs(self._context.logdir, spec))
 
     def get_plugin_apps(self) -> dict[str, Any]:
         from nnxprof.tb_plugin.routes import Routes
 
-        return Routes(self._library).apps()
+        return Routes(self._index).apps()
 
     def is_active(self) -> bool:
-        return self._library.has_captures()
+        return self._index.has_captures()
 
     def frontend_metadata(self) -> Any:
         return base_plugin.FrontendMetadata(es_module_path="/index.js", tab_name="Modules")

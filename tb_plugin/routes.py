@@ -9,10 +9,10 @@ from tensorboard.backend import http_util
 from werkzeug import Request, Response
 
 from nnxprof.processing.errors import NnxprofError
-from nnxprof.report.html import bundle
-from nnxprof.report.views import answer
+from nnxprof.report.dashboard.html import bundle
+from nnxprof.report.dashboard.views import answer
+from nnxprof.tb_plugin.index import CaptureIndex
 from nnxprof.tb_plugin.jobs import Jobs
-from nnxprof.tb_plugin.library import Library
 
 _PATIENCE_S = 0.5
 
@@ -20,8 +20,8 @@ _log = logging.getLogger("nnxprof")
 
 
 class Routes:
-    def __init__(self, library: Library) -> None:
-        self._library = library
+    def __init__(self, index: CaptureIndex) -> None:
+        self._index = index
         self._jobs = Jobs()
 
     def apps(self) -> dict[str, Any]:
@@ -35,16 +35,16 @@ class Routes:
         return _respond(request, bundle(), mimetype="text/javascript")
 
     def _captures(self, request: Request) -> Response:
-        return self._when_done(request, lambda: json.dumps(self._library.listing()))
+        return self._when_done(request, lambda: json.dumps(self._index.listing()))
 
     def _view(self, request: Request) -> Response:
         query = request.args.to_dict()
         return self._when_done(request, lambda: self._answer(query))
 
     def _answer(self, query: Mapping[str, str]) -> str:
-        subject = self._library.open(query.get("capture", ""))
-        baseline = self._library.open(query["baseline"]) if "baseline" in query else None
-        return answer(query.get("name", ""), subject, query, baseline)
+        capture = self._index.open(query.get("capture", ""))
+        baseline = self._index.open(query["baseline"]) if "baseline" in query else None
+        return answer(query.get("name", ""), capture, query, baseline)
 
     def _when_done(self, request: Request, work: Callable[[], str]) -> Response:
         """The work's JSON, or status 202 and its progress while it goes on."""
@@ -58,7 +58,7 @@ class Routes:
             return _respond(request, json.dumps({"error": message}), 500)
         if body is not None:
             return _respond(request, body)
-        done, total = self._library.progress(request.args.get("capture", ""))
+        done, total = self._index.progress(request.args.get("capture", ""))
         return _respond(request, json.dumps({"done": done, "total": total}), 202)
 
 

@@ -1,3 +1,4 @@
+import itertools
 import os
 import socket
 from pathlib import Path
@@ -6,9 +7,14 @@ import fsspec
 import pytest
 from hypothesis import settings
 
+import nnxprof
+from nnxprof._cli import main
+
 # Before JAX starts. Unsharded work still runs on the first device alone.
 os.environ["JAX_PLATFORMS"] = os.environ.get("JAX_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+
+pytest_plugins = ["support.dashboard_fixtures"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -48,3 +54,48 @@ def bucket(monkeypatch):
     yield system
     system.rm("traces", recursive=True)
     server.stop()
+
+
+@pytest.fixture
+def nnxprof_command(capsys):
+    """Runs the command line, and returns its exit status, output and errors."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main(list(map(str, arguments)))
+        except SystemExit as exit:
+            status = exit.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def record(tmp_path):
+    """`record(function, *arguments)` is the profile of one real call."""
+    runs = itertools.count()
+
+    def record(function, *arguments, **options):
+        with nnxprof.trace(tmp_path / f"run{next(runs)}", **options) as recording:
+            function(*arguments)
+        assert [x.message for x in recording.profile.warnings if x.code == "naming-failed"] == []
+        return recording.profile
+
+    return record
+
+
+@pytest.fixture
+def compiles():
+    """Grows by one for each program that JAX compiles."""
+    import jax
+
+    seen = []
+
+    def listen(event, duration, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            seen.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

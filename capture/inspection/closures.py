@@ -15,10 +15,10 @@ from typing import Any
 import jax
 from flax import nnx
 
-from nnxprof.capture import private
+from nnxprof.capture.internals import private_jax
 from nnxprof.processing.program.arguments import model_arguments
 
-private.hide_from_tracebacks(__file__)
+private_jax.hide_from_tracebacks(__file__)
 
 
 def lift_models(function: Any) -> tuple[Callable[..., Any], dict[str, Any]]:

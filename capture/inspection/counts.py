@@ -3,19 +3,20 @@
 from functools import cached_property
 
 from nnxprof.capture.inspection.tracing import Traced
+from nnxprof.processing.attribution.ops import OpAttributor
+from nnxprof.processing.attribution.scopes import ScopeResolver
+from nnxprof.processing.by_module.flops import Tally, tally
 from nnxprof.processing.errors import Notice
-from nnxprof.processing.placement import Placer
-from nnxprof.processing.places import SPECIAL_ROWS, Namer
-from nnxprof.processing.program.tally import Tally, tally
-from nnxprof.processing.record import ModuleRecord
+from nnxprof.processing.format.record import ModuleRecord
+from nnxprof.processing.paths import SPECIAL_ROWS, child_of, lineage, name_of, parent_of
 
 
 class Counts:
     def __init__(self, traced: Traced) -> None:
         self._traced = traced
-        namer = Namer(traced.modules)
-        self.forward = tally(traced.jaxpr, Placer(traced.jaxpr, namer))
-        self.rows = self._rows(namer.rows)
+        attributor = OpAttributor(traced.jaxpr, ScopeResolver(traced.modules))
+        self.forward = tally(traced.jaxpr, attributor)
+        self.rows = self._rows(attributor.rows)
         # A model may take a gradient of its own, as a force field does, and still be trained.
         self._is_train_step = self.forward.has_backward and not traced.is_model
         self._problems: list[Notice] = []
@@ -28,18 +29,17 @@ class Counts:
         moved = {id(record): path for path, record in rows.items()}
         for key, record in sorted(self._traced.modules.items()):
             if id(record) not in placed:
-                parent, slash, name = key.rpartition("/")
-                path = moved.get(id(self._traced.modules.get(parent)), parent) + slash + name
+                parent = parent_of(key)
+                parent_row = moved.get(id(self._traced.modules.get(parent)), parent)
+                path = child_of(parent_row, name_of(key))
                 rows.setdefault(path, record)
                 moved[id(record)] = path
         position = {path: number for number, path in enumerate(rows)}
 
-        def place(path: str) -> tuple[bool, list[int]]:
-            parts = path.split("/")
-            above = ("/".join(parts[: end + 1]) for end in range(len(parts)))
-            return path in SPECIAL_ROWS, [position.get(each, -1) for each in above]
+        def tree_order(path: str) -> tuple[bool, list[int]]:
+            return path in SPECIAL_ROWS, [position.get(each, -1) for each in lineage(path)]
 
-        return {path: rows[path] for path in sorted(rows, key=place)}
+        return {path: rows[path] for path in sorted(rows, key=tree_order)}
 
     @cached_property
     def vjp(self) -> Tally | None:
@@ -53,7 +53,7 @@ class Counts:
             message = f"VJP FLOPs are unknown, as JAX cannot differentiate this: {reason}."
             self._problems.append(Notice("not-differentiable", message))
             return None
-        return tally(program, Placer(program, Namer(self._traced.modules)))
+        return tally(program, OpAttributor(program, ScopeResolver(self._traced.modules)))
 
     def vjp_flops(self, path: str) -> int | None:
         return None if self.vjp is None else self.vjp.flops[path]

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Literal, jaxprs_in_params
 
-from nnxprof.capture import private
 from nnxprof.capture.inspection.jaxpr_text import (
     EquationText,
     LiteralText,
@@ -17,6 +16,7 @@ from nnxprof.capture.inspection.jaxpr_text import (
 )
 from nnxprof.capture.inspection.primitives import OPCODES, attributes_of, shape_of
 from nnxprof.capture.inspection.stacks import Stack, is_jax_function
+from nnxprof.capture.internals import private_jax
 from nnxprof.processing.program.arguments import Role
 from nnxprof.processing.program.model import Computation, Op, Program, Shape
 
@@ -138,7 +138,7 @@ class _Body:
         """The op, and if it gives a tuple, where in it the equation's results start."""
         primitive, params = eqn.primitive.name, eqn.params
         if primitive == "scan":
-            constants, carried = private.scan_operands(eqn)
+            constants, carried = private_jax.scan_operands(eqn)
             return self._loop(operands, shapes, caller, constants, carried, params), 0
         if primitive == "while":
             constants = params["cond_nconsts"] + params["body_nconsts"]
@@ -258,7 +258,7 @@ def _name_stacks(eqns: Sequence[Any]) -> list[str]:
     for position, scan in enumerate(eqns):
         if scan.primitive.name != "scan" or "jvp(" not in names[position]:
             continue
-        varying = {id(atom) for atom in scan.invars[private.scan_operands(scan)[0] :]}
+        varying = {id(atom) for atom in scan.invars[private_jax.scan_operands(scan)[0] :]}
         for earlier in reversed(range(position)):
             name = names[earlier]
             feeds_iterations = any(id(variable) in varying for variable in eqns[earlier].outvars)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+from nnxprof.processing.program.dtypes import short_name
 from nnxprof.processing.program.model import ConvolutionAxes, Shape, WindowAxis
 
 _BY_OPCODE = {
@@ -46,27 +47,15 @@ _BY_OPCODE = {
 OPCODES = {name: opcode for opcode, names in _BY_OPCODE.items() for name in names.split()}
 
 _ESTIMATED = ("flops", "transcendentals", "bytes_accessed")
-_DTYPE_PREFIXES = (
-    ("bfloat", "bf"),
-    ("float", "f"),
-    ("uint", "u"),
-    ("int", "i"),
-    ("complex", "c"),
-)
 
 
 def shape_of(aval: Any) -> Shape:
-    """An abstract value's type, with the short name that a jaxpr gives its dtype."""
-    return Shape(_short_name(getattr(aval, "dtype", "token")), tuple(getattr(aval, "shape", ())))
+    return Shape(_dtype_name(getattr(aval, "dtype", "token")), tuple(getattr(aval, "shape", ())))
 
 
-@cache
-def _short_name(dtype: Any) -> str:
-    name = str(dtype)
-    for numpy_prefix, prefix in _DTYPE_PREFIXES:
-        if name.startswith(numpy_prefix):
-            return prefix + name.removeprefix(numpy_prefix).replace("_", "")
-    return name
+@cache  # Printing a NumPy dtype is slow.
+def _dtype_name(dtype: Any) -> str:
+    return short_name(str(dtype))
 
 
 def attributes_of(eqn: Any, opcode: str) -> dict[str, Any]:

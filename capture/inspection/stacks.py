@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 
-from nnxprof.capture import private
+from nnxprof import capture
+from nnxprof.capture.internals import private_jax
 from nnxprof.processing.program.model import Frame
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
-_CAPTURE = os.path.dirname(private.__file__) + os.sep
 _INSPECTION = os.path.dirname(__file__) + os.sep
 
 
@@ -33,10 +33,10 @@ class Stack(Sequence[Frame]):
     @cached_property
     def _frames(self) -> list[Frame]:
         frames = []
-        for code, offset in private.raw_frames(self._eqn):
+        for code, offset in private_jax.raw_frames(self._eqn):
             file = code.co_filename
-            if not file.startswith((_JAX, _CAPTURE)):
-                frames.append(Frame(file, private.line_of(code, offset), code.co_name))
+            if not file.startswith((_JAX, capture.FOLDER)):
+                frames.append(Frame(file, private_jax.line_of(code, offset), code.co_name))
             elif file.startswith(_INSPECTION):
                 break  # Beyond is whoever asked for the inspection.
         return frames

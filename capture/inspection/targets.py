@@ -10,12 +10,12 @@ import jax
 from flax import linen, nnx
 from flax.core import DenyList
 
-from nnxprof.capture import private
 from nnxprof.capture.inspection.closures import lift_models
 from nnxprof.capture.inspection.inputs import Inputs
+from nnxprof.capture.internals import private_jax
 from nnxprof.processing.errors import NnxprofError
 
-private.hide_from_tracebacks(__file__)
+private_jax.hide_from_tracebacks(__file__)
 
 # Anything else, such as batch statistics and caches, may change. The changes are thrown away.
 _READ_ONLY = DenyList(("params", "intermediates", "perturbations"))

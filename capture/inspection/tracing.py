@@ -13,18 +13,18 @@ import flax.errors
 import jax
 from jax.extend.core import jaxpr_as_fun
 
-from nnxprof.capture import private
 from nnxprof.capture.inspection.jaxpr import Argument, read_jaxpr
 from nnxprof.capture.inspection.primitives import shape_of
 from nnxprof.capture.inspection.targets import Method, as_target
+from nnxprof.capture.internals import private_jax
 from nnxprof.capture.scopes import naming
 from nnxprof.processing.errors import NnxprofError, Notice
-from nnxprof.processing.program.hlo import as_hlo_proto, read_hlo
+from nnxprof.processing.format.record import ModuleRecord
+from nnxprof.processing.program.hlo.read import as_hlo_proto, read_hlo
 from nnxprof.processing.program.model import Program
 from nnxprof.processing.program.stablehlo import read_stablehlo
-from nnxprof.processing.record import ModuleRecord
 
-private.hide_from_tracebacks(__file__)
+private_jax.hide_from_tracebacks(__file__)
 
 
 class _Settings:
@@ -32,7 +32,7 @@ class _Settings:
 
     def __init__(self) -> None:
         self._x64 = jax.enable_x64.value
-        self._mesh = None if private.is_staging() else jax.sharding.get_mesh()
+        self._mesh = None if private_jax.is_staging() else jax.sharding.get_mesh()
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -102,7 +102,7 @@ class Traced:
 
     @cached_property
     def hlo(self) -> Program:
-        return read_hlo(as_hlo_proto(private.hlo_module_proto(self.compiled)))
+        return read_hlo(as_hlo_proto(private_jax.hlo_module_proto(self.compiled)))
 
     def text(self, level: str) -> str:
         """The whole program, as JAX prints it."""

@@ -14,13 +14,13 @@ from typing import Any, Self, TypeVar, cast, overload
 
 import jax
 
-from nnxprof.capture import private
+from nnxprof.capture.internals import private_jax
 from nnxprof.capture.memory.arguments import ArgumentError, check_count
-from nnxprof.capture.memory.gauges import resident_bytes
-from nnxprof.capture.memory.ledger import Ledger
-from nnxprof.capture.memory.meter import Watch, meter_for
+from nnxprof.capture.memory.history import History
 from nnxprof.capture.memory.results import MemorySnapshot, ProfileResult
-from nnxprof.processing.record import BLOCK_STAT
+from nnxprof.capture.memory.sampler import PeakTracker, sampler_for
+from nnxprof.capture.memory.sources import resident_bytes
+from nnxprof.processing.format.record import BLOCK_STAT
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -43,34 +43,34 @@ class JAXMemoryProfiler:
                 f"{devices[0].platform} device(s). Pass an index from 0 to {len(devices) - 1}."
             )
         self._device_index = index
-        self._meter = meter_for(devices[index])
-        self._ledger = Ledger(self._meter.source)
-        self._sessions: list[tuple[Ledger, Watch]] = []
+        self._sampler = sampler_for(devices[index])
+        self._history = History(self._sampler.source)
+        self._sessions: list[tuple[History, PeakTracker]] = []
         self._continuous_lock = threading.Lock()
         self._continuous: tuple[threading.Thread, threading.Event] | None = None
 
     def __enter__(self) -> Self:
-        self._meter.settle()
-        watch, used = self._meter.start()
-        self._sessions.append((self._ledger, watch))
-        self._ledger.add_snapshot(self._snapshot("session_start", used), requested=True)
+        self._sampler.settle()
+        tracker, used = self._sampler.start()
+        self._sessions.append((self._history, tracker))
+        self._history.add_snapshot(self._snapshot("session_start", used), requested=True)
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.stop_continuous_profiling()
-        ledger, watch = self._sessions.pop()
-        used = self._settle_and_stop(watch)
-        ledger.add_peak(watch.peak)
-        self._ledger.add_snapshot(self._snapshot("session_end", used), requested=True)
+        history, tracker = self._sessions.pop()
+        used = self._settle_and_stop(tracker)
+        history.add_peak(tracker.peak)
+        self._history.add_snapshot(self._snapshot("session_end", used), requested=True)
 
     def capture_snapshot(
         self, name: str = "snapshot", *, operation_name: str | None = None
     ) -> MemorySnapshot:
         """Waits for the work dispatched so far, then records the memory in use."""
-        self._meter.settle()
-        snapshot = self._snapshot(name, self._meter.used_bytes(), operation_name)
+        self._sampler.settle()
+        snapshot = self._snapshot(name, self._sampler.used_bytes(), operation_name)
         if not _warned_of_jit(name):
-            self._ledger.add_snapshot(snapshot, requested=True)
+            self._history.add_snapshot(snapshot, requested=True)
         return snapshot
 
     @contextmanager
@@ -79,28 +79,28 @@ class JAXMemoryProfiler:
         if not isinstance(name, str):
             raise ArgumentError(f"A block's name must be a string, not {name!r}.")
         if _warned_of_jit(name):
-            self._meter.settle(wait=False)
-            yield self._snapshot(f"{name}_before", self._meter.used_bytes(), name)
+            self._sampler.settle(wait=False)
+            yield self._snapshot(f"{name}_before", self._sampler.used_bytes(), name)
             return
-        # Kept, so that a block that was open at a `reset` leaves no half of a record.
-        ledger = self._ledger
-        row = ledger.row_for(name)
-        self._meter.settle()  # Earlier work is not this block's.
-        watch, before = self._meter.start()
+        # A `reset` during the block replaces the history, and this block then stays in the old one.
+        history = self._history
+        row = history.row_for(name)
+        self._sampler.settle()  # Earlier work is not this block's.
+        tracker, before = self._sampler.start()
         snapshot = self._snapshot(f"{name}_before", before, name)
-        ledger.add_snapshot(snapshot, requested=False)
+        history.add_snapshot(snapshot, requested=False)
         start = time.perf_counter()
         try:
             with _annotation(name):
                 try:
                     yield snapshot
                 finally:
-                    self._meter.settle()
+                    self._sampler.settle()
         finally:
             seconds = time.perf_counter() - start
-            after = self._meter.stop(watch)
-            ledger.add_snapshot(self._snapshot(f"{name}_after", after, name), requested=False)
-            ledger.add_call(row, seconds, watch.peak, after - before)
+            after = self._sampler.stop(tracker)
+            history.add_snapshot(self._snapshot(f"{name}_after", after, name), requested=False)
+            history.add_call(row, seconds, tracker.peak, after - before)
 
     @overload
     def profile_function(self, func: F, *, name: str | None = None) -> F: ...
@@ -147,32 +147,32 @@ class JAXMemoryProfiler:
 
     def get_results(self) -> ProfileResult:
         """A copy of everything measured so far. Blocks that are still open are left out."""
-        for ledger, watch in list(self._sessions):
-            ledger.add_peak(watch.peak)
-        return self._ledger.result()
+        for history, tracker in list(self._sessions):
+            history.add_peak(tracker.peak)
+        return self._history.result()
 
     def reset(self) -> None:
         """Forgets everything measured so far, and the blocks that are open now."""
-        self._ledger = Ledger(self._meter.source)
+        self._history = History(self._sampler.source)
 
-    def _settle_and_stop(self, watch: Watch) -> int:
+    def _settle_and_stop(self, tracker: PeakTracker) -> int:
         try:
-            self._meter.settle()
+            self._sampler.settle()
         finally:
-            used = self._meter.stop(watch)
+            used = self._sampler.stop(tracker)
         return used
 
     def _snapshot(self, name: str, used: int, operation: str | None = None) -> MemorySnapshot:
-        source = self._meter.source
+        source = self._sampler.source
         return MemorySnapshot(
             time.time(), name, used, resident_bytes(), self._device_index, source, operation
         )
 
     def _snapshot_until(self, stop: threading.Event, interval: float) -> None:
         for number in itertools.count():
-            self._meter.settle(wait=False)
-            snapshot = self._snapshot(f"continuous_{number}", self._meter.used_bytes())
-            self._ledger.add_snapshot(snapshot, requested=False)
+            self._sampler.settle(wait=False)
+            snapshot = self._snapshot(f"continuous_{number}", self._sampler.used_bytes())
+            self._history.add_snapshot(snapshot, requested=False)
             if stop.wait(interval):
                 return
 
@@ -217,7 +217,7 @@ def _annotation(name: str) -> AbstractContextManager[Any]:
 
 
 def _warned_of_jit(name: str) -> bool:
-    if not private.is_staging():
+    if not private_jax.is_staging():
         return False
     warnings.warn(
         f"{name!r} is not measured: it is inside jit, scan or the like, where it would measure "

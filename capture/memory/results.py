@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import TypedDict
 
-from nnxprof.capture.memory.gauges import Source
+from nnxprof.capture.memory.sources import SourceName
+from nnxprof.processing.text import aligned
 
 _MB = 1 << 20
 _PRINTED_BLOCKS = 20
@@ -18,7 +19,7 @@ class MemorySnapshot:
     device_memory_bytes: int
     cpu_memory_bytes: int  # The whole process's resident memory.
     device_id: int
-    memory_source: Source
+    memory_source: SourceName
     operation_name: str | None = None
 
     @property
@@ -38,7 +39,7 @@ class FunctionProfile(TypedDict):
     peak_memory_bytes: int
     total_memory_delta: int
     last_memory_delta: int
-    memory_source: Source
+    memory_source: SourceName
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,7 +55,7 @@ class ProfileResult:
     average_memory_bytes: int | None
     min_memory_bytes: int | None
     memory_growth_rate: float | None  # MB per second, from the first snapshot to the last.
-    memory_source: Source
+    memory_source: SourceName
     snapshots: list[MemorySnapshot]
     function_profiles: dict[str, FunctionProfile]
 
@@ -108,10 +109,7 @@ def _table(profiles: dict[str, FunctionProfile]) -> list[str]:
                 f"{block['total_memory_delta'] / _MB:+,.1f}",
             )
         )
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    lines = [
-        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows
-    ]
+    lines = aligned(rows, left={0})
     if len(profiles) > _PRINTED_BLOCKS:
         lines.append(f"and {len(profiles) - _PRINTED_BLOCKS:,} more in .function_profiles")
     return lines

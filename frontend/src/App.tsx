@@ -3,12 +3,12 @@ import { CaptureView } from "./CaptureView";
 import { SessionContext } from "./context";
 import { useLoading } from "./data/loading";
 import type { Source } from "./data/source";
-import type { Place, Shell } from "./shell";
+import type { UrlState, Shell } from "./shell";
 import { Loaded } from "./widgets/states";
 import { Tooltip } from "./widgets/Tooltip";
 
 export function App({ source, shell }: { source: Source; shell: Shell }) {
-  const [place, setPlace] = useState(shell.read);
+  const [urlState, setUrlState] = useState(shell.read);
   const [dark, setDark] = useState(false);
   const [presses, setPresses] = useState(0);
   // The views hear of a reload only once the server has looked at the logdir again.
@@ -16,24 +16,24 @@ export function App({ source, shell }: { source: Source; shell: Shell }) {
     ...(await source.captures(watcher)),
     reloads: presses,
   }));
-  const go = (change: Place) => setPlace((old) => ({ ...old, ...change }));
+  const go = (change: UrlState) => setUrlState((old) => ({ ...old, ...change }));
 
   useLayoutEffect(() => {
-    shell.onNavigate(() => setPlace(shell.read()));
+    shell.onNavigate(() => setUrlState(shell.read()));
     shell.onReload(() => setPresses((count) => count + 1));
     shell.onTheme((isDark) => {
       document.documentElement.classList.toggle("dark", isDark);
       setDark(isDark);
     });
   }, []);
-  useEffect(() => shell.write(place), [place]);
+  useEffect(() => shell.write(urlState), [urlState]);
 
   // Once named in the URL, a capture stays on screen when newer ones arrive.
   const newest = listing.data?.captures[0];
-  const capture = place.capture ?? newest;
+  const capture = urlState.capture ?? newest;
   useEffect(() => {
-    if (source.live && capture !== place.capture) go({ capture });
-  }, [capture, place.capture]);
+    if (source.live && capture !== urlState.capture) go({ capture });
+  }, [capture, urlState.capture]);
 
   return (
     <>
@@ -54,7 +54,7 @@ export function App({ source, shell }: { source: Source; shell: Shell }) {
                   traceViewer: outside_xprof.includes(capture) ? undefined : shell.traceViewer,
                   captures,
                   capture,
-                  place,
+                  urlState,
                   go,
                   dark,
                   reloads,

@@ -35,7 +35,7 @@ const VIEWS: View[] = [
 ];
 
 export function CaptureView() {
-  const { source, captures, capture, place, go } = useSession();
+  const { source, captures, capture, urlState, go } = useSession();
   return (
     <div class="capture">
       <header class="picker">
@@ -48,7 +48,7 @@ export function CaptureView() {
               go({
                 ...NO_FILTERS,
                 capture: id,
-                baseline: place.baseline === id ? undefined : place.baseline,
+                baseline: urlState.baseline === id ? undefined : urlState.baseline,
               })
             }
           />
@@ -74,9 +74,9 @@ function Opened() {
 }
 
 function Filtered({ overview }: { overview: Overview }) {
-  const { place, go } = useSession();
-  const modules = useView("modules", filtersOf(place));
-  const clear = FILTERS.some((filter) => place[filter] !== undefined) && (
+  const { urlState, go } = useSession();
+  const modules = useView("modules", filtersOf(urlState));
+  const clear = FILTERS.some((filter) => urlState[filter] !== undefined) && (
     <button onClick={() => go(NO_FILTERS)}>Clear the filters</button>
   );
   return (
@@ -93,7 +93,7 @@ function slowest(modules: Modules): Row | undefined {
 }
 
 function Frame({ overview, modules }: { overview: Overview; modules: Modules }) {
-  const { source, place, go } = useSession();
+  const { source, urlState, go } = useSession();
   const { rows, colourOf, fallback } = useMemo(() => {
     const all = [...modules.rows, ...modules.folds, ...modules.classes];
     return {
@@ -102,11 +102,11 @@ function Frame({ overview, modules }: { overview: Overview; modules: Modules }) 
       fallback: slowest(modules),
     };
   }, [modules]);
-  const row = rows.get(place.module ?? "");
+  const row = rows.get(urlState.module ?? "");
   // The Memory and Compare views have modules that are no row here.
   const chosen = useMemo(
-    () => row?.members ?? (place.module ? [place.module] : []),
-    [row, place.module],
+    () => row?.members ?? (urlState.module ? [urlState.module] : []),
+    [row, urlState.module],
   );
   const shown: Shown = {
     overview,
@@ -118,7 +118,7 @@ function Frame({ overview, modules }: { overview: Overview; modules: Modules }) 
     select: (id) => go({ module: id }),
   };
   const views = VIEWS.filter(({ Body }) => source.live || Body !== CompareView);
-  const view = views.find(({ name }) => name.toLowerCase() === place.view) ?? VIEWS[0];
+  const view = views.find(({ name }) => name.toLowerCase() === urlState.view) ?? VIEWS[0];
   return (
     <ShownContext.Provider value={shown}>
       <Summary />

@@ -1,11 +1,11 @@
 import { useSession, useShown } from "./context";
-import { type Filter, FILTERS, type Place } from "./shell";
+import { type Filter, FILTERS, type UrlState } from "./shell";
 
-export const NO_FILTERS: Place = Object.fromEntries(FILTERS.map((name) => [name, undefined]));
+export const NO_FILTERS: UrlState = Object.fromEntries(FILTERS.map((name) => [name, undefined]));
 
 /** A menu for each of `offered` that has a choice in it. A filter in force is always shown. */
 export function Filters({ offered }: { offered: readonly Filter[] }) {
-  const { source, place, go } = useSession();
+  const { source, urlState, go } = useSession();
   const { overview } = useShown();
   const choices: Record<Filter, string[]> = {
     program: overview.programs,
@@ -20,13 +20,14 @@ export function Filters({ offered }: { offered: readonly Filter[] }) {
   return (
     <div class="filters">
       {FILTERS.filter(
-        (name) => place[name] !== undefined || (offered.includes(name) && choices[name].length > 1),
+        (name) =>
+          urlState[name] !== undefined || (offered.includes(name) && choices[name].length > 1),
       ).map((name) => (
         <select
           key={name}
           aria-label={`Filter by ${name}`}
-          class={place[name] === undefined ? "" : "active"}
-          value={place[name] ?? ""}
+          class={urlState[name] === undefined ? "" : "active"}
+          value={urlState[name] ?? ""}
           onChange={(event) => choose(name, event.currentTarget.value)}
         >
           <option value="">All {name}s</option>

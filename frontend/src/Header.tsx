@@ -4,7 +4,7 @@ import { percent, plural, time } from "./format";
 import { type Fact, Facts } from "./widgets/controls";
 
 export function Summary() {
-  const { traceViewer, capture, place } = useSession();
+  const { traceViewer, capture, urlState } = useSession();
   const { overview, modules } = useShown();
   const { backend, device_model, devices, hosts, steps } = overview;
   const hardware = [
@@ -23,7 +23,7 @@ export function Summary() {
       <Facts facts={figures} />
       <span class="muted clipped">{hardware.filter(Boolean).join(" · ")}</span>
       {traceViewer && (
-        <a class="button" target="_blank" href={traceViewer(capture, place.host ?? hosts[0])}>
+        <a class="button" target="_blank" href={traceViewer(capture, urlState.host ?? hosts[0])}>
           Trace viewer ↗
         </a>
       )}

@@ -4,15 +4,15 @@ import { useContext } from "preact/hooks";
 import { type Loading, useLoading } from "./data/loading";
 import { entries, type Query, type Source } from "./data/source";
 import type { Modules, Overview, Row, Views } from "./data/types";
-import { FILTERS, type Place, type Shell } from "./shell";
+import { FILTERS, type UrlState, type Shell } from "./shell";
 
 export interface Session {
   source: Source;
   traceViewer: Shell["traceViewer"];
   captures: string[];
   capture: string;
-  place: Place;
-  go(change: Place): void;
+  urlState: UrlState;
+  go(change: UrlState): void;
   dark: boolean;
   /** How often TensorBoard's reload button has fired. */
   reloads: number;
@@ -36,8 +36,16 @@ export const ShownContext = createContext<Shown>(null!);
 export const useSession = () => useContext(SessionContext);
 export const useShown = () => useContext(ShownContext);
 
-export function filtersOf(place: Place): Query {
-  return Object.fromEntries(FILTERS.map((filter) => [filter, place[filter]]));
+export function filtersOf(urlState: UrlState): Query {
+  return Object.fromEntries(FILTERS.map((filter) => [filter, urlState[filter]]));
+}
+
+/** The filters that decide which program is shown. A file has answers for one at a time. */
+export function useProgramFilters(): Query {
+  const { source, urlState } = useSession();
+  const { program, host, device, step } = urlState;
+  if (source.live) return { program, host, device, step };
+  return program === undefined ? { host } : { program };
 }
 
 /** One view of the current capture. It is asked for again when `version` changes. */

@@ -21,5 +21,5 @@ export function render() {
 const embedded = document.getElementById("nnxprof-data");
 if (embedded) {
   const data: Embedded = JSON.parse(embedded.textContent);
-  mount(embeddedSource(data), fileShell(data.place));
+  mount(embeddedSource(data), fileShell(data.filters));
 }

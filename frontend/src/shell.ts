@@ -6,11 +6,11 @@ export type Filter = (typeof FILTERS)[number];
 const KEYS = ["capture", "view", "module", "baseline", ...FILTERS] as const;
 
 /** Everything that a link to the dashboard restores. */
-export type Place = Partial<Record<(typeof KEYS)[number], string>>;
+export type UrlState = Partial<Record<(typeof KEYS)[number], string>>;
 
 export interface Shell {
-  read(): Place;
-  write(place: Place): void;
+  read(): UrlState;
+  write(urlState: UrlState): void;
   onNavigate(listener: () => void): void;
   onReload(listener: () => void): void;
   onTheme(listener: (dark: boolean) => void): void;
@@ -18,14 +18,14 @@ export interface Shell {
   traceViewer?(capture: string, host: string, range_ms?: [number, number]): string;
 }
 
-function parse(hash: string, prefix: string): Place {
+function parse(hash: string, prefix: string): UrlState {
   const found = new URLSearchParams(hash.slice(1));
   return Object.fromEntries(KEYS.map((key) => [key, found.get(prefix + key) ?? undefined]));
 }
 
-function spell(place: Place, prefix: string): string[] {
+function spell(urlState: UrlState, prefix: string): string[] {
   return KEYS.flatMap((key) => {
-    const value = place[key];
+    const value = urlState[key];
     return value === undefined ? [] : [`${prefix}${key}=${encodeURIComponent(value)}`];
   });
 }
@@ -35,14 +35,14 @@ export function tensorBoardShell(): Shell {
   const PREFIX = "p.nnxprof.";
   const page = window.parent as typeof window;
   const showing = () => page.location.hash.split("&")[0] === TAB;
-  let latest: Place | undefined;
+  let latest: UrlState | undefined;
 
-  function write(place: Place) {
-    latest = place;
+  function write(urlState: UrlState) {
+    latest = urlState;
     if (!showing()) return;
     const others = page.location.hash.split("&").filter((part) => !part.startsWith(PREFIX));
     const url = new URL(page.location.href);
-    url.hash = [...others, ...spell(place, PREFIX)].join("&");
+    url.hash = [...others, ...spell(urlState, PREFIX)].join("&");
     page.history.replaceState(page.history.state, "", url);
   }
 
@@ -84,13 +84,13 @@ export function tensorBoardShell(): Shell {
   };
 }
 
-export function fileShell(start: Place): Shell {
+export function fileShell(start: UrlState): Shell {
   return {
     read: () => (location.hash ? parse(location.hash, "") : start),
-    write(place) {
+    write(urlState) {
       // Inside a notebook the page has no address of its own.
       if (location.protocol === "about:") return;
-      history.replaceState(null, "", `#${spell(place, "").join("&")}`);
+      history.replaceState(null, "", `#${spell(urlState, "").join("&")}`);
     },
     onNavigate: (listener) => addEventListener("hashchange", listener),
     onReload() {},

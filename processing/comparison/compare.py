@@ -8,16 +8,17 @@ from nnxprof.processing.comparison.judgement import Judgement, Verdicts, judge
 from nnxprof.processing.comparison.model import (
     LEAST_STEPS,
     Change,
-    Comparison,
+    ComparisonResult,
     ModuleChange,
     Verdict,
 )
 from nnxprof.processing.comparison.samples import Samples, Side, take_samples
 from nnxprof.processing.errors import Notice
-from nnxprof.processing.module_tree import build_tree
-from nnxprof.processing.places import PHASES, SPECIAL_ROWS, Phase
-from nnxprof.processing.profile import Profile
-from nnxprof.processing.queries import EVERYTHING, ModuleStats, Selection
+from nnxprof.processing.paths import PHASES, SPECIAL_ROWS, Phase
+from nnxprof.processing.profile.model import Profile
+from nnxprof.processing.profile.modules import Module
+from nnxprof.processing.profile.selection import EVERYTHING, Selection
+from nnxprof.processing.profile.tree import build_tree
 from nnxprof.processing.tables import Floats
 
 _BY_SIGN: dict[int, Verdict] = {1: "slower", -1: "faster", 0: "same"}
@@ -30,7 +31,7 @@ def compare(
     after: Profile,
     before_selection: Selection = EVERYTHING,
     after_selection: Selection = EVERYTHING,
-) -> Comparison:
+) -> ComparisonResult:
     old, new = Side.of(before, before_selection), Side.of(after, after_selection)
     tree = build_tree([*new.rows, *old.rows], {})
     samples = take_samples(old, new, tree)
@@ -38,7 +39,7 @@ def compare(
     judged = judge(*samples, tree) if min(steps) >= LEAST_STEPS else None
     modules = tuple(_module(old, new, module.path, judged, row) for row, module in enumerate(tree))
     (old_step, old_idle), (new_step, new_idle) = map(_step_ms, (old, new), samples)
-    return Comparison(
+    return ComparisonResult(
         *steps,
         step=_change(old_step, new_step, judged.step if judged else None, 0),
         idle=_change(old_idle, new_idle, judged.step if judged else None, 1),
@@ -77,28 +78,28 @@ def _module(old: Side, new: Side, path: str, judged: Judgement | None, row: int)
         change = Change(*times, "added" if after else "removed", None, change.net_ms)
     phases = _phases(old, before), _phases(new, after)
     is_mixed = change.verdict in ("slower", "faster") and len({*phases[0], *phases[1]}) > 1
-    records = [stats.record for stats in (after, before) if stats]
+    either = after or before
     return ModuleChange(
         **vars(change),
         path=path,
-        class_name=records[0].class_name if records else None,
+        class_name=either.class_name if either else None,
         before_phases=phases[0],
         after_phases=phases[1],
         phase=_main_phase(judged.phase_ms[row]) if judged and is_mixed else None,
         before_flops=_flops(old, before),
         after_flops=_flops(new, after),
-        before_params=before.record.params if before else None,
-        after_params=after.record.params if after else None,
+        before_params=before.params if before else None,
+        after_params=after.params if after else None,
         before_peak_bytes=before.peak_bytes if before else None,
         after_peak_bytes=after.peak_bytes if after else None,
     )
 
 
-def _phases(side: Side, stats: ModuleStats | None) -> dict[Phase, float]:
+def _phases(side: Side, stats: Module | None) -> dict[Phase, float]:
     return {phase: side.whole.per_step(ms) for phase, ms in stats.phases.items()} if stats else {}
 
 
-def _flops(side: Side, stats: ModuleStats | None) -> int | None:
+def _flops(side: Side, stats: Module | None) -> int | None:
     return round(side.whole.per_step(stats.flops)) if stats and stats.flops is not None else None
 
 

@@ -6,17 +6,17 @@ import numpy as np
 
 from nnxprof.processing.comparison.judgement import Judgement
 from nnxprof.processing.comparison.model import ModuleChange
-from nnxprof.processing.profile import Module
+from nnxprof.processing.profile.model import ModuleNode
 
-# The share of a change that a child must hold. Of two that changed alike, noise often gives one
-# well over half, so it takes more to leave a row that is an answer itself, and more still if the
-# work of several of its children changed.
+# The share of a row's change that one child must hold for the search to go down to it: half if the
+# row itself has no verdict, most if it has, and nearly all if several children's work changed.
+# Of two children that changed alike, noise often gives one well over half.
 _HALF, _MOST, _NEARLY_ALL = 0.5, 0.7, 0.85
 _OUTWEIGHS = 1.5
 
 
 def main_cause(
-    tree: Sequence[Module], changes: Sequence[ModuleChange], judgement: Judgement, sign: int
+    tree: Sequence[ModuleNode], changes: Sequence[ModuleChange], judgement: Judgement, sign: int
 ) -> ModuleChange | None:
     """The deepest module that explains most of a slowdown (`sign` 1) or a speed-up (-1)."""
     step, idle = judgement.step.sign.tolist()
@@ -43,7 +43,7 @@ def main_cause(
         row = child
 
 
-def _explained(tree: Sequence[Module], judgement: Judgement, sign: int) -> list[float]:
+def _explained(tree: Sequence[ModuleNode], judgement: Judgement, sign: int) -> list[float]:
     """Each row's part of the change. Its unchanged descendants would only add their noise."""
     explained: list[float] = (sign * judgement.own_ms).clip(0).tolist()
     totals = judgement.totals

@@ -1,8 +1,18 @@
 """Decides which times changed, once the machine's part is taken out.
 
-The witnesses are the pieces that do the same work in both captures. What most of them have in
-common, from step to step and from one capture to the other, is put down to the machine. How far
-they differ from each other is the noise between the captures.
+A piece is one module's own time in one phase. The controls are the pieces that do the same work in
+both captures. The factor that most of them share, from step to step and from one capture to the
+other, is the machine's drift. How far they differ from each other is the noise between captures.
+A change counts if, without the drift, it is beyond that noise and large enough to matter.
+
+    piece    before    after     FLOPs
+    embed    2.0 ms    2.4 ms    the same
+    attn     8.0 ms    9.7 ms    the same
+    head     4.0 ms    4.8 ms    the same
+    mlp      6.0 ms   14.4 ms    twice
+
+The three controls give a drift of 1.2, and are then within 1% of what they were: "same". `mlp` is
+14.4 / 1.2 = 12.0 ms without the drift: "slower", with a ratio of 2.0 and a net change of 6.0 ms.
 """
 
 import math
@@ -15,9 +25,9 @@ import numpy as np
 from nnxprof.processing.comparison import noise
 from nnxprof.processing.comparison.noise import Estimate
 from nnxprof.processing.comparison.samples import Samples
-from nnxprof.processing.module_tree import with_descendants
-from nnxprof.processing.places import PHASES
-from nnxprof.processing.profile import Module
+from nnxprof.processing.paths import PHASES
+from nnxprof.processing.profile.model import ModuleNode
+from nnxprof.processing.profile.tree import with_descendants
 from nnxprof.processing.tables import Bools, Floats, Ints
 
 # benchmarks/comparison.py shows what these give on real runs.
@@ -25,13 +35,13 @@ _RISK = 0.02  # Of flagging any module of two identical runs, and again of flagg
 _REWORKED_RISK = 0.05  # For each row whose work changed, which identical runs do not have.
 _LEAST_CHANGE = 0.1  # Of a module's time.
 _LEAST_SHARE = 0.01  # Of the busy time, for a change to matter. Less in a model of many modules.
-_LEAST_WITNESS = 0.05  # Of that.
+_LEAST_CONTROL = 0.05  # Of that least change, for a piece to be a control.
 _SAME_WORK = 0.05
 _DRIFT = 0.02  # Even on a quiet machine two processes differ by this much, whatever their steps.
 _HOST_DRIFT = 0.08  # The same for the time in which the device waits for Python.
-_SHARED = 0.4  # The part of the witnesses' scatter that does not average out in a sum of pieces.
-# Another process can fall into step with ours, and interrupt the same piece every time. This part
-# of the disturbance that was seen is allowed for that.
+_SHARED = 0.4  # The part of the controls' scatter that does not average out in a sum of pieces.
+# Another process can fall into step with ours and interrupt the same piece every time, which looks
+# like a real change. So this fraction of the observed disturbance is added to the noise.
 _IN_STEP = 0.2
 
 
@@ -70,14 +80,14 @@ class _Pieces:
         self._work = before.work, after.work
         self._reworked = _differs(*self._work) | ((usual[0] > 0) != (usual[1] > 0))
         self.any_reworked = np.maximum(*usual)[self._reworked].sum() > self.least_ms
-        witnesses = ~self._reworked & (np.minimum(*usual) > _LEAST_WITNESS * self.least_ms)
+        controls = ~self._reworked & (np.minimum(*usual) > _LEAST_CONTROL * self.least_ms)
 
-        steady = _steadied(before.ms, witnesses), _steadied(after.ms, witnesses)
+        steady = _steadied(before.ms, controls), _steadied(after.ms, controls)
         self._old, self._new = map(noise.estimate, steady)
-        old, new = self._old.ms[witnesses], self._new.ms[witnesses]
+        old, new = self._old.ms[controls], self._new.ms[controls]
         factor = noise.common_factor(new[:, None], old)
         self.machine = None if factor is None else float(factor[0])
-        self._scatter, self._largest_witness = (
+        self._scatter, self._largest_control = (
             noise.scatter(new / old),
             np.maximum(old, new).max(initial=0),
         )
@@ -86,18 +96,18 @@ class _Pieces:
     def sums(self, add: Callable[[Floats], Floats]) -> _Sums:
         """`add` turns a matrix with a row for each piece into one with a row for each sum."""
         old, new = Estimate(*map(add, self._old)), Estimate(*map(add, self._new))
-        new = _excused(old, new, self.machine or 1, _differs(*map(add, self._work)))
+        new = _without_drift(old, new, self.machine or 1, _differs(*map(add, self._work)))
         ms = np.maximum(self._old.ms, self._new.ms)
         whole = add(ms) + 1e-12
         unchanged = add(ms * ~self._reworked) / whole
-        # A piece that is longer than every witness counts as several of them.
-        alone = add(ms * ms.clip(max=self._largest_witness)) / whole**2
+        # A piece that is longer than every control counts as several of them.
+        alone = add(ms * ms.clip(max=self._largest_control)) / whole**2
         scatter = self._scatter**2 * np.maximum(alone, _SHARED**2)
         in_step = _IN_STEP * max(self.disturbances) * unchanged
         return _Sums(old, new, unchanged < 0.5, np.sqrt(_DRIFT**2 + scatter + in_step**2))
 
 
-def judge(before: Samples, after: Samples, tree: Sequence[Module]) -> Judgement:
+def judge(before: Samples, after: Samples, tree: Sequence[ModuleNode]) -> Judgement:
     def by_module(pieces: Floats) -> Floats:
         sums = np.zeros((len(tree), *pieces.shape[1:]))
         np.add.at(sums, before.module, pieces)
@@ -128,13 +138,15 @@ def _differs(before: Floats, after: Floats) -> Bools:
     return np.asarray((np.abs(after - before) > _SAME_WORK * np.maximum(before, after)).any(axis=1))
 
 
-def _steadied(ms: Floats, witnesses: Bools) -> Floats:
+def _steadied(ms: Floats, controls: Bools) -> Floats:
     """The times, had the machine kept its typical speed in every step."""
-    speed = noise.common_factor(ms[witnesses], noise.estimate(ms[witnesses]).ms)
+    speed = noise.common_factor(ms[controls], noise.estimate(ms[controls]).ms)
     return ms if speed is None else ms / speed * noise.estimate(speed[None]).ms
 
 
-def _excused(old: Estimate, new: Estimate, machine: float, reworked: Bools | bool) -> Estimate:
+def _without_drift(
+    old: Estimate, new: Estimate, machine: float, reworked: Bools | bool
+) -> Estimate:
     """`new` without the machine's part.
 
     Unchanged work that took the same time is not slower just because the rest became faster.
@@ -167,7 +179,7 @@ def _step(pieces: _Pieces, old_idle_ms: Floats, new_idle_ms: Floats, proven_ms: 
     old, new = (noise.estimate(ms[None], noise.MIDDLE) for ms in (old_idle_ms, new_idle_ms))
     # Whatever held the ops up did the same to the host.
     host = (pieces.machine or 1) * math.exp(pieces.disturbances[1] - pieces.disturbances[0])
-    new = step_and_idle(busy.new, _excused(old, new, host, reworked=False))
+    new = step_and_idle(busy.new, _without_drift(old, new, host, reworked=False))
     old = step_and_idle(busy.old, old)
     floors = np.array([0, busy.old.ms[0]]) + 1e-9  # Idle time counts by what it does to the step.
     risk = _REWORKED_RISK if pieces.any_reworked else _RISK

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from nnxprof.processing.errors import Notice
-from nnxprof.processing.places import Phase
+from nnxprof.processing.paths import Phase
 
 Verdict = Literal["slower", "faster", "same", "added", "removed"]
 
@@ -40,7 +40,7 @@ class ModuleChange(Change):
 
 
 @dataclass(frozen=True)
-class Comparison:
+class ComparisonResult:
     before_steps: int
     after_steps: int
     step: Change  # From the end of one step to the end of the next.

@@ -15,7 +15,7 @@ from nnxprof.processing.tables import Bools, Floats
 # longer, so its quicker steps tell most.
 QUICKER, MIDDLE = (0.05, 0.3), (0.2, 0.8)
 
-_LEAST_WITNESSES = 3
+_LEAST_CONTROLS = 3
 _PRIOR_STEPS = 4  # How many steps' worth the other rows' variation counts for.
 _SPREAD_FREEDOM = 8  # The noise between captures is itself only an estimate.
 _MAD_TO_SIGMA = 1.4826
@@ -53,7 +53,7 @@ def _counted(steps: int, band: tuple[float, float]) -> slice:
 
 def common_factor(ms: Floats, reference: Floats) -> Floats | None:
     """For each column, the factor by which most rows exceed `reference`, if enough can tell."""
-    if len(ms) < _LEAST_WITNESSES:
+    if len(ms) < _LEAST_CONTROLS:
         return None
     ratios = ms / reference[:, None]
     # Long times are more exact, but the few largest modules must not pass for the machine.
@@ -67,7 +67,7 @@ def common_factor(ms: Floats, reference: Floats) -> Floats | None:
 
 def scatter(ratios: Floats) -> float:
     """The standard deviation of the logarithms, whatever a few of them do."""
-    if len(ratios) < 2 * _LEAST_WITNESSES:
+    if len(ratios) < 2 * _LEAST_CONTROLS:
         return 0
     return _MAD_TO_SIGMA * float(np.median(np.abs(np.log(ratios / np.median(ratios)))))
 
@@ -90,7 +90,7 @@ def difference(
         counted = _counted(errors.shape[1], QUICKER)
         freedom = counted.stop - counted.start - 1
         variance = (errors**2).sum(axis=1) / (ms + floor_ms) ** 2
-        if peers is not None and peers.sum() >= _LEAST_WITNESSES:
+        if peers is not None and peers.sum() >= _LEAST_CONTROLS:
             usual = np.median(variance[peers])
             variance = (freedom * variance + _PRIOR_STEPS * usual) / (freedom + _PRIOR_STEPS)
             freedom += _PRIOR_STEPS

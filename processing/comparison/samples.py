@@ -6,10 +6,11 @@ from typing import Self
 
 import numpy as np
 
-from nnxprof.processing import queries
-from nnxprof.processing.places import PHASES
-from nnxprof.processing.profile import NO_STEP, Cells, Module, Profile
-from nnxprof.processing.queries import ModuleStats, Selection, Summary
+from nnxprof.processing.paths import PHASES
+from nnxprof.processing.profile.model import NO_STEP, ModuleNode, ModuleTimes, Profile
+from nnxprof.processing.profile.modules import Module, module_stats
+from nnxprof.processing.profile.selection import Selection, select_runs, select_times
+from nnxprof.processing.profile.summary import Summary, summary
 from nnxprof.processing.tables import Floats, Ints, group, split, total
 
 
@@ -20,12 +21,12 @@ class Side:
     profile: Profile
     selection: Selection
     whole: Summary
-    rows: dict[str, ModuleStats]
+    rows: dict[str, Module]
 
     @classmethod
     def of(cls, profile: Profile, selection: Selection) -> Self:
-        rows = {row.path: row for row in queries.module_stats(profile, selection)}
-        return cls(profile, selection, queries.summary(profile, selection), rows)
+        rows = {row.path: row for row in module_stats(profile, selection)}
+        return cls(profile, selection, summary(profile, selection), rows)
 
 
 @dataclass(frozen=True)
@@ -42,30 +43,30 @@ class Samples:
     idle_ms: Floats  # Of each step.
 
 
-def take_samples(old: Side, new: Side, tree: Sequence[Module]) -> tuple[Samples, Samples]:
-    (old_cells, old_keys), (new_cells, new_keys) = _in_steps(old, tree), _in_steps(new, tree)
+def take_samples(old: Side, new: Side, tree: Sequence[ModuleNode]) -> tuple[Samples, Samples]:
+    (old_times, old_keys), (new_times, new_keys) = _in_steps(old, tree), _in_steps(new, tree)
     pieces = np.union1d(old_keys, new_keys)
-    return _samples(old, old_cells, old_keys, pieces), _samples(new, new_cells, new_keys, pieces)
+    return _samples(old, old_times, old_keys, pieces), _samples(new, new_times, new_keys, pieces)
 
 
-def _in_steps(side: Side, tree: Sequence[Module]) -> tuple[Cells, Ints]:
-    """The cells that belong to a step, and the key of each one's piece."""
-    cells = queries.select_cells(side.profile, side.selection)
-    cells = cells.take(cells.step != NO_STEP)
+def _in_steps(side: Side, tree: Sequence[ModuleNode]) -> tuple[ModuleTimes, Ints]:
+    """The times that belong to a step, and the key of each one's piece."""
+    times = select_times(side.profile, side.selection)
+    times = times.take(times.step != NO_STEP)
     numbers = {module.path: row for row, module in enumerate(tree)}
     rows = np.array([numbers.get(module.path, -1) for module in side.profile.modules], np.int64)
-    return cells, rows[cells.module] * len(PHASES) + cells.phase
+    return times, rows[times.module] * len(PHASES) + times.phase
 
 
-def _samples(side: Side, cells: Cells, keys: Ints, pieces: Ints) -> Samples:
-    runs = queries.select_runs(side.profile, side.selection)
+def _samples(side: Side, times: ModuleTimes, keys: Ints, pieces: Ints) -> Samples:
+    runs = select_runs(side.profile, side.selection)
     runs = runs.take(runs.step != NO_STEP)
     steps, devices = np.unique(runs.step[group(runs.step, runs.device)[0]], return_counts=True)
     shape = len(pieces), len(steps)
-    place = np.searchsorted(pieces, keys) * len(steps) + np.searchsorted(steps, cells.step)
+    place = np.searchsorted(pieces, keys) * len(steps) + np.searchsorted(steps, times.step)
     ms, *work = (
         total(place, values, shape[0] * shape[1]).reshape(shape) / devices
-        for values in (cells.ms, cells.flops, cells.bytes)
+        for values in (times.ms, times.flops, times.bytes)
     )
     usual_work = np.median(work, axis=2).T if ms.size else np.zeros((len(pieces), 2))
     module, phase = np.divmod(pieces, len(PHASES))
@@ -75,7 +76,7 @@ def _samples(side: Side, cells: Cells, keys: Ints, pieces: Ints) -> Samples:
 def _idle_ms(side: Side, steps: Ints) -> Floats:
     """For each step, the sum of how long each device ran nothing since its step before."""
     program = side.selection.program
-    runs = queries.select_runs(side.profile, replace(side.selection, program=None, step=None))
+    runs = select_runs(side.profile, replace(side.selection, program=None, step=None))
     pause = np.full(len(runs), np.nan)  # Before each run. A device's first has none to measure.
     for rows in split(runs.device):
         rows = rows[np.argsort(runs.start_ms[rows])]

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nnxprof.processing import queries
 from nnxprof.processing.findings.model import Recompilation
-from nnxprof.processing.profile import ACTIVITIES, NO_PROGRAM, Profile
-from nnxprof.processing.queries import Selection, Summary
+from nnxprof.processing.profile.model import ACTIVITIES, NO_PROGRAM, Profile
+from nnxprof.processing.profile.programs import main_program, namesakes
+from nnxprof.processing.profile.selection import Selection, select_runs
+from nnxprof.processing.profile.summary import Summary
 from nnxprof.processing.tables import split
 
 _LEAST_SHARE = 0.02  # Of the capture's time.
@@ -40,14 +41,12 @@ def _of_host(profile: Profile, host: int, steps: int) -> Iterator[Recompilation]
     first_call_end = np.full(len(profile.labels), np.inf)
     np.minimum.at(first_call_end, calls.label, calls.end_ms)
 
-    runs = queries.select_runs(profile, Selection(host=host))
+    runs = select_runs(profile, Selection(host=host))
     launches = np.fmin(runs.launch_ms, runs.start_ms)
-    heaviest = queries.heaviest_program(profile)
-    if heaviest == NO_PROGRAM:
+    main = main_program(profile)
+    if main == NO_PROGRAM:
         return
-    family = _function(profile, heaviest)
-    alike = [row for row in range(len(profile.programs)) if _function(profile, row) == family]
-    under_way = launches[np.isin(runs.program, alike)].min(initial=np.inf)
+    under_way = launches[np.isin(runs.program, namesakes(profile, main))].min(initial=np.inf)
 
     again = spans.take(
         (spans.kind == ACTIVITIES.index("compile"))
@@ -56,7 +55,3 @@ def _of_host(profile: Profile, host: int, steps: int) -> Iterator[Recompilation]
     for rows in split(again.label):
         ms = float((again.end_ms[rows] - again.start_ms[rows]).sum())
         yield Recompilation(ms / steps, profile.labels[again.label[rows[0]]], len(rows), ms)
-
-
-def _function(profile: Profile, program: int) -> str:
-    return profile.programs[program].name.partition(" (")[0]

@@ -3,29 +3,29 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from nnxprof.processing import queries
 from nnxprof.processing.findings.compilation import recompilations
 from nnxprof.processing.findings.imbalance import laggards, slow_siblings
-from nnxprof.processing.findings.model import Evidence
+from nnxprof.processing.findings.model import Problem
 from nnxprof.processing.findings.shares import large_shares
 from nnxprof.processing.findings.waits import host_waits
-from nnxprof.processing.profile import Profile
-from nnxprof.processing.queries import EVERYTHING, Selection
+from nnxprof.processing.profile.model import Profile
+from nnxprof.processing.profile.selection import EVERYTHING, Selection
+from nnxprof.processing.profile.summary import Summary, summary
 
 _MOST = 8
 
-_Check = Callable[[Profile, Selection, queries.Summary], Iterator[Evidence]]
+_Check = Callable[[Profile, Selection, Summary], Iterator[Problem]]
 
 
-def find(profile: Profile, selection: Selection = EVERYTHING) -> list[Evidence]:
+def find(profile: Profile, selection: Selection = EVERYTHING) -> list[Problem]:
     """The findings with most time at stake. They concern whole steps, and all of them."""
     selection = replace(selection, step=None, phase=None)
-    whole = queries.summary(profile, selection)
+    whole = summary(profile, selection)
     if not whole.busy_ms:
         return []
     checks: list[_Check] = [slow_siblings, large_shares, laggards]
     # Without jit, the device waits and ops compile for that one reason, which has its own warning.
     if all(notice.code != "eager" for notice in profile.warnings):
         checks += [host_waits, recompilations]
-    found: list[Evidence] = [each for check in checks for each in check(profile, selection, whole)]
+    found: list[Problem] = [each for check in checks for each in check(profile, selection, whole)]
     return sorted(found, key=lambda each: -each.at_stake_ms)[:_MOST]

@@ -2,74 +2,64 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
-from nnxprof.processing import queries
 from nnxprof.processing.findings.model import Laggard, SlowSibling
+from nnxprof.processing.findings.outliers import (
+    LEAST_EXCESS_MS,
+    LEAST_SIBLINGS,
+    LEAST_STEPS,
+    LayerTimes,
+    lower_median,
+    slow_rows,
+)
 from nnxprof.processing.findings.shares import holder
-from nnxprof.processing.profile import COLLECTIVE, NO_STEP, Module, Profile
-from nnxprof.processing.queries import Selection, Summary
+from nnxprof.processing.paths import is_within, name_of
+from nnxprof.processing.profile.model import COLLECTIVE, NO_STEP, ModuleNode, Profile
+from nnxprof.processing.profile.programs import main_program, namesakes
+from nnxprof.processing.profile.selection import Selection, select_runs, select_times
+from nnxprof.processing.profile.summary import Summary
+from nnxprof.processing.profile.tree import subtree
 from nnxprof.processing.tables import Floats, Ints, split, total
 
-_LEAST_STEPS = 3
-_LEAST_SIBLINGS = 3  # Of two, the first is often the odd one: its input needs no gradient.
-_SLOW_LAYER = 1.75
-_MORE_FLOPS = 1.2
 _SLOW_DEVICE = 1.25
 _SLOW_CPU_DEVICE = 2.5  # One host's CPU devices take turns on its cores.
-_LEAST_SHARE = 0.03  # Of the busy time.
-_LEAST_MS = 0.5
-_MOST_STEPS = 0.8  # In fewer, it may be the work of another process.
 
 
 def slow_siblings(profile: Profile, selection: Selection, whole: Summary) -> Iterator[SlowSibling]:
-    families = _families(profile.modules)
-    if not families or whole.steps < _LEAST_STEPS:
+    if not (families := _families(profile.modules)):
         return
-    own = queries.step_matrix(profile, selection)[1]
-    ms = queries.with_children(profile, own)
-    least_ms = max(_LEAST_SHARE * whole.per_step(whole.busy_ms), _LEAST_MS)
-    cells = queries.select_cells(profile, selection)
-    flops = queries.with_children(profile, total(cells.module, cells.flops, len(ms)))
-    covered: list[str] = []
-    for family in families:
-        family = family[ms[family].any(axis=1)]
-        if len(family) < _LEAST_SIBLINGS:
-            continue
-        for member, slow_ms, usual_ms in _outliers(ms[family], _SLOW_LAYER, least_ms):
-            row, others = int(family[member]), np.delete(family, member)
-            path, usual_flops = profile.modules[row].path, _median(flops[others])
-            does_more = flops[row] > _MORE_FLOPS * usual_flops
-            if not path.startswith(tuple(covered)) and (
-                does_more or _is_always_slow(ms, row, others)
-            ):
-                covered.append(f"{path}/")
-                yield SlowSibling(
-                    slow_ms - usual_ms,
-                    path,
-                    slow_ms,
-                    usual_ms,
-                    len(others),
-                    float(flops[row] / usual_flops) if does_more and usual_flops else None,
-                    _inner_path(profile, _median(own.T), row, others),
-                )
+    times = LayerTimes(profile, selection, whole)
+    named: list[str] = []
+    for slow in (each for family in families for each in times.slow_among(family)):
+        path = profile.modules[slow.row].path
+        if not any(is_within(path, outer) for outer in named):
+            named.append(path)
+            yield SlowSibling(
+                slow.ms - slow.usual_ms,
+                path,
+                slow.ms,
+                slow.usual_ms,
+                len(slow.others),
+                slow.flops_ratio,
+                _inner_path(profile, lower_median(times.self_ms.T), slow.row, slow.others),
+            )
 
 
 def laggards(profile: Profile, selection: Selection, whole: Summary) -> Iterator[Laggard]:
     """The others wait for a laggard in their collectives, so time in those does not count."""
-    if whole.devices < 2 or whole.steps < _LEAST_STEPS:
+    if whole.devices < 2 or whole.steps < LEAST_STEPS:
         return
-    program = queries.heaviest_program(profile, selection)
-    runs = queries.select_runs(profile, replace(selection, program=program))
+    runs = select_runs(profile, selection)
+    runs = runs.take(np.isin(runs.program, namesakes(profile, main_program(profile, selection))))
     # A device that takes no part in the step is no peer.
     takes_part = np.bincount(runs.device, minlength=len(profile.devices)) > 0
-    cells = queries.select_cells(profile, selection)
-    work = cells.ms * ((cells.kind != COLLECTIVE) & (cells.step != NO_STEP))
-    steps = int(cells.step.max(initial=0)) + 1
-    place = cells.device.astype(np.int64) * steps + cells.step.clip(0)
+    times = select_times(profile, selection)
+    work = times.ms * ((times.kind != COLLECTIVE) & (times.step != NO_STEP))
+    steps = int(times.step.max(initial=0)) + 1
+    place = times.device.astype(np.int64) * steps + times.step.clip(0)
     on_devices = total(place, work, len(takes_part) * steps).reshape(-1, steps)
     on_devices = on_devices[:, on_devices.any(axis=0)]
     if not on_devices.size:
@@ -82,12 +72,12 @@ def laggards(profile: Profile, selection: Selection, whole: Summary) -> Iterator
             continue
         ms = np.array([on_devices[rows].mean(axis=0) for rows in members])
         factor = _SLOW_CPU_DEVICE if (profile.backend, unit) == ("cpu", "device") else _SLOW_DEVICE
-        if slow := list(_outliers(ms, factor, _LEAST_MS)):
+        if slow := list(slow_rows(ms, factor, LEAST_EXCESS_MS)):
             slowest, slow_ms, usual_ms = max(slow, key=lambda outlier: outlier[1])
             devices = members[slowest]
             weights = takes_part / (len(devices) - takes_part.sum())
             weights[devices] = 1 / len(devices)
-            excess = total(cells.module, work * weights[cells.device], len(profile.modules))
+            excess = total(times.module, work * weights[times.device], len(profile.modules))
             name = _name(profile, unit, int(owners[devices[0]]))
             yield Laggard(
                 slow_ms - usual_ms, unit, name, slow_ms, usual_ms, holder(profile, excess)
@@ -95,44 +85,27 @@ def laggards(profile: Profile, selection: Selection, whole: Summary) -> Iterator
             return
 
 
-def _outliers(ms: Floats, factor: float, least_ms: float) -> Iterator[tuple[int, float, float]]:
-    """The rows that are slow in most steps (columns), with their time and that of the others."""
-    usual = _median(ms)
-    slow = (ms > factor * usual) & (ms > usual + least_ms) & (usual > 0)
-    for row in np.flatnonzero(slow.mean(axis=1) >= _MOST_STEPS).tolist():
-        yield row, float(_median(ms[row])), float(_median(usual))
-
-
-def _is_always_slow(ms: Floats, row: int, others: Ints) -> bool:
-    """Another process can interrupt one layer in most steps, but hardly in all."""
-    quick = np.sort(ms[row])[ms.shape[1] // 20]
-    return bool(quick > _SLOW_LAYER * _median(ms[others].mean(axis=1)))
-
-
-def _median(values: Floats) -> Floats:
-    """Along the first axis, and the lower of two."""
-    return np.asarray(np.sort(values, axis=0)[(len(values) - 1) // 2])
-
-
-def _families(modules: tuple[Module, ...]) -> list[Ints]:
+def _families(modules: tuple[ModuleNode, ...]) -> list[Ints]:
     """Siblings of one class, size, shapes and number of calls, outer ones first."""
     families: dict[Hashable, list[int]] = defaultdict(list)
     for row, module in enumerate(modules):
-        record, name = module.record, module.path.rpartition("/")[2]
+        record, name = module.record, name_of(module.path)
         stem = name.rstrip("0123456789")
         if record.inputs is not None:
             alike = (record.class_name, record.params, record.inputs, record.outputs, record.calls)
             families[module.parent, stem, alike].append(row)
-    return [np.array(rows) for rows in families.values() if len(rows) >= _LEAST_SIBLINGS]
+    return [np.array(rows) for rows in families.values() if len(rows) >= LEAST_SIBLINGS]
 
 
 def _inner_path(profile: Profile, own: Floats, row: int, others: Ints) -> str | None:
     path, excess = profile.modules[row].path, np.zeros(len(own))
     rows = {module.path: number for number, module in enumerate(profile.modules)}
-    for inner in queries.subtree(profile, path):
+    for inner in subtree(profile, path):
         tail = profile.modules[inner].path.removeprefix(path)
         twins = [rows.get(profile.modules[other].path + tail) for other in others.tolist()]
-        excess[inner] = own[inner] - _median(np.array([0 if x is None else own[x] for x in twins]))
+        excess[inner] = own[inner] - lower_median(
+            np.array([0 if x is None else own[x] for x in twins])
+        )
     inner_path = holder(profile, excess)
     return inner_path if inner_path != path else None
 

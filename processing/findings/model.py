@@ -54,4 +54,4 @@ class Laggard(NamedTuple):
     path: str | None  # The deepest row that holds most of the excess.
 
 
-Evidence = HostWait | Recompilation | SlowSibling | LargeShare | Laggard
+Problem = HostWait | Recompilation | SlowSibling | LargeShare | Laggard

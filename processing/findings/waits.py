@@ -11,14 +11,21 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nnxprof.processing import queries
 from nnxprof.processing.findings.model import HostWait, HostWork
-from nnxprof.processing.profile import ACTIVITIES, NO_PROGRAM, NO_STEP, HostSpans, Profile, Runs
-from nnxprof.processing.queries import Selection, Summary
-from nnxprof.processing.record import NNX_CALL, WAIT
+from nnxprof.processing.findings.outliers import LEAST_STEPS
+from nnxprof.processing.format.record import NNX_CALL, WAIT
+from nnxprof.processing.profile.model import (
+    ACTIVITIES,
+    NO_PROGRAM,
+    NO_STEP,
+    HostSpans,
+    Profile,
+    Runs,
+)
+from nnxprof.processing.profile.selection import Selection, select_runs
+from nnxprof.processing.profile.summary import Summary
 from nnxprof.processing.tables import Bools, Floats, Ints, Table, group, split, total
 
-_LEAST_STEPS = 3
 _LEAST_IDLE = 0.2  # Of the step, for all causes,
 _LEAST_CAUSE = 0.1  # and for each one that is named.
 _LEAST_MS = 0.5  # Any launch takes a part of this.
@@ -34,7 +41,7 @@ class _Gaps(Table):
 
 def host_waits(profile: Profile, selection: Selection, whole: Summary) -> Iterator[HostWait]:
     """Those of the host whose devices wait longest."""
-    runs = queries.select_runs(profile, replace(selection, program=None))
+    runs = select_runs(profile, replace(selection, program=None))
     runs = runs.take(runs.program != NO_PROGRAM)
     hosts = np.array([device.host for device in profile.devices])[runs.device]
     spans = {int(profile.host_spans.host[rows[0]]): rows for rows in split(profile.host_spans.host)}
@@ -51,17 +58,17 @@ def _of_host(
 ) -> Iterator[HostWait]:
     runs = runs.sorted_by(runs.start_ms)
     chosen = (runs.step != NO_STEP) & (program is None or runs.program == program)
-    examples, step = group(runs.step[chosen])
-    if len(examples) < _LEAST_STEPS:
+    representatives, step = group(runs.step[chosen])
+    if len(representatives) < LEAST_STEPS:
         return
 
     def typical(steps: Ints, ms: Floats | Bools) -> float:
         """The lower median step's. What came before the first step was not recorded."""
-        sums = np.sort(total(steps, ms, len(examples))[1:])
+        sums = np.sort(total(steps, ms, len(representatives))[1:])
         return float(sums[(len(sums) - 1) // 2])
 
     gaps = _gaps(runs).take(chosen)
-    gap_steps = np.searchsorted(runs.step[chosen][examples], gaps.step)
+    gap_steps = np.searchsorted(runs.step[chosen][representatives], gaps.step)
     parts = _causes(profile, gaps, _launching(profile.host_spans.take(rows)))
     compiling, put = parts.pop("compile"), parts.pop("put")
     reach = np.maximum.accumulate(runs.end_ms)

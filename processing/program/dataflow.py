@@ -1,112 +1,188 @@
-"""Where a value comes from, seen through tuples, loops, calls and fusions."""
+"""Follows one array through tuples, loops, calls and fusions, to the ops that make and read it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
+from nnxprof.processing.program.collectives import is_combined
 from nnxprof.processing.program.model import Computation, Op, Program, Shape
+from nnxprof.processing.program.opcodes import CONTROL_FLOW
 
-_KEEP_STRUCTURE = ("add-dependency", "copy", "domain", "opt-barrier")
-_DEEPEST_TUPLE = 8
-
-# An op, and the position of one element in its result if that is a tuple.
-_Element = tuple[Op, tuple[int, ...]]
+_RENAMES = frozenset({"add-dependency", "bitcast", "domain", "opt-barrier"})
+_RUN_AT_ONCE = CONTROL_FLOW | {"fusion"}
+# These hand their operands on, rather than read them.
+FORWARDING = _RENAMES | CONTROL_FLOW | {"get-tuple-element", "tuple"}
+# In a damaged loop, each iteration can nest an array in one more tuple, without end.
+DEEPEST_TUPLE = 8
+_MOST_NAMES = 200_000
 
 
 class Value(NamedTuple):
-    """An array, and the op that made it."""
+    """One array: an op's result, or an `element` of its tuple."""
 
     op: Op
-    shape: Shape
+    element: tuple[int, ...] = ()
+
+    @property
+    def shape(self) -> Shape | None:
+        """None for the tuple itself."""
+        shapes = self.op.shapes
+        if not self.element:
+            return shapes[0] if len(shapes) == 1 and self.op.opcode != "tuple" else None
+        return shapes[self.element[0]] if 0 <= self.element[0] < len(shapes) else None
 
 
-def is_combined(op: Op) -> bool:
-    """Whether XLA made one collective of several, so that each result has its own operand."""
-    is_collective = op.opcode.startswith(("all-gather", "all-reduce", "reduce-scatter"))
-    return is_collective and len(op.shapes) > 1 and len(op.shapes) == len(op.operands)
+class Uses(NamedTuple):
+    results: list[Value]  # Of the ops that read the array.
+    returned: bool  # Whether it is an output of the program.
 
 
 class Dataflow:
-    """The program as a flat graph of its arguments and of the ops that `keep` accepts.
-
-    Values flow straight through every other op. A loop's carry makes a cycle.
+    """In HLO one array has many names: an element of a tuple, a loop's parameter, a fusion's
+    result. `sources` steps back through such names, and `uses` goes forward through all of them.
     """
 
-    def __init__(self, program: Program, keep: Callable[[Op], bool], *, open_fusions: bool) -> None:
-        self._open_fusions = open_fusions
-        self._callers: dict[Op, list[tuple[Op, Computation]]] = {}
-        self._found: dict[_Element, tuple[Value, ...]] = {}
-        self._root = program.entry.root
-        self.arguments = [op for op in program.entry.ops if op.opcode == "parameter"]
-        self.ops = [op for op in self._leaves(program.entry, set()) if keep(op)]
-        self._ends = {*self.arguments, *self.ops}
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._positions: dict[Op, dict[Op, list[int]]] = {}
+        self._elements: dict[Op, dict[int | None, list[Op]]] = {}
+        self._parameters: dict[Computation, dict[int, Op]] = {}
 
-    def inputs(self, op: Op) -> list[Value]:
-        """What `op` reads."""
-        return list(dict.fromkeys(v for operand in op.operands for v in self._origins(operand)))
+    def origin(self, value: Value) -> Value:
+        """The result of the innermost op that computes `value`, or the argument that it is."""
+        pending, seen = [value], {value}
+        while pending:
+            sources = self.sources(current := pending.pop())
+            _check_finite(current.element, len(seen))
+            if sources is None:
+                return current
+            if current.op.opcode == "parameter":  # What a loop computes beats its first value.
+                sources.reverse()
+            pending += [source for source in reversed(sources) if source not in seen]
+            seen.update(sources)
+        return value
 
-    def results(self) -> list[tuple[Value, ...]]:
-        """For each of the program's results, what it is made from."""
-        results = self._root.operands if self._root.opcode == "tuple" else (self._root,)
-        return [self._origins(result) for result in results]
+    def uses(self, value: Value, *, inside_fusions: bool = True) -> Uses:
+        """Everything that reads `value` itself, under whatever name."""
+        results: list[Value] = []
+        returned = False
+        names, seen = [value], {value}
+        for op, index in names:
+            _check_finite(index, len(names))
+            returned |= op is self._program.entry.root
+            aliases = list(self._outside(op, index)) if op in self._returns else []
+            for user in self._users(op, index):
+                opcode = user.opcode
+                if opcode == "get-tuple-element":
+                    aliases.append(Value(user, index[1:]))
+                elif opcode in _RENAMES:
+                    aliases.append(Value(user, index))
+                elif opcode == "tuple":
+                    aliases += [Value(user, (at, *index)) for at in self._positions_of(op, user)]
+                elif opcode in CONTROL_FLOW or (inside_fusions and opcode == "fusion"):
+                    aliases += [Value(inner, index) for inner in self.inside(op, user)]
+                elif is_combined(user):
+                    results += [Value(user, (at,)) for at in self._positions_of(op, user)]
+                else:
+                    results.append(Value(user, index if opcode.endswith("-done") else ()))
+            for alias in aliases:
+                if alias not in seen:
+                    seen.add(alias)
+                    names.append(alias)
+        return Uses(results, returned)
 
-    def _is_open(self, op: Op) -> bool:
-        return op.is_container and (self._open_fusions or op.opcode != "fusion")
+    def inside(self, operand: Op, caller: Op) -> list[Op]:
+        """The parameters that stand for `operand` in what `caller` runs."""
+        positions = self._positions_of(operand, caller)
+        if caller.opcode == "while":
+            return [self._parameter(body, 0) for body in caller.calls]
+        if caller.opcode == "conditional":
+            return [self._parameter(caller.calls[at - 1], 0) for at in positions if at]
+        return [self._parameter(caller.calls[0], at) for at in positions]
 
-    def _leaves(self, computation: Computation, seen: set[Computation]) -> Iterator[Op]:
-        for op in computation.ops:
-            if self._is_open(op):
-                for body in op.calls:
-                    for inner in body.ops:
-                        if inner.opcode == "parameter":
-                            self._callers.setdefault(inner, []).append((op, body))
-                    if body not in seen:
-                        seen.add(body)
-                        yield from self._leaves(body, seen)
-            elif op.opcode not in ("parameter", "tuple", "get-tuple-element", "opt-barrier"):
-                yield op
+    def sources(self, value: Value) -> list[Value] | None:
+        """The names that `value` had just before this one. None if its own op computes it."""
+        op, index = value
+        opcode, operands = op.opcode, op.operands
+        if opcode == "get-tuple-element":
+            return [Value(x, (op.attributes["tuple_index"], *index)) for x in operands]
+        if opcode == "parameter":
+            body = self._program.computation_of[op]
+            callers = [x for x in self._program.callers.get(body, ()) if x.is_container]
+            return [x for caller in callers for x in _passed(caller, body, value)] or None
+        if opcode == "tuple" and index:
+            return [Value(x, index[1:]) for x in operands[index[0] : index[0] + 1]]
+        if opcode in _RENAMES:
+            return [Value(x, index) for x in operands[:1]]
+        if opcode == "async-start":  # It returns its operands, then its body's result.
+            if index[:1] == (0,):
+                return [Value(x) for x in operands[sum(index[1:2]) :][:1]]
+            return [Value(body.root, index[1:]) for body in op.calls]
+        if op.is_container:
+            return [Value(body.root, index) for body in _result_bodies(op)]
+        return None
 
-    def _origins(self, start: Op) -> tuple[Value, ...]:
-        first: _Element = (start, ())
-        if first not in self._found:
-            found: dict[Value, None] = {}
-            pending, seen = [first], {first}
-            while pending:
-                element = op, index = pending.pop()
-                if element in self._found:
-                    found.update(dict.fromkeys(self._found[element]))
-                elif op in self._ends:
-                    position = index[0] if index and 0 <= index[0] < len(op.shapes) else 0
-                    found.update((Value(op, s), None) for s in op.shapes[position : position + 1])
-                elif len(index) <= _DEEPEST_TUPLE:
-                    earlier = [each for each in self._behind(op, index) if each not in seen]
-                    seen.update(earlier)
-                    pending.extend(reversed(earlier))
-            self._found[first] = tuple(found)
-        return self._found[first]
+    def _outside(self, root: Op, index: tuple[int, ...]) -> Iterator[Value]:
+        for caller in self._returns[root]:
+            yield Value(caller, index)
+            if caller.opcode == "while":  # The next iteration reads it too.
+                yield from (Value(op, index) for op in self.inside(caller.operands[0], caller))
 
-    def _behind(self, op: Op, index: tuple[int, ...]) -> Iterator[_Element]:
-        """The elements that this one is passed on from."""
-        if op.opcode == "get-tuple-element":
-            position = op.attributes.get("tuple_index", 0)
-            yield from ((operand, (position, *index)) for operand in op.operands)
-        elif index and (op.opcode == "tuple" or is_combined(op)):
-            yield from ((operand, index[1:]) for operand in op.operands[index[0] : index[0] + 1])
-        elif op.opcode == "parameter":
-            number = op.attributes.get("parameter_number", 0)
-            for caller, body in self._callers.get(op, ()):
-                # A conditional's first operand chooses, and each branch has one of the others.
-                position = (
-                    caller.calls.index(body) + 1 if caller.opcode == "conditional" else number
-                )
-                yield from (
-                    (operand, index) for operand in caller.operands[position : position + 1]
-                )
-                if caller.opcode == "while":
-                    yield caller.calls[0].root, index
-        elif self._is_open(op):
-            results = op.calls[:1] if op.opcode == "while" else op.calls
-            yield from ((body.root, index) for body in results)
-        elif op.opcode in _KEEP_STRUCTURE:
-            yield from ((operand, index) for operand in op.operands[:1])
-        else:
-            yield from ((operand, ()) for operand in op.operands)
+    def _parameter(self, body: Computation, number: int) -> Op:
+        if body not in self._parameters:
+            self._parameters[body] = {
+                op.attributes["parameter_number"]: op for op in body.ops if op.opcode == "parameter"
+            }
+        return self._parameters[body][number]
+
+    # A loop's tuple can hold thousands of arrays, so the next two never search it twice.
+
+    def _positions_of(self, operand: Op, user: Op) -> list[int]:
+        if user not in self._positions:
+            positions = self._positions[user] = {}
+            for at, op in enumerate(user.operands):
+                positions.setdefault(op, []).append(at)
+        return self._positions[user][operand]
+
+    def _users(self, op: Op, index: tuple[int, ...]) -> list[Op]:
+        users = self._program.users.get(op, [])
+        if not index:
+            return users
+        if op not in self._elements:
+            elements = self._elements[op] = {}
+            for user in users:
+                picks = user.opcode == "get-tuple-element"
+                key = user.attributes["tuple_index"] if picks else None
+                elements.setdefault(key, []).append(user)
+        return self._elements[op].get(index[0], []) + self._elements[op].get(None, [])
+
+    @cached_property
+    def _returns(self) -> dict[Op, list[Op]]:
+        """For a body's root, the ops whose result it is."""
+        returns: dict[Op, list[Op]] = {}
+        for body, callers in self._program.callers.items():
+            for caller in callers:
+                if caller.opcode in _RUN_AT_ONCE and body in _result_bodies(caller):
+                    returns.setdefault(body.root, []).append(caller)
+        return returns
+
+
+def _result_bodies(op: Op) -> tuple[Computation, ...]:
+    """A loop's second computation is its condition."""
+    return op.calls[:1] if op.opcode == "while" else op.calls
+
+
+def _passed(caller: Op, body: Computation, parameter: Value) -> list[Value]:
+    """What `caller` passes for a parameter of `body`. For a loop, also what each iteration does."""
+    position = parameter.op.attributes["parameter_number"]
+    if caller.opcode == "conditional":  # Its first operand chooses, then each branch has one.
+        position = caller.calls.index(body) + 1
+    passed = list(caller.operands[position : position + 1])
+    if caller.opcode == "while":
+        passed.append(caller.calls[0].root)
+    return [Value(op, parameter.element) for op in passed]
+
+
+def _check_finite(element: tuple[int, ...], names: int) -> None:
+    if len(element) > DEEPEST_TUPLE or names > _MOST_NAMES:
+        raise ValueError("an array has endless names")

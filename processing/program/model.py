@@ -5,10 +5,14 @@ The vocabulary is HLO's: an op with several results is a tuple, read by `get-tup
 
 import math
 import re
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, NamedTuple
+
+from nnxprof.processing.program.dtypes import bits
+from nnxprof.processing.tables import Numbering
 
 
 class Shape(NamedTuple):
@@ -23,7 +27,7 @@ class Shape(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        return (self.size * _bits(self.dtype) + 7) // 8
+        return (self.size * bits(self.dtype) + 7) // 8
 
     @property
     def is_float(self) -> bool:
@@ -37,12 +41,6 @@ class Shape(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.dims))}]"
-
-
-@cache
-def _bits(dtype: str) -> int:
-    width = re.search(r"\d+", dtype)
-    return int(width[0]) if width else 8 * (dtype == "pred")
 
 
 class Frame(NamedTuple):
@@ -136,6 +134,28 @@ class Program:
             for operand in op.operands:
                 users.setdefault(operand, []).append(op)
         return users
+
+    @cached_property
+    def checksum(self) -> int:
+        """Equal for the copies of a program that several hosts compiled, whose ids may differ."""
+        ops = list(self.walk())
+        shapes = Numbering[tuple[Shape, ...]]()
+        numbers = [shapes[op.shapes] for op in ops]
+        names = "\n".join([op.name + op.op_name for op in ops])
+        return zlib.crc32(f"{names}{numbers}{shapes.all}".encode(errors="replace"))
+
+    @cached_property
+    def callers(self) -> dict[Computation, list[Op]]:
+        """For each computation but the entry, the ops that run it."""
+        callers: dict[Computation, list[Op]] = {}
+        for op in self.walk():
+            for body in op.calls:
+                callers.setdefault(body, []).append(op)
+        return callers
+
+    @cached_property
+    def computation_of(self) -> dict[Op, Computation]:
+        return {op: computation for computation in self.computations for op in computation.ops}
 
     @cached_property
     def ops_by_id(self) -> dict[int, Op]:

@@ -1,28 +1,32 @@
-"""The report for a pull request: the top of the tree, with the whole of it folded away."""
+"""A report or a comparison for a pull request: the gist, with the whole table folded away."""
 
-from nnxprof.processing import queries
-from nnxprof.processing.places import SPECIAL_ROWS
-from nnxprof.processing.profile import Profile
-from nnxprof.processing.queries import ModuleStats, Selection, Summary
-from nnxprof.report import markdown, text
-from nnxprof.report.data import to_depth
-from nnxprof.report.findings import findings
+from nnxprof.processing.comparison.model import ComparisonResult
+from nnxprof.processing.loading.capture import Capture
+from nnxprof.processing.paths import depth_of
+from nnxprof.processing.profile.modules import Module
+from nnxprof.processing.profile.selection import Selection
+from nnxprof.processing.profile.summary import Summary, summary
+from nnxprof.report.terminal.comparison import LEGEND, comparison_cells, timed_rows
+from nnxprof.report.terminal.profile import heading, legend, module_cells, shown_rows
+from nnxprof.report.wording import markdown
+from nnxprof.report.wording.findings import findings
+from nnxprof.report.wording.verdicts import comparison_facts, headline
 
 _SHORT = 25  # Rows that a reader takes in at once.
 
 
-def export(profile: Profile, selection: Selection, depth: int | None) -> str:
-    whole = queries.summary(profile, selection)
-    rows = to_depth(profile, selection, depth)
-    rows = [row for row in rows if row.total_ms or row.path not in SPECIAL_ROWS]
+def export(capture: Capture, selection: Selection, depth: int | None) -> str:
+    profile = capture.profile
+    whole = summary(profile, selection)
+    rows = shown_rows(profile, selection, depth)
     blocks = []
     if rows:
-        first, *facts = (markdown.text(x.plain) for x in text.heading(profile, selection, whole))
+        first, *facts = (markdown.text(x.plain) for x in heading(profile, selection, whole))
         top = rows if depth is not None else _top(rows)
         blocks += [f"**{first}**", *facts, _table(top, whole)]
         if len(top) < len(rows):
             blocks.append(markdown.folded("All modules", _table(rows, whole)))
-        notes = ["Figures are for one step on one device.", *text.legend(rows)]
+        notes = ["Figures are for one step on one device.", *legend(rows)]
         blocks.append(markdown.text(" ".join(notes)))
     elif profile.modules:
         blocks.append("No op ran in this selection.")
@@ -31,14 +35,30 @@ def export(profile: Profile, selection: Selection, depth: int | None) -> str:
     return "\n\n".join(blocks)
 
 
-def _top(rows: list[ModuleStats]) -> list[ModuleStats]:
+def _top(rows: list[Module]) -> list[Module]:
     """As many whole levels as make a short table, and at least the roots' children."""
-    depths = sorted(row.depth for row in rows)
+    depths = sorted(depth_of(row.path) for row in rows)
     deepest = max(depths[_SHORT] - 1, 1) if len(rows) > _SHORT else depths[-1]
-    return [row for row in rows if row.depth <= deepest]
+    return [row for row in rows if depth_of(row.path) <= deepest]
 
 
-def _table(rows: list[ModuleStats], whole: Summary) -> str:
-    titles, cells, left = text.module_cells(rows, whole)
+def _table(rows: list[Module], whole: Summary) -> str:
+    titles, cells, left = module_cells(rows, whole)
     named = [[row.path, *rest] for row, (_, *rest) in zip(rows, cells, strict=True)]
     return markdown.table(titles, named, left)
+
+
+def comparison_markdown(comparison: ComparisonResult, depth: int | None = None) -> str:
+    """What changed comes first, and the whole table is folded away."""
+    blocks = [
+        f"**{markdown.text(headline(comparison))}**",
+        *map(markdown.text, comparison_facts(comparison)),
+    ]
+    rows = timed_rows(comparison, depth)
+    if changed := [row for row in rows if row.verdict != "same"]:
+        blocks.append(markdown.table(*comparison_cells(changed, str), left={0, 4}))
+    if rows:
+        whole = markdown.table(*comparison_cells(rows, str), left={0, 4})
+        blocks += [markdown.folded("All modules", whole), markdown.text(LEGEND)]
+    blocks += [f"**Warning:** {markdown.prose(notice.message)}" for notice in comparison.warnings]
+    return "\n\n".join(blocks)

@@ -6,16 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from nnxprof.processing import queries
-from nnxprof.processing.host_trace import read_host, without_cycle_collection
-from nnxprof.processing.places import PHASES
-from nnxprof.processing.profile import ACTIVITIES, PS_PER_MS, Profile, Runs
+from nnxprof.processing.loading.capture import Capture
+from nnxprof.processing.paths import PHASES, name_of
+from nnxprof.processing.profile.model import ACTIVITIES, Profile, Runs
+from nnxprof.processing.profile.selection import Selection, select_runs
 from nnxprof.processing.protos import declare
-from nnxprof.processing.queries import Selection
 from nnxprof.processing.tables import Floats, Ints, Numbering, split
-from nnxprof.processing.timeline import ModuleSpans, Timeline, build_timeline, module_spans
-from nnxprof.processing.xplane.files import open_space
-from nnxprof.report.units import printable
+from nnxprof.processing.text import printable
+from nnxprof.processing.trace.timeline import ModuleSpans, Timeline, module_spans
 
 # The numbers are those of perfetto_trace.proto in google/perfetto.
 _MESSAGES = declare(
@@ -52,18 +50,19 @@ class _Writer:
         starts, ends = (np.round(ms.clip(0) * 1e6).astype(np.int64) for ms in (start_ms, end_ms))
         lasting = ends > starts
         times = np.concatenate([ends[lasting], starts[lasting]])
-        which = np.concatenate([np.full(lasting.sum(), -1), event[lasting]])
+        group_ids = np.concatenate([np.full(lasting.sum(), -1), event[lasting]])
         order = np.argsort(times, kind="stable")  # At one instant, spans end before others begin.
         events = [*events, _MESSAGES["Event"](type=_END)]
         for each in events:
             each.track_uuid = track
         add = self.trace.packet.add
-        for time, row in zip(times[order].tolist(), which[order].tolist(), strict=True):
+        for time, row in zip(times[order].tolist(), group_ids[order].tolist(), strict=True):
             add(timestamp=time, trusted_packet_sequence_id=1, track_event=events[row])
 
 
-def export(profile: Profile, selection: Selection, depth: int | None) -> bytes:
-    writer, runs = _Writer(), queries.select_runs(profile, selection)
+def export(capture: Capture, selection: Selection, depth: int | None) -> bytes:
+    profile = capture.profile
+    writer, runs = _Writer(), select_runs(profile, selection)
     hosts = np.array([device.host for device in profile.devices], np.int64)
     for rows in split(hosts[runs.device]):
         host = int(hosts[runs.device[rows[0]]])
@@ -72,7 +71,8 @@ def export(profile: Profile, selection: Selection, depth: int | None) -> bytes:
         if selection.step is None and selection.program is None:
             _add_host_spans(writer, process, profile, host)
         devices = np.flatnonzero(hosts == host)
-        timeline, spans = _read(profile.hosts[host].file, devices, runs.take(rows), selection)
+        timeline = capture.timeline(host)
+        spans = _spans(timeline, devices, runs.take(rows), selection)
         if depth is not None:
             spans = spans.take(spans.depth <= depth)
         for members in split(spans.track):
@@ -82,27 +82,23 @@ def export(profile: Profile, selection: Selection, depth: int | None) -> bytes:
     return bytes(writer.trace.SerializeToString())
 
 
-def _read(
-    file: str, devices: Ints, runs: Runs, selection: Selection
-) -> tuple[Timeline, ModuleSpans]:
-    """One host's timeline, and its spans in `runs`. `devices` are the profile's rows for it."""
-    with without_cycle_collection(), open_space(file) as space:
-        trace = read_host(space)
-        timeline = build_timeline(trace)
+def _spans(timeline: Timeline, devices: Ints, runs: Runs, selection: Selection) -> ModuleSpans:
+    """One host's spans in `runs`. `devices` are the profile's rows for that host."""
     wanted = set(zip(runs.device.tolist(), runs.start_ms.tolist(), strict=True))
-    known_by = devices[trace.activity.runs.device], trace.launches.start / PS_PER_MS
-    chosen = [run in wanted for run in zip(*(x.tolist() for x in known_by), strict=True)]
-    keep = np.array(chosen, bool)[timeline.events.run]
+    starts = zip(
+        devices[timeline.runs.device].tolist(), timeline.runs.start_ms.tolist(), strict=True
+    )
+    keep = np.array([start in wanted for start in starts], bool)[timeline.events.run]
     if selection.phase is not None:
         keep &= timeline.events.phase == PHASES.index(selection.phase)
-    return timeline, module_spans(timeline.events.take(keep), timeline.modules)
+    return module_spans(timeline.events.take(keep), timeline.modules)
 
 
 def _add_modules(writer: _Writer, track: int, timeline: Timeline, spans: ModuleSpans) -> None:
     places = Numbering[tuple[int, int]]()
     rows = [places[x] for x in zip(spans.module.tolist(), spans.phase.tolist(), strict=True)]
     events = [
-        _begin(path.rpartition("/")[2], PHASES[phase], path=path)
+        _begin(name_of(path), PHASES[phase], path=path)
         for module, phase in places.all
         for path in [timeline.modules[module].path]
     ]

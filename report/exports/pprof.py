@@ -2,12 +2,12 @@
 
 import gzip
 
-from nnxprof.processing.profile import Profile
+from nnxprof.processing.loading.capture import Capture
+from nnxprof.processing.profile.selection import Selection
 from nnxprof.processing.protos import declare
-from nnxprof.processing.queries import Selection
 from nnxprof.processing.tables import Numbering
+from nnxprof.processing.text import printable
 from nnxprof.report.exports.stacks import module_stacks
-from nnxprof.report.units import printable
 
 # The numbers are those of profile.proto in google/pprof.
 _Profile = declare(
@@ -29,8 +29,8 @@ _Profile = declare(
 _LARGEST = 2**63 - 1
 
 
-def export(profile: Profile, selection: Selection, depth: int | None) -> bytes:
-    stacks, strings = module_stacks(profile, selection, depth), Numbering[str]()
+def export(capture: Capture, selection: Selection, depth: int | None) -> bytes:
+    stacks, strings = module_stacks(capture.profile, selection, depth), Numbering[str]()
     unnamed = strings[""]  # The format requires it to come first.
     message = _Profile(
         default_sample_type=strings["time"], comment=[strings["One step on one device"]]

@@ -3,18 +3,18 @@
 import json
 from typing import Any
 
-from nnxprof.processing.places import PHASES
-from nnxprof.processing.profile import Profile
-from nnxprof.processing.queries import Selection
+from nnxprof.processing.loading.capture import Capture
+from nnxprof.processing.paths import PHASES
+from nnxprof.processing.profile.selection import Selection
 from nnxprof.processing.version import VERSION
-from nnxprof.report.exports.stacks import Frame, Sample, module_stacks
+from nnxprof.report.exports.stacks import StackFrame, StackSample, module_stacks
 
 # speedscope tells its own format by this, and never fetches it.
 _SCHEMA = "https://www.speedscope.app/file-format-schema.json"
 
 
-def export(profile: Profile, selection: Selection, depth: int | None) -> str:
-    stacks = module_stacks(profile, selection, depth)
+def export(capture: Capture, selection: Selection, depth: int | None) -> str:
+    stacks = module_stacks(capture.profile, selection, depth)
     phases = {x: [sample for sample in stacks.samples if sample.phase == x] for x in PHASES}
     parts = [_profile(phase, samples) for phase, samples in phases.items() if samples]
     return json.dumps(
@@ -29,12 +29,12 @@ def export(profile: Profile, selection: Selection, depth: int | None) -> str:
     )
 
 
-def _frame(frame: Frame) -> dict[str, Any]:
+def _frame(frame: StackFrame) -> dict[str, Any]:
     source = {"file": frame.file, "line": frame.line} if frame.file else {}
     return {"name": frame.path, **source}
 
 
-def _profile(name: str, samples: list[Sample]) -> dict[str, Any]:
+def _profile(name: str, samples: list[StackSample]) -> dict[str, Any]:
     weights = [sample.ms for sample in samples]
     return {
         "type": "sampled",

@@ -5,20 +5,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnxprof.processing import queries
-from nnxprof.processing.places import PHASES, Phase
-from nnxprof.processing.profile import Profile
-from nnxprof.processing.queries import Selection
+from nnxprof.processing.paths import PHASES, Phase
+from nnxprof.processing.profile.model import Profile
+from nnxprof.processing.profile.selection import Selection, select_times
+from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.tables import group, total
 
 
-class Frame(NamedTuple):
+class StackFrame(NamedTuple):
     path: str
     file: str | None
     line: int | None
 
 
-class Sample(NamedTuple):
+class StackSample(NamedTuple):
     """A module's own part in one phase, for one step on one device."""
 
     stack: tuple[int, ...]  # Frames, from the root.
@@ -30,13 +30,13 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Stacks:
-    frames: list[Frame]
-    samples: list[Sample]  # In the order of the tree.
+    frames: list[StackFrame]
+    samples: list[StackSample]  # In the order of the tree.
 
 
 def module_stacks(profile: Profile, selection: Selection, depth: int | None) -> Stacks:
     """A module below `depth` counts as its ancestor there."""
-    frames: list[Frame] = []
+    frames: list[StackFrame] = []
     stacks: list[tuple[int, ...]] = []
     for module in profile.modules:
         stack = stacks[module.parent] if module.parent >= 0 else ()
@@ -44,19 +44,19 @@ def module_stacks(profile: Profile, selection: Selection, depth: int | None) -> 
             stack += (len(frames),)
             file, _, line = (module.record.source or "").rpartition(":")
             place = (file, int(line)) if line.isdecimal() else (None, None)
-            frames.append(Frame(module.path, *place))
+            frames.append(StackFrame(module.path, *place))
         stacks.append(stack)
 
-    cells, whole = queries.select_cells(profile, selection), queries.summary(profile, selection)
+    times, whole = select_times(profile, selection), summary(profile, selection)
     leaves = np.array([stack[-1] for stack in stacks], np.int64)
-    examples, which = group(leaves[cells.module], cells.phase)
+    representatives, group_ids = group(leaves[times.module], times.phase)
     sums = (
-        (total(which, values, len(examples)) * whole.per_step(1)).tolist()
-        for values in (cells.ms, cells.flops, cells.bytes)
+        (total(group_ids, values, len(representatives)) * whole.per_step(1)).tolist()
+        for values in (times.ms, times.flops, times.bytes)
     )
-    places = cells.module[examples].tolist(), cells.phase[examples].tolist()
+    places = times.module[representatives].tolist(), times.phase[representatives].tolist()
     samples = [
-        Sample(stacks[module], PHASES[phase], ms, flops, moved)
+        StackSample(stacks[module], PHASES[phase], ms, flops, moved)
         for module, phase, ms, flops, moved in zip(*places, *sums, strict=True)
     ]
     return Stacks(frames, samples)

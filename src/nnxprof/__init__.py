@@ -11,12 +11,28 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.errors import NnxprofError, Notice
 from nnxprof.processing.version import VERSION as __version__
 
 __all__ = [
+    "Buffer",
+    "Change",
+    "Comparison",
+    "Edge",
+    "Finding",
+    "Graph",
+    "Inspection",
+    "MemoryReport",
+    "Module",
+    "ModuleChange",
+    "ModuleInfo",
+    "ModuleMemory",
+    "Moment",
     "NnxprofError",
+    "Node",
+    "Notice",
     "Profile",
+    "Recording",
     "__version__",
     "diff",
     "disable",
@@ -30,33 +46,46 @@ __all__ = [
 
 if TYPE_CHECKING:
     from nnxprof import memory
-    from nnxprof._api.comparison import diff
-    from nnxprof._api.inspection import inspect
+    from nnxprof._api.comparison import Comparison, diff
+    from nnxprof._api.graph import Graph
+    from nnxprof._api.inspection import Inspection, ModuleInfo, inspect
+    from nnxprof._api.memory_report import MemoryReport
     from nnxprof._api.profile import Profile, load
-    from nnxprof._api.recording import disable, enable, scopes, trace
+    from nnxprof._api.recording import Recording, disable, enable, scopes, trace
+    from nnxprof.processing.by_module.graph import Edge, Node
+    from nnxprof.processing.by_module.memory.peak import Buffer, Moment
+    from nnxprof.processing.by_module.memory.summary import ModuleMemory
+    from nnxprof.processing.comparison.model import Change, ModuleChange
+    from nnxprof.processing.profile.modules import Module
+    from nnxprof.report.wording.findings import Finding
 
 if "jax" in sys.modules:
     # Before the user warms anything up, since this makes warm functions compile once more.
-    importlib.import_module("nnxprof.capture.context")
+    importlib.import_module("nnxprof.capture.naming.context")
 
 # Loaded on first use, so that TensorBoard and `nnxprof report` never import JAX.
 _HOMES = {
-    "Profile": "_api.profile",
-    "diff": "_api.comparison",
-    "disable": "_api.recording",
-    "enable": "_api.recording",
-    "inspect": "_api.inspection",
-    "load": "_api.profile",
-    "scopes": "_api.recording",
-    "trace": "_api.recording",
+    "_api.comparison": ("Comparison", "diff"),
+    "_api.graph": ("Graph",),
+    "_api.inspection": ("Inspection", "ModuleInfo", "inspect"),
+    "_api.memory_report": ("MemoryReport",),
+    "_api.profile": ("Profile", "load"),
+    "_api.recording": ("Recording", "disable", "enable", "scopes", "trace"),
+    "processing.by_module.graph": ("Edge", "Node"),
+    "processing.by_module.memory.peak": ("Buffer", "Moment"),
+    "processing.by_module.memory.summary": ("ModuleMemory",),
+    "processing.comparison.model": ("Change", "ModuleChange"),
+    "processing.profile.modules": ("Module",),
+    "report.wording.findings": ("Finding",),
 }
 
 
 def __getattr__(name: str) -> Any:
     if name == "memory":
         return importlib.import_module("nnxprof.memory")
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"nnxprof.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"nnxprof.{home}"), name)
     raise AttributeError(f"module 'nnxprof' has no attribute {name!r}")
 
 

@@ -16,9 +16,15 @@ from typing import Any, TypeVar, overload
 from nnxprof.capture.memory.arguments import ArgumentError, check_count
 from nnxprof.capture.memory.batches import inference_batches, training_epochs
 from nnxprof.capture.memory.profiler import JAXMemoryProfiler, block_name, measured
-from nnxprof.capture.memory.results import MemorySnapshot, ProfileResult, highest_peak_first
+from nnxprof.capture.memory.results import (
+    FunctionProfile,
+    MemorySnapshot,
+    ProfileResult,
+    highest_peak_first,
+)
 
 __all__ = [
+    "FunctionProfile",
     "JAXMemoryProfiler",
     "JAXProfiler",
     "MemorySnapshot",

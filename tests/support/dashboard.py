@@ -1,6 +1,6 @@
 """Captures and page helpers that the dashboard's tests share."""
 
-from nnxprof.processing.record import ModuleRecord, Record, encode
+from nnxprof.processing.format.record import ModuleRecord, Record, encode
 from support.traces import op, tpu_trace
 
 # The folder that `traces.save` writes to.

@@ -4,11 +4,15 @@ pip install atheris
 PYTHONPATH=tests python -m support.fuzzing -max_total_time=600 -timeout=10
 """
 
-import contextlib
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+_BEYOND_A_LIMIT = re.compile("nest more than|is a TensorFlow trace")
 
 
 def seeds():
@@ -26,20 +30,36 @@ def seeds():
 
 
 def read_anything(data):
-    """Either our own error, or a profile whose times add up and which every output takes."""
+    """A profile whose times add up and which every output takes, or for bad bytes our own error."""
     import nnxprof
-    from nnxprof.processing.module_rows import module_rows
-    from nnxprof.processing.places import Namer
+    from nnxprof.processing.attribution.scopes import ScopeResolver
+    from nnxprof.processing.trace.xprof_rows import module_rows
 
-    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(nnxprof.NnxprofError):
-        Namer().places(data[:200].decode(errors="replace"))
+    ScopeResolver().owners(data[:200].decode(errors="replace"))
+    with tempfile.TemporaryDirectory() as folder:
         Path(folder, "host.xplane.pb").write_bytes(data)
-        profile = nnxprof.load(folder, cache=False)
-        whole = sum(row.self_ms for row in profile.modules.values())
-        assert abs(whole - profile.busy_ms) <= 1e-6 * profile.busy_ms
-        json.dumps(profile.to_dict(), allow_nan=False)
-        str(profile)
-        module_rows(data)
+        try:
+            profile = nnxprof.load(folder, cache=False)
+        except nnxprof.NnxprofError as error:
+            if _is_valid(data) and not _BEYOND_A_LIMIT.search(str(error)):
+                raise AssertionError(f"Valid input was refused: {error}") from error
+            return None
+    whole = sum(row.self_ms for row in profile.modules.values())
+    assert abs(whole - profile.busy_ms) <= 1e-6 * profile.busy_ms
+    json.dumps(profile.to_dict(), allow_nan=False)
+    str(profile)
+    module_rows(data)
+    return profile
+
+
+def _is_valid(data):
+    """By protobuf's own parser."""
+    from nnxprof.processing.xplane.schema import XSpace
+
+    try:
+        return any(plane.name for plane in XSpace.FromString(data).planes)
+    except DecodeError:
+        return False
 
 
 if __name__ == "__main__":

@@ -13,20 +13,20 @@ import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import get_args
+from typing import get_args, is_typeddict
 
 import jax
 from flax import nnx
 
 import nnxprof
 from nnxprof import _cli
-from nnxprof.report.findings import FindingCode
+from nnxprof.report.wording.findings import FindingCode
 from support.dashboard import stack_trace
+from support.folders import ROOT
 from support.layers import Net, X
 from support.outputs import COMMANDS, Served, command_output, view_outputs
 from support.traces import op, save, tpu_trace
 
-ROOT = Path(__file__).parents[2]
 _DUNDERS = ("__call__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__")
 _DEEPEST = 4
 
@@ -51,7 +51,7 @@ def _names():
             value, label = getattr(module, name), f"{module.__name__}.{name}"
             yield label
             # Users make the memory profilers themselves. Other classes are only returned.
-            if inspect.isfunction(value) or (module is nnxprof.memory and callable(value)):
+            if inspect.isfunction(value) or (module is nnxprof.memory and not is_typeddict(value)):
                 yield from _arguments(label, value)
             if inspect.isclass(value):
                 yield from (f"{label} is a {base.__name__}" for base in value.__mro__[1:-1])

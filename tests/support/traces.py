@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import nnxprof
-from nnxprof.processing.program.hlo_schema import (
+from nnxprof.processing.program.hlo.schema import (
     DetailsMessage,
     HloMessage,
     MetadataMessage,

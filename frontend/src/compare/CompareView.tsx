@@ -20,8 +20,8 @@ function earlier(captures: string[], capture: string): string | undefined {
 }
 
 export function CompareView() {
-  const { captures, capture, place, go } = useSession();
-  const baseline = place.baseline ?? earlier(captures, capture);
+  const { captures, capture, urlState, go } = useSession();
+  const baseline = urlState.baseline ?? earlier(captures, capture);
   if (baseline === undefined) {
     return <Empty>There is only one capture. Record another in this logdir to compare them.</Empty>;
   }
@@ -50,9 +50,9 @@ export function CompareView() {
 }
 
 function Compared({ baseline }: { baseline: string }) {
-  const { place } = useSession();
+  const { urlState } = useSession();
   return (
-    <Loaded from={useView("compare", { baseline, program: place.program })} doing="Comparing">
+    <Loaded from={useView("compare", { baseline, program: urlState.program })} doing="Comparing">
       {(comparison) => <Changes comparison={comparison} />}
     </Loaded>
   );

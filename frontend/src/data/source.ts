@@ -50,11 +50,11 @@ export const httpSource: Source = {
   view: (name, query, watcher) => get("view", { ...query, name }, watcher),
 };
 
-/** What `report/html.py` writes. Each answer is gzipped JSON in base64, unpacked when asked for. */
+/** What `report/dashboard/html.py` writes. Each answer is gzipped JSON in base64, unpacked when asked for. */
 export interface Embedded {
   listing: Listing;
   /** The filters to open with. */
-  place: Record<string, string>;
+  filters: Record<string, string>;
   answers: [name: string, query: Query, packed: string][];
 }
 

@@ -1,4 +1,4 @@
-// The JSON of each view, as `report/views/` writes it. Null is unknown.
+// The JSON of each view, as `report/dashboard/views/` writes it. Null is unknown.
 
 export const PHASES = ["forward", "backward", "recompute", "optimizer", "other"] as const;
 export type Phase = (typeof PHASES)[number];
@@ -41,6 +41,8 @@ export interface Row {
   total_ms: number;
   self_ms: number;
   estimated_ms: number;
+  /** Whether so much of the time is estimated that the row is marked. */
+  is_estimate: boolean;
   phases: PhaseTimes;
   calls: number | null;
   params: number | null;

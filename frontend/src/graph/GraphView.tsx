@@ -1,6 +1,6 @@
 import { useLayoutEffect, useMemo, useState } from "preact/hooks";
 import { heat } from "../colours";
-import { useSession, useShown, useView } from "../context";
+import { useProgramFilters, useShown, useView } from "../context";
 import type { Graph, Row } from "../data/types";
 import { plural, time } from "../format";
 import { matcher } from "../modules/search";
@@ -25,9 +25,9 @@ const MARGIN_PX = 20;
 const READABLE_SCALE = 0.75;
 
 export function GraphView() {
-  const { place } = useSession();
+  const filters = useProgramFilters();
   return (
-    <Loaded from={useView("graph", { program: place.program })} doing="Reading the program">
+    <Loaded from={useView("graph", filters)} doing="Reading the program">
       {(graph) =>
         graph.nodes.some(({ path }) => path) ? (
           <Nested key={graph.program} graph={graph} />

@@ -1,5 +1,5 @@
 import { useMemo } from "preact/hooks";
-import { useSession, useShown, useView } from "../context";
+import { useProgramFilters, useSession, useShown, useView } from "../context";
 import type { Memory, MemoryRow } from "../data/types";
 import { bytes, insideAny, percent } from "../format";
 import { Bar, spaced } from "../widgets/controls";
@@ -31,9 +31,9 @@ const TITLES = {
 };
 
 export function MemoryView() {
-  const { place } = useSession();
+  const filters = useProgramFilters();
   return (
-    <Loaded from={useView("memory", { program: place.program })} doing="Reading the buffers">
+    <Loaded from={useView("memory", filters)} doing="Reading the buffers">
       {(memory) =>
         memory.total_bytes ? (
           <Peak key={memory.program} memory={memory} />

@@ -3,9 +3,6 @@ import { bytes, count, metric, milliseconds, percent } from "../format";
 import { Bar } from "../widgets/controls";
 import type { Column } from "../widgets/TreeTable";
 
-/** A row with more than this fraction of its time estimated is marked. */
-const ESTIMATED = 0.25;
-
 export const atLeast = (row: Row, text: string) =>
   row.flops_incomplete && row.flops !== null ? `≥ ${text}` : text;
 
@@ -15,14 +12,14 @@ export function moduleColumns({ busy_ms, per, rows }: Modules): Column<Row>[] {
   return [
     {
       title: "Total ms",
-      tip: `Time in the module and its children, ${each}.\n≈ marks a row where over a quarter of it is an estimate.`,
+      tip: `Time in the module and its children, ${each}.\n~ marks a row where most of it is an estimate.`,
       width: "78px",
       value: (row) => row.total_ms,
       cell: (row) => (
         <b>
-          {row.estimated_ms > ESTIMATED * row.total_ms && (
+          {row.is_estimate && (
             <span class="muted" data-tip={estimate(row)}>
-              ≈{" "}
+              ~{" "}
             </span>
           )}
           {milliseconds(row.total_ms, busy_ms)}
@@ -97,7 +94,10 @@ export function estimate(row: Row): string {
 export function aside(row: Row) {
   const [worst, ...others] = row.outliers ?? [];
   const tip = row.outliers
-    ?.map(({ name, ratio }) => `${name} takes ${ratio.toFixed(1)}× the median`)
+    ?.map(
+      ({ name, ratio }) =>
+        `${name} takes ${ratio.toFixed(1)}× as long as the others in a typical step`,
+    )
     .join("\n");
   return (
     <>

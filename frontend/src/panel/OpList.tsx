@@ -19,7 +19,7 @@ export function OpList({ details }: { details: Details }) {
               {op.phase}
             </td>
             <td class="number">
-              {op.estimated && <span class="muted">≈ </span>}
+              {op.estimated && <span class="muted">~ </span>}
               {time(op.ms)}
             </td>
           </tr>
@@ -32,7 +32,7 @@ export function OpList({ details }: { details: Details }) {
 
 function describe(op: Op): string {
   const work = op.flops ? `, ${metric(op.flops, "FLOP")}` : "";
-  const guess = op.estimated && "≈ This module's part of it is an estimate.";
+  const guess = op.estimated && "~ This module's part of it is an estimate.";
   return [`${op.name} (${op.opcode}${work})`, op.op_name, op.source, guess]
     .filter(Boolean)
     .join("\n");

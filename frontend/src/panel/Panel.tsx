@@ -59,7 +59,7 @@ function Figures({ row }: { row: Row }) {
             </span>
           ))}
           {row.estimated_ms > 0 && (
-            <span data-tip={estimate(row)}>≈ {time(row.estimated_ms)} estimated</span>
+            <span data-tip={estimate(row)}>~ {time(row.estimated_ms)} estimated</span>
           )}
         </span>
       </div>
@@ -69,16 +69,16 @@ function Figures({ row }: { row: Row }) {
 
 /** A module's steps, ops and IR. For a group, they are its slowest member's. */
 function Work({ row }: { row: Row }) {
-  const { source, place } = useSession();
+  const { source, urlState } = useSession();
   const { rows } = useShown();
   const members = row.members?.map((path) => rows.get(path)!);
   const path = (members?.[0] ?? row).id;
   const tabs = members ? ["Ops", "IR", "Members"] : ["Ops", "IR"];
   const [wanted, setWanted] = useState("Ops");
   const tab = tabs.includes(wanted) ? wanted : "Ops";
-  const query = { ...(source.live ? filtersOf(place) : {}), path };
+  const query = { ...(source.live ? filtersOf(urlState) : {}), path };
   const details = useView("details", query);
-  const ignored = FILTERS.filter((name) => place[name] && (!source.live || name === "step"));
+  const ignored = FILTERS.filter((name) => urlState[name] && (!source.live || name === "step"));
   const scope = [
     members && `the slowest, ${path}`,
     ...ignored.map((name) => `all ${name}s`),

@@ -7,7 +7,7 @@ const MOST_BARS = 120;
 /** The module's time in each step. With many steps, a bar is the slowest of its neighbours. */
 export function StepChart({ details }: { details: Details }) {
   const { steps, step_ms: times } = details;
-  const { source, place, go } = useSession();
+  const { source, urlState, go } = useSession();
   const sorted = times.toSorted((a, b) => a - b);
   const longest = sorted.at(-1);
   if (times.length < 2 || !longest) return null;
@@ -19,7 +19,7 @@ export function StepChart({ details }: { details: Details }) {
     const part = times.slice(bar * stride, (bar + 1) * stride);
     return bar * stride + part.indexOf(Math.max(...part));
   });
-  const toggle = (step: string) => go({ step: step === place.step ? undefined : step });
+  const toggle = (step: string) => go({ step: step === urlState.step ? undefined : step });
   return (
     <figure class="steps">
       <figcaption>
@@ -31,7 +31,7 @@ export function StepChart({ details }: { details: Details }) {
       <div>
         {bars.map((i) => (
           <span
-            class={String(steps[i]) === place.step ? "chosen" : ""}
+            class={String(steps[i]) === urlState.step ? "chosen" : ""}
             data-tip={`Step ${steps[i]}: ${time(times[i])}`}
             onClick={() => source.live && toggle(String(steps[i]))}
           >

@@ -11,8 +11,8 @@ const SHORTEST_MS = 1e-4;
 const SETTLE_MS = 120;
 
 export function TimelineView() {
-  const { place } = useSession();
-  return <HostTimeline key={place.host} host={place.host} />;
+  const { urlState } = useSession();
+  return <HostTimeline key={urlState.host} host={urlState.host} />;
 }
 
 function HostTimeline({ host }: { host: string | undefined }) {
@@ -27,7 +27,7 @@ function HostTimeline({ host }: { host: string | undefined }) {
 
 /** The finest data there is for `range`. The server is asked once the range stops moving. */
 function useDetail(whole: Timeline, range: Range, width: number) {
-  const { source, place } = useSession();
+  const { source, urlState } = useSession();
   const [wanted, setWanted] = useState<Query>({});
   useEffect(() => {
     if (!source.live || !width) return;
@@ -37,7 +37,7 @@ function useDetail(whole: Timeline, range: Range, width: number) {
     const timer = setTimeout(() => setWanted(query), SETTLE_MS);
     return () => clearTimeout(timer);
   }, [range, width]);
-  const { data, pending, error } = useView("timeline", { host: place.host, ...wanted });
+  const { data, pending, error } = useView("timeline", { host: urlState.host, ...wanted });
   const covers = data && data.window_ms[0] <= range[0] && range[1] <= data.window_ms[1];
   return { data: covers ? data : whole, pending, error };
 }
@@ -118,8 +118,8 @@ function Chart({ whole }: { whole: Timeline }) {
 function describe(span: Span | undefined): string {
   if (!span) return "";
   const { label, count } = span;
-  const place = label.path && `${label.path}, ${label.phase}`;
-  const name = [label.kind !== "module" && label.text, place].filter(Boolean).join("\n");
+  const owner = label.path && `${label.path}, ${label.phase}`;
+  const name = [label.kind !== "module" && label.text, owner].filter(Boolean).join("\n");
   const length = time(span.end_ms - span.start_ms);
   return count > 1
     ? `${plural(count, "span")} in ${length}, such as\n${name}`

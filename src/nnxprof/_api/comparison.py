@@ -9,9 +9,11 @@ from nnxprof._api.profile import Profile, load
 from nnxprof.processing.comparison import model
 from nnxprof.processing.comparison.compare import compare
 from nnxprof.processing.errors import Notice
-from nnxprof.processing.module_paths import ByPath
-from nnxprof.report import comparison as report
-from nnxprof.report.text import plain
+from nnxprof.processing.paths import ByPath
+from nnxprof.report.data.comparison import comparison_data
+from nnxprof.report.terminal.comparison import comparison_lines
+from nnxprof.report.terminal.lines import plain
+from nnxprof.report.wording.verdicts import headline
 
 
 class Comparison:
@@ -20,13 +22,13 @@ class Comparison:
     docs/comparing.md says what each one means.
     """
 
-    def __init__(self, _data: model.Comparison) -> None:
+    def __init__(self, _data: model.ComparisonResult) -> None:
         self._data = _data
 
     @property
     def summary(self) -> str:
         """The answer in one line."""
-        return report.headline(self._data)
+        return headline(self._data)
 
     @property
     def culprit(self) -> str | None:
@@ -50,10 +52,10 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         """What `nnxprof diff --format json` prints."""
-        return report.comparison_data(self._data)
+        return comparison_data(self._data)
 
     def __repr__(self) -> str:
-        return plain(report.comparison_lines(self._data))
+        return plain(comparison_lines(self._data))
 
 
 def diff(

@@ -2,12 +2,13 @@
 
 import json
 
+from nnxprof.processing.attribution.ops import OpAttributor
+from nnxprof.processing.by_module import graph
+from nnxprof.processing.by_module.graph_builder import module_graph, op_graph
 from nnxprof.processing.errors import NnxprofError
-from nnxprof.processing.placement import Placer
-from nnxprof.processing.program import graph
-from nnxprof.processing.program.graph_builder import module_graph, op_graph
 from nnxprof.processing.program.model import Program
-from nnxprof.report.graph import graph_data, to_dot, to_mermaid
+from nnxprof.report.data.graph import graph_data
+from nnxprof.report.exports.graph import to_dot, to_mermaid
 
 
 class Graph:
@@ -19,7 +20,7 @@ class Graph:
     A node has `id`, `kind`, `label` and `path`. A module's `id` is its path.
     """
 
-    def __init__(self, data: graph.Graph) -> None:
+    def __init__(self, data: graph.GraphData) -> None:
         self._data = data
         self.nodes = data.nodes
         self.edges = data.edges
@@ -40,13 +41,15 @@ class Graph:
         return f"<Graph of {len(self.nodes)} nodes and {len(self.edges)} edges>"
 
 
-def build_graph(program: Program, placer: Placer, depth: int | None, ops: str | None) -> Graph:
+def build_graph(
+    program: Program, attributor: OpAttributor, depth: int | None, ops: str | None
+) -> Graph:
     if ops is not None:
         if depth is not None:
             raise NnxprofError("A graph of one module's ops has no depth. Give one or the other.")
-        return Graph(op_graph(program, placer, ops))
+        return Graph(op_graph(program, attributor, ops))
     if depth is not None and (not isinstance(depth, int) or depth < 0):
         raise NnxprofError(
             f"The depth is {depth!r}. Give a whole number: 0 for the roots, 1 for their children."
         )
-    return Graph(graph.to_depth(module_graph(program, placer), depth))
+    return Graph(graph.to_depth(module_graph(program, attributor), depth))

@@ -11,18 +11,19 @@ from nnxprof._api.memory_report import MemoryReport
 from nnxprof.capture.inspection.counts import Counts
 from nnxprof.capture.inspection.targets import Method
 from nnxprof.capture.inspection.tracing import Traced, trace
+from nnxprof.processing.attribution.ops import OpAttributor
+from nnxprof.processing.attribution.scopes import ScopeResolver
+from nnxprof.processing.by_module.flops import WHOLE
+from nnxprof.processing.by_module.listing import list_module
+from nnxprof.processing.by_module.memory.assignment import as_assigned_hlo
+from nnxprof.processing.by_module.memory.summary import summarise_memory
 from nnxprof.processing.errors import NnxprofError, Notice
-from nnxprof.processing.module_paths import ByPath, known_path
-from nnxprof.processing.placement import Placer
-from nnxprof.processing.places import Namer
-from nnxprof.processing.program.listing import list_module, methods
-from nnxprof.processing.program.memory_assignment import as_assigned_hlo
-from nnxprof.processing.program.memory_summary import summarise_memory
+from nnxprof.processing.format.record import ModuleRecord
+from nnxprof.processing.paths import ByPath, known_path, parent_of
 from nnxprof.processing.program.model import Program
-from nnxprof.processing.program.tally import WHOLE
-from nnxprof.processing.record import ModuleRecord
-from nnxprof.report.inspection import Row, inspection_text
-from nnxprof.report.ir import FileNames, ir_text
+from nnxprof.report.exports.ir_files import FileNames
+from nnxprof.report.terminal.inspection import InspectedRow, inspection_text
+from nnxprof.report.terminal.ir import ir_text
 
 Level = Literal["jaxpr", "stablehlo", "hlo"]
 _LEVELS: tuple[Level, ...] = ("jaxpr", "stablehlo", "hlo")
@@ -84,8 +85,8 @@ class Inspection:
     def __init__(self, traced: Traced) -> None:
         self._traced = traced
         self._counts = Counts(traced)
-        self._namer = Namer(traced.modules)
-        self._placers: dict[Program, Placer] = {}
+        self._resolver = ScopeResolver(traced.modules)
+        self._attributors: dict[Program, OpAttributor] = {}
         self.modules: Mapping[str, ModuleInfo] = ByPath(
             {path: ModuleInfo(path, self._counts) for path in self._counts.rows}
         )
@@ -121,7 +122,7 @@ class Inspection:
                 + (f"Choose from {', '.join(called)}." if called else "Leave method= out.")
             )
         program: Program = getattr(self._traced, level)
-        lines = list_module(program, self._placer(program), path, method=method)
+        lines = list_module(program, self._attributor(program), path, method=method)
         comment = "#" if level == "jaxpr" else "//"
         return ir_text(lines, comment) or f"{comment} {path} has no ops in the {level}."
 
@@ -154,29 +155,29 @@ class Inspection:
         """
         program = self._traced.jaxpr
         path = None if ops is None else known_path(ops, self.modules)
-        return build_graph(program, self._placer(program), depth, path)
+        return build_graph(program, self._attributor(program), depth, path)
 
     def memory(self) -> MemoryReport:
         """Which modules hold memory at the peak. It compiles the call, and allocates nothing."""
         traced = self._traced
         analysis = traced.compiled.memory_analysis()
         buffers = as_assigned_hlo(getattr(analysis, "serialized_buffer_assignment_proto", b""))
-        placer = self._placer(traced.hlo)
+        attributor = self._attributor(traced.hlo)
         return MemoryReport(
-            summarise_memory(traced.name, buffers, traced.hlo, placer, traced.arguments)
+            summarise_memory(traced.name, buffers, traced.hlo, attributor, traced.arguments)
         )
 
-    def _placer(self, program: Program) -> Placer:
-        if program not in self._placers:
-            self._placers[program] = Placer(program, self._namer)
-        return self._placers[program]
+    def _attributor(self, program: Program) -> OpAttributor:
+        if program not in self._attributors:
+            self._attributors[program] = OpAttributor(program, self._resolver)
+        return self._attributors[program]
 
     @cached_property
     def _methods(self) -> dict[str, list[str]]:
         """For each module, the methods that made an op."""
         names = {op.op_name for op in self._traced.jaxpr.walk()}
         found: dict[str, list[str]] = {}
-        for path, method in sorted({pair for x in names for pair in methods(x, self._namer)}):
+        for path, method in sorted({pair for x in names for pair in self._resolver.methods(x)}):
             found.setdefault(path, []).append(method)
         return found
 
@@ -184,7 +185,7 @@ class Inspection:
         counts = self._counts
         incomplete = (counts.vjp or counts.forward).incomplete
         rows = [
-            Row(
+            InspectedRow(
                 path,
                 counts.rows[path],
                 module.flops,
@@ -195,10 +196,10 @@ class Inspection:
             )
             for path, module in self.modules.items()
         ]
-        if sum("/" not in row.path for row in rows) != 1:
+        if sum(not parent_of(row.path) for row in rows) != 1:
             whole = (self.flops, self.vjp_flops, counts.recompute_flops(WHOLE))
             complete = (WHOLE not in counts.forward.incomplete, WHOLE not in incomplete)
-            rows.append(Row("Total", ModuleRecord(), *whole, *complete))
+            rows.append(InspectedRow("Total", ModuleRecord(), *whole, *complete))
         return inspection_text(rows, self.warnings)
 
 

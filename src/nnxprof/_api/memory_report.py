@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from nnxprof.processing.module_paths import ByPath
-from nnxprof.processing.program.memory import Buffer, Moment
-from nnxprof.processing.program.memory_arguments import Kind
-from nnxprof.processing.program.memory_summary import MemorySummary, ModuleMemory
-from nnxprof.report.memory import memory_text
+from nnxprof.processing.by_module.memory.arguments import Kind
+from nnxprof.processing.by_module.memory.peak import Buffer, Moment
+from nnxprof.processing.by_module.memory.summary import MemorySummary, ModuleMemory
+from nnxprof.processing.paths import ByPath
+from nnxprof.report.terminal.memory import memory_text
 
 
 class MemoryReport:

@@ -4,51 +4,26 @@ import math
 import os
 from collections.abc import Mapping
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
-from nnxprof.processing import loading, queries, selecting
-from nnxprof.processing import profile as model
 from nnxprof.processing.errors import NnxprofError, Notice
-from nnxprof.processing.module_paths import ByPath, known_path
-from nnxprof.report import data
-from nnxprof.report.findings import Finding, findings
-from nnxprof.report.progress import progress_bar
+from nnxprof.processing.loading.capture import Capture
+from nnxprof.processing.loading.recorded import open_capture
+from nnxprof.processing.paths import ByPath, known_path
+from nnxprof.processing.profile.model import with_peaks
+from nnxprof.processing.profile.modules import Module, module_stats
+from nnxprof.processing.profile.programs import program_runs
+from nnxprof.processing.profile.selection import EVERYTHING, Selection, select
+from nnxprof.processing.profile.summary import Summary, summary
+from nnxprof.report.data.profile import flat_rows, report_data
+from nnxprof.report.terminal.progress import progress_bar
+from nnxprof.report.wording.findings import Finding, findings
 
 if TYPE_CHECKING:
     from nnxprof._api.graph import Graph
     from nnxprof._api.memory_report import MemoryReport
-
-
-@dataclass(frozen=True)
-class Module:
-    """One row of a profile. docs/reports.md says what each figure means. Unknown is `None`."""
-
-    path: str
-    class_name: str | None
-    params: int | None
-    total_ms: float
-    self_ms: float
-    phases: Mapping[str, float]
-    estimated_ms: float
-    collective_ms: float
-    device_min_ms: float
-    device_max_ms: float
-    flops: int | None
-    recompute_flops: int | None
-    flops_complete: bool
-    bytes_moved: int | None
-    flops_per_s: float | None
-    flops_per_byte: float | None
-    utilization: float | None
-    bound: Literal["compute", "memory"] | None
-    peak_bytes: int | None
-    calls: int | None
-    repeats: int | None
-    inputs: list[str] | None
-    outputs: list[str] | None
-    source: str | None
 
 
 class Profile:
@@ -60,17 +35,15 @@ class Profile:
     Times are totals over all steps and devices. Printed, they are for one step on one device.
     """
 
-    def __init__(
-        self, _data: model.Profile, _selection: queries.Selection = queries.EVERYTHING
-    ) -> None:
-        self._data = _data
+    def __init__(self, _capture: Capture, _selection: Selection = EVERYTHING) -> None:
+        self._capture = _capture
+        self._data = _capture.profile
         self._selection = _selection
 
     @cached_property
     def modules(self) -> Mapping[str, Module]:
         """The rows by path, each followed by its children."""
-        rows = map(data.module_data, self._rows)
-        return ByPath({row["path"]: Module(class_name=row.pop("class"), **row) for row in rows})
+        return ByPath({row.path: row for row in module_stats(self._data, self._selection)})
 
     @property
     def backend(self) -> str:
@@ -117,7 +90,7 @@ class Profile:
     @property
     def programs(self) -> list[str]:
         """The names of the compiled functions that ran, heaviest first."""
-        return [row["name"] for row in data.programs_data(self._data, self._selection)]
+        return [name for name, _, _ in program_runs(self._data, self._selection)]
 
     @property
     def warnings(self) -> list[Notice]:
@@ -140,28 +113,28 @@ class Profile:
     ) -> "Profile":
         """A part of the capture. Steps count from 0; hosts and devices go by name or number."""
         parts: dict[str, Any] = {"step": step, "phase": phase, "host": host, "device": device}
-        selection = selecting.select(self._data, self._selection, program=program, **parts)
-        return Profile(self._data, selection)
+        selection = select(self._data, self._selection, program=program, **parts)
+        return Profile(self._capture, selection)
 
     def ir(self, path: str | None = None) -> str:
         """The HLO that ran for a module, or for all, with each instruction's time and source."""
-        from nnxprof.processing.program_listings import listings
-        from nnxprof.report.ir import listings_text
+        from nnxprof.processing.program_queries import listings
+        from nnxprof.report.terminal.ir import listings_text
 
-        return listings_text(listings(self._data, self._known(path), self._selection))
+        return listings_text(listings(self._capture, self._known(path), self._selection))
 
     def graph(self, depth: int | None = None, *, ops: str | None = None) -> "Graph":
-        """The dataflow of the heaviest program's forward pass, `depth` levels below the root.
+        """The dataflow of the forward pass, `depth` levels below the root.
 
+        It is that of the selected program in which the modules took most time.
         With `ops`, the path of a module, it is the dataflow between that module's instructions.
         """
         from nnxprof._api.graph import build_graph
-        from nnxprof.processing.program_listings import program_to_draw
+        from nnxprof.processing.program_queries import program_to_draw
 
         path = self._known(ops)
-        number = program_to_draw(self._data, path, self._selection)
-        opened = loading.open_program(self._data, number)
-        return build_graph(opened.program, opened.placer, depth, path)
+        _, opened = program_to_draw(self._capture, self._selection, path)
+        return build_graph(opened.program, opened.attributor, depth, path)
 
     def _known(self, path: str | None) -> str | None:
         return None if path is None else known_path(path, [row.path for row in self._data.modules])
@@ -169,13 +142,13 @@ class Profile:
     def memory(self) -> "MemoryReport":
         """Which modules hold memory at the peak of the selected program, or of the heaviest."""
         from nnxprof._api.memory_report import MemoryReport
-        from nnxprof.processing.program_memory import program_memory
+        from nnxprof.processing.program_queries import program_memory
 
-        return MemoryReport(program_memory(self._data, self._selection))
+        return MemoryReport(program_memory(self._capture, self._selection))
 
     def to_dict(self) -> dict[str, Any]:
         """What `nnxprof report --format json` prints."""
-        return data.report_data(self._data, self._selection)
+        return report_data(self._data, self._selection)
 
     def to_dataframe(self) -> Any:
         """A pandas DataFrame with a row for each module and the columns of the CSV report."""
@@ -183,26 +156,24 @@ class Profile:
             import pandas
         except ImportError as error:
             raise NnxprofError("to_dataframe needs pandas: `pip install pandas`.") from error
-        return pandas.DataFrame(data.flat_rows(self._rows))
+        return pandas.DataFrame(flat_rows(list(self.modules.values())))
 
     def to_html(self) -> str:
         """The dashboard as one page that opens offline. As a notebook cell's value it is shown."""
-        from nnxprof.report.html import to_html
+        from nnxprof.report.dashboard.html import to_html
 
-        return to_html(self._data, self._selection)
+        return to_html(self._capture, self._selection)
 
     def __repr__(self) -> str:
-        from nnxprof.report import text
 
-        return text.plain(text.report_lines(self._data, self._selection))
+        from nnxprof.report.terminal.lines import plain
+        from nnxprof.report.terminal.profile import report_lines
 
-    @cached_property
-    def _rows(self) -> list[queries.ModuleStats]:
-        return queries.module_stats(self._data, self._selection)
+        return plain(report_lines(self._data, self._selection))
 
     @cached_property
-    def _summary(self) -> queries.Summary:
-        return queries.summary(self._data, self._selection)
+    def _summary(self) -> Summary:
+        return summary(self._data, self._selection)
 
 
 def load(
@@ -224,9 +195,20 @@ def load(
         peak_flops: One device's peak FLOP/s, where the trace does not tell.
         peak_bandwidth: One device's memory bandwidth in bytes a second, likewise.
     """
+    return Profile(load_capture(path, executor, cache, peak_flops, peak_bandwidth))
+
+
+def load_capture(
+    path: str | os.PathLike[str],
+    executor: Executor | None = None,
+    cache: bool = True,
+    peak_flops: float | None = None,
+    peak_bandwidth: float | None = None,
+) -> Capture:
+    """`load` without the public face, for the commands."""
     for name, rate in (("FLOP/s", peak_flops), ("bandwidth", peak_bandwidth)):
         if rate is not None and not (isinstance(rate, int | float) and 1 <= rate < math.inf):
             raise NnxprofError(f"The peak {name} is {rate!r}. Give a number such as 312e12.")
     with progress_bar("Reading the capture") as progress:
-        profile = loading.load(path, executor=executor, cache=cache, progress=progress)
-    return Profile(queries.with_peaks(profile, peak_flops, peak_bandwidth))
+        capture = open_capture(path, executor=executor, use_disk_cache=cache, progress=progress)
+    return replace(capture, profile=with_peaks(capture.profile, peak_flops, peak_bandwidth))

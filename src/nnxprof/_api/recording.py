@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from nnxprof.capture.folders import writable_logdir
+from nnxprof.capture.recording.folders import writable_logdir
+from nnxprof.capture.recording.session import Options, only_capture
+from nnxprof.capture.recording.steps import Schedule, check_counts
 from nnxprof.capture.scopes import naming_everywhere
-from nnxprof.capture.session import Options, only_capture
-from nnxprof.capture.steps import Schedule, check_counts
 
 if TYPE_CHECKING:
     from nnxprof._api.profile import Profile
@@ -70,9 +70,9 @@ def trace(
     """
     check_counts(skip, steps)
     options = Options(profiler_options, create_perfetto_trace, create_perfetto_link, module_rows)
-    with only_capture(), naming_everywhere(models) as notebook:
+    with only_capture(), naming_everywhere(models) as registry:
         location = tempfile.mkdtemp(prefix="nnxprof-") if log_dir is None else str(log_dir)
-        schedule = Schedule(writable_logdir(location), notebook, options, skip, steps)
+        schedule = Schedule(writable_logdir(location), registry, options, skip, steps)
         try:
             yield Recording(schedule)
         finally:

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Sequence
 
 from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.text import printable
 from nnxprof.processing.version import VERSION
-from nnxprof.report.units import printable
 
 _COMMANDS = {
     "demo": "train a small transformer under capture, and show it",

@@ -3,13 +3,14 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from rich.text import Text
 
-from nnxprof.processing.errors import NnxprofError
-from nnxprof.report import text
+from nnxprof.processing.errors import NnxprofError, Notice
+from nnxprof.processing.text import printable
+from nnxprof.report.terminal.lines import plain, styled
 
 PATH_HELP = "a logdir (its newest capture), a capture's folder or an xplane file; local or a URL"
 
@@ -32,7 +33,7 @@ def write(result: str | bytes | Sequence[Text], output: str | None) -> None:
     """Writes a command's result to the file `output`, or to standard output."""
     on_terminal = output is None and sys.stdout.isatty()
     if not isinstance(result, str | bytes):
-        result = text.styled(result) if on_terminal else text.plain(result)
+        result = styled(result) if on_terminal else plain(result)
     if isinstance(result, str) and not result.endswith("\n"):
         result += "\n"
     if output is not None:
@@ -43,6 +44,11 @@ def write(result: str | bytes | Sequence[Text], output: str | None) -> None:
         raise NnxprofError("This format is binary. Give a file to write it to with -o FILE.")
     else:
         sys.stdout.buffer.write(result)
+
+
+def warn(warnings: Iterable[Notice]) -> None:
+    for notice in warnings:
+        print(f"nnxprof: warning: {printable(notice.message)}", file=sys.stderr)
 
 
 def _write_file(output: str, content: bytes) -> None:

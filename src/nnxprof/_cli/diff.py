@@ -8,19 +8,21 @@ from collections.abc import Callable, Sequence
 
 from rich.text import Text
 
-from nnxprof._api.comparison import diff
-from nnxprof._api.profile import Profile, load
+from nnxprof._api.profile import load_capture
 from nnxprof._cli.arguments import PATH_HELP, add_cache, add_output, whole_number, write
-from nnxprof.processing.comparison.model import LEAST_STEPS, Comparison
+from nnxprof.processing.comparison.compare import compare
+from nnxprof.processing.comparison.model import LEAST_STEPS, ComparisonResult
 from nnxprof.processing.errors import NnxprofError
-from nnxprof.report import comparison as report
+from nnxprof.processing.profile.model import Profile
+from nnxprof.processing.profile.selection import Selection, select
+from nnxprof.report.data.comparison import comparison_data
+from nnxprof.report.exports.markdown import comparison_markdown
+from nnxprof.report.terminal.comparison import comparison_lines
 
-_FORMATS: dict[str, Callable[[Comparison, int | None], str | Sequence[Text]]] = {
-    "text": report.comparison_lines,
-    "json": lambda comparison, depth: json.dumps(
-        report.comparison_data(comparison, depth), indent=1
-    ),
-    "markdown": report.comparison_markdown,
+_FORMATS: dict[str, Callable[[ComparisonResult, int | None], str | Sequence[Text]]] = {
+    "text": comparison_lines,
+    "json": lambda comparison, depth: json.dumps(comparison_data(comparison, depth), indent=1),
+    "markdown": comparison_markdown,
 }
 
 
@@ -41,8 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    before, after = (_load(path, arguments) for path in (arguments.before, arguments.after))
-    comparison = diff(before, after)._data
+    before, before_part = _load(arguments.before, arguments)
+    after, after_part = _load(arguments.after, arguments)
+    comparison = compare(before, after, before_part, after_part)
     write(_FORMATS[arguments.format](comparison, arguments.depth), arguments.output)
     if arguments.fail_above is None:
         return 0
@@ -59,10 +62,10 @@ def run(arguments: argparse.Namespace) -> int:
     return 1
 
 
-def _load(path: str, arguments: argparse.Namespace) -> Profile:
-    profile = load(path, cache=not arguments.no_cache)
+def _load(path: str, arguments: argparse.Namespace) -> tuple[Profile, Selection]:
+    profile = load_capture(path, cache=not arguments.no_cache).profile
     try:
-        return profile.select(program=arguments.program)
+        return profile, select(profile, program=arguments.program)
     except NnxprofError as error:
         raise NnxprofError(f"{path}: {error}") from None
 

@@ -3,71 +3,84 @@
 import argparse
 import importlib
 import json
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
 
 from rich.text import Text
 
-from nnxprof._api.profile import Profile, load
-from nnxprof._cli.arguments import PATH_HELP, add_cache, add_output, whole_number, write
+from nnxprof._api.profile import load_capture
+from nnxprof._cli.arguments import PATH_HELP, add_cache, add_output, warn, whole_number, write
 from nnxprof.processing.errors import NnxprofError
-from nnxprof.processing.places import PHASES
-from nnxprof.report import data, text
-from nnxprof.report.units import printable
+from nnxprof.processing.loading.capture import Capture
+from nnxprof.processing.paths import PHASES
+from nnxprof.processing.profile.modules import module_stats
+from nnxprof.processing.profile.selection import Selection, select
+from nnxprof.report.data.csv_text import to_csv
+from nnxprof.report.data.profile import flat_rows, ops_data, report_data
+from nnxprof.report.terminal.profile import ops_lines, report_lines
 
 _MOST_OPS = 30
 
+_Render = Callable[[Capture, Selection, argparse.Namespace], str | bytes | Sequence[Text]]
 
-def _text(profile: Profile, arguments: argparse.Namespace) -> Sequence[Text]:
+
+def _text(capture: Capture, selection: Selection, arguments: argparse.Namespace) -> Sequence[Text]:
     if arguments.ops is not None:
-        return text.ops_lines(profile._data, arguments.ops or None, profile._selection, _MOST_OPS)
-    return text.report_lines(profile._data, profile._selection, arguments.depth)
+        return ops_lines(capture.profile, arguments.ops or None, selection, _MOST_OPS)
+    return report_lines(capture.profile, selection, arguments.depth)
 
 
-def _json(profile: Profile, arguments: argparse.Namespace) -> str:
-    report = data.report_data(profile._data, profile._selection, arguments.depth)
+def _json(capture: Capture, selection: Selection, arguments: argparse.Namespace) -> str:
+    report = report_data(capture.profile, selection, arguments.depth)
     if arguments.ops is not None:
-        report["ops"] = data.ops_data(profile._data, arguments.ops or None, profile._selection)
+        report["ops"] = ops_data(capture.profile, arguments.ops or None, selection)
     return json.dumps(report, indent=1)
 
 
-def _csv(profile: Profile, arguments: argparse.Namespace) -> str:
+def _csv(capture: Capture, selection: Selection, arguments: argparse.Namespace) -> str:
     if arguments.ops is not None:
-        return data.to_csv(data.ops_data(profile._data, arguments.ops or None, profile._selection))
-    rows = data.to_depth(profile._data, profile._selection, arguments.depth)
-    return data.to_csv(data.flat_rows(rows))
+        return to_csv(ops_data(capture.profile, arguments.ops or None, selection))
+    rows = module_stats(capture.profile, selection, arguments.depth)
+    return to_csv(flat_rows(rows))
 
 
-def _memory(profile: Profile, arguments: argparse.Namespace) -> str:
-    from nnxprof.report import memory
+def _memory(capture: Capture, selection: Selection, arguments: argparse.Namespace) -> str:
+    from nnxprof.processing.program_queries import program_memory
+    from nnxprof.report.data.memory import memory_data, memory_rows
+    from nnxprof.report.terminal.memory import memory_text
 
     if arguments.format not in ("text", "json", "csv"):
         raise NnxprofError(f"--memory has no {arguments.format} format. Choose text, json or csv.")
-    peak, depth = profile.memory()._summary, arguments.depth
+    peak, depth = program_memory(capture, selection), arguments.depth
     if arguments.format == "json":
-        report = data.report_data(profile._data, profile._selection, depth)
-        return json.dumps({**report, "memory": memory.memory_data(peak, depth)}, indent=1)
+        report = report_data(capture.profile, selection, depth)
+        return json.dumps({**report, "memory": memory_data(peak, depth)}, indent=1)
     if arguments.format == "csv":
-        return data.to_csv(memory.memory_rows(peak, depth))
-    return memory.memory_text(peak, depth)
+        return to_csv(memory_rows(peak, depth))
+    return memory_text(peak, depth)
 
 
-def _export(profile: Profile, arguments: argparse.Namespace) -> str | bytes:
+def _html(capture: Capture, selection: Selection, arguments: argparse.Namespace) -> str:
+    from nnxprof.report.dashboard.html import to_html
+
+    return to_html(capture, selection)
+
+
+def _export(capture: Capture, selection: Selection, arguments: argparse.Namespace) -> str | bytes:
     if arguments.ops is not None:
         raise NnxprofError("--ops goes with the formats text, json and csv. Choose one of them.")
     module = importlib.import_module(f"nnxprof.report.exports.{arguments.format}")
-    result: str | bytes = module.export(profile._data, profile._selection, arguments.depth)
+    result: str | bytes = module.export(capture, selection, arguments.depth)
     return result
 
 
 # Each imports what it alone needs, since start-up is most of the time of a cached report.
-_FORMATS: dict[str, Callable[[Profile, argparse.Namespace], str | bytes | Sequence[Text]]] = {
+_FORMATS: dict[str, _Render] = {
     "text": _text,
     "json": _json,
     "csv": _csv,
-    "html": lambda profile, _: profile.to_html(),
+    "html": _html,
     **dict.fromkeys(("markdown", "perfetto", "pprof", "speedscope"), _export),
 }
 
@@ -98,7 +111,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     with _cluster(arguments.scheduler) as executor:
-        profile = load(
+        capture = load_capture(
             arguments.path,
             executor=executor,
             cache=not arguments.no_cache,
@@ -106,13 +119,12 @@ def run(arguments: argparse.Namespace) -> int:
             peak_bandwidth=arguments.peak_bandwidth,
         )
     parts = ("program", "step", "phase", "host", "device")
-    profile = profile.select(**{part: getattr(arguments, part) for part in parts})
+    selection = select(capture.profile, **{part: getattr(arguments, part) for part in parts})
     render = _memory if arguments.memory else _FORMATS[arguments.format]
-    write(render(profile, arguments), arguments.output)
+    write(render(capture, selection, arguments), arguments.output)
     is_table = arguments.format == "text" and arguments.ops is None and not arguments.memory
     if arguments.format not in ("json", "markdown") and not is_table:
-        for notice in profile.warnings:  # These formats have no place for them.
-            print(f"nnxprof: warning: {printable(notice.message)}", file=sys.stderr)
+        warn(capture.profile.warnings)  # These formats have no place for them.
     return 0
 
 

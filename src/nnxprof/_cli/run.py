@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from nnxprof._api.profile import load
-from nnxprof.capture.folders import say, writable_logdir
+from nnxprof.capture.recording.folders import say, writable_logdir
 from nnxprof.processing.errors import NnxprofError
 
 
@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     windows = []
 
     def open_window() -> None:
-        from nnxprof.capture.window import Window
+        from nnxprof.capture.recording.window import Window
 
         windows.append(Window(logdir, start, arguments.duration))
 

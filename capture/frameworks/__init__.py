@@ -1,0 +1,1 @@
+"""The libraries whose modules get names. Each implements `Framework`."""

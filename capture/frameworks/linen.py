@@ -1,0 +1,144 @@
+"""Flax Linen. It opens its own scopes, and only a root's is replaced by ours."""
+
+import contextlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+from flax import linen
+
+from nnxprof.capture.internals import private_flax, private_jax
+from nnxprof.capture.internals.hooks import installed
+from nnxprof.capture.naming.fingerprints import ModelFingerprint
+from nnxprof.capture.naming.framework import Framework, Members, size_of, weights_of
+from nnxprof.capture.naming.registry import ModuleRegistry
+from nnxprof.capture.naming.stack import (
+    Call,
+    active_registry,
+    entered,
+    is_staging,
+    mark_stages,
+    note_call,
+    open_model,
+    runs_since,
+    thread_state,
+)
+from nnxprof.capture.naming.tree import TreeNode
+from nnxprof.processing.format.scope_syntax import module_scope, root_scope
+
+private_jax.hide_from_tracebacks(__file__)
+
+
+class Linen(Framework):
+    name = "Linen"
+    holds_state = False
+
+    def hooks(self) -> AbstractContextManager[None]:
+        return installed(
+            [private_flax.linen_call_hook(_call_method), private_flax.linen_scope_hook(_scope_of)]
+        )
+
+    def is_module(self, cls: type) -> bool:
+        return issubclass(cls, linen.Module)
+
+    def members(self, module: Any) -> Members:
+        """Children are made during the call, so a bound module's parameters include theirs."""
+        params = {} if module.scope is None else module.variables.get("params", {})
+        return Members({}, {("params",): params})
+
+    def is_same(self, model: Any, other: Any) -> bool:
+        return isinstance(other, linen.Module) and bool(model == other.clone(parent=None))
+
+
+LINEN = Linen()
+
+
+def _call_method(
+    proceed: Callable[..., Any], module: linen.Module, function: Any, args: Any, kwargs: Any
+) -> Any:
+    registry = active_registry()
+    method = getattr(function, "__name__", "__call__")
+    call = None
+    # Linen checks a module's `setup` by calling a lambda on a throwaway clone.
+    if registry and method not in ("setup", "<lambda>") and module.scope is not None:
+        try:
+            call, is_new = _locate(registry, module, method, (args, kwargs))
+            first = is_new and note_call(call, method, function, (args, kwargs))
+        except Exception as error:
+            registry.report(error)
+            call = None
+    if call is None:
+        return proceed(module, function, args, kwargs)
+    with entered(call):
+        result = proceed(module, function, args, kwargs)
+        if first:
+            with contextlib.suppress(Exception):  # A user's pytree may refuse to be flattened.
+                _describe(call, result)
+    return result
+
+
+def _scope_of(module: linen.Module) -> str | None:
+    """Our scope for `module`, if it is a root that has just been entered."""
+    call = thread_state.calls[-1] if thread_state.calls else None
+    return call.span if call and call.module is module and call.node.parent is None else None
+
+
+def _locate(
+    registry: ModuleRegistry, module: linen.Module, method: str, arguments: Any
+) -> tuple[Call, bool]:
+    caller = thread_state.calls[-1] if thread_state.calls else None
+    staged, class_name = is_staging(), type(module).__name__
+    mark_stages(caller, single_use=caller is None)
+    if caller is None:
+        weights = weights_of(LINEN, module)
+        structure = (class_name, *(getattr(weight, "shape", ()) for weight in weights))
+        # Outside jit, new weights are as likely the next step's as another model's.
+        seen = ModelFingerprint.of_weights(LINEN, module, structure, weights if staged else ())
+        with registry.lock:
+            name = registry.instances.name_of(seen)
+        model = open_model(
+            registry, name, (structure, (method, registry.shapes(arguments))), None, staged
+        )
+        scope = root_scope(name, class_name, method, model.records.variant)
+        root = TreeNode(None, (), class_name, "")
+        return Call(module, model, root, root, [], scope, staged, len(thread_state.stages)), True
+    is_itself = isinstance(caller.module, linen.Module) and caller.module.path == module.path
+    name = module.name or class_name
+    if is_itself and name == (caller.module.name or type(caller.module).__name__):
+        node, span = caller.node, caller.span
+    else:
+        node = caller.row.child((name,), class_name)
+        span = f"{caller.span}/{module_scope((name,), class_name, method)}"
+    # Scopes opened outside a jit do not reach its ops, so they are opened again.
+    scopes = [caller.span] if staged and not caller.staged and node is not caller.node else []
+    call = Call(module, caller.model, node, node, scopes, span, staged, len(thread_state.stages))
+    call.runs = runs_since(caller)
+    return call, node is not caller.node and not private_flax.in_linen_trial_run()
+
+
+def _describe(call: Call, result: Any) -> None:
+    """After the call, when a module that is being initialised has its parameters too."""
+    module = call.module
+    own = size_of(weights_of(LINEN, module))
+    # Under `nn.scan` a module sees one layer's slice of what its root holds.
+    roots = [x.module for x in thread_state.calls if isinstance(x.module, linen.Module)]
+    root = next(x for x in reversed(roots) if not x.path or x is roots[0])
+    whole = size_of(_weights_below(root, module.path[len(root.path) :])) or own
+    parent = thread_state.calls[-2] if len(thread_state.calls) > 1 else None
+    stacked = whole // own if own else 1
+    top_of_stack = stacked > 1 and parent is not None and len(thread_state.stages) > parent.stages
+    call.model.records.note(
+        call.node.path,
+        class_name=type(module).__name__,
+        params=whole,
+        outputs=call.model.registry.shapes(result),
+        repeats=stacked if top_of_stack else None,
+    )
+
+
+def _weights_below(module: linen.Module, path: tuple[str, ...]) -> list[Any]:
+    params = module.variables.get("params", {})
+    for name in path:
+        params = params.get(name, {})
+    return jax.tree.leaves(params)

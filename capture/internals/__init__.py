@@ -1,0 +1,1 @@
+"""Every private name of JAX and Flax that nnxprof uses."""

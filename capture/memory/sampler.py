@@ -1,0 +1,126 @@
+"""One device's memory, sampled for as long as any block is open on it."""
+
+import contextlib
+import threading
+import time
+from typing import Any
+
+from jax.profiler import TraceAnnotation
+
+from nnxprof.capture.internals import private_jax
+from nnxprof.capture.memory.live_arrays import LiveArrays
+from nnxprof.capture.memory.sources import Reading, Sample, source_for
+from nnxprof.processing.format.record import MEMORY_STAT
+
+_SAMPLE_SECONDS = 0.002
+_IDLE_SECONDS = 1.0  # Before the sampling thread ends.
+
+
+class PeakTracker:
+    """The peak of the memory in use, since one reading."""
+
+    def __init__(self, start: Reading) -> None:
+        self._start = start
+        self._floor = start.footprint
+        self.peak = start.used
+
+    def see(self, reading: Reading | Sample) -> int:
+        """Takes in a reading, and returns the bytes in use that it implies."""
+        start = self._start
+        if reading.used is not None:
+            # Process memory that is freed while no array is was left over from earlier work. Growth
+            # is measured from that lower level.
+            self._floor = min(self._floor, reading.footprint + max(start.used - reading.used, 0))
+        now = max(reading.used or 0, start.used + reading.footprint - self._floor)
+        self.peak = max(self.peak, now)
+        # If the high-water mark rose since the start, it gives even a very short peak exactly.
+        if reading.high_water > start.high_water:
+            self.peak = max(self.peak, start.used + reading.high_water - start.footprint)
+        return now
+
+
+class Sampler:
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        self._arrays = LiveArrays(device)
+        self._source = source_for(device, self._arrays)
+        self.source = self._source.source
+        # Held around each reading, so that no tracker sees one from before its start.
+        self._changed = threading.Condition()
+        self._trackers: list[PeakTracker] = []
+        self._thread: threading.Thread | None = None
+
+    def settle(self, *, wait: bool = True) -> None:
+        """Catches up with the work dispatched so far. Each reading must come after this."""
+        # Inside a host callback the device is waiting for us, so waiting for it would deadlock.
+        wait = wait and not private_jax.in_host_callback()
+        if wait:
+            # A failed program reports its own error, when its result is read.
+            with contextlib.suppress(RuntimeError):
+                private_jax.wait_for(self._device)
+        self._arrays.update(wait=wait)
+
+    def used_bytes(self) -> int:
+        with self._changed:
+            return self._read().used
+
+    def start(self) -> tuple[PeakTracker, int]:
+        """A new tracker, and the bytes in use."""
+        self._source.prepare()
+        with self._changed:
+            reading = self._read()
+            self._trackers.append(tracker := PeakTracker(reading))
+            if self._thread is None:
+                self._thread = threading.Thread(
+                    target=self._sample, name="nnxprof memory sampler", daemon=True
+                )
+                self._thread.start()
+            self._changed.notify()
+            return tracker, reading.used
+
+    def stop(self, tracker: PeakTracker) -> int:
+        """Ends the tracking, and returns the bytes in use."""
+        with self._changed:
+            try:
+                return self._read().used
+            finally:
+                self._trackers.remove(tracker)
+
+    def _read(self) -> Reading:
+        reading = self._source.read()
+        for tracker in self._trackers:
+            tracker.see(reading)
+        _annotate(reading.used)
+        return reading
+
+    def _sample(self) -> None:
+        last = None
+        while True:
+            time.sleep(_SAMPLE_SECONDS)
+            with self._changed:
+                if self._trackers:
+                    reading = self._source.sample()
+                    *_, now = [tracker.see(reading) for tracker in self._trackers]
+                    if now != last:
+                        _annotate(last := now)
+                elif not self._changed.wait(_IDLE_SECONDS) and not self._trackers:
+                    self._thread = None
+                    return
+
+
+def _annotate(used: int) -> None:
+    if TraceAnnotation.is_enabled():
+        with TraceAnnotation("memory", **{MEMORY_STAT: max(used, 0)}):
+            pass
+
+
+_samplers: dict[Any, Sampler] = {}
+_samplers_lock = threading.Lock()
+
+
+def sampler_for(device: Any) -> Sampler:
+    """The device's meter, which all profilers share."""
+    with _samplers_lock:
+        if device not in _samplers:
+            _samplers[device] = Sampler(device)
+        return _samplers[device]

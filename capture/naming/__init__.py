@@ -1,0 +1,1 @@
+"""Finding a module's path while it runs, whatever its framework."""

@@ -1,0 +1,93 @@
+"""What the Python stack knows: the modules that a function's callers hold, and their lines."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+import jax
+
+from nnxprof import capture
+from nnxprof.capture.internals import private_flax
+from nnxprof.capture.naming.framework import Framework
+
+_FLAX = private_flax.FOLDER
+_JAX = os.path.dirname(jax.__file__) + os.sep
+_WIDEST = 64  # A longer list holds data, not models.
+
+
+def held_modules(framework: Framework) -> Iterator[list[Any]]:
+    """The modules that each calling frame refers to, from the innermost frame outward."""
+    for frame in _frames():
+        file = frame.f_code.co_filename
+        if file.startswith(capture.FOLDER):
+            continue
+        variables = _variables(frame)
+        values = list(variables.values())
+        if not file.startswith((_FLAX, _JAX)):
+            if not framework.is_module(type(owner := variables.get("self"))):
+                values += _attributes(owner)  # A trainer's `self.model`.
+            names = frame.f_code.co_names
+            values += [frame.f_globals[name] for name in names if name in frame.f_globals]
+        if found := {id(module): module for module in _modules(framework, values, depth=2)}:
+            yield list(found.values())
+
+
+def source_of(function: object) -> str | None:
+    """Where a method is defined, or for one of Flax's own layers, where the user calls it."""
+    while hasattr(function, "__wrapped__"):
+        function = function.__wrapped__
+    code = getattr(function, "__code__", None)
+    if code and not code.co_filename.startswith(_FLAX):
+        return f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
+    for frame in _frames():
+        if not frame.f_code.co_filename.startswith((capture.FOLDER, _FLAX, _JAX, "<frozen")):
+            return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return None
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _variables(frame: FrameType) -> dict[str, object]:
+    variables = frame.f_locals
+    values = dict(variables)
+    # Before Python 3.13, reading `f_locals` leaves a copy of the variables on the frame, which
+    # would keep the user's arrays alive. It is emptied, unless the user's `locals()` holds it too.
+    is_function = frame.f_code.co_flags & 1
+    if is_function and type(variables) is dict and sys.getrefcount(variables) <= 3:
+        variables.clear()
+    return values
+
+
+def _modules(framework: Framework, values: Iterable[object], depth: int) -> Iterator[Any]:
+    for value in values:
+        kind = type(value)  # `isinstance` would wake lazy proxies, by asking for `__class__`.
+        if framework.is_module(kind):
+            yield value
+        elif depth and (contents := _contents(value, kind)):
+            yield from _modules(framework, tuple(islice(contents, _WIDEST)), depth - 1)
+
+
+def _contents(value: object, kind: type) -> Iterable[object]:
+    if issubclass(kind, tuple) or kind is list:
+        return value  # type: ignore[return-value]
+    if kind is dict:
+        return value.values()  # type: ignore[attr-defined, no-any-return]
+    if kind is SimpleNamespace or hasattr(kind, "__dataclass_fields__"):
+        return _attributes(value)
+    return ()
+
+
+def _attributes(value: object) -> list[object]:
+    """Read past any `__getattr__`, so that none of the user's code runs."""
+    try:
+        return list(object.__getattribute__(value, "__dict__").values())
+    except (AttributeError, TypeError):
+        return []

@@ -1,0 +1,212 @@
+"""Finding the path of a module that holds its state, and running its call under that name."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from itertools import takewhile
+from typing import Any
+
+import jax
+
+from nnxprof.capture.internals import private_jax
+from nnxprof.capture.naming import callers
+from nnxprof.capture.naming.context import NAMING
+from nnxprof.capture.naming.fingerprints import ModelFingerprint
+from nnxprof.capture.naming.framework import Framework, descendants, size_of, weights_of
+from nnxprof.capture.naming.registry import ModuleRegistry
+from nnxprof.capture.naming.stack import (
+    Call,
+    Model,
+    active_registry,
+    earlier_models,
+    entered,
+    is_staging,
+    mark_stages,
+    note_call,
+    open_model,
+    runs_since,
+    span,
+    thread_state,
+)
+from nnxprof.capture.naming.tree import Tree, TreeNode, any_of
+from nnxprof.processing.format.scope_syntax import OPTIMIZER_SCOPE, module_scope, root_scope
+
+private_jax.hide_from_tracebacks(__file__)
+
+
+def call_method(
+    framework: Framework,
+    method: Callable[..., Any],
+    name: str,
+    module: Any,
+    args: Any,
+    kwargs: Any,
+    *,
+    jitted: bool,
+) -> Any:
+    """`method(*args, **kwargs)` under the scopes of `module`. The method is bound to it."""
+    registry = active_registry()
+    if registry is None or not framework.is_module(module.__class__):
+        return method(*args, **kwargs)
+    if (
+        thread_state.calls
+        and thread_state.calls[-1].module is module
+        and thread_state.calls[-1].staged == is_staging()
+    ):
+        return method(*args, **kwargs)  # One of its own methods, or its base class's.
+    try:
+        call, is_new = _locate(framework, registry, module, name, (args, kwargs))
+        first = is_new and note_call(call, name, method, (args, kwargs))
+    except Exception as error:
+        registry.report(error)
+        call = None
+    if call is None:
+        return method(*args, **kwargs)
+    # A jitted method has one executable for all equal modules, unless its context differs.
+    call.jitted = jitted and not call.staged
+    with entered(call), NAMING((registry, call.span)) if call.jitted else contextlib.nullcontext():
+        result = method(*args, **kwargs)
+    if first:
+        with contextlib.suppress(Exception):  # A user's pytree may refuse to be flattened.
+            call.model.records.note(call.row.path, outputs=registry.shapes(result))
+    return result
+
+
+def call_optimizer(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if active_registry() is None:
+        return method(*args, **kwargs)
+    with jax.named_scope(OPTIMIZER_SCOPE) if is_staging() else span(OPTIMIZER_SCOPE):
+        return method(*args, **kwargs)
+
+
+def _locate(
+    framework: Framework, registry: ModuleRegistry, module: Any, method: str, arguments: Any
+) -> tuple[Call, bool]:
+    """The call, and whether it counts: a module calling a copy of itself does not."""
+    caller = thread_state.calls[-1] if thread_state.calls else None
+    staged = is_staging()
+    model, node = _find(module, [call.model for call in reversed(thread_state.calls)], caller) or (
+        _find_outside(framework, registry, module, (method, registry.shapes(arguments)), staged)
+    )
+    assert model.tree is not None
+    within = caller if caller and caller.model is model else None
+    parent = within if within and within.node in node.chain else None
+    is_copy = not model.tree.holds(module)
+    lookalikes = model.tree.lookalikes(node)
+    mark_stages(caller, single_use=parent is None or (is_copy and len(lookalikes) > 1))
+
+    row = node
+    if parent and parent.row is not parent.node:
+        row = parent.row
+        for step in node.chain[len(parent.node.chain) :]:
+            row = row.child(step.keys, step.class_name)
+    elif is_copy and staged and not model.staged and not (caller and caller.staged):
+        row = _as_compiled(node, lookalikes, within)
+    if row is not node:
+        model.records.note(row.path, class_name=node.class_name)
+
+    chain = [_scope(model, x, method if x is row else "__call__") for x in row.chain]
+    outer = list(takewhile(lambda call: call.model is not model, thread_state.calls))
+    full = [outer[-1].span, *chain] if outer else chain
+    if caller and caller.staged != staged:
+        scopes = full  # Scopes opened outside a jit do not reach its ops, so open them all again.
+    else:
+        scopes = chain[len(parent.row.chain) :] if parent else chain
+    call = Call(module, model, node, row, scopes, "/".join(full), staged, len(thread_state.stages))
+    call.runs = runs_since(within)
+    _note_stacking(framework, call, parent, is_copy)
+    return call, not (within and within.node is node)
+
+
+def _note_stacking(framework: Framework, call: Call, parent: Call | None, is_copy: bool) -> None:
+    """Under scan or vmap, a module holds one layer's slice of its original's parameters."""
+    above = parent.stacked if parent else 1
+    size = size_of(weights_of(framework, call.module)) if is_copy else 0
+    call.stacked = call.node.params // size if size and call.node.params % size == 0 else above
+    if call.stacked // above > 1:
+        call.model.records.note(call.row.path, repeats=call.stacked // above)
+
+
+def _scope(model: Model, node: TreeNode, method: str) -> str:
+    if node.parent is None:
+        return root_scope(model.records.name, node.class_name, method, model.records.variant)
+    return module_scope(node.keys, node.class_name, method)
+
+
+def _as_compiled(node: TreeNode, lookalikes: list[TreeNode], caller: Call | None) -> TreeNode:
+    """The row of a module passed to a function that is compiled on its own.
+
+    The one executable then serves every equal module, unless a jitted method keeps them apart.
+    """
+    if caller and caller.jitted:
+        lookalikes = [other for other in lookalikes if caller.node in other.chain]
+    return any_of(lookalikes) if len(lookalikes) > 1 else node
+
+
+def _find(
+    module: Any, models: Iterable[Model], caller: Call | None = None
+) -> tuple[Model, TreeNode] | None:
+    trees = [(model, model.tree) for model in dict.fromkeys(models) if model.tree]
+    for look in (Tree.holds, Tree.holds_original):
+        for model, tree in trees:
+            if nodes := look(tree, module):
+                below = [x for x in nodes if caller and caller.node in x.chain]
+                return model, min(below or nodes, key=lambda node: len(node.chain))
+    return None
+
+
+def _find_outside(
+    framework: Framework, registry: ModuleRegistry, module: Any, signature: Any, staged: bool
+) -> tuple[Model, TreeNode]:
+    """The model and node of a module that none of the modules in progress holds."""
+    found = _find(module, reversed(earlier_models()))
+    if found and found[1].parent and found[0].tree and found[0].tree.holds(module):
+        return found
+    owner, original = _owner(framework, registry, module)
+    if owner is module and found and found[1].parent and staged:
+        return found
+    model = _enter(framework, registry, owner, signature, staged)
+    assert model.tree is not None
+    node = model.tree.holds(original)[0]
+    if original is not module:
+        model.tree.adopt(module, node)
+    return model, node
+
+
+def _owner(framework: Framework, registry: ModuleRegistry, module: Any) -> tuple[Any, Any]:
+    """The largest model in sight that holds `module` or its original, and which of the two."""
+    given = registry.instances.given()
+    if any(model is module for model in given):
+        return module, module
+    below = descendants(framework, module)
+    in_sight = [x for modules in callers.held_modules(framework) for x in modules]
+    candidates = {id(x): x for x in [*given, *in_sight] if framework.is_module(type(x))}
+    trees = [
+        (candidate, descendants(framework, candidate))
+        for key, candidate in candidates.items()
+        if key not in below and not framework.is_container(candidate)
+    ]
+    trees.sort(key=lambda pair: (not any(pair[0] is x for x in given), -len(pair[1])))
+    for candidate, held in trees:
+        if id(module) in held:
+            return candidate, module
+    tag = framework.tag(module)
+    for candidate, held in trees if tag is not None else ():
+        originals = [x for x in held.values() if framework.tag(x) is tag]
+        is_child = len(originals) == 1 and originals[0] is not candidate
+        is_traced = is_child and not ModelFingerprint.of(framework, candidate).is_concrete
+        # An original outside the jit proves nothing, as the executable serves equal modules too.
+        if is_child and is_traced == is_staging():
+            return candidate, originals[0]
+    return module, module
+
+
+def _enter(
+    framework: Framework, registry: ModuleRegistry, root: Any, signature: Any, staged: bool
+) -> Model:
+    with registry.lock:
+        name = registry.instances.name_of(ModelFingerprint.of(framework, root))
+        tree = Tree(framework, root)
+    model = open_model(registry, name, (tree.root.structure, signature), tree, staged)
+    for node in tree.nodes:
+        model.records.note(node.path, class_name=node.class_name, params=node.params)
+    return model

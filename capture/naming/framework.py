@@ -1,0 +1,80 @@
+"""What nnxprof must know of a library in order to name its modules."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+import jax
+
+Keys = tuple[str, ...]  # From a module to one of its members: `("blocks", "1")`.
+
+
+class Members(NamedTuple):
+    children: dict[Keys, Any]
+    parameters: dict[Keys, Any]
+
+
+class Framework(Protocol):
+    name: str
+    # Whether a module object holds its children and weights, so that they can be indexed before
+    # it is called. A Linen module is only a description, and is given its weights for each call.
+    holds_state: bool
+
+    def hooks(self) -> AbstractContextManager[None]:
+        """Routes the modules' calls through `stack.entered`, for as long as it is open."""
+
+    def is_module(self, cls: type) -> bool: ...
+
+    def members(self, module: Any) -> Members:
+        """Its children and its own parameters, through any lists and dicts."""
+
+    def arrays(self, parameter: Any) -> list[Any]:
+        return jax.tree.leaves(parameter)
+
+    def is_container(self, module: Any) -> bool:
+        """Whether it only holds modules, whose names then include its own: `blocks.1`."""
+        return False
+
+    def is_state(self, value: Any) -> bool:
+        """Whether an argument is a part of a model, whose arrays are not listed as inputs."""
+        return False
+
+    def is_same(self, model: Any, other: Any) -> bool:
+        return model is other
+
+    def tag(self, module: Any) -> Any:
+        """An object that it shares with the copies that transforms make of it, or None."""
+        return None
+
+    def retag(self, module: Any) -> Any:
+        """Gives it a tag that its earlier copies lack, and returns that."""
+        return None
+
+
+def descendants(framework: Framework, module: Any) -> dict[int, Any]:
+    """`module` and all the modules below it, by id."""
+    return {id(found): found for found, _ in _walk(framework, module)}
+
+
+def parameters_of(framework: Framework, module: Any) -> list[Any]:
+    """Its parameters and its descendants', each once."""
+    return list({id(x): x for _, own in _walk(framework, module) for x in own}.values())
+
+
+def weights_of(framework: Framework, module: Any) -> list[Any]:
+    return [array for x in parameters_of(framework, module) for array in framework.arrays(x)]
+
+
+def size_of(arrays: list[Any]) -> int:
+    return sum(math.prod(getattr(array, "shape", ())) for array in arrays)
+
+
+def _walk(framework: Framework, module: Any) -> Iterator[tuple[Any, Iterable[Any]]]:
+    seen, waiting = set(), [module]
+    while waiting:
+        if id(module := waiting.pop()) not in seen:
+            seen.add(id(module))
+            children, parameters = framework.members(module)
+            waiting += children.values()
+            yield module, parameters.values()

@@ -1,0 +1,169 @@
+"""Telling the models of one class apart: `GPT` and `GPT (2)`, or the names in `models=`.
+
+Under a transform a function never sees the user's object, only a copy with tracers for weights,
+and a clone looks just like such a copy. So a model is known by the first of these that applies:
+
+1. It is the very object, or its weights were made from the same arrays or jit arguments.
+2. A calling function holds exactly one model that it can be a copy of.
+3. It is of the family (see `families.py`) of a model not yet seen in this traced function.
+
+Take `nnx.jit(distil)(student, teacher, x)`, where `teacher` is a clone of `student`:
+
+    def distil(student, teacher, x):
+        target = teacher(x)
+        return nnx.grad(lambda model: loss(model(x), target))(student)
+
+`teacher(x)` matches no known weights. The frame of `distil` holds two copies and its caller two
+real models, in the same order, so by rule 2 this copy is the caller's `teacher`. `model(x)` is a
+copy of a copy, but its weights lead back to the jit arguments of `student`, and so in the same way
+to the caller's `student`. From then on rule 1 knows both.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import jax
+import numpy as np
+
+from nnxprof.capture.internals import private_jax
+from nnxprof.capture.naming.families import family_of, own_tag, start_family
+from nnxprof.capture.naming.fingerprints import (
+    Frames,
+    Level,
+    ModelFingerprint,
+    relatives_in_sight,
+    sources,
+)
+from nnxprof.capture.naming.framework import Framework, descendants, weights_of
+from nnxprof.processing.format.scope_syntax import numbered
+
+
+@dataclass(eq=False)
+class _Instance:
+    name: str
+    class_name: str
+    framework: Framework
+    given: bool = False
+    concrete: weakref.ref[Any] | None = None  # The user's own object, outside any transform.
+    families: set[Hashable] = field(default_factory=set)
+    # Where its weights came from, in each traced function that has called it.
+    origins: dict[Level, list[weakref.ref[Any]]] = field(default_factory=dict)
+
+    @property
+    def model(self) -> Any:
+        return self.concrete and self.concrete()
+
+    @property
+    def gone(self) -> bool:
+        in_use = self.model is not None or any(map(self.identity_at, self.origins))
+        return self.concrete is not None and not in_use
+
+    def identity_at(self, level: Level) -> tuple[int, ...] | None:
+        origins = [reference() for reference in self.origins.get(level, ())]
+        alive = origins and all(origin is not None for origin in origins)
+        return tuple(map(id, origins)) if alive else None
+
+    def is_surely(self, seen: ModelFingerprint) -> bool:
+        if self.model is not None:
+            is_same = self.framework.is_same(self.model, seen.model)
+            if is_same or not self.framework.holds_state:
+                return is_same
+        if seen.variables and self.model is not None:
+            return seen.variables == ModelFingerprint.of(self.framework, self.model).variables
+        # Outside jit a fresh clone has its original's arrays, so equal arrays prove nothing there.
+        is_copy = seen.is_concrete and self.model is not None
+        return not is_copy and self.identity_at(seen.level) == seen.identity
+
+    def could_be(self, seen: ModelFingerprint) -> bool:
+        if not seen.origins:  # With no weights to tell them apart, a class's models are one.
+            return not self.given or seen.family in self.families
+        is_taken = self.identity_at(seen.level) or (seen.variables and self.model is not None)
+        return not is_taken and (seen.family in self.families or not (self.families or self.given))
+
+    def note(self, seen: ModelFingerprint) -> None:
+        if not seen.origins:
+            return
+        self.families.add(seen.family)
+        self.origins = {level: x for level, x in self.origins.items() if self.identity_at(level)}
+        arrays = [x for x in seen.origins if isinstance(x, jax.Array | np.ndarray)]
+        self.origins[seen.level] = list(map(weakref.ref, arrays))
+        if seen.variables and self.model is None:
+            self.concrete = weakref.ref(seen.model)
+
+
+class Instances:
+    """The models met since names were turned on."""
+
+    def __init__(self, models: Mapping[str, Any], frameworks: Sequence[Framework] = ()) -> None:
+        self.has_namesakes = len(set(map(type, models.values()))) < len(models)
+        self._known = [
+            _Instance(name, type(model).__name__, framework, True, weakref.ref(model))
+            for name, model in models.items()
+            for framework in frameworks
+            if framework.is_module(type(model))
+        ]
+        given = [x for x in self._known if x.framework.holds_state]
+        sizes = Counter(family_of(x.framework, x.model) for x in given)
+        for instance in given:
+            framework = instance.framework
+            for module in descendants(framework, instance.model).values():
+                own_tag(framework, module)
+            instance.families.add(family := family_of(framework, instance.model))
+            if sizes[family] > 1:  # Clones, whose copies can from now on be told apart.
+                instance.families.add(start_family(framework, instance.model))
+
+    def given(self) -> list[Any]:
+        """The models in `models=`."""
+        return [x.model for x in self._known if x.given and x.model is not None]
+
+    def given_name(self, value: object) -> str | None:
+        return next((x.name for x in self._known if x.given and x.model is value), None)
+
+    def name_of(self, seen: ModelFingerprint) -> str:
+        return self._identify(seen).name
+
+    def _identify(self, seen: ModelFingerprint, frames: Frames | None = None) -> _Instance:
+        class_name = type(seen.model).__name__
+        known = [x for x in self._known if x.class_name == class_name]
+        instance = (
+            next((x for x in known if x.is_surely(seen)), None)
+            or (self.has_namesakes and _by_arguments(seen, known))
+            or self._by_descent(seen, known, frames)
+            or self._add(class_name, seen.framework)
+        )
+        instance.note(seen)
+        return instance
+
+    def _by_descent(
+        self, seen: ModelFingerprint, known: list[_Instance], frames: Frames | None
+    ) -> _Instance | None:
+        found, rest = sources(seen, relatives_in_sight(seen) if frames is None else frames)
+        if len(found) == 1:
+            source = self._identify(found[0], rest)
+            return source if seen.is_concrete or not source.identity_at(seen.level) else None
+        possible = [x for x in known if x.could_be(seen)]
+        if sum(x.given and seen.family in x.families for x in known) > 1:
+            # Several named models fit, and a wrong name is worse than none.
+            possible = [x for x in possible if not x.given]
+        return next(iter(possible), None)
+
+    def _add(self, class_name: str, framework: Framework) -> _Instance:
+        self._known = [x for x in self._known if x.given or not x.gone]
+        taken = {x.name for x in self._known}
+        name = next(x for n in count(1) if (x := numbered(class_name, n)) not in taken)
+        self._known.append(_Instance(name, class_name, framework))
+        return self._known[-1]
+
+
+def _by_arguments(seen: ModelFingerprint, known: list[_Instance]) -> _Instance | None:
+    """The one given model whose arrays were passed to jit, as when two states share a graphdef."""
+    passed = tuple(map(id, private_jax.jit_arguments(seen.origins)))
+    given = [x for x in known if x.given and x.framework.holds_state and x.model is not None]
+    owners = [
+        x for x in given if passed and tuple(map(id, weights_of(x.framework, x.model))) == passed
+    ]
+    return owners[0] if len(owners) == 1 else None

@@ -1,0 +1,122 @@
+"""What is learned about modules while JAX traces them.
+
+A function is traced once and may run in any later capture, so the records last as long as the
+process. Models that share a name but not their shapes each get their own records. The number of
+that variant is in the root's scope, so a trace says for itself which records are about it.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+
+from nnxprof.capture.naming.framework import Framework
+from nnxprof.capture.naming.instances import Instances
+from nnxprof.processing.errors import Notice
+from nnxprof.processing.format.record import ModuleRecord
+from nnxprof.processing.format.scope_syntax import root_key
+from nnxprof.processing.program.dtypes import short_name
+from nnxprof.processing.program.model import Shape
+
+_MOST_SHAPES = 16
+
+
+@dataclass(eq=False)
+class ModelRecords:
+    """The records of one model, by path below its root."""
+
+    name: str
+    variant: int
+    modules: dict[str, ModuleRecord] = field(default_factory=dict)
+
+    def note(self, path: str, **facts: Any) -> None:
+        self.modules[path] = replace(self.modules.get(path, ModuleRecord()), **facts)
+
+
+class ModuleRegistry:
+    """The records made under one set of names."""
+
+    def __init__(self, frameworks: Sequence[Framework], *, variants: bool = True) -> None:
+        self._frameworks = frameworks
+        self.lock = threading.RLock()
+        self.instances = Instances({})
+        self._problems: dict[str, Notice] = {}
+        self._given: dict[str, str] = {}  # The classes in `models=`, by name.
+        self._has_variants = variants
+        self._records: dict[tuple[str, Hashable], ModelRecords] = {}
+        self._variants: Counter[str] = Counter()
+
+    def meet(self, models: Mapping[str, Any]) -> None:
+        """Takes the names in `models=`, and numbers other instances from the start again."""
+        with self.lock:
+            self.instances = Instances(models, self._frameworks)
+            self._given = {name: type(model).__name__ for name, model in models.items()}
+
+    def records(self, name: str, signature: Hashable) -> ModelRecords:
+        key = (name, signature if self._has_variants else None)
+        with self.lock:
+            if key not in self._records:
+                self._variants[name] += 1
+                self._records[key] = ModelRecords(name, self._variants[name])
+            return self._records[key]
+
+    def modules(self, variants: Collection[int] | None = None) -> dict[str, ModuleRecord]:
+        """The records by module path, as `Record.modules` holds them."""
+        with self.lock:
+            records_by_name = [
+                x for x in self._records.values() if variants is None or x.variant in variants
+            ]
+        return {
+            root_key(records.name, records.variant) + path: record
+            for records in records_by_name
+            for path, record in list(records.modules.items())
+        }
+
+    def take_warnings(self) -> list[Notice]:
+        problems, self._problems = self._problems, {}
+        return [*problems.values(), *self._unmatched()]
+
+    def _unmatched(self) -> list[Notice]:
+        """Signs that a row with a name from `models=` holds another model's time."""
+        classes = Counter(self._given.values())
+        alike = {name: cls for name, cls in self._given.items() if classes[cls] > 1}
+        if unseen := [name for name in alike if name not in self._variants]:
+            message = (
+                f"models[{unseen[0]!r}] was never seen to run. If it took turns with an equal "
+                "model in one `jax.jit` function, its time is in that model's row. Use `nnx.jit`, "
+                "or jit a function for each."
+            )
+        elif unnamed := [x for x in alike.values() if x in self._variants and x not in self._given]:
+            message = (
+                f"A model of class {unnamed[0]} ran that is not known to be in models=, so rows of "
+                "that class may be mixed up. Pass the very modules that run, or `nnx.update` them "
+                "with the states that do."
+            )
+        else:
+            return []
+        return [Notice("models-unmatched", message)]
+
+    def report(self, error: Exception) -> None:
+        """Keeps a failure of ours for the capture's warnings, out of the user's way."""
+        self._problems[repr(error)] = Notice(
+            "naming-failed",
+            f"nnxprof could not name a module ({error!r}), so its time is in its caller's row. "
+            "Please report this, with your versions of JAX and Flax.",
+        )
+
+    def shapes(self, values: Any) -> tuple[str, ...]:
+        """The arrays in `values`, as in "f32[8,64]". Modules and their state are passed over."""
+
+        def is_state(value: Any) -> bool:
+            return any(framework.is_state(value) for framework in self._frameworks)
+
+        leaves = jax.tree.leaves(values, is_leaf=is_state)
+        arrays = [x for x in leaves if hasattr(type(x), "dtype") and not is_state(x)]
+        return tuple(map(_shape, arrays[:_MOST_SHAPES]))
+
+
+def _shape(array: Any) -> str:
+    return str(Shape(short_name(str(array.dtype)), tuple(getattr(array, "shape", ()))))

@@ -1,0 +1,195 @@
+"""What a thread is in the middle of: the modules that it has entered, and the functions staged."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from nnxprof.capture.internals import private_jax
+from nnxprof.capture.naming.callers import source_of
+from nnxprof.capture.naming.context import NAMING
+from nnxprof.capture.naming.registry import ModelRecords, ModuleRegistry
+from nnxprof.capture.naming.tree import Tree, TreeNode
+from nnxprof.processing.format.record import EAGER_STAT
+
+private_jax.hide_from_tracebacks(__file__)
+
+
+@dataclass(eq=False)
+class Model:
+    """A root that has been entered."""
+
+    registry: ModuleRegistry
+    records: ModelRecords
+    tree: Tree | None  # None if its framework's modules hold no state.
+    staged: bool
+    calls: dict[str, int | None] = field(default_factory=dict)
+    called: set[str] = field(default_factory=set)  # Through `__call__`, whose shapes we prefer.
+
+
+@dataclass(eq=False)
+class Stage:
+    """A function that JAX is staging."""
+
+    runs: int | None
+    named: bool = False  # Whether a module's name was written into its jaxpr.
+    single_use: bool = False  # Whether that name may be wrong for the very next caller.
+    # These are used in the outermost stage alone.
+    models: list[Model] = field(default_factory=list)
+    records_by_name: dict[str, ModelRecords] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Call:
+    """A module's method in progress."""
+
+    module: Any
+    model: Model
+    node: TreeNode
+    row: TreeNode  # The same, unless it stands for several modules that cannot be told apart.
+    scopes: list[str]  # To open now.
+    span: str  # All the scopes from the outermost module.
+    staged: bool
+    stages: int  # How many were open at its start.
+    runs: int | None = 1  # For each call of its root.
+    jitted: bool = False  # It is outside jit, and its method is a program of its own.
+    stacked: int = 1  # The layers that its parameters stand for.
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.stages: list[Stage] = []
+        # JAX caches inner functions' jaxprs under this key. It is kept until one of them has names
+        # in it, so that `jnp`'s own functions are not traced again for each program.
+        self.cache_key = object()
+        self.cache_key_used = False
+
+
+thread_state = _Thread()
+# Models in a call outside jit, on any thread. They may hand their children to other threads.
+_running: "weakref.WeakSet[Model]" = weakref.WeakSet()
+_running_lock = threading.Lock()
+
+
+def active_registry() -> ModuleRegistry | None:
+    value = NAMING.value
+    return value and value[0]  # type: ignore[no-any-return]
+
+
+def is_staging() -> bool:
+    return bool(thread_state.stages) or private_jax.is_staging()
+
+
+@contextlib.contextmanager
+def staging(function: private_jax.Staged) -> Iterator[None]:
+    """Keeps JAX from reusing a jaxpr where the names in it would be another module's.
+
+    A new cache key makes JAX trace a function again; `context.py` has an example. The outermost
+    stage puts the old key back, so that the compiled function is found again at its next call.
+    """
+    registry = active_registry()
+    if registry is None:
+        yield
+        return
+    with contextlib.ExitStack() as outermost:
+        if not thread_state.stages:
+            outermost.enter_context(NAMING((registry, thread_state.cache_key)))
+        thread_state.stages.append(stage := Stage(function.runs))
+        try:
+            yield
+        finally:
+            thread_state.stages.pop()
+            thread_state.cache_key_used |= stage.named
+            if thread_state.cache_key_used and (stage.single_use or not thread_state.stages):
+                _new_cache_key()
+
+
+def _new_cache_key() -> None:
+    thread_state.cache_key, thread_state.cache_key_used = object(), False
+    if thread_state.stages:
+        NAMING((active_registry(), thread_state.cache_key)).__enter__()
+
+
+def mark_stages(caller: Call | None, *, single_use: bool) -> None:
+    """Notes that a name is being written into the functions staged since `caller`."""
+    for stage in thread_state.stages[max(caller.stages if caller else 0, 1) :]:
+        stage.single_use |= single_use
+        stage.named = True
+
+
+def open_model(
+    registry: ModuleRegistry, name: str, signature: tuple[Any, Any], tree: Tree | None, staged: bool
+) -> Model:
+    """Starts the records of a call of a root. `signature` is its structure and its inputs."""
+    if not thread_state.stages:
+        # Outside jit the shapes may differ at every call, and the latest are noted.
+        model = Model(
+            registry, registry.records(name, signature if staged else signature[0]), tree, staged
+        )
+        with _running_lock:
+            _running.add(model)
+        return model
+    program = thread_state.stages[0]
+    if name not in program.records_by_name:
+        program.records_by_name[name] = registry.records(name, signature)
+    program.models.append(Model(registry, program.records_by_name[name], tree, staged))
+    return program.models[-1]
+
+
+def earlier_models() -> list[Model]:
+    """Those whose children may be called with no parent in progress on this thread."""
+    with _running_lock:
+        return list(thread_state.stages[0].models if thread_state.stages else _running)
+
+
+def runs_since(caller: Call | None) -> int | None:
+    """How often the code here runs for each call of the root, through the loops since `caller`."""
+    if caller is None:
+        return 1
+    runs = caller.runs
+    for stage in thread_state.stages[caller.stages :]:
+        runs = None if runs is None or stage.runs is None else runs * stage.runs
+    return runs
+
+
+def note_call(call: Call, method: str, function: Any, arguments: Any) -> bool:
+    """Counts `call`, and says whether it is the one that describes its module."""
+    path, calls = call.row.path, call.model.calls
+    first = path not in calls or (method == "__call__" and path not in call.model.called)
+    if method == "__call__":
+        call.model.called.add(path)
+    before = calls.get(path, 0)
+    calls[path] = None if before is None or call.runs is None else before + call.runs
+    facts = (
+        {"inputs": call.model.registry.shapes(arguments), "source": source_of(function)}
+        if first
+        else {}
+    )
+    call.model.records.note(path, calls=calls[path], **facts)
+    return first
+
+
+def span(name: str) -> Any:
+    """Marks code that runs outside jit, where scopes do not reach the trace."""
+    return jax.profiler.TraceAnnotation(name, **{EAGER_STAT: 1})
+
+
+@contextlib.contextmanager
+def entered(call: Call) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for scope in call.scopes:
+            stack.enter_context(jax.named_scope(scope))
+        if not call.staged:
+            stack.enter_context(span(call.span))
+        thread_state.calls.append(call)
+        stack.callback(thread_state.calls.pop)
+        yield
+    if thread_state.cache_key_used and (
+        not thread_state.calls or thread_state.calls[-1].model is not call.model
+    ):
+        _new_cache_key()  # Another model may pass its own children to the same functions.

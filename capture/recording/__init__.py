@@ -1,0 +1,1 @@
+"""Running JAX's profiler, and saving what it recorded."""

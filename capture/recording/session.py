@@ -1,0 +1,144 @@
+"""One run of JAX's profiler, from its start to the saved file."""
+
+import contextlib
+import shlex
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from nnxprof.capture.internals import private_flax, private_jax
+from nnxprof.capture.naming.registry import ModuleRegistry
+from nnxprof.capture.recording.folders import Folder, say
+from nnxprof.capture.recording.layout import capture_folder, host_name
+from nnxprof.processing.errors import NnxprofError, Notice
+from nnxprof.processing.format import record
+from nnxprof.processing.format.scope_syntax import variants_in
+from nnxprof.processing.trace.xprof_rows import module_rows
+from nnxprof.processing.version import VERSION
+
+_claim = threading.Lock()
+
+
+@contextlib.contextmanager
+def only_capture() -> Iterator[None]:
+    """JAX has one profiler for the process."""
+    if private_jax.is_profiling() or not _claim.acquire(blocking=False):
+        raise NnxprofError(
+            "A capture is already running, and JAX allows one at a time. Remove the inner "
+            "`nnxprof.trace`; inside `jax.profiler.trace`, use `nnxprof.scopes()` in its place."
+        )
+    try:
+        yield
+    finally:
+        _claim.release()
+
+
+@dataclass(frozen=True)
+class Options:
+    profiler: Any = None
+    perfetto_trace: bool = False
+    perfetto_link: bool = False
+    module_rows: bool = True
+
+
+class Session:
+    """Records from its creation until `stop`."""
+
+    def __init__(self, logdir: Folder, registry: ModuleRegistry, options: Options) -> None:
+        self._logdir, self._registry, self._options = logdir, registry, options
+        profiler = options.profiler
+        if profiler is None:
+            profiler = jax.profiler.ProfileOptions()
+            # Python's calls would be most of the trace, and of the time that it costs.
+            profiler.python_tracer_level = 0
+        self._folder = capture_folder(logdir, profiler.session_id)
+        wait_for_devices()
+        jax.profiler.start_trace(str(logdir), profiler_options=profiler)
+
+    def stop(self, warnings: tuple[Notice, ...] = ()) -> Folder | None:
+        """Saves the capture and returns its folder. A failure here is said, and never raised."""
+        folder = None
+        try:
+            wait_for_devices()
+        finally:  # Ctrl-C during the wait still saves what there is.
+            with _attempt("The trace could not be collected"):
+                folder = self._save(*private_jax.stop_trace(), warnings)
+        return folder
+
+    def _save(
+        self, xplane: bytes, write_perfetto: Callable[[str], Path], warnings: tuple[Notice, ...]
+    ) -> Folder:
+        parts, name = [xplane], f"{host_name()}.xplane.pb"
+        with _attempt("The trace will lack classes, parameters and shapes"):
+            parts.append(record.encode(self._record(xplane, warnings)))
+        logdir, folder = self._write_somewhere(name, parts)
+        if self._options.module_rows and jax.default_backend() == "cpu":
+            with _attempt("The trace is saved, but without module rows for the trace viewer"):
+                if rows := module_rows(b"".join(parts)):
+                    folder.write(name, [*parts, rows])
+        say(f"saved the trace in {folder}")
+        say(
+            f"open it with `nnxprof report {_quoted(logdir)}` "
+            f"or `tensorboard --logdir {_quoted(logdir)}`"
+        )
+        if self._options.perfetto_trace or self._options.perfetto_link:
+            with _attempt("The trace is saved, but not for Perfetto"):
+                self._export(write_perfetto, folder)
+        return folder
+
+    def _write_somewhere(self, name: str, parts: list[bytes]) -> tuple[Folder, Folder]:
+        with _attempt(f"The trace could not be written to {self._logdir}"):
+            self._folder.write(name, parts)
+            return self._logdir, self._folder
+        tail = f"plugins/profile/{self._folder.path.rpartition('/')[2]}"
+        with _attempt("Nor could it be written to a temporary folder, so it is kept in memory"):
+            logdir = Folder.at(tempfile.mkdtemp(prefix="nnxprof-"))
+            (logdir / tail).write(name, parts)
+            return logdir, logdir / tail
+        logdir = Folder.at("memory://nnxprof")
+        (logdir / tail).write(name, parts)
+        return logdir, logdir / tail
+
+    def _export(self, write_perfetto: Callable[[str], Path], folder: Folder) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            perfetto = write_perfetto(scratch)
+            for file in perfetto.parent.glob("*.json.gz"):
+                name = file.name if file == perfetto else f"{host_name()}.trace.json.gz"
+                folder.write(name, [file.read_bytes()])
+            if self._options.perfetto_link:
+                private_jax.serve_to_perfetto(perfetto)
+
+    def _record(self, xplane: bytes, warnings: tuple[Notice, ...]) -> record.Record:
+        return record.Record(
+            modules=self._registry.modules(variants_in(xplane)),
+            versions={"nnxprof": VERSION, "jax": jax.__version__, "flax": private_flax.VERSION},
+            warnings=(*warnings, *self._registry.take_warnings()),
+            persistent_cache=bool(jax.config.values["jax_compilation_cache_dir"]),
+        )
+
+
+def wait_for_devices() -> None:
+    """Errors are passed over: a program that failed raises when the user reads its result."""
+    for device in jax.local_devices():
+        with contextlib.suppress(Exception):
+            private_jax.wait_for(device)
+    for array in jax.live_arrays():  # type: ignore[no-untyped-call]
+        with contextlib.suppress(Exception):  # Another thread may have donated it.
+            array.block_until_ready()
+
+
+@contextlib.contextmanager
+def _attempt(consequence: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        say(f"{consequence}: {error}")
+
+
+def _quoted(folder: Folder) -> str:
+    return shlex.quote(str(folder))

@@ -1,0 +1,1 @@
+"""Which module and phase an op belongs to."""

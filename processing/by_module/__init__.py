@@ -1,0 +1,1 @@
+"""One program, divided among its modules: FLOPs, IR, dataflow graph and memory."""

@@ -1,0 +1,255 @@
+"""The one graph builder: a program's dataflow between modules, or between the ops of one."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from nnxprof.processing.attribution.ops import OpAttributor
+from nnxprof.processing.attribution.scopes import Owner
+from nnxprof.processing.by_module.flat_program import Array, FlatProgram
+from nnxprof.processing.by_module.graph import Edge, GraphData, Node, module_node
+from nnxprof.processing.format.record import ModuleRecord
+from nnxprof.processing.paths import OUTSIDE, is_within, lineage
+from nnxprof.processing.program.arguments import argument_name, roles
+from nnxprof.processing.program.collectives import is_combined
+from nnxprof.processing.program.dtypes import short_name
+from nnxprof.processing.program.model import Op, Program, Shape
+from nnxprof.processing.program.opcodes import ARITHMETIC
+
+_FORWARD = ("forward", "other")
+_HEAVY = ("convolution", "custom-call", "dot", "ragged-dot")
+_LABELLED_OPS = 3
+
+
+def module_graph(program: Program, attributor: OpAttributor) -> GraphData:
+    """The finest graph of the forward pass, for `graph.collapse`. Weights are left out."""
+    flow = FlatProgram(program, _is_the_models, open_fusions=True)
+    owners = {op: attributor.owner(op) for op in flow.ops}
+    forward = {op: owner for op, owner in owners.items() if owner.phase in _FORWARD}
+    finest = _ModuleGraph(flow, forward or owners).build()
+    return (
+        _as_returned(finest, attributor.rows) if "id" in program.entry.root.attributes else finest
+    )
+
+
+def op_graph(
+    program: Program, attributor: OpAttributor, path: str, phase: str | None = "forward"
+) -> GraphData:
+    """The ops of one module and its children, and the modules and arguments next to them.
+
+    A fusion is one op. A module with no op in `phase` shows all of its phases, as None does.
+    """
+    flow = FlatProgram(program, lambda op: True, open_fusions=False)
+    owners = {op: attributor.owner(op) for op in flow.ops}
+    inside = [op for op in flow.ops if _takes_part(op, attributor, path)]
+    if in_phase := [op for op in inside if owners[op].phase == phase]:
+        inside = in_phase
+        owners = {op: owner for op, owner in owners.items() if owner.phase in (phase, "other")}
+    nodes = {op: _input_node(op) for op in flow.arguments}
+    nodes |= {op: module_node(owner.path) for op, owner in owners.items()}
+    nodes |= {op: Node(f"%{op.name}", "op", _op_label(op), owners[op].path) for op in inside}
+    ours = {nodes[op].id for op in inside}
+    whole = _connect(nodes, {op: flow.inputs(op) for op in owners}, flow.results())
+    edges = tuple(edge for edge in whole.edges if edge.source in ours or edge.target in ours)
+    used = ours.union(*((edge.source, edge.target) for edge in edges))
+    return GraphData(tuple(node for node in whole.nodes if node.id in used), edges)
+
+
+class _ModuleGraph:
+    """A module without children is one node. The ops of any other are grouped into runs."""
+
+    def __init__(self, flow: FlatProgram, owners: Mapping[Op, Owner]) -> None:
+        original = _originals(flow, owners)
+
+        def once(values: Iterable[Array]) -> list[Array]:
+            return [value._replace(op=original.get(value.op, value.op)) for value in values]
+
+        self._paths = {op: owners[op].path for op in original.values()}
+        self._inputs = {op: once(flow.inputs(op)) for op in self._paths}
+        # Results that any backward or optimizer op feeds are no outputs of the forward pass.
+        later = set(flow.ops).difference(owners)
+        self._results = [
+            once(x) for x in flow.results() if later.isdisjoint(value.op for value in x)
+        ]
+        arguments = roles(flow.arguments)
+        self._data = [op for op, role in arguments.items() if role == "input"]
+        self._weights = [op for op, role in arguments.items() if role == "weight"]
+        paths = set(self._paths.values())
+        self._parents = {OUTSIDE, *(above for path in paths for above in lineage(path)[:-1])}
+
+    def build(self) -> GraphData:
+        nodes = {op: _input_node(op) for op in self._data}
+        runs = self._runs()
+        counts: dict[str, int] = defaultdict(int)
+        for op in self._live:
+            path = self._paths[op]
+            if path not in self._parents:
+                nodes[op] = module_node(path)
+            elif op not in nodes:
+                counts[path] += 1
+                owner = None if path == OUTSIDE else path
+                node = Node(f"{path}/#{counts[path]}", "ops", _run_label(runs[op]), owner)
+                nodes |= dict.fromkeys(runs[op], node)
+        graph = _connect(nodes, {op: self._inputs[op] for op in self._live}, self._results)
+        distinct = {nodes[op].id: run for op, run in runs.items()}
+        minor = (name for name, run in distinct.items() if self._passes_on(run, nodes))
+        return GraphData(graph.nodes, graph.edges, frozenset(minor))
+
+    @cached_property
+    def _users(self) -> dict[Op, list[Op]]:
+        users: dict[Op, list[Op]] = defaultdict(list)
+        for op, values in self._inputs.items():
+            for value in values:
+                users[value.op].append(op)
+        return users
+
+    def _downstream(self, starts: Iterable[Op]) -> set[Op]:
+        return _reach(starts, self._users.__getitem__)
+
+    @cached_property
+    def _weighted(self) -> set[Op]:
+        return self._downstream(self._weights)
+
+    @cached_property
+    def _live(self) -> dict[Op, None]:
+        """The ops to draw, in order. Constants are not: XLA shares them between modules."""
+        # A module that reads only weights, such as a position embedding, is a start too.
+        tables = (
+            op
+            for op, path in self._paths.items()
+            if op in self._weighted and path not in self._parents
+        )
+        live = self._downstream([*self._data, *tables])
+        # A run that leads nowhere only saves values for the backward pass.
+        ends = [
+            op for op, path in self._paths.items() if path not in self._parents or path == OUTSIDE
+        ]
+        ends += [value.op for values in self._results for value in values]
+        live &= _reach(ends, lambda op: (value.op for value in self._inputs.get(op, ())))
+        return dict.fromkeys(op for op in self._paths if op in live)
+
+    def _runs(self) -> dict[Op, list[Op]]:
+        """For each op of a module with children, the connected ops with no child's call between."""
+        stages: dict[Op, int] = {}  # How many times the data has changed module on its way here.
+        runs: dict[Op, list[Op]] = {}
+
+        def merge(one: Op, other: Op) -> None:
+            small, large = sorted((runs[one], runs[other]), key=len)
+            if small is not large:
+                large.extend(small)
+                runs.update(dict.fromkeys(small, large))
+
+        for op in self._live:
+            path = self._paths[op]
+            earlier = [value.op for value in self._inputs[op] if value.op in stages]
+            stages[op] = max((stages[x] + (self._paths[x] != path) for x in earlier), default=0)
+            if path in self._parents:
+                runs[op] = [op]
+                for source in earlier:
+                    if self._paths[source] == path and stages[source] == stages[op]:
+                        merge(source, op)
+        order = {op: position for position, op in enumerate(self._live)}
+        for run in {id(run): run for run in runs.values()}.values():
+            run.sort(key=order.__getitem__)
+        return runs
+
+    def _passes_on(self, run: list[Op], nodes: Mapping[Op, Node]) -> bool:
+        read = {value.op for op in run for value in self._inputs[op]}.difference(run)
+        drawn = {nodes[source] for source in read if source in nodes}
+        has_weights = any(source in self._weighted for source in read if source not in nodes)
+        return len(drawn) <= 1 and not has_weights and all(op.opcode not in _HEAVY for op in run)
+
+
+def _reach(starts: Iterable[Op], neighbours: Callable[[Op], Iterable[Op]]) -> set[Op]:
+    reached = set(starts)
+    pending = list(reached)
+    while pending:
+        new = set(neighbours(pending.pop())) - reached
+        reached |= new
+        pending.extend(new)
+    return reached
+
+
+def _originals(flow: FlatProgram, ops: Iterable[Op]) -> dict[Op, Op]:
+    """For each op, the first that computes the same. XLA copies an op into each fusion it feeds."""
+    original: dict[Op, Op] = {}
+    known: dict[object, Op] = {}
+    for op in ops:
+        inputs = tuple(original.get(value.op, value.op) for value in flow.inputs(op))
+        original[op] = known.setdefault((op.op_name, op.opcode, op.shapes, inputs), op)
+    return original
+
+
+def _as_returned(graph: GraphData, records: Mapping[str, ModuleRecord]) -> GraphData:
+    """Undoes XLA's merging and reordering of axes, where the capture noted the true shapes."""
+    paths = {node.id: node.path for node in graph.nodes}
+    unknown = ModuleRecord()
+
+    def restored(edge: Edge) -> Edge:
+        source, target = paths[edge.source] or "", paths[edge.target] or ""
+        returned = None if is_within(target, source) else records.get(source, unknown).outputs
+        received = None if is_within(source, target) else records.get(target, unknown).inputs
+        for noted in (returned, received):
+            fitting = {
+                shape.dims
+                for shape in map(Shape.parse, noted or ())
+                if shape and (shape.dtype, shape.size) == (edge.dtype, math.prod(edge.shape))
+            }
+            if fitting:
+                return edge._replace(shape=fitting.pop()) if len(fitting) == 1 else edge
+        return edge
+
+    return replace(graph, edges=tuple(dict.fromkeys(map(restored, graph.edges))))
+
+
+def _connect(
+    nodes: Mapping[Op, Node], inputs: Mapping[Op, list[Array]], results: Sequence[Sequence[Array]]
+) -> GraphData:
+    """The edges between `nodes`, and from them to the program's results."""
+    flows = [(value, nodes[op]) for op, values in inputs.items() for value in values]
+    results = [values for values in results if any(value.op in nodes for value in values)]
+    outputs = []
+    for number, values in enumerate(results):
+        label = "output" if len(results) == 1 else f"output {number}"
+        outputs.append(Node(f"[{label}]", "output", label))
+        flows.extend((value, outputs[-1]) for value in values)
+    edges = dict.fromkeys(
+        Edge(nodes[value.op].id, target.id, value.shape.dims, short_name(value.shape.dtype))
+        for value, target in flows
+        if nodes.get(value.op, target) != target
+    )
+    sources = {edge.source for edge in edges}
+    drawn = (node for node in nodes.values() if node.kind != "input" or node.id in sources)
+    return GraphData((*dict.fromkeys(drawn), *outputs), tuple(edges))
+
+
+def _is_the_models(op: Op) -> bool:
+    """False for an op that XLA added, since a guess at its module could make a false edge."""
+    return "/" in op.op_name and op.opcode != "copy" and not is_combined(op)
+
+
+def _takes_part(op: Op, attributor: OpAttributor, path: str) -> bool:
+    owners = (
+        [share.owner for share in attributor.shares(op)] if op.calls else [attributor.owner(op)]
+    )
+    return any(is_within(owner.path, path) for owner in owners)
+
+
+def _input_node(op: Op) -> Node:
+    return Node(f"[input {argument_name(op)}]", "input", argument_name(op))
+
+
+def _op_label(op: Op) -> str:
+    return str(op.attributes.get("primitive", op.name))
+
+
+def _run_label(run: list[Op]) -> str:
+    kinds: tuple[Callable[[Op], bool], ...] = (
+        lambda op: op.opcode in _HEAVY,
+        lambda op: op.opcode in ARITHMETIC or op.opcode in ("concatenate", "map"),
+    )
+    telling = [op for is_kind in kinds for op in run if is_kind(op)] or run
+    names = list(dict.fromkeys(op.attributes.get("primitive", op.opcode) for op in telling))
+    return ", ".join(names[:_LABELLED_OPS]) + (", ..." if len(names) > _LABELLED_OPS else "")

@@ -1,0 +1,154 @@
+"""The one IR slicer: the lines of a program that belong to one module."""
+
+import re
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from nnxprof.processing.attribution.ops import OpAttributor
+from nnxprof.processing.attribution.scopes import Owner
+from nnxprof.processing.paths import is_within
+from nnxprof.processing.program.hlo.text import instruction_text
+from nnxprof.processing.program.model import Computation, Op, Program
+from nnxprof.processing.program.opcodes import CONTROL_FLOW, PLUMBING
+
+_INSTALLED = re.compile(r"(^|[/\\])(site|dist)-packages[/\\]|^<frozen ")
+
+
+class Line(NamedTuple):
+    """An instruction, or the heading of a loop's body or of a branch."""
+
+    depth: int
+    text: str
+    op: str | None = None  # Its name. None for a heading.
+    path: str | None = None  # None for what does no work, such as a parameter.
+    phase: str | None = None
+    source: str | None = None
+    ms: float | None = None  # Only on what ran as one kernel: a fusion, but not the ops inside.
+
+
+def list_module(
+    program: Program,
+    attributor: OpAttributor,
+    path: str | None = None,
+    *,
+    times: Mapping[str, float] | None = None,
+    own_ops: Container[str] = (),
+    method: str | None = None,
+) -> list[Line]:
+    """The instructions of the module at `path` and of its children, in the order they run.
+
+    A fusion that the module has a part in is opened and shown whole. A loop, call or conditional
+    shows only the module's lines. `times` is by op name, and `own_ops` names ops that a trace
+    gave the module on other evidence.
+    """
+    slicer = _Slicer(attributor, path, times or {}, own_ops, method)
+    return slicer.body(program.entry, 0)
+
+
+def source_line(op: Op) -> str | None:
+    """Where the user's own code made `op`, else where a library did: `model.py:41`."""
+    stack = op.stack or (op.calls[0].root.stack if op.opcode == "fusion" and op.calls else ())
+    if not stack:
+        return None
+    frame = next((frame for frame in stack if not _INSTALLED.search(frame.file)), stack[0])
+    file_name = re.split(r"[/\\]", frame.file)[-1]
+    return f"{file_name}:{frame.line}"
+
+
+class _Slicer:
+    def __init__(
+        self,
+        attributor: OpAttributor,
+        path: str | None,
+        times: Mapping[str, float],
+        own_ops: Container[str],
+        method: str | None,
+    ) -> None:
+        self._attributor = attributor
+        self._path = path
+        self._times = times
+        self._own_ops = own_ops
+        self._method = method
+        # A computation that several ops call is listed once, which bounds the listing's length.
+        self._listed: set[Computation] = set()
+        self._shown: set[Op] = set()
+
+    def body(self, computation: Computation, depth: int) -> list[Line]:
+        if computation in self._listed:
+            return []
+        self._listed.add(computation)
+        chosen: dict[Op, list[Line]] = {}
+        for op in computation.ops:
+            if op.opcode in CONTROL_FLOW:
+                inside = list(self._bodies(op, depth + 1))
+                if inside or self._is_ours(op):
+                    chosen[op] = [self._line(op, depth), *inside]
+            elif op.name in self._own_ops or (op.opcode not in PLUMBING and self._is_ours(op)):
+                chosen[op] = list(self._opened(op, depth))
+        root = computation.root
+        returned = [
+            x.operands[0] if x.opcode == "get-tuple-element" and x.operands else x
+            for x in root.operands
+        ]
+        returns = depth and root.opcode == "tuple" and any(op in chosen for op in returned)
+        # Parameters, constants and tuple elements that those lines read are shown for their shapes.
+        pending = list(chosen)
+        while pending:
+            for operand in self._read_by(pending.pop()):
+                if operand.opcode in PLUMBING and operand not in chosen:
+                    chosen[operand] = [self._line(operand, depth)]
+                    if operand.opcode == "bitcast":
+                        pending.append(operand)
+        if returns:
+            chosen[root] = [self._line(root, depth)]
+        self._shown.update(chosen)
+        return [line for op in computation.ops for line in chosen.get(op, ()) if line.text]
+
+    def _read_by(self, op: Op) -> Sequence[Op]:
+        """A loop or call can take every weight of the model, so only what its lines use counts."""
+        if op.opcode not in CONTROL_FLOW:
+            return op.operands
+        inside = op.calls[0].ops if op.opcode == "call" and op.calls else ()
+        used = {x.attributes.get("parameter_number") for x in inside if x in self._shown}
+        return [operand for number, operand in enumerate(op.operands) if number in used]
+
+    def _bodies(self, op: Op, depth: int) -> Iterator[Line]:
+        if len(op.calls) == 1:
+            yield from self.body(op.calls[0], depth)
+            return
+        for number, computation in enumerate(op.calls):
+            if lines := self.body(computation, depth + 1):
+                loop_part = "condition" if number else "body"
+                yield Line(depth, f"{loop_part}:" if op.opcode == "while" else f"branch {number}:")
+                yield from lines
+
+    def _opened(self, op: Op, depth: int) -> Iterator[Line]:
+        yield self._line(op, depth)
+        for computation in op.calls if op.is_container else ():
+            if computation not in self._listed:
+                self._listed.add(computation)
+                for inner in computation.ops:
+                    yield from self._opened(inner, depth + 1)
+
+    def _is_ours(self, op: Op) -> bool:
+        if not any(is_within(owner.path, self._path) for owner in self._owners(op)):
+            return False
+        if self._method is None:
+            return True
+        parts = [op, *(op.calls[0].ops if op.opcode == "fusion" and op.calls else ())]
+        wanted = (self._path, self._method)
+        return any(wanted in self._attributor.resolver.methods(part.op_name) for part in parts)
+
+    def _owners(self, op: Op) -> list[Owner]:
+        if op.opcode == "fusion" or ";" in op.op_name:
+            return [share.owner for share in self._attributor.shares(op)]
+        return [self._attributor.owner(op)]
+
+    def _line(self, op: Op, depth: int) -> Line:
+        text = op.attributes["text"] if "text" in op.attributes else instruction_text(op)
+        if op.opcode in PLUMBING:
+            return Line(depth, str(text), op.name, ms=self._times.get(op.name))
+        path, phase, _ = self._attributor.owner(op)
+        return Line(
+            depth, str(text), op.name, path, phase, source_line(op), self._times.get(op.name)
+        )

@@ -1,0 +1,1 @@
+"""Which module holds a program's memory at its peak."""

@@ -1,0 +1,178 @@
+"""What each argument of a program is, and whose.
+
+A name such as `model.states[0][17]` names no module, so the dataflow decides. A parameter belongs
+to the module that computes with it, and optimizer state to the parameter whose update it feeds.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from nnxprof.processing.attribution.ops import OpAttributor
+from nnxprof.processing.attribution.scopes import Owner
+from nnxprof.processing.paths import OPTIMIZER, OUTSIDE, lineage
+from nnxprof.processing.program.arguments import Role, argument_name, roles
+from nnxprof.processing.program.dataflow import Dataflow, Value
+from nnxprof.processing.program.model import Program
+
+Kind = Literal[
+    "parameters",
+    "optimizer_state",
+    "gradients",
+    "activations",
+    "temporaries",
+    "inputs",
+    "outputs",
+    "unused",
+]
+
+# These hand an array on in another layout, type or place, often under the caller's name.
+MOVES = frozenset(
+    """all-gather all-gather-done all-gather-start bitcast-convert broadcast concatenate convert
+    copy copy-done copy-start dynamic-slice dynamic-update-slice pad reshape reverse slice
+    transpose""".split()  # noqa: SIM905
+)
+MODEL_PHASES = ("forward", "backward", "recompute")
+_SEARCHED = 48  # Arrays, from any one argument.
+
+
+_STATE_NAME = re.compile(r"^(opt|optim|tx)(?![a-z])|optimi[sz]er|opt_?state", re.IGNORECASE)
+_GRADIENT_NAME = re.compile(r"^(grads?|gradients?|updates)(?![a-z])", re.IGNORECASE)
+_MODEL_NAME = re.compile(r"(?<![a-z])(model|params|parameters)(?![a-z_])", re.IGNORECASE)
+
+# An argument's name and role, where the caller knows better than the program does.
+ArgumentLabel = tuple[str, Role]
+
+
+class ArgumentOwner(NamedTuple):
+    path: str
+    kind: Kind
+
+
+class _Reach(NamedTuple):
+    """Which ops first compute with an argument."""
+
+    model: Owner | None  # The first module, or else other part of the loss, to compute with it.
+    optimizer: bool
+
+
+class Arguments:
+    def __init__(
+        self,
+        arguments: Sequence[Value],
+        flow: Dataflow,
+        attributor: OpAttributor,
+        labels: Mapping[Value, ArgumentLabel],
+    ) -> None:
+        self._flow = flow
+        self._attributor = attributor
+        self._next: dict[Value, list[Value]] = {}
+        self.owners: dict[Value, ArgumentOwner] = {}
+        # For each array on the way from a parameter or its state to the new one, their module.
+        self.updates: dict[Value, str] = {}
+        self.labels = labels
+        reaches = {argument: self._reach(argument) for argument in arguments}
+        kinds = {value: _kind(value, *labels[value], reach) for value, reach in reaches.items()}
+        users = {
+            argument: reach.model.path
+            for argument, reach in reaches.items()
+            if reach.model and kinds[argument] == "parameters"
+        }
+        # Of a parameter that this program never computes with, only the model is known.
+        roots = {lineage(path)[0] for path in users.values()} - {OUTSIDE}
+        root = roots.pop() if len(roots) == 1 else OUTSIDE
+        for argument, kind in kinds.items():
+            if kind == "parameters":
+                path = users.get(argument, root)
+                self.owners[argument] = ArgumentOwner(path, kind)
+                self.updates.update(dict.fromkeys(self._update_of(argument), path))
+        for argument, kind in kinds.items():
+            if kind != "parameters":
+                path = OUTSIDE if kind == "inputs" else self._join(argument)
+                self.owners[argument] = ArgumentOwner(path, kind)
+
+    def _reach(self, argument: Value) -> _Reach:
+        owners: list[Owner] = []
+        values = [argument]
+        for value in values:
+            for result in self._results(value):
+                if result.op.opcode not in MOVES:
+                    owners.append(self._attributor.owner(result.op))
+                elif len(values) < _SEARCHED:
+                    values.append(result)
+        in_model = [owner for owner in owners if owner.phase in MODEL_PHASES]
+        return _Reach(
+            min(in_model, key=lambda p: (p.path == OUTSIDE, p.phase != "forward"), default=None),
+            any(owner.phase == "optimizer" for owner in owners),
+        )
+
+    def _join(self, state: Value) -> str:
+        """The module of the first parameter that `state` meets."""
+        passed = []
+        path = OPTIMIZER
+        for value in self._update_of(state):
+            if value in self.updates:
+                path = self.updates[value]
+                break
+            passed.append(value)
+        path = OPTIMIZER if path == OUTSIDE else path
+        self.updates.update(dict.fromkeys(passed, path))
+        return path
+
+    def _update_of(self, start: Value) -> Iterator[Value]:
+        """The arrays made from `start` outside the model, nearest first."""
+        if _is_scalar(start):  # A step count reaches every parameter.
+            return
+        values, seen = [start], {start}
+        for value in values:
+            for result in self._results(value):
+                if len(seen) > _SEARCHED:
+                    return
+                if result not in seen and not _is_scalar(result) and not self._in_model(result):
+                    seen.add(result)
+                    values.append(result)
+                    yield result
+
+    def _in_model(self, value: Value) -> bool:
+        # XLA shares a copy between the model and the update, and lifts transposes out of both.
+        if value.op.opcode in MOVES and value.op.opcode != "concatenate":
+            return False
+        return self._attributor.owner(value.op).phase in MODEL_PHASES
+
+    def _results(self, value: Value) -> list[Value]:
+        if value not in self._next:
+            self._next[value] = self._flow.uses(value).results
+        return self._next[value]
+
+
+def argument_labels(program: Program, known: Sequence[ArgumentLabel]) -> dict[Value, ArgumentLabel]:
+    parameters = [op for op in program.entry.ops if op.opcode == "parameter"]
+    parameters.sort(key=lambda op: op.attributes["parameter_number"])
+    labels = {Value(op): (argument_name(op), role) for op, role in roles(parameters).items()}
+    values = list(labels)
+    if len(parameters) == 1 and len(parameters[0].shapes) > 1:  # A TPU's way with very many.
+        values = [Value(parameters[0], (at,)) for at in range(len(parameters[0].shapes))]
+        labels |= dict.fromkeys(values, labels[Value(parameters[0])])
+    # JAX passes the arrays that a function closes over before its own arguments.
+    return labels | dict(zip(reversed(values), reversed(known), strict=False))
+
+
+def _kind(argument: Value, name: str, role: Role, reach: _Reach) -> Kind:
+    if reach.model and reach.optimizer:
+        return "parameters"
+    if not reach.model and _STATE_NAME.search(name):
+        return "optimizer_state"
+    if not reach.model and _GRADIENT_NAME.search(name):
+        return "gradients"
+    # What a function closes over has no name, and in a module it is most likely a weight.
+    is_closed_over = not argument.op.op_name and reach.model and reach.model.path != OUTSIDE
+    if _MODEL_NAME.search(name) or is_closed_over:
+        return "parameters"
+    if reach.optimizer:
+        return "optimizer_state"
+    return "inputs" if role == "input" else "parameters"
+
+
+def _is_scalar(value: Value) -> bool:
+    shape = value.shape
+    return shape is not None and not shape.dims

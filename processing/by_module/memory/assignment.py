@@ -1,0 +1,201 @@
+"""XLA's buffer assignment: what a program allocates, and which buffers fill that at the peak.
+
+A program holds its arguments, its outputs and a block of temporary space from start to end. Until
+an output is written, XLA reuses its space for temporaries. Field numbers are those of
+`hlo.proto` in openxla/xla.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from nnxprof.processing.by_module.memory.live_ranges import RunOrder
+from nnxprof.processing.program.dataflow import Dataflow, Value
+from nnxprof.processing.program.model import Op, Program
+from nnxprof.processing.program.opcodes import COMPLETIONS
+from nnxprof.processing.protos import declare
+from nnxprof.processing.tables import Bools, Ints
+
+AssignedHlo = declare(
+    "buffers",
+    {
+        "Hlo": "Assignment assignment 3",
+        "Assignment": "repeated Buffer buffers 1, repeated Allocation allocations 3",
+        "Buffer": "int64 id 1, Location defined_at 3",
+        "Location": "string instruction_name 2, repeated int64 index 3, int64 instruction_id 4",
+        "Allocation": """int64 size 2, bool thread_local 3, bool argument 5, bool output 7,
+            int64 space 8, repeated Slot slots 9, bool constant 12""",
+        "Slot": "int64 buffer 1, int64 offset 2, int64 size 3",
+    },
+)["Hlo"]
+
+HOST_SPACE = 5
+_LARGEST = 1 << 46  # Bytes. It also keeps our sums within 64 bits.
+# Moments at which the temporary space is this close to its fullest differ by a few scalars.
+_NEARLY_FULLEST = 0.99
+
+
+class Held(NamedTuple):
+    """Bytes that are held at the peak. Those with no value are gaps in the temporary space."""
+
+    role: Literal["argument", "output", "temporary"]
+    bytes: int
+    value: Value | None
+
+
+class Totals(NamedTuple):
+    """Bytes on one device, as in `compiled.memory_analysis()`."""
+
+    argument_bytes: int
+    output_bytes: int
+    alias_bytes: int  # Donated arguments, which are in both of the above.
+    temp_bytes: int
+    # These two are no part of the total.
+    constant_bytes: int
+    host_bytes: int
+
+    @property
+    def total_bytes(self) -> int:
+        return self.argument_bytes + self.output_bytes - self.alias_bytes + self.temp_bytes
+
+
+class LiveRange(NamedTuple):
+    """When a buffer is at an offset of an allocation, as indices into the order of the ops."""
+
+    allocation: int
+    offset: int
+    first: int
+    last: int
+    bytes: int
+
+
+class Assignment:
+    """One program's buffers. The sizes in `held` sum to `totals.total_bytes`."""
+
+    def __init__(self, message: Any, program: Program, flow: Dataflow) -> None:
+        self._program = program
+        self._flow = flow
+        self._locations = {buffer.id: buffer.defined_at for buffer in message.buffers}
+        groups = _grouped(message.allocations, program)
+        sizes = {name: sum(_checked(a.size) for a in group) for name, group in groups.items()}
+        self.totals = Totals(
+            argument_bytes=sizes["argument"] + sizes["donated"],
+            output_bytes=sizes["output"] + sizes["donated"],
+            alias_bytes=sizes["donated"],
+            temp_bytes=sizes["temporary"],
+            constant_bytes=sizes["constant"],
+            host_bytes=sizes["host"],
+        )
+        schedule = RunOrder(program, flow)
+        self.ops: Sequence[Op] = schedule.ops
+        self.temporary_bytes: Ints  # While each of `ops` runs.
+        self.peak: int  # Into those.
+        self.held = [
+            *self._arguments(groups["argument"] + groups["donated"]),
+            *self._at_peak(groups["output"], groups["temporary"], schedule),
+        ]
+
+    def _value(self, slot: Any) -> Value:
+        location = self._locations[slot.buffer]
+        if location.instruction_name:
+            op = self._program.ops[location.instruction_name]
+        else:
+            op = self._program.ops_by_id[location.instruction_id]
+        return Value(op, tuple(location.index[:]))
+
+    def _arguments(self, allocations: Sequence[Any]) -> Iterator[Held]:
+        parameters = {op for op in self._program.entry.ops if op.opcode == "parameter"}
+        for allocation in allocations:
+            values = map(self._value, allocation.slots)
+            argument = next((value for value in values if value.op in parameters), None)
+            yield Held("argument", allocation.size, argument)
+
+    def _at_peak(
+        self, outputs: Sequence[Any], temporary: Sequence[Any], schedule: RunOrder
+    ) -> Iterator[Held]:
+        ranges, values = [], []
+        results: dict[int, Value] = {}
+        for number, allocation in enumerate([*outputs, *temporary]):
+            slots = allocation.slots
+            for slot in slots:
+                value, size = self._value(slot), _checked(slot.size)
+                if number < len(outputs) and (len(slots) == 1 or self._is_returned(value)):
+                    # An output's space can hold temporaries until the output is written. A range
+                    # of no size marks that moment.
+                    results[number], size = value, 0
+                if live_range := schedule.live_range(value):
+                    ranges.append(LiveRange(number, slot.offset, *live_range, size))
+                    values.append(value)
+
+        room = [allocation.size for allocation in (*outputs, *temporary)]
+        for row in np.flatnonzero(self._find_peak(ranges, len(outputs))).tolist():
+            number = ranges[row].allocation
+            size = min(ranges[row].bytes, room[number])
+            room[number] -= size
+            yield Held("temporary", size, values[row])
+        for number in range(len(outputs)):
+            yield Held("output", room[number], results.get(number))
+        yield Held("temporary", sum(room[len(outputs) :]), None)
+
+    def _is_returned(self, value: Value) -> bool:
+        uses = self._flow.uses(value, inside_fusions=False)
+        # An asynchronous op's buffer is returned under the name of its second half.
+        halves = (result for result in uses.results if result.op.opcode in COMPLETIONS)
+        return uses.returned or any(self._is_returned(Value(half.op)) for half in halves)
+
+    def _find_peak(self, ranges: Sequence[LiveRange], outputs: int) -> Bools:
+        """Sets `temporary_bytes` and `peak`, and returns which ranges include the peak."""
+        allocation, offset, start, last, size = np.array(ranges, np.int64).reshape(-1, 5).T
+        end = last + 1
+        # An op that works in place ends the live range of its operand.
+        order = np.lexsort((start, offset, allocation))
+        before, after = order[:-1], order[1:]
+        same = (allocation[before] == allocation[after]) & (offset[before] == offset[after])
+        end[before[same]] = np.minimum(end[before[same]], start[after[same]])
+
+        def live(rows: Bools) -> Ints:
+            changes = np.zeros(len(self.ops) + 1, np.int64)
+            np.add.at(changes, start[rows], size[rows])
+            np.subtract.at(changes, end[rows], size[rows])
+            return np.cumsum(changes[:-1])
+
+        inside = np.minimum(live(allocation >= outputs), self.totals.temp_bytes)
+        working = inside + live(allocation < outputs)
+        self.temporary_bytes = inside
+        self.peak = int(np.where(inside >= _NEARLY_FULLEST * inside.max(), working, -1).argmax())
+        includes: Bools = (start <= self.peak) & (self.peak < end)
+        return includes
+
+
+def as_assigned_hlo(assignment_proto: bytes) -> bytes:
+    """The `HloProto` that holds only this `BufferAssignmentProto`."""
+    message = AssignedHlo()
+    message.assignment.ParseFromString(assignment_proto)
+    return bytes(message.SerializeToString())
+
+
+def _grouped(allocations: Sequence[Any], program: Program) -> dict[str, list[Any]]:
+    names = ("host", "constant", "donated", "argument", "output", "temporary")
+    groups: dict[str, list[Any]] = {name: [] for name in names}
+    # A TPU's other spaces are small memories on the chip. A GPU's are parts of its one memory.
+    is_tpu = any(":T(" in op.attributes["type"] for op in program.entry.ops[-2:])
+    for allocation in allocations:
+        if allocation.space == HOST_SPACE:
+            name = "host"
+        elif allocation.thread_local or (is_tpu and allocation.space):
+            continue
+        elif allocation.constant:
+            name = "constant"
+        elif allocation.argument:
+            name = "donated" if allocation.output else "argument"
+        else:
+            name = "output" if allocation.output else "temporary"
+        groups[name].append(allocation)
+    return groups
+
+
+def _checked(size: int) -> int:
+    if not 0 <= size < _LARGEST:
+        raise ValueError("no buffer has this size")
+    return size

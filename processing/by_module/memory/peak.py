@@ -1,0 +1,262 @@
+"""Which module holds a program's memory at its peak, and as what.
+
+The peak is the moment when the temporary space is fullest. Arguments and outputs are held from
+the program's start to its end, so the modules' bytes sum to all that the program allocates.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import NamedTuple, get_args
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from nnxprof.processing.attribution.ops import OpAttributor
+from nnxprof.processing.by_module.listing import source_line
+from nnxprof.processing.by_module.memory.arguments import (
+    MOVES,
+    ArgumentLabel,
+    Arguments,
+    Kind,
+    argument_labels,
+)
+from nnxprof.processing.by_module.memory.assignment import AssignedHlo, Assignment, Held
+from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.paths import OUTSIDE, UNATTRIBUTED, Phase
+from nnxprof.processing.program.collectives import REDUCTIONS, collective_kind
+from nnxprof.processing.program.dataflow import Dataflow, Value
+from nnxprof.processing.program.model import Op, Program
+from nnxprof.processing.program.opcodes import PLUMBING
+
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+_BACKWARD = ("backward", "recompute")
+_CONTRACTIONS = frozenset({"convolution", "custom-call", "dot", "ragged-dot", "scatter"})
+_SEARCHED = 32  # Arrays, from any one buffer.
+
+
+class Buffer(NamedTuple):
+    """Memory that is held at the peak. Gaps between buffers have no shape and no op."""
+
+    bytes: int
+    kind: Kind
+    path: str
+    shape: str | None  # "f32[8,64]"
+    op: str | None  # The instruction that it is assigned to, or the argument's name.
+    source: str | None  # The line that computes its values: "model.py:41".
+
+
+class Moment(NamedTuple):
+    """The bytes that are live while one op runs, with all the arguments and outputs."""
+
+    position: float  # From 0 to 1, in the order of the program's ops.
+    bytes: int
+    op: str
+    path: str
+    phase: Phase
+    is_peak: bool
+
+
+def peak_memory(
+    hlo_proto: bytes,
+    program: Program,
+    attributor: OpAttributor,
+    labels: Sequence[ArgumentLabel] = (),
+) -> "PeakMemory | None":
+    """The memory of `program`, which was read from `hlo_proto`. None if that has no buffers.
+
+    `labels` has each argument's name and role, if the program's own names do not tell.
+    """
+    with _reading(program):
+        message = AssignedHlo.FromString(hlo_proto).assignment
+        if not message.allocations:
+            return None
+        flow = Dataflow(program)
+        return PeakMemory(Assignment(message, program, flow), program, flow, attributor, labels)
+
+
+class PeakMemory:
+    """One program on one device. `own_bytes` and `buffers` each sum to `totals.total_bytes`."""
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        program: Program,
+        flow: Dataflow,
+        attributor: OpAttributor,
+        labels: Sequence[ArgumentLabel],
+    ) -> None:
+        self.program = program
+        self.totals = assignment.totals
+        self._assignment = assignment
+        self._attributor = attributor
+        self._flow = flow
+        self._held = [held for held in assignment.held if held.bytes]
+        self._arguments = Arguments(
+            [held.value for held in self._held if held.role == "argument" and held.value],
+            flow,
+            attributor,
+            argument_labels(program, labels),
+        )
+        self._paths = [self._path(held) for held in self._held]
+        own: Counter[str] = Counter()
+        for held, path in zip(self._held, self._paths, strict=True):
+            own[path] += held.bytes
+        # By module path, without the children's.
+        self.own_bytes: dict[str, int] = dict(own)
+
+    @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        """Largest first."""
+        with _reading(self.program):
+            buffers = list(map(self._buffer, self._held, self._paths))
+        return tuple(sorted(buffers, key=lambda buffer: -buffer.bytes))
+
+    def course(self, points: int) -> list[Moment]:
+        """The live bytes as the program runs: the highest moment in each of `points` stretches."""
+        ops, peak = self._assignment.ops, self._assignment.peak
+        always = self.totals.total_bytes - self.totals.temp_bytes
+        live = self._assignment.temporary_bytes + always
+        # Arguments and tuples take no time.
+        indices = np.flatnonzero([op.opcode not in PLUMBING or op is ops[peak] for op in ops])
+        moments = []
+        with _reading(self.program):
+            for ranks in np.array_split(np.arange(len(indices)), min(points, len(indices))):
+                stretch = indices[ranks]
+                index = peak if peak in stretch else int(stretch[live[stretch].argmax()])
+                position = int(np.searchsorted(indices, index)) / max(len(indices) - 1, 1)
+                path, phase, _ = self._attributor.owner(ops[index])
+                moments.append(
+                    Moment(position, int(live[index]), ops[index].name, path, phase, index == peak)
+                )
+        return moments
+
+    def _path(self, held: Held) -> str:
+        if held.value is None:
+            return UNATTRIBUTED
+        if held.role == "argument":
+            return self._arguments.owners[held.value].path
+        source = self._source(held.value)
+        if source in self._arguments.owners:
+            return self._arguments.owners[source].path
+        if source.op.opcode == "tuple":  # A tuple's own buffer holds only pointers.
+            return OUTSIDE
+        return self._arguments.updates.get(source) or self._attributor.owner(source.op).path
+
+    def _source(self, value: Value) -> Value:
+        """What `value` holds: the result of an op with a name, or an argument."""
+        source = self._flow.origin(value)
+        for _ in range(_SEARCHED):
+            op = source.op
+            if op.opcode == "dynamic-update-slice":  # A scan stacks what its body made.
+                source = self._flow.origin(Value(op.operands[1]))
+            elif op.opcode == "broadcast" and (filled := self._filled(value)):
+                source = value = filled
+            elif _only_moves(op):
+                source = self._flow.origin(Value(op.operands[0]))
+            elif op.opcode == "add" and (gradient := self._accumulated(op)):
+                source = gradient
+            else:
+                break
+        return source
+
+    def _filled(self, zeros: Value) -> Value | None:
+        """What a loop makes of `zeros`, if they are where it stacks or sums its results."""
+        for result in self._flow.uses(zeros).results:
+            op = result.op
+            if op.opcode == "dynamic-update-slice" or (
+                op.opcode == "add" and self._accumulated(op)
+            ):
+                return result
+        return None
+
+    def _accumulated(self, add: Op) -> Value | None:
+        """The gradient that `add` sums over microbatches, if it does that."""
+        if self._attributor.owner(add)[:2] != (OUTSIDE, "other"):
+            return None
+        terms = (self._flow.origin(Value(operand)) for operand in add.operands)
+        made = (term for term in terms if term.op.opcode != "parameter")
+        return next((x for x in made if self._attributor.owner(x.op).phase == "backward"), None)
+
+    def _buffer(self, held: Held, path: str) -> Buffer:
+        value = held.value
+        if value is None:
+            return Buffer(held.bytes, "unused", path, None, None, None)
+        shape = None if value.shape is None else str(value.shape)
+        if held.role == "argument":
+            name, _ = self._arguments.labels[value]
+            return Buffer(held.bytes, self._arguments.owners[value].kind, path, shape, name, None)
+        source = self._source(value)
+        is_made = source not in self._arguments.owners and value.shape is not None
+        phase = self._attributor.owner(source.op).phase if is_made else None
+        is_update = source in self._arguments.updates
+        kind: Kind
+        if phase == "backward" and not is_update and self._feeds_update(value):
+            kind = "gradients"
+        elif held.role == "output":
+            kind = "outputs"
+        elif phase in ("forward", "other") and self._is_read_backward(value):
+            kind = "activations"
+        else:
+            kind = "temporaries"
+        return Buffer(held.bytes, kind, path, shape, value.op.name, source_line(source.op))
+
+    def _is_read_backward(self, start: Value) -> bool:
+        values = [start]
+        for value in values:
+            for result in self._flow.uses(value, inside_fusions=False).results:
+                # A backward fusion may repeat forward ops, so any backward part of it counts.
+                if any(
+                    share.owner.phase in _BACKWARD for share in self._attributor.shares(result.op)
+                ):
+                    return True
+                if result.op.opcode in ("copy", "copy-start", "copy-done") and len(values) < 4:
+                    values.append(result)
+        return False
+
+    def _feeds_update(self, start: Value) -> bool:
+        """Whether `start` is applied or returned, rather than carried on down the backward pass."""
+        if start.shape is None:
+            return False
+        values, seen = [start], {start}
+        for value in values:
+            uses = self._flow.uses(value)
+            if uses.returned:
+                return True
+            for result in uses.results:
+                if result in seen or len(seen) > _SEARCHED or not _keeps_size(value, result):
+                    continue
+                if self._attributor.owner(result.op).phase == "optimizer":
+                    return True
+                if result.op.opcode not in _CONTRACTIONS:
+                    seen.add(result)
+                    values.append(result)
+        return False
+
+
+def _only_moves(op: Op) -> bool:
+    """Whether XLA added `op`, or a scan did, merely to hand on its operand."""
+    if op.opcode not in MOVES or op.opcode in ("broadcast", "concatenate", "pad"):
+        return False
+    return op.opcode == "copy" or "/" not in op.op_name
+
+
+def _keeps_size(value: Value, result: Value) -> bool:
+    opcode = result.op.opcode
+    if opcode == "dynamic-update-slice" or collective_kind(opcode) in REDUCTIONS:
+        return True
+    before, after = value.shape, result.shape
+    return before is None or after is None or before.size == after.size
+
+
+@contextmanager
+def _reading(program: Program) -> Iterator[None]:
+    try:
+        yield
+    except (DecodeError, LookupError, ValueError, RecursionError) as error:
+        raise NnxprofError(
+            f"The buffers of the program {program.name!r} are damaged, so its memory is unknown. "
+            "Record it again."
+        ) from error

@@ -1,0 +1,72 @@
+"""A program's peak as plain data, summed over the module tree."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nnxprof.processing.attribution.ops import OpAttributor
+from nnxprof.processing.by_module.memory.arguments import ArgumentLabel, Kind
+from nnxprof.processing.by_module.memory.assignment import Totals
+from nnxprof.processing.by_module.memory.peak import KINDS, Buffer, Moment, peak_memory
+from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.paths import SPECIAL_ROWS, is_within_depth, lineage
+from nnxprof.processing.program.model import Program
+
+COURSE_POINTS = 500
+
+
+class ModuleMemory(NamedTuple):
+    """What one module holds at the peak. All but `self_bytes` include its children's."""
+
+    path: str
+    peak_bytes: int
+    self_bytes: int
+    kinds: Mapping[Kind, int]
+
+
+@dataclass(frozen=True)
+class MemorySummary:
+    program: str
+    totals: Totals
+    kinds: Mapping[Kind, int]
+    modules: Mapping[str, ModuleMemory]  # Depth first, the largest sibling first.
+    buffers: tuple[Buffer, ...]  # Largest first.
+    course: tuple[Moment, ...]
+
+    def to_depth(self, depth: int | None) -> list[ModuleMemory]:
+        return [module for path, module in self.modules.items() if is_within_depth(path, depth)]
+
+    def largest(self, count: int) -> list[Buffer]:
+        return [buffer for buffer in self.buffers if buffer.kind != "unused"][:count]
+
+
+def summarise_memory(
+    name: str,
+    hlo_proto: bytes,
+    program: Program,
+    attributor: OpAttributor,
+    labels: Sequence[ArgumentLabel] = (),
+) -> MemorySummary:
+    peak = peak_memory(hlo_proto, program, attributor, labels)
+    if peak is None:
+        raise NnxprofError(
+            f"The backend gave no buffer assignment for {name}, so its memory is unknown. "
+            "`nnxprof.memory` can measure it as a whole while it runs."
+        )
+    kinds: dict[str, dict[Kind, int]] = defaultdict(lambda: dict.fromkeys(KINDS, 0))
+    for buffer in peak.buffers:
+        for path in ("", *lineage(buffer.path)):
+            kinds[path][buffer.kind] += buffer.bytes
+    whole = kinds.pop("", dict.fromkeys(KINDS, 0))
+    sizes = {path: sum(split.values()) for path, split in kinds.items()}
+
+    def order(path: str) -> tuple[bool, list[tuple[int, str]]]:
+        return path in SPECIAL_ROWS, [(-sizes[above], above) for above in lineage(path)]
+
+    modules = {
+        path: ModuleMemory(path, sizes[path], peak.own_bytes.get(path, 0), kinds[path])
+        for path in sorted(kinds, key=order)
+    }
+    course = tuple(peak.course(COURSE_POINTS))
+    return MemorySummary(name, peak.totals, whole, modules, peak.buffers, course)

@@ -1,0 +1,1 @@
+"""What capture writes into a trace and processing reads back. It is kept for ever."""

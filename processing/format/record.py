@@ -1,0 +1,100 @@
+"""What a capture stores beside JAX's own data. This file is the capture format.
+
+The record is JSON in a plane of our own, appended to the xplane. Annotations that we emit while
+recording are ordinary host events, marked by the stats named here. Every release reads every
+earlier `FORMAT`: add optional keys freely, and raise it only if older readers would misread.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from nnxprof.processing.errors import NnxprofError, Notice
+
+FORMAT = 1
+
+# XProf's trace viewer hides a "/host:" plane, and shows a "/device:CUSTOM:" one.
+RECORD_PLANE = "/host:nnxprof"
+RECORD_STAT = "record"
+MODULE_ROWS_PLANE = "/device:CUSTOM:Modules"
+
+# A module running outside jit. The event's name is the scopes from its root, joined by "/".
+EAGER_STAT = "nnxprof_eager"
+# A block of `nnxprof.memory`. The event's name is the block's.
+BLOCK_STAT = "nnxprof_block"
+# Other work of the host that a finding can name, such as NNX's traversal of its graph.
+HOST_STAT = "nnxprof_host"
+NNX_CALL, WAIT = "nnx.jit", "jax.block_until_ready"  # The names of such events.
+# A memory sample of `nnxprof.memory`. The stat's value is the bytes in use.
+MEMORY_STAT = "nnxprof_bytes"
+
+
+@dataclass(frozen=True)
+class ModuleRecord:
+    """What was learned about one module while JAX traced it. `None` is unknown."""
+
+    class_name: str | None = None
+    params: int | None = None  # With its children's; shared weights count once.
+    inputs: tuple[str, ...] | None = None  # Of its first call, such as "f32[8,64]".
+    outputs: tuple[str, ...] | None = None
+    source: str | None = None  # "model.py:41"
+    calls: int | None = None  # Per call of its root, loops unrolled.
+    repeats: int | None = None  # Layers stacked in this one module by scan or vmap.
+
+
+@dataclass(frozen=True)
+class Record:
+    """Everything that the capture knew and the trace does not say."""
+
+    # By module path, without the user's own named scopes.
+    modules: Mapping[str, ModuleRecord] = field(default_factory=dict)
+    versions: Mapping[str, str] = field(default_factory=dict)  # Of nnxprof, jax and flax.
+    warnings: tuple[Notice, ...] = ()
+    persistent_cache: bool = False  # If JAX's was on, events may give their program a stale id.
+
+
+def encode(record: Record) -> bytes:
+    """The record as an XSpace, whose bytes extend another's when appended to them."""
+    from nnxprof.processing.xplane.schema import XSpace
+
+    space = XSpace()
+    plane = space.planes.add(name=RECORD_PLANE)
+    plane.stat_metadata.add(key=1, value={"id": 1, "name": RECORD_STAT})
+    plane.stats.add(metadata_id=1, str_value=json.dumps({"format": FORMAT, **asdict(record)}))
+    return bytes(space.SerializeToString())
+
+
+def decode(text: str) -> Record:
+    """The record in the JSON `text`. Keys from later releases are passed over."""
+    try:
+        data = json.loads(text)
+        if data["format"] > FORMAT:
+            raise NnxprofError(
+                f"This capture was recorded by a newer nnxprof (format {data['format']}; this one "
+                f"reads up to {FORMAT}). Upgrade nnxprof to see classes, parameters and shapes."
+            )
+        return Record(
+            modules={path: _module(entry) for path, entry in data["modules"].items()},
+            versions={name: str(version) for name, version in data.get("versions", {}).items()},
+            warnings=tuple(
+                Notice(str(entry["code"]), str(entry["message"]))
+                for entry in data.get("warnings", ())
+            ),
+            persistent_cache=bool(data.get("persistent_cache")),
+        )
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise NnxprofError(
+            "The capture's record of its modules is damaged, so classes, parameters and shapes "
+            "are unknown. Record it again to get them."
+        ) from error
+
+
+def _module(entry: Mapping[str, Any]) -> ModuleRecord:
+    known = {f.name: entry[f.name] for f in fields(ModuleRecord) if entry.get(f.name) is not None}
+    for name, value in known.items():
+        if name in ("inputs", "outputs"):
+            known[name] = tuple(map(str, value))
+        elif not isinstance(value, str if name in ("class_name", "source") else int):
+            raise TypeError(name)
+    return ModuleRecord(**known)

@@ -1,0 +1,161 @@
+"""Finds captures. A capture is a folder with one xplane file for each host."""
+
+import os
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+
+from nnxprof.processing import storage
+from nnxprof.processing.errors import NnxprofError
+
+_SUFFIXES = (".xplane.pb", ".xplane.pb.gz")
+_RENAMED_SUFFIXES = (".pb", ".pb.gz", ".xplane", ".xplane.gz")
+_TIMESTAMP = re.compile(r"(\d{4})_(\d\d)_(\d\d)_(\d\d)_(\d\d)_(\d\d)")
+_HOW_TO_RECORD = 'Record one with `with nnxprof.trace("logs"):`, or try `nnxprof demo`.'
+
+
+@dataclass(frozen=True)
+class CaptureFiles:
+    run: str  # The path from the logdir to the folder that holds `plugins/profile`, or ".".
+    name: str  # Its own folder's name: by default, when it was recorded.
+    files: tuple[str, ...]  # Absolute paths or URLs, in the order of their hosts' names.
+
+    @property
+    def folder(self) -> str:
+        return os.path.dirname(self.files[0])
+
+    def stamps(self) -> dict[str, str | None]:
+        """For each file, text that changes whenever it does. None if it cannot be reached."""
+        stamps: dict[str, str | None] = dict.fromkeys(self.files)
+        for file in self.files:
+            with suppress(NnxprofError):  # Reading it will say why.
+                stamps[file] = storage.stamp(file)
+        return stamps
+
+
+def find_captures(logdir: str | os.PathLike[str]) -> list[CaptureFiles]:
+    """Every capture at any depth below `logdir`, newest first."""
+    root = storage.normalise(logdir)
+    captures = [
+        _capture(root, folder, xplanes)
+        for folder, names in _walk(root)
+        if (xplanes := _xplanes(names))
+    ]
+    return sorted(captures, key=lambda c: (_recorded_at(c), c.name, c.run), reverse=True)
+
+
+def has_captures(logdir: str | os.PathLike[str]) -> bool:
+    return any(_xplanes(names) for _, names in _walk(storage.normalise(logdir)))
+
+
+def resolve(path: str | os.PathLike[str]) -> list[CaptureFiles]:
+    """The captures that a user means by `path`, newest first. There is at least one."""
+    given, root = os.fspath(path), storage.normalise(path)
+    is_folder = _is_folder(root)
+    if is_folder is None:
+        raise NnxprofError(
+            f"{given} does not exist. Give the logdir that you passed to nnxprof.trace, a "
+            "capture's folder or an .xplane.pb file."
+        )
+    if not is_folder:
+        return [CaptureFiles(".", os.path.basename(os.path.dirname(root)), (root,))]
+    if captures := find_captures(root):
+        return captures
+    listing = list(_walk(root))
+    for folder, names in listing:
+        renamed = [name for name in names if name.endswith(_RENAMED_SUFFIXES)]
+        if renamed and (folder == root or "/plugins/profile/" in folder.replace(os.sep, "/")):
+            return [_capture(root, folder, renamed)]
+    if any(name.endswith("trace.json.gz") for _, names in listing for name in names):
+        raise NnxprofError(
+            f"{given} has only a trace.json.gz, which holds no programs and so no module names. "
+            "Copy the .xplane.pb that JAX wrote beside it."
+        )
+    if not storage.is_url(root) and not os.access(root, os.R_OK | os.X_OK):
+        raise NnxprofError(f"You may not read {given}. Check the folder's permissions.")
+    raise NnxprofError(f"No capture in {given}: it holds no .xplane.pb file. {_HOW_TO_RECORD}")
+
+
+def host_name(file: str) -> str:
+    return re.sub(r"(\.xplane)?(\.pb)?(\.gz)?$", "", os.path.basename(file), count=1)
+
+
+def _xplanes(names: list[str]) -> list[str]:
+    # macOS leaves "._" twins on other file systems. A gzipped copy is the same host again.
+    found = {name for name in names if name.endswith(_SUFFIXES) and not name.startswith("._")}
+    return [name for name in found if not (name.endswith(".gz") and name[:-3] in found)]
+
+
+def _capture(root: str, folder: str, names: list[str]) -> CaptureFiles:
+    parts = folder[len(root) :].strip("/" + os.sep).split(os.sep if os.sep in folder else "/")
+    run = parts[:-3] if parts[-3:-1] == ["plugins", "profile"] else parts[:-1]
+    if len(names) > 1:
+        names.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(12), name))
+    files = tuple([f"{folder}/{name}" for name in names])
+    return CaptureFiles("/".join(run) or ".", parts[-1] or os.path.basename(folder), files)
+
+
+def _recorded_at(capture: CaptureFiles) -> float:
+    """By the folder's name where that is a time, since copying resets the files' own."""
+    file = capture.files[0]
+    try:
+        if match := _TIMESTAMP.match(capture.name):
+            return datetime.fromisoformat("{}-{}-{}T{}:{}:{}".format(*match.groups())).timestamp()
+        if not storage.is_url(file):
+            return os.stat(file).st_mtime
+        system, inner = storage.filesystem(file)
+        return float(system.modified(inner).timestamp())
+    except Exception:  # Each cloud has errors of its own, and opening the capture will report it.
+        return 0.0
+
+
+def _is_folder(path: str) -> bool | None:
+    """None if there is nothing at `path`."""
+    with storage.reporting(path), suppress(FileNotFoundError, NotADirectoryError, ValueError):
+        if storage.is_url(path):
+            system, inner = storage.filesystem(path)
+            return bool(system.info(inner)["type"] == "directory")
+        os.stat(path)
+        return os.path.isdir(path)
+    return None
+
+
+def _walk(root: str) -> Iterator[tuple[str, list[str]]]:
+    """Each folder and its files' names."""
+    return _walk_bucket(root) if storage.is_url(root) else _walk_disk(root)
+
+
+def _walk_bucket(root: str) -> Iterator[tuple[str, list[str]]]:
+    folders = defaultdict(list)
+    with storage.reporting(root):
+        system, inner = storage.filesystem(root)
+        for file in system.find(inner):  # One request for the whole tree.
+            folder, name = posixpath.split(file[len(inner.rstrip("/")) :])
+            folders[root + folder.rstrip("/")].append(name)
+    yield from folders.items()
+
+
+def _walk_disk(root: str) -> Iterator[tuple[str, list[str]]]:
+    """Follows links, but not into the tree itself, its parents or a place already walked."""
+    roots, walked = [root], list[str]()
+    for top in roots:
+        real = os.path.join(os.path.realpath(top), "")
+        if any(real.startswith(other) or other.startswith(real) for other in walked):
+            continue
+        walked.append(real)
+        folders = [top]
+        while folders:
+            folder, names = folders.pop(), []
+            with suppress(OSError, ValueError), os.scandir(folder) as entries:
+                for entry in entries:
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(entry.path)
+                    elif entry.is_symlink() and os.path.isdir(entry.path):
+                        roots.append(entry.path)
+                    else:
+                        names.append(entry.name)
+            yield folder, names

@@ -1,0 +1,125 @@
+"""Keeps profiles in the user's cache folder. Any failure here only costs the time saved."""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+
+from nnxprof import processing
+from nnxprof.processing.errors import Notice
+from nnxprof.processing.format.record import ModuleRecord
+from nnxprof.processing.profile.model import (
+    Device,
+    Host,
+    HostSpans,
+    ModuleNode,
+    ModuleTimes,
+    OpRow,
+    OpTimes,
+    Profile,
+    ProgramRow,
+    Runs,
+    Shares,
+)
+from nnxprof.processing.version import VERSION
+
+LARGEST_BYTES = 1 << 30
+
+_SUFFIX = ".profile.npz"
+_TABLES = {
+    "shares": Shares,
+    "op_times": OpTimes,
+    "module_times": ModuleTimes,
+    "runs": Runs,
+    "host_spans": HostSpans,
+}
+
+
+def folder() -> Path:
+    return Path(os.environ.get("NNXPROF_CACHE_DIR") or platformdirs.user_cache_dir("nnxprof"))
+
+
+def key(stamps: Mapping[str, str | None]) -> str | None:
+    """The key of the files with these stamps. None if one has no stamp."""
+    with suppress(OSError):
+        # Installs from Git share a version number, so the code itself is part of the key.
+        sources = Path(processing.__file__).parent.rglob("*.py")
+        code = sorted((status.st_size, status.st_mtime_ns) for status in map(os.stat, sources))
+        if None not in stamps.values():
+            return hashlib.sha256(repr((VERSION, code, stamps)).encode()).hexdigest()[:40]
+    return None
+
+
+def fetch(key: str) -> Profile | None:
+    path = folder() / f"{key}{_SUFFIX}"
+    # The zip format's checksums turn damage into errors, which are of many types.
+    with suppress(Exception), open(path, "rb") as file, np.load(file, allow_pickle=False) as arrays:
+        head = json.loads(arrays["head"].tobytes())
+        if head.pop("key") == key:
+            profile = _profile(head, arrays)
+            with suppress(OSError):
+                path.touch()  # The least recently used go first.
+            return profile
+    return None
+
+
+def store(key: str, profile: Profile) -> None:
+    head: dict[str, Any] = {"key": key}
+    arrays: dict[str, Any] = {}
+    for field in fields(profile):
+        value = getattr(profile, field.name)
+        if field.name in _TABLES:
+            arrays |= {f"{field.name}.{name}": column for name, column in value.columns().items()}
+        else:
+            head[field.name] = value
+    arrays["head"] = np.frombuffer(json.dumps(head, default=asdict).encode(), np.uint8)
+    with suppress(OSError):
+        folder().mkdir(parents=True, exist_ok=True, mode=0o700)
+        handle, draft = tempfile.mkstemp(f"{_SUFFIX}.part", dir=folder())
+        try:
+            with os.fdopen(handle, "wb") as file:
+                np.savez(file, **arrays)
+            os.replace(draft, folder() / f"{key}{_SUFFIX}")
+        finally:
+            Path(draft).unlink(missing_ok=True)
+        _trim()
+
+
+def _trim() -> None:
+    entries = [(path.stat(), path) for path in folder().glob(f"*{_SUFFIX}*")]
+    room = LARGEST_BYTES
+    for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
+        if status.st_size > room:
+            path.unlink(missing_ok=True)
+        else:
+            room -= status.st_size
+
+
+def _profile(head: dict[str, Any], arrays: Any) -> Profile:
+    rows = {
+        "hosts": lambda row: Host(**row),
+        "devices": lambda row: Device(**row),
+        "modules": lambda row: ModuleNode(row["path"], row["parent"], _record(row["record"])),
+        "programs": lambda row: ProgramRow(**row),
+        "ops": OpRow._make,
+        "labels": str,
+        "warnings": lambda row: Notice(**row),
+    }
+    for name, make in rows.items():
+        head[name] = tuple(map(make, head[name]))
+    for name, table in _TABLES.items():
+        head[name] = table(*(arrays[f"{name}.{column.name}"] for column in fields(table)))
+    return Profile(**head)
+
+
+def _record(row: dict[str, Any]) -> ModuleRecord:
+    values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in row.items()}
+    return ModuleRecord(**values)

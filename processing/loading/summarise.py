@@ -1,0 +1,221 @@
+"""Sums one host's events into a `Profile`, which is small enough to send, merge and cache."""
+
+from collections import ChainMap, Counter
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from nnxprof.processing.by_module.memory.peak import peak_memory
+from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.format.record import Record
+from nnxprof.processing.format.scope_syntax import numbered
+from nnxprof.processing.intervals import covered, share_equally
+from nnxprof.processing.loading.discovery import host_name
+from nnxprof.processing.loading.warnings import diagnose
+from nnxprof.processing.paths import PHASES
+from nnxprof.processing.profile.model import (
+    PS_PER_MS,
+    Host,
+    HostSpans,
+    ModuleNode,
+    ModuleTimes,
+    OpTimes,
+    Profile,
+    ProgramRow,
+    Runs,
+    Shares,
+)
+from nnxprof.processing.profile.tree import build_tree
+from nnxprof.processing.tables import Floats, Ints, expand, group, split, total
+from nnxprof.processing.trace.ops import AttributedOp
+from nnxprof.processing.trace.programs import Programs
+from nnxprof.processing.trace.read import HostTrace, read_host, without_cycle_collection
+from nnxprof.processing.trace.readers.activity import Activity
+from nnxprof.processing.trace.steps import marked_steps, steps_by_runs
+from nnxprof.processing.xplane.files import open_space
+from nnxprof.processing.xplane.space import Space
+
+
+def analyse_host(file: str, on_read: Callable[[int], None] | None = None) -> Profile:
+    """The profile of the host that wrote `file`. `on_read` hears of each stretch of bytes read."""
+    with without_cycle_collection(), open_space(file) as space:
+        space.on_read = on_read or space.on_read
+        return _analyse(space, file)
+
+
+def _analyse(space: Space, file: str) -> Profile:
+    try:
+        trace = read_host(space)
+        profile = _summarise(trace, file)
+    except NnxprofError as error:
+        raise NnxprofError(f"Cannot read {file}: {error}") from error
+    return replace(profile, warnings=diagnose(space, trace, profile))
+
+
+def _summarise(trace: HostTrace, file: str) -> Profile:
+    activity, launches, spans = trace.activity, trace.launches, trace.host.spans
+    runs, record = activity.runs, trace.record or Record()
+    ms = _device_shares(activity) / PS_PER_MS
+    busy = total(activity.slices.run, ms, len(runs))
+    marked = marked_steps(launches, trace.host)
+    step = steps_by_runs(launches, runs.program, runs.call, busy) if marked is None else marked
+    programs = _program_rows(trace.programs)
+    modules = _modules(trace, programs)
+    shares = _shares(trace.ops, {module.path: row for row, module in enumerate(modules)})
+    op_times, module_times = _tally(trace, shares, ms, step)
+    compiles = trace.host.of_kind("compile")
+    extent = (launches.start.min(), launches.end.max()) if len(runs) else (0, 0)
+    times = (int(ps) / PS_PER_MS for ps in (*extent, covered(compiles.start, compiles.end)))
+    return Profile(
+        backend=activity.backend,
+        hosts=(Host(host_name(file), file, *times),),
+        devices=tuple(activity.devices),
+        modules=modules,
+        programs=programs,
+        ops=tuple(attributed.row for attributed in trace.ops),
+        shares=shares,
+        op_times=op_times,
+        module_times=module_times,
+        runs=Runs(
+            runs.program,
+            runs.device,
+            step,
+            np.where(launches.time >= 0, launches.time / PS_PER_MS, np.nan),
+            launches.start / PS_PER_MS,
+            launches.end / PS_PER_MS,
+            busy,
+        ).sorted_by(launches.start),
+        host_spans=HostSpans(
+            np.zeros(len(spans), np.int32),
+            spans.thread,
+            spans.kind,
+            spans.label,
+            spans.start / PS_PER_MS,
+            spans.end / PS_PER_MS,
+        ),
+        labels=tuple(trace.host.labels),
+        steps_marked=marked is not None,
+        versions=record.versions,
+        warnings=(),
+    )
+
+
+def _device_shares(activity: Activity) -> Floats:
+    """Each slice's share of its device's time."""
+    slices = activity.slices
+    if len(activity.devices) == 1:
+        return share_equally(slices.op, slices.start, slices.end)
+    shares = np.zeros(len(slices))
+    for rows in split(activity.runs.device[slices.run]):
+        shares[rows] = share_equally(slices.op[rows], slices.start[rows], slices.end[rows])
+    return shares
+
+
+def _program_rows(programs: Programs) -> tuple[ProgramRow, ...]:
+    rows, seen = [], Counter[str]()
+    for number, function in enumerate(programs.names):
+        seen[function] += 1
+        opened = programs.open(number)
+        rows.append(
+            ProgramRow(
+                numbered(function, seen[function]),
+                function,
+                checksum=opened.program.checksum if opened else None,
+                hosts=[0],
+                ids=[programs.stored_id(number)],
+                peak_bytes=_peak_bytes(programs, number),
+            )
+        )
+    return tuple(rows)
+
+
+def _peak_bytes(programs: Programs, number: int) -> Mapping[str, int] | None:
+    if opened := programs.open(number):
+        try:
+            peak = peak_memory(opened.hlo_proto, opened.program, opened.attributor)
+            return dict(peak.own_bytes) if peak else None
+        except NnxprofError as error:
+            programs.damage[number] = str(error)
+    return None
+
+
+def _modules(trace: HostTrace, programs: tuple[ProgramRow, ...]) -> tuple[ModuleNode, ...]:
+    """Every row, siblings in the order in which they first ran."""
+    slices = trace.activity.slices
+    first = np.full(len(trace.ops), np.iinfo(np.int64).max)
+    np.minimum.at(first, slices.op, slices.start)
+    shares = [share for op in np.argsort(first).tolist() for share in trace.ops[op].shares]
+    # Modules are ordered by their forward arithmetic, as XLA hoists other ops to the start.
+    best: dict[str, tuple[bool, bool, int]] = {}
+    for position, share in enumerate(shares):
+        mark = (share.owner.phase != "forward", not share.flops, position)
+        best[share.owner.path] = min(mark, best.get(share.owner.path, mark))
+    named = trace.programs.resolver.rows(trace.names())
+    holding = [path for row in programs for path, held in (row.peak_bytes or {}).items() if held]
+    paths = [*sorted(best, key=lambda path: best[path][2]), *named, *holding]
+    return build_tree(paths, ChainMap(named, dict((trace.record or Record()).modules)))
+
+
+def _shares(ops: list[AttributedOp], module_rows: Mapping[str, int]) -> Shares:
+    rows = [
+        (
+            op,
+            module_rows[share.owner.path],
+            PHASES.index(share.owner.phase),
+            attributed.kind,
+            share.fraction,
+            share.flops,
+            share.bytes,
+            share.estimated,
+            share.complete,
+        )
+        for op, attributed in enumerate(ops)
+        for share in attributed.shares
+    ]
+    columns = np.array(rows, np.float64).reshape(-1, 9).T.copy()
+    op, module, phase, kind = columns[:4].astype(np.int32)
+    fraction, flops, moved, estimated, complete = columns[4:]
+    return Shares(op, module, phase, kind, fraction, flops, moved, estimated > 0, complete == 0)
+
+
+def _tally(trace: HostTrace, shares: Shares, ms: Floats, step: Ints) -> tuple[OpTimes, ModuleTimes]:
+    slices, runs = trace.activity.slices, trace.activity.runs
+    # First by op, device and step, which leaves far fewer rows to divide among modules.
+    _, period = group(runs.device, step)
+    representatives, group_ids = group(slices.op, period.astype(np.int32)[slices.run])
+    op, run = slices.op[representatives], slices.run[representatives]
+    ms, op_ms, executions = (
+        total(group_ids, values, len(representatives))
+        for values in (ms, (slices.end - slices.start) / PS_PER_MS, slices.executions)
+    )
+    del group_ids
+    representatives, group_ids = group(op, runs.device[run])
+    sums = (total(group_ids, values, len(representatives)) for values in (ms, op_ms, executions))
+    op_times = OpTimes(op[representatives], runs.device[run[representatives]], *sums)
+
+    counts = np.bincount(shares.op, minlength=len(trace.ops))
+    row, nth = expand(counts[op])
+    share = (np.cumsum(counts) - counts)[op[row]] + nth
+    program = np.array([attributed.row.program for attributed in trace.ops], np.int32)[shares.op]
+    _, owner = group(shares.module, shares.phase, shares.kind, program)
+    representatives, group_ids = group(period[run[row]], owner[share])
+    first, run = shares.take(share[representatives]), run[row[representatives]]
+
+    def summed(values: Floats, weights: Floats) -> Floats:
+        return total(group_ids, values[row] * weights[share], len(representatives))
+
+    return op_times, ModuleTimes(
+        first.module,
+        first.phase.astype(np.int8),
+        first.kind.astype(np.int8),
+        program[share[representatives]],
+        runs.device[run].astype(np.int32),
+        step[run].astype(np.int32),
+        summed(ms, shares.fraction),
+        summed(op_ms, shares.fraction),
+        summed(ms, shares.fraction * shares.estimated),
+        summed(ms, shares.fraction * shares.uncounted),
+        summed(executions, shares.flops),
+        summed(executions, shares.bytes),
+    )

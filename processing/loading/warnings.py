@@ -1,0 +1,123 @@
+"""What a reader of one host's numbers must be told about them."""
+
+from collections.abc import Iterator
+
+from nnxprof.processing.attribution.scopes import unknown_name_notices
+from nnxprof.processing.errors import NnxprofError, Notice
+from nnxprof.processing.paths import SPECIAL_ROWS, UNATTRIBUTED
+from nnxprof.processing.profile.model import NO_PROGRAM, NO_STEP, Profile
+from nnxprof.processing.profile.programs import main_program
+from nnxprof.processing.tables import total
+from nnxprof.processing.trace.read import HostTrace
+from nnxprof.processing.xplane.files import explain
+from nnxprof.processing.xplane.space import Space
+
+_NOTABLE = 0.05  # Of the busy time.
+_MOST_MESSAGES = 5
+_TENSORFLOW = r"EagerExecute.*|TFE_Py_\w+|ExecutorState::Process|FunctionRun|SessionRun"
+
+
+def diagnose(space: Space, trace: HostTrace, profile: Profile) -> tuple[Notice, ...]:
+    """The warnings. Raises if a fault of the file leaves nothing to show."""
+    file, has_ops = profile.hosts[0].file, len(profile.module_times) > 0
+    if space.damage and not has_ops:
+        raise NnxprofError(f"{file} {explain(space.damage)}")
+    if not trace.programs.names and any(p.matching(_TENSORFLOW).any() for p in space.planes):
+        raise NnxprofError(
+            f"{file} is a TensorFlow trace, and nnxprof reads those of JAX. Open it in "
+            "TensorBoard's Profile tab."
+        )
+    notices = []
+    if space.damage:
+        notices.append(
+            Notice("partial", f"These results are partial. {file} {explain(space.damage)}")
+        )
+    notices += trace.record.warnings if trace.record else ()
+    notices += _about_names(space, trace, profile) if has_ops else [_no_ops(trace)]
+    notices += unknown_name_notices(module.path for module in profile.modules)
+    notices += trace.activity.warnings
+    notices += _about_steps(profile)
+    notices += [Notice("damaged-program", text) for text in trace.programs.damage.values()]
+    notices += [
+        Notice("profiler", f"JAX's profiler reported: {text[:500].strip()}")
+        for text in list(dict.fromkeys(space.messages))[:_MOST_MESSAGES]
+    ]
+    return tuple(dict.fromkeys(notices))
+
+
+def _no_ops(trace: HostTrace) -> Notice:
+    if len(trace.host.calls):
+        return Notice(
+            "no-ops",
+            "Programs ran, but this trace has no events for their ops, so there is nothing to "
+            "time. Old JAX, such as 0.4.30, records none on CPU: upgrade it. On a GPU, "
+            "check that JAX could load CUPTI or the ROCm tracer.",
+        )
+    return Notice(
+        "no-ops",
+        "No op ran in this trace. Call your model inside the `with` block, and leave "
+        "`host_tracer_level` above 0, since that hides the ops on CPU.",
+    )
+
+
+def _about_names(space: Space, trace: HostTrace, profile: Profile) -> Iterator[Notice]:
+    """At most one notice on why time is in no module: that of the first cause."""
+    ms = total(profile.module_times.module, profile.module_times.ms, len(profile.modules))
+    self_ms = {module.path: float(value) for module, value in zip(profile.modules, ms, strict=True)}
+    unattributed = self_ms.get(UNATTRIBUTED, 0) / (ms.sum() or 1)
+    main = main_program(profile)
+    if main != NO_PROGRAM and not trace.programs.any_stored:
+        if not space.damage:
+            yield Notice(
+                "no-hlo",
+                "This trace holds no HLO, which is where module names, FLOPs and memory come "
+                "from. Record it with `nnxprof.trace`, and leave `enable_hlo_proto` on.",
+            )
+    elif main != NO_PROGRAM and profile.programs[main].ids[0] is None:
+        yield Notice(
+            "no-hlo",
+            f"This trace does not hold the HLO of {profile.programs[main].name}, which is "
+            "where module names, FLOPs and memory come from. Record it again with `nnxprof.trace`.",
+        )
+    elif trace.is_eager:
+        rest = f" Ops launched outside every module, such as backward ones, are in {UNATTRIBUTED}."
+        yield Notice(
+            "eager",
+            "Modules ran without jit, so their times are those of unfused ops launched one by "
+            f"one, and differ from a compiled step's.{rest if unattributed else ''} Wrap the step "
+            "in `nnx.jit` or `jax.jit`.",
+        )
+    elif all(path in SPECIAL_ROWS for path in self_ms):
+        yield _no_scopes(trace, profile.programs[main].name if main >= 0 else "your step")
+    elif unattributed > _NOTABLE:
+        yield Notice(
+            "low-coverage",
+            f"{unattributed:.0%} of the time is in ops that have no name and no named neighbour. "
+            f"Look at the ops of {UNATTRIBUTED} to see what they are.",
+        )
+
+
+def _no_scopes(trace: HostTrace, program: str) -> Notice:
+    if trace.record:
+        return Notice(
+            "no-scopes",
+            f"No module names in this trace: {program.removeprefix('jit_')} calls no module, or "
+            "was compiled ahead of time, before the capture began. Compile it inside "
+            "`with nnxprof.scopes():`.",
+        )
+    return Notice(
+        "no-scopes",
+        "No module names in this trace: Flax NNX leaves none by itself. Record it with "
+        "`nnxprof.trace` in place of `jax.profiler.trace`.",
+    )
+
+
+def _about_steps(profile: Profile) -> Iterator[Notice]:
+    times = profile.module_times
+    outside = times.ms[times.step == NO_STEP].sum() / (times.ms.sum() or 1)
+    if profile.steps_marked and outside > _NOTABLE:
+        yield Notice(
+            "work-outside-steps",
+            f"{outside:.0%} of the time was launched outside every step, and the figures per "
+            "step include it. Select one step to leave it out, or record only the loop.",
+        )

@@ -1,0 +1,1 @@
+"""The one model behind every output, and the queries on it."""

@@ -1,0 +1,148 @@
+"""Merges the hosts' profiles, one at a time, into that of their capture."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from dataclasses import replace
+
+import numpy as np
+
+from nnxprof.processing.errors import Notice
+from nnxprof.processing.format.record import ModuleRecord
+from nnxprof.processing.format.scope_syntax import numbered
+from nnxprof.processing.profile.model import (
+    NO_PROGRAM,
+    Device,
+    Host,
+    HostSpans,
+    ModuleTimes,
+    OpRow,
+    OpTimes,
+    Profile,
+    ProgramRow,
+    Runs,
+    Shares,
+)
+from nnxprof.processing.profile.tree import build_tree
+from nnxprof.processing.tables import Ints, Numbering, split
+
+
+class Merger:
+    """Hosts mostly run the same programs, whose modules and ops are then kept once."""
+
+    def __init__(self) -> None:
+        self._first: Profile | None = None
+        self._hosts: list[Host] = []
+        self._devices: list[Device] = []
+        self._paths = Numbering[str]()
+        self._records: dict[str, ModuleRecord] = {}
+        self._programs: list[ProgramRow] = []
+        self._program_numbers: dict[Hashable, int] = {}
+        self._namesakes: Counter[str] = Counter()
+        self._ops = Numbering[tuple[OpRow, bytes]]()
+        self._labels = Numbering[str]()
+        self._shares: list[Shares] = []
+        self._op_times: list[OpTimes] = []
+        self._module_times: list[ModuleTimes] = []
+        self._runs: list[Runs] = []
+        self._spans: list[HostSpans] = []
+        self._warned: dict[Notice, list[str]] = defaultdict(list)
+        self._steps_marked = False
+
+    def add(self, part: Profile) -> None:
+        """Takes in the profile of one host."""
+        host, devices = len(self._hosts), len(self._devices)
+        if self._first is None or not self._devices:
+            self._first = part
+        self._hosts += part.hosts
+        self._devices += [replace(device, host=host) for device in part.devices]
+        self._steps_marked |= part.steps_marked
+        for notice in part.warnings:
+            self._warned[notice].append(part.hosts[0].name)
+        for row in part.modules:
+            if self._records.get(row.path, ModuleRecord()).params is None:
+                self._records[row.path] = row.record
+        module = np.array([self._paths[row.path] for row in part.modules], np.int32)
+        program = self._add_programs(part, host)
+        op = self._add_ops(part, module, program)
+        label = np.array([self._labels[text] for text in part.labels], np.int32)
+
+        times, module_times, runs, spans = (
+            part.op_times,
+            part.module_times,
+            part.runs,
+            part.host_spans,
+        )
+        self._op_times.append(replace(times, op=op[times.op], device=times.device + devices))
+        self._module_times.append(
+            replace(
+                module_times,
+                module=module[module_times.module],
+                program=program[module_times.program],
+                device=module_times.device + devices,
+            )
+        )
+        self._runs.append(
+            replace(runs, program=program[runs.program], device=runs.device + devices)
+        )
+        self._spans.append(replace(spans, host=spans.host + host, label=label[spans.label]))
+
+    def finish(self) -> Profile:
+        assert self._first is not None, "no host was added"
+        modules = build_tree(self._paths.all, self._records)
+        row = np.argsort([self._paths[module.path] for module in modules]).astype(np.int32)
+        shares, module_times = Shares.drain(self._shares), ModuleTimes.drain(self._module_times)
+        return replace(
+            self._first,
+            hosts=tuple(self._hosts),
+            devices=tuple(self._devices),
+            modules=modules,
+            programs=tuple(self._programs),
+            ops=tuple(op for op, _ in self._ops.all),
+            shares=replace(shares, module=row[shares.module]),
+            op_times=OpTimes.drain(self._op_times),
+            module_times=replace(module_times, module=row[module_times.module]),
+            runs=Runs.drain(self._runs),
+            host_spans=HostSpans.drain(self._spans),
+            labels=tuple(self._labels.all),
+            steps_marked=self._steps_marked,
+            warnings=tuple(self._with_hosts(*item) for item in self._warned.items()),
+        )
+
+    def _add_programs(self, part: Profile, host: int) -> Ints:
+        """Each program's new number. The last entry keeps NO_PROGRAM as it is."""
+        numbers, seen = [], Counter[Hashable]()
+        for row in part.programs:
+            # One host can compile the same program twice. Its second matches another's second.
+            seen[row.function, row.checksum] += 1
+            key = (row.function, row.checksum, seen[row.function, row.checksum])
+            number = self._program_numbers.setdefault(key, len(self._programs))
+            if number == len(self._programs):
+                self._namesakes[row.function] += 1
+                name = numbered(row.function, self._namesakes[row.function])
+                self._programs.append(replace(row, name=name, hosts=[], ids=[]))
+            known = self._programs[number]
+            hosts, ids = [*known.hosts, host], [*known.ids, *row.ids]
+            self._programs[number] = replace(known, hosts=hosts, ids=ids)
+            numbers.append(number)
+        return np.array([*numbers, NO_PROGRAM], np.int32)
+
+    def _add_ops(self, part: Profile, module: Ints, program: Ints) -> Ints:
+        """Each op's new number. Two ops are one only if they also divide in the same way."""
+        shares = replace(part.shares, module=module[part.shares.module])
+        division = np.stack(list(shares.columns().values())[1:], axis=1)
+        known, programs = len(self._ops), program.tolist()
+        numbers = [
+            self._ops[op._replace(program=programs[op.program]), division[rows].tobytes()]
+            for op, rows in zip(part.ops, split(shares.op), strict=True)
+        ]
+        op = np.array(numbers, np.int32)
+        new, firsts = np.unique(op, return_index=True)
+        shares = shares.take(np.isin(shares.op, firsts[new >= known]))
+        self._shares.append(replace(shares, op=op[shares.op]))
+        return op
+
+    def _with_hosts(self, notice: Notice, hosts: list[str]) -> Notice:
+        if len(hosts) == len(self._hosts):
+            return notice
+        others = f" and {len(hosts) - 3} more" if len(hosts) > 3 else ""
+        return Notice(notice.code, f"On {', '.join(hosts[:3])}{others}: {notice.message}")

@@ -1,0 +1,177 @@
+"""The one model behind every output: flat, linked, immutable tables.
+
+A column named after a table holds row numbers in it. Times are in milliseconds from the start of
+the host's trace. These hold for every profile:
+
+- `module_times.ms` and `op_times.ms` each sum to the busy time.
+- The busy time is at most wall time × devices.
+- Each op's `shares.fraction` sum to 1.
+- Modules are in depth-first order, so each one is followed by its whole subtree.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from nnxprof.processing.errors import Notice
+from nnxprof.processing.format.record import ModuleRecord
+from nnxprof.processing.tables import Bools, Floats, Ints, Table
+
+# What an op does, as held in the `kind` columns.
+OP_KINDS = ("compute", "collective", "transfer")
+COMPUTE, COLLECTIVE, TRANSFER = range(3)
+
+# What a host was doing, as held in `HostSpans.kind`.
+ACTIVITIES = ("step", "compile", "dispatch", "execute", "read", "put", "block", "annotation")
+
+PS_PER_MS = 1e9
+
+NO_STEP = -1
+NO_PROGRAM = -1
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    file: str  # Its xplane, for views that need single events or whole programs.
+    start_ms: float  # Its first op's start.
+    end_ms: float  # Its last op's end.
+    compile_ms: float
+
+
+@dataclass(frozen=True)
+class Device:
+    host: int
+    name: str  # "GPU:0"
+    model: str | None = None  # "NVIDIA H100"
+    peak_flops_per_s: float | None = None
+    peak_bytes_per_s: float | None = None
+
+
+@dataclass(frozen=True)
+class ModuleNode:
+    """A row of the module tree: a module, a named scope or a bracketed row."""
+
+    path: str
+    parent: int  # -1 at the top.
+    record: ModuleRecord
+
+
+@dataclass(frozen=True)
+class ProgramRow:
+    name: str  # "jit_train_step", with " (2)" after a second program of that name.
+    function: str  # The same without the number.
+    checksum: int | None  # Of its instructions. None if its HLO is not in the trace.
+    hosts: Sequence[int]  # Those that ran it,
+    ids: Sequence[int | None]  # and the id under which each one's file holds its HLO, if it does.
+    # The bytes that each module holds itself at the program's peak. None is unknown.
+    peak_bytes: Mapping[str, int] | None = None
+
+
+class OpRow(NamedTuple):
+    program: int  # NO_PROGRAM for a transfer or kernel that belongs to none.
+    name: str
+    opcode: str
+    op_name: str
+    source: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class Shares(Table):
+    """How each op divides among modules, sorted by op."""
+
+    op: Ints
+    module: Ints
+    phase: Ints  # Into PHASES.
+    kind: Ints
+    fraction: Floats  # Of the op's time.
+    flops: Floats  # In one execution.
+    bytes: Floats
+    estimated: Bools  # Split by cost or inferred, rather than read from the op's name.
+    uncounted: Bools  # Its FLOPs are unknown, or only a lower bound.
+
+
+@dataclass(frozen=True, eq=False)
+class OpTimes(Table):
+    """Time by op and device, over all steps."""
+
+    op: Ints
+    device: Ints
+    ms: Floats  # Its share of the device's busy time.
+    op_ms: Floats  # Its plain self time.
+    executions: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class ModuleTimes(Table):
+    """Self time and work, by everything that a view can filter on."""
+
+    module: Ints
+    phase: Ints
+    kind: Ints
+    program: Ints
+    device: Ints
+    step: Ints  # From 0, or NO_STEP.
+    ms: Floats
+    op_ms: Floats
+    estimated_ms: Floats
+    uncounted_ms: Floats  # In ops whose FLOPs are not fully known.
+    flops: Floats
+    bytes: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Runs(Table):
+    """Each run of a program on a device, from its first op's start to its last op's end."""
+
+    program: Ints
+    device: Ints
+    step: Ints
+    launch_ms: Floats  # When the host asked for it. NaN is unknown.
+    start_ms: Floats
+    end_ms: Floats
+    busy_ms: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class HostSpans(Table):
+    """What the hosts' Python threads were doing."""
+
+    host: Ints
+    thread: Ints
+    kind: Ints  # Into ACTIVITIES.
+    label: Ints  # Into `Profile.labels`: a function's, step's or block's name.
+    start_ms: Floats
+    end_ms: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    backend: str  # "cpu", "gpu" or "tpu"
+    hosts: tuple[Host, ...]
+    devices: tuple[Device, ...]
+    modules: tuple[ModuleNode, ...]
+    programs: tuple[ProgramRow, ...]
+    ops: tuple[OpRow, ...]
+    shares: Shares
+    op_times: OpTimes
+    module_times: ModuleTimes
+    runs: Runs
+    host_spans: HostSpans
+    labels: tuple[str, ...]
+    steps_marked: bool  # By the user. If not, a step is a run of the heaviest program.
+    versions: Mapping[str, str]
+    warnings: tuple[Notice, ...]
+
+
+def with_peaks(profile: Profile, flops_per_s: float | None, bytes_per_s: float | None) -> Profile:
+    """`profile` with the peak rates that the user gave in place of the devices' own."""
+    devices = [
+        replace(
+            device,
+            peak_flops_per_s=flops_per_s or device.peak_flops_per_s,
+            peak_bytes_per_s=bytes_per_s or device.peak_bytes_per_s,
+        )
+        for device in profile.devices
+    ]
+    return replace(profile, devices=tuple(devices))

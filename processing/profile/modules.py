@@ -1,0 +1,207 @@
+"""A module's row, from which every table, chart and JSON takes its figures."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, TypedDict
+
+import numpy as np
+
+from nnxprof.processing.paths import PHASES, Phase, is_within, is_within_depth
+from nnxprof.processing.profile.model import (
+    COLLECTIVE,
+    NO_PROGRAM,
+    Profile,
+)
+from nnxprof.processing.profile.programs import main_program
+from nnxprof.processing.profile.selection import EVERYTHING, Selection, select_runs, select_times
+from nnxprof.processing.profile.series import time_matrix
+from nnxprof.processing.profile.summary import Summary, summary
+from nnxprof.processing.profile.tree import with_descendants
+from nnxprof.processing.tables import Ints, common, distinct, total
+
+
+@dataclass(frozen=True)
+class Module:
+    """One row of a profile. docs/reports.md says what each figure means. Unknown is `None`.
+
+    Times and FLOPs are totals over the steps and devices. All but `self_ms` include the children.
+    """
+
+    path: str
+    class_name: str | None
+    params: int | None
+    total_ms: float
+    self_ms: float
+    phases: Mapping[Phase, float]
+    estimated_ms: float
+    collective_ms: float
+    device_min_ms: float
+    device_max_ms: float
+    flops: int | None
+    recompute_flops: int | None
+    flops_complete: bool
+    bytes_moved: int | None
+    flops_per_s: float | None
+    flops_per_byte: float | None
+    utilization: float | None
+    bound: Literal["compute", "memory"] | None
+    peak_bytes: int | None
+    calls: int | None
+    repeats: int | None
+    inputs: list[str] | None
+    outputs: list[str] | None
+    source: str | None
+
+
+class _Rates(TypedDict):
+    flops_per_s: float | None
+    flops_per_byte: float | None
+    utilization: float | None
+    bound: Literal["compute", "memory"] | None
+
+
+def module_stats(
+    profile: Profile, selection: Selection = EVERYTHING, depth: int | None = None
+) -> list[Module]:
+    """The tree, depth first. A narrower selection leaves out the rows that have no op in it."""
+    times, whole = select_times(profile, selection), summary(profile, selection)
+    times = replace(
+        times, module=times.module.astype(np.intp)
+    )  # Or each `bincount` would convert it.
+    count = len(profile.modules)
+    own = {
+        "present": np.ones(len(times)),
+        "ms": times.ms,
+        "estimated": times.estimated_ms,
+        "uncounted": times.uncounted_ms,
+        "collective": times.ms * (times.kind == COLLECTIVE),
+        "flops": times.flops,
+        "again": times.flops * (times.phase == PHASES.index("recompute")),
+        "bytes": times.bytes,
+    }
+    sums = {
+        k: with_descendants(profile.modules, total(times.module, v, count)).tolist()
+        for k, v in own.items()
+    }
+    self_ms = total(times.module, times.ms, count).tolist()
+    phases = with_descendants(
+        profile.modules, time_matrix(times, times.phase, len(PHASES), count)
+    ).tolist()
+    devices = distinct(select_runs(profile, selection).device)
+    on_devices = with_descendants(
+        profile.modules,
+        time_matrix(times, _positions(devices, times.device), len(devices) or 1, count),
+    )
+    least, most = on_devices.min(axis=1).tolist(), on_devices.max(axis=1).tolist()
+    peaks = _peak_bytes(profile, selection)
+
+    rows = []
+    for row, module in enumerate(profile.modules):
+        is_absent = not sums["present"][row] and selection != EVERYTHING
+        if is_absent or not is_within_depth(module.path, depth):
+            continue
+        record, complete = module.record, not sums["uncounted"][row]
+        ms, flops, moved = sums["ms"][row], sums["flops"][row], sums["bytes"][row]
+        known = complete or flops > 0
+        rows.append(
+            Module(
+                path=module.path,
+                class_name=record.class_name,
+                params=record.params,
+                total_ms=ms,
+                self_ms=self_ms[row],
+                phases={phase: t for phase, t in zip(PHASES, phases[row], strict=True) if t},
+                estimated_ms=sums["estimated"][row],
+                collective_ms=sums["collective"][row],
+                device_min_ms=least[row],
+                device_max_ms=most[row],
+                flops=round(flops) if known else None,
+                recompute_flops=round(sums["again"][row]) if known else None,
+                flops_complete=complete,
+                bytes_moved=round(moved) if moved or not ms else None,
+                **_rates(whole, ms, flops if known else None, moved, complete),
+                peak_bytes=peaks[row],
+                calls=record.calls,
+                repeats=record.repeats,
+                inputs=None if record.inputs is None else list(record.inputs),
+                outputs=None if record.outputs is None else list(record.outputs),
+                source=record.source,
+            )
+        )
+    return rows
+
+
+def combined(members: Sequence[Module], whole: Summary) -> Module:
+    """One row for all `members`, which are in the tree's order. It has the first one's path."""
+    outer: list[Module] = []  # A member inside another is in that one's totals already.
+    for row in members:
+        if not outer or not is_within(row.path, outer[-1].path):
+            outer.append(row)
+    ms, complete = sum(row.total_ms for row in outer), all(row.flops_complete for row in outer)
+    counted = [row for row in outer if row.flops is not None]
+    flops = sum(row.flops or 0 for row in counted) if counted else None
+    moved = sum(row.bytes_moved or 0 for row in outer)
+    phases = {phase: sum(row.phases.get(phase, 0) for row in outer) for phase in PHASES}
+    return replace(
+        members[0],
+        params=_sum([row.params for row in outer]),
+        total_ms=ms,
+        self_ms=sum(row.self_ms for row in members),
+        phases={phase: t for phase, t in phases.items() if t},
+        estimated_ms=sum(row.estimated_ms for row in outer),
+        collective_ms=sum(row.collective_ms for row in outer),
+        device_min_ms=sum(row.device_min_ms for row in outer),
+        device_max_ms=sum(row.device_max_ms for row in outer),
+        flops=flops,
+        recompute_flops=sum(row.recompute_flops or 0 for row in counted) if counted else None,
+        flops_complete=complete,
+        bytes_moved=moved if moved or not ms else None,
+        **_rates(whole, ms, flops, moved, complete),
+        peak_bytes=_sum([row.peak_bytes for row in outer]),
+        calls=_sum([row.calls for row in members]),
+        repeats=None,
+        inputs=common([row.inputs for row in members]),
+        outputs=common([row.outputs for row in members]),
+        source=common([row.source for row in members]),
+    )
+
+
+def is_estimate(row: Module) -> bool:
+    """Whether most of the row's time is estimated, so that tables mark it."""
+    return row.estimated_ms > row.total_ms / 2
+
+
+def _rates(whole: Summary, ms: float, flops: float | None, moved: float, complete: bool) -> _Rates:
+    peak, bandwidth = whole.peak_flops_per_s, whole.peak_bytes_per_s
+    rate = flops / ms * 1e3 if flops is not None and ms else None
+    intensity = flops / moved if flops is not None and moved else None
+    bound: Literal["compute", "memory"] | None = None
+    if intensity is not None and peak and bandwidth:
+        # FLOPs that were not counted could make it compute-bound.
+        bound = "compute" if intensity >= peak / bandwidth else "memory" if complete else None
+    utilization = rate / peak if rate is not None and peak else None
+    return _Rates(flops_per_s=rate, flops_per_byte=intensity, utilization=utilization, bound=bound)
+
+
+def _sum(values: list[int | None]) -> int | None:
+    return None if None in values else sum(filter(None, values))
+
+
+def _peak_bytes(profile: Profile, selection: Selection) -> list[int | None]:
+    """None for a module that is no part of the program, or if the program's buffers are unknown."""
+    program = main_program(profile, selection)
+    held = profile.programs[program].peak_bytes if program != NO_PROGRAM else None
+    if held is None:
+        return [None] * len(profile.modules)
+    own = np.array([held.get(module.path, 0) for module in profile.modules], np.float64)
+    ran = total(profile.module_times.module, profile.module_times.program == program, len(own))
+    sums = zip(
+        with_descendants(profile.modules, own),
+        with_descendants(profile.modules, own + ran),
+        strict=True,
+    )
+    return [int(size) if takes_part else None for size, takes_part in sums]
+
+
+def _positions(distinct: Ints, numbers: Ints) -> Ints:
+    return np.searchsorted(distinct, np.arange(distinct.max(initial=0) + 1)).take(numbers)

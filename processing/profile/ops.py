@@ -1,0 +1,69 @@
+"""The time and FLOPs of single ops."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnxprof.processing.paths import PHASES, Phase
+from nnxprof.processing.profile.model import OP_KINDS, Profile
+from nnxprof.processing.profile.selection import EVERYTHING, Selection, on_selected_devices
+from nnxprof.processing.profile.tree import in_subtree
+from nnxprof.processing.tables import total
+
+
+@dataclass(frozen=True)
+class OpStats:
+    """An op's part in one module and phase, over all steps."""
+
+    name: str
+    opcode: str
+    op_name: str
+    source: str | None
+    program: int
+    path: str
+    phase: Phase
+    kind: str
+    ms: float
+    op_ms: float
+    fraction: float  # Of the whole op.
+    executions: float
+    flops: int | None
+    estimated: bool
+
+
+def op_stats(
+    profile: Profile, path: str | None = None, selection: Selection = EVERYTHING
+) -> list[OpStats]:
+    """The ops of a module and its children, slowest first. `selection.step` does not apply."""
+    times = profile.op_times.take(on_selected_devices(profile, selection, profile.op_times.device))
+    ms, op_ms, executions = (
+        total(times.op, values, len(profile.ops)).tolist()
+        for values in (times.ms, times.op_ms, times.executions)
+    )
+    shares = profile.shares
+    keep = in_subtree(profile, path, shares.module) & np.isin(shares.op, times.op)
+    if selection.phase is not None:
+        keep &= shares.phase == PHASES.index(selection.phase)
+    rows = [
+        OpStats(
+            name=profile.ops[op].name,
+            opcode=profile.ops[op].opcode,
+            op_name=profile.ops[op].op_name,
+            source=profile.ops[op].source,
+            program=profile.ops[op].program,
+            path=profile.modules[module].path,
+            phase=PHASES[phase],
+            kind=OP_KINDS[kind],
+            ms=ms[op] * fraction,
+            op_ms=op_ms[op] * fraction,
+            fraction=fraction,
+            executions=executions[op],
+            flops=None if uncounted and not flops else round(flops * executions[op]),
+            estimated=estimated,
+        )
+        for op, module, phase, kind, fraction, flops, _, estimated, uncounted in zip(
+            *(column.tolist() for column in shares.take(keep).columns().values()), strict=True
+        )
+        if selection.program in (None, profile.ops[op].program)
+    ]
+    return sorted(rows, key=lambda row: -row.ms)

@@ -1,0 +1,58 @@
+"""Which program is meant when the user names none."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from nnxprof.processing.paths import SPECIAL_ROWS
+from nnxprof.processing.profile.model import NO_PROGRAM, Profile
+from nnxprof.processing.profile.selection import EVERYTHING, Selection, select_runs, select_times
+from nnxprof.processing.profile.tree import in_subtree
+from nnxprof.processing.tables import Floats, Ints, total
+
+
+def heaviest(programs: Ints, ms: Floats) -> int:
+    """Among `programs`, the one whose `ms` sum to most, or NO_PROGRAM."""
+    named = programs != NO_PROGRAM
+    # A program that took no measurable time still beats one that did not run.
+    return int(total(programs[named], ms[named] + 1e-12, 0).argmax()) if named.any() else NO_PROGRAM
+
+
+def main_program(profile: Profile, selection: Selection = EVERYTHING) -> int:
+    """The selected program that took most time, or NO_PROGRAM."""
+    runs = select_runs(profile, selection)
+    return heaviest(runs.program, runs.busy_ms)
+
+
+def namesakes(profile: Profile, program: int) -> list[int]:
+    """The programs that were compiled from the same function, itself included."""
+    if program == NO_PROGRAM:
+        return [program]
+    function = profile.programs[program].function
+    return [number for number, row in enumerate(profile.programs) if row.function == function]
+
+
+def model_program(profile: Profile, selection: Selection, path: str | None = None) -> int:
+    """The selected program in which a module, or else all modules, took most time.
+
+    It is not the main one where a slow optimizer is jitted on its own.
+    """
+    times = select_times(profile, replace(selection, phase=None))
+    times = times.take(in_subtree(profile, path, times.module))
+    is_module = np.array([row.path not in SPECIAL_ROWS for row in profile.modules], bool)
+    if (in_modules := is_module[times.module] & (times.program != NO_PROGRAM)).any():
+        times = times.take(in_modules)
+    return heaviest(times.program, times.ms)
+
+
+def program_runs(profile: Profile, selection: Selection) -> list[tuple[str, int, float]]:
+    """The name, runs and busy time of each program that ran, heaviest first.
+
+    A run on several devices counts once for each.
+    """
+    runs = select_runs(profile, selection)
+    runs = runs.take(runs.program != NO_PROGRAM)
+    counts = np.bincount(runs.program, minlength=len(profile.programs)).tolist()
+    busy = total(runs.program, runs.busy_ms, len(profile.programs)).tolist()
+    rows = zip((row.name for row in profile.programs), counts, busy, strict=True)
+    return sorted((row for row in rows if row[1]), key=lambda row: -row[2])

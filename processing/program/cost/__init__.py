@@ -1,0 +1,1 @@
+"""What an op costs in FLOPs and bytes."""

@@ -1,0 +1,180 @@
+"""The one FLOP counter. It reads only shapes, so every backend gets the same answer.
+
+docs/flops.md states the convention.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, Protocol, Self, TypeVar
+from weakref import WeakKeyDictionary
+
+from nnxprof.processing.program.cost import contractions
+from nnxprof.processing.program.cost.library_calls import library_flops
+from nnxprof.processing.program.cost.traffic import bytes_moved
+from nnxprof.processing.program.model import Computation, Op
+from nnxprof.processing.program.opcodes import ARITHMETIC, CONTROL_FLOW, NO_ARITHMETIC
+
+# What a rule raises on an op whose operands or attributes are not those of its kind.
+_MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+_MOST = 10**30  # Only a damaged program gets here, and its counts must still fit in a float.
+
+
+class Count(Protocol):
+    """What `through_bodies` can add up."""
+
+    def plus(self, other: Self) -> Self: ...
+
+    def times(self, repeats: int) -> Self: ...
+
+    def larger(self, other: Self) -> Self:
+        """Each figure from whichever has more of it."""
+
+
+_Count = TypeVar("_Count", bound=Count)
+
+
+class Cost(NamedTuple):
+    """The work in one execution of an op."""
+
+    flops: int
+    bytes: int  # Read and written.
+    complete: bool = True  # If not, `flops` is only a lower bound.
+
+    def plus(self, other: "Cost") -> "Cost":
+        return _total([self, other])
+
+    def times(self, repeats: int) -> "Cost":
+        return _total([Cost(self.flops * repeats, self.bytes * repeats, self.complete)])
+
+    def larger(self, other: "Cost") -> "Cost":
+        complete = self.complete and other.complete
+        return Cost(max(self.flops, other.flops), max(self.bytes, other.bytes), complete)
+
+
+def cost(op: Op, *, nested: bool = True) -> Cost:
+    """What one execution of `op` costs. A fusion always includes the ops inside it.
+
+    A loop or call includes its body, and a conditional its dearest branch. With `nested=False`
+    they do not, which suits a trace, where the ops inside have events of their own.
+    """
+    if op.opcode in CONTROL_FLOW:
+        nothing = Cost(0, 0, complete=not has_unknown_length(op))
+        return through_bodies(op, _body, nothing) if nested else Cost(0, 0)
+    if op.opcode == "async-start":
+        return _total(map(_body, op.calls))
+    if op.opcode == "fusion":
+        inside = [own_flops(inner) for body in op.calls for inner in body.ops]
+        return Cost(sum(filter(None, inside)), bytes_moved(op), None not in inside)
+    flops = own_flops(op)
+    return Cost(flops or 0, bytes_moved(op), flops is not None)
+
+
+def through_bodies(op: Op, count: Callable[[Computation], _Count], nothing: _Count) -> _Count:
+    """The count of a loop, call or conditional, from that of each computation that it runs.
+
+    A conditional counts as its dearest branch, a loop of unknown length as one iteration, and a
+    `shard_map` once for each shard.
+    """
+    total = nothing
+    for body in op.calls:
+        total = total.larger(count(body)) if op.opcode == "conditional" else total.plus(count(body))
+    return total.times(
+        int(op.attributes.get("trip_count" if op.opcode == "while" else "copies", 1))
+    )
+
+
+def has_unknown_length(op: Op) -> bool:
+    return op.opcode == "while" and "trip_count" not in op.attributes
+
+
+_bodies: WeakKeyDictionary[Computation, Cost] = WeakKeyDictionary()
+
+
+def _body(computation: Computation) -> Cost:
+    known = _bodies.get(computation)
+    if known is None:
+        known = _bodies[computation] = _total(map(cost, computation.ops))
+    return known
+
+
+def _total(costs: Iterable[Cost]) -> Cost:
+    flops, moved, complete = 0, 0, True
+    for part in costs:
+        flops += part.flops
+        moved += part.bytes
+        complete &= part.complete
+    return Cost(min(flops, _MOST), min(moved, _MOST), complete)
+
+
+def own_flops(op: Op) -> int | None:
+    """The FLOPs of an op that is no loop or conditional. None is unknown."""
+    if op.opcode in NO_ARITHMETIC:
+        return 0
+    try:
+        if op.opcode in ARITHMETIC:
+            result = op.shapes[0]
+            return result.size if result.is_float else 0
+        rule = _RULES.get(op.opcode)
+        flops = rule(op) if rule else None
+    except _MALFORMED:
+        return None
+    return flops if flops is not None and 0 <= flops <= _MOST else None
+
+
+def _nested(op: Op) -> int | None:
+    """A fusion or call inside a fusion, as Triton's have."""
+    inside = _total(map(_body, op.calls))
+    return inside.flops if inside.complete else None
+
+
+def _per_element(op: Op) -> int:
+    """The FLOPs of the scalar function that `op` applies. A jaxpr's is implied by the primitive."""
+    return _body(op.calls[-1]).flops if op.calls else int(op.shapes[0].is_float)
+
+
+def _window_size(op: Op) -> int:
+    return math.prod(axis.size for axis in op.attributes["window"])
+
+
+def _reduce(op: Op) -> int:
+    return max(op.operands[0].shapes[0].size - op.shapes[0].size, 0) * _per_element(op)
+
+
+def _scatter(op: Op) -> int:
+    return op.operands[-1].shapes[0].size * _per_element(op)
+
+
+def _fft(op: Op) -> int:
+    lengths = op.attributes["fft_length"]
+    points = math.prod(lengths)
+    transforms = math.prod(op.shapes[0].dims[: -len(lengths)])
+    per_point = 2.5 if "RFFT" in op.attributes["fft_type"] else 5
+    return round(per_point * transforms * points * math.log2(max(points, 1)))
+
+
+def _cholesky(op: Op) -> int:
+    matrices = op.shapes[0]
+    return matrices.size * matrices.dims[-1] // 3
+
+
+def _triangular_solve(op: Op) -> int:
+    return op.shapes[0].size * op.operands[0].shapes[0].dims[-1]
+
+
+_RULES: dict[str, Callable[[Op], int | None]] = {
+    "call": _nested,
+    "cholesky": _cholesky,
+    "convolution": contractions.convolution,
+    "custom-call": library_flops,
+    "dot": contractions.dot,
+    "fft": _fft,
+    "fusion": _nested,
+    "map": lambda op: op.shapes[0].size * _per_element(op),
+    "ragged-dot": contractions.ragged_dot,
+    "reduce": _reduce,
+    "reduce-window": lambda op: op.shapes[0].size * (_window_size(op) - 1) * _per_element(op),
+    "scaled-dot": contractions.dot,
+    "scatter": _scatter,
+    "select-and-scatter": lambda op: op.operands[1].shapes[0].size * _per_element(op),
+    "triangular-solve": _triangular_solve,
+}

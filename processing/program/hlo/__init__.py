@@ -1,0 +1,1 @@
+"""XLA's compiled programs: reading them, and printing an instruction."""

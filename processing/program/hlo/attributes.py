@@ -1,0 +1,164 @@
+"""The details of an HLO instruction, decoded when first asked for: most never are."""
+
+import json
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from nnxprof.processing.program.hlo.schema import (
+    DTYPES,
+    TUPLE,
+    DetailsMessage,
+    LiteralMessage,
+    MetadataMessage,
+    ShapeMessage,
+)
+from nnxprof.processing.program.model import ConvolutionAxes, WindowAxis
+
+_NUMBERS = {"parameter": "parameter_number", "get-tuple-element": "tuple_index"}
+_FFT_TYPES = {0: "FFT", 1: "IFFT", 2: "RFFT", 3: "IRFFT"}
+_SHORT_LITERAL = 64  # Bytes. Longer ones are arrays, which no listing shows.
+
+
+class Attributes(Mapping[str, Any]):
+    """See `Op.attributes`. Damaged details read as absent."""
+
+    __slots__ = ("_decoded", "_instruction", "_payloads")
+
+    def __init__(self, instruction: Any, payloads: Sequence[bytes]) -> None:
+        self._instruction = instruction
+        self._payloads = payloads
+        self._decoded: dict[str, Any] | None = None
+
+    def __getitem__(self, key: str) -> Any:
+        # These are asked of every op, or are dear to make, so they stay out of the rest.
+        if key == "id":
+            return self._instruction.id
+        if _NUMBERS.get(self._instruction.opcode) == key:
+            return getattr(self._instruction, key)
+        if key == "type":
+            return _type_text(ShapeMessage.FromString(self._instruction.shape))
+        if key == "deduplicated_name":
+            if name := MetadataMessage.FromString(self._instruction.metadata).deduplicated_name:
+                return name
+            raise KeyError(key)
+        return self._details()[key]
+
+    def __iter__(self) -> Iterator[str]:
+        yield from ("id", "type")
+        if "deduplicated_name" in self:
+            yield "deduplicated_name"
+        if self._instruction.opcode in _NUMBERS:
+            yield _NUMBERS[self._instruction.opcode]
+        yield from self._details()
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def _details(self) -> dict[str, Any]:
+        if self._decoded is None:
+            try:
+                details = DetailsMessage.FromString(self._instruction.SerializeToString())
+                self._decoded = dict(_read(self._instruction.opcode, details, self._payloads))
+            except DecodeError:
+                self._decoded = {}
+        return self._decoded
+
+
+def _read(opcode: str, details: Any, payloads: Sequence[bytes]) -> Iterator[tuple[str, Any]]:
+    if opcode == "fft":
+        yield "fft_type", _FFT_TYPES.get(details.fft_type, "FFT")
+    for field, value in details.ListFields():
+        match field.name:
+            case "fusion_kind" | "custom_call_target" | "direction" | "k":
+                yield field.name, value
+            case "dimensions" | "dynamic_slice_sizes" | "slice_sizes" | "fft_length":
+                yield field.name, tuple(value)
+            case "feature_group_count" | "batch_group_count" if value > 1:
+                yield field.name, value
+            case "dot":
+                yield from _dot(value)
+            case "ragged_dot":
+                yield from _dot(value.dot)
+                yield "rhs_group_dims", tuple(value.rhs_group_dims)
+            case "window":
+                yield "window", tuple(map(_window_axis, value.dimensions))
+            case "convolution":
+                yield "convolution_axes", _convolution_axes(value)
+            case "slices":
+                yield "slice", tuple((axis.start, axis.limit, axis.stride) for axis in value)
+            case "padding":
+                yield "padding", tuple((d.low, d.high, d.interior) for d in value.dimensions)
+            case "literal" if len(value) <= _SHORT_LITERAL:
+                yield from _scalar(LiteralMessage.FromString(value))
+            case "backend_config":
+                yield from _backend_config(value)
+            case "backend_payload" if value.HasField("inline"):
+                yield from _backend_config(value.inline)
+            case "backend_payload" if 0 <= value.id < len(payloads):
+                yield from _backend_config(payloads[value.id])
+
+
+def _dot(message: Any) -> Iterator[tuple[str, Any]]:
+    if message.lhs_batch_dims:
+        yield "lhs_batch_dims", tuple(message.lhs_batch_dims)
+        yield "rhs_batch_dims", tuple(message.rhs_batch_dims)
+    yield "lhs_contracting_dims", tuple(message.lhs_contracting_dims)
+    yield "rhs_contracting_dims", tuple(message.rhs_contracting_dims)
+
+
+def _window_axis(axis: Any) -> WindowAxis:
+    return WindowAxis(
+        axis.size, axis.stride, axis.low, axis.high, axis.lhs_dilation, axis.rhs_dilation
+    )
+
+
+def _convolution_axes(message: Any) -> ConvolutionAxes:
+    return ConvolutionAxes(
+        (message.input_batch, message.input_feature, *message.input_spatial),
+        (message.kernel_output, message.kernel_input, *message.kernel_spatial),
+        (message.output_batch, message.output_feature, *message.output_spatial),
+    )
+
+
+def _scalar(literal: Any) -> Iterator[tuple[str, Any]]:
+    for field, values in literal.ListFields():
+        if field.name == "bf16s":
+            values = b"\0\0" + values  # The upper half of a float32.
+        if isinstance(values, bytes):
+            code = "<e" if field.name == "f16s" else "<f"
+            values = struct.unpack(code, values) if len(values) == struct.calcsize(code) else ()
+        if len(values) == 1:
+            yield "value", values[0]
+
+
+def _backend_config(text: bytes) -> Iterator[tuple[str, Any]]:
+    try:
+        config = json.loads(text)
+    except (ValueError, RecursionError):
+        return  # A custom call's own format.
+    if not isinstance(config, dict):
+        return
+    yield "backend_config", config
+    known = config.get("known_trip_count")
+    # JSON from protobuf leaves a zero out.
+    trips = str(known.get("n", 0)) if isinstance(known, dict) else ""
+    if trips.isascii() and trips.isdigit() and len(trips) < 20:
+        yield "trip_count", int(trips)
+
+
+def _type_text(shape: Any) -> str:
+    """As XLA prints it, with the layout: `f32[8,64]{1,0}`."""
+    if shape.dtype == TUPLE:
+        return f"({', '.join(map(_type_text, shape.elements))})"
+    layout = shape.layout
+    tiles = "".join(f"({_commas(tile.dims)})" for tile in layout.tiles)
+    extras = (tiles and f"T{tiles}") + (f"S({layout.memory_space})" if layout.memory_space else "")
+    text = _commas(layout.minor_to_major) + (extras and f":{extras}")
+    return f"{DTYPES.get(shape.dtype, 'unknown')}[{_commas(shape.dims)}]" + (text and f"{{{text}}}")
+
+
+def _commas(numbers: Sequence[int]) -> str:
+    return ",".join(map(str, numbers))

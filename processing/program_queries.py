@@ -1,0 +1,100 @@
+"""The IR, graph and memory of a capture's programs. The API and the dashboard both ask here."""
+
+from collections import Counter, defaultdict
+from dataclasses import replace
+from typing import NamedTuple
+
+from nnxprof.processing.by_module.listing import Line, list_module
+from nnxprof.processing.by_module.memory.summary import MemorySummary, summarise_memory
+from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.loading.capture import Capture
+from nnxprof.processing.paths import is_within
+from nnxprof.processing.profile.model import NO_PROGRAM
+from nnxprof.processing.profile.ops import op_stats
+from nnxprof.processing.profile.programs import main_program, model_program
+from nnxprof.processing.profile.selection import Selection, selected_host
+from nnxprof.processing.profile.summary import summary
+from nnxprof.processing.profile.tree import subtree
+from nnxprof.processing.trace.programs import OpenedProgram
+
+
+class Listing(NamedTuple):
+    """A module's part of one program. Times are for one step on one device."""
+
+    program: str
+    ms: float  # The module's share. A line has the whole of its instruction's time.
+    lines: list[Line]
+
+
+def listings(
+    capture: Capture, path: str | None, selection: Selection, *, most: int | None = None
+) -> list[Listing]:
+    """One for each selected program that the module took time in, heaviest first."""
+    profile, selection = capture.profile, replace(selection, step=None, phase=None)
+    per_step = summary(profile, selection).per_step
+    op_ms: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    own_ops: dict[int, set[str]] = defaultdict(set)
+    own_ms: dict[int, float] = defaultdict(float)
+    path = path and profile.modules[subtree(profile, path).start].path
+    for op in op_stats(profile, None, selection):
+        op_ms[op.program][op.name] += per_step(op.ms)
+        if op.program != NO_PROGRAM and is_within(op.path, path):
+            own_ops[op.program].add(op.name)
+            own_ms[op.program] += op.ms
+    if not own_ms:
+        raise _nothing_ran(path, selection)
+    wanted = dict(Counter(own_ms).most_common(most))
+    lines, errors = {}, []
+    for number in sorted(wanted, key=lambda x: profile.programs[x].hosts[0]):  # File by file.
+        try:
+            opened = _open(capture, number, selection)
+        except NnxprofError as error:
+            errors.append(error)
+            lines[number] = [Line(0, f"// {error}")]
+        else:
+            lines[number] = list_module(
+                opened.program,
+                opened.attributor,
+                path,
+                times=op_ms[number],
+                own_ops=own_ops[number],
+            )
+    if len(errors) == len(wanted):
+        raise errors[0]
+    return [Listing(profile.programs[x].name, per_step(ms), lines[x]) for x, ms in wanted.items()]
+
+
+def program_to_draw(
+    capture: Capture, selection: Selection, path: str | None = None
+) -> tuple[str, OpenedProgram]:
+    """The name and the program for the graph of a module, or of all."""
+    number = model_program(capture.profile, selection, path)
+    if number == NO_PROGRAM:
+        raise _nothing_ran(path, selection)
+    return capture.profile.programs[number].name, _open(capture, number, selection)
+
+
+def program_memory(capture: Capture, selection: Selection) -> MemorySummary:
+    """Of the selected program, or else of the one that took most time."""
+    number = selection.program
+    if number is None:
+        number = main_program(capture.profile, selection)
+    if number == NO_PROGRAM:
+        raise NnxprofError(
+            "No compiled program ran here, so there are no buffers to show. Capture a jitted "
+            "function, or measure other code with `nnxprof.memory`."
+        )
+    opened, name = _open(capture, number, selection), capture.profile.programs[number].name
+    return summarise_memory(name, opened.hlo_proto, opened.program, opened.attributor)
+
+
+def _open(capture: Capture, number: int, selection: Selection) -> OpenedProgram:
+    return capture.program(number, selected_host(capture.profile, selection))
+
+
+def _nothing_ran(path: str | None, selection: Selection) -> NnxprofError:
+    advice = "`nnxprof report --ops` lists what did run."
+    if selection.program is not None:
+        advice = "Choose another program."
+    subject = path or "this capture"
+    return NnxprofError(f"No instruction of a compiled program ran for {subject}. {advice}")

@@ -1,0 +1,1 @@
+"""One host's trace as single events: what ran when, for which module and step."""

@@ -1,0 +1,80 @@
+"""Divides each op that ran among its modules."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nnxprof.processing.attribution.ops import NOWHERE, Evidence, Share
+from nnxprof.processing.attribution.scopes import Owner
+from nnxprof.processing.by_module.listing import source_line
+from nnxprof.processing.paths import OUTSIDE, SPECIAL_ROWS, TRANSFERS, UNATTRIBUTED
+from nnxprof.processing.profile.model import COLLECTIVE, COMPUTE, TRANSFER, OpRow
+from nnxprof.processing.program.collectives import is_collective, unwrapped
+from nnxprof.processing.program.model import Op
+from nnxprof.processing.program.opcodes import CONTROL_FLOW
+from nnxprof.processing.trace.programs import Programs
+from nnxprof.processing.trace.readers.activity import OpKey
+
+_TRANSFERS = frozenset({"copy-start", "copy-done", "infeed", "outfeed"})
+
+
+class AttributedOp(NamedTuple):
+    row: OpRow
+    kind: int
+    shares: tuple[Share, ...]
+
+
+def attribute_ops(keys: Sequence[OpKey], programs: Programs) -> list[AttributedOp]:
+    ran = {(key.program, key.name) for key in keys}
+    return [_attribute(key, programs, ran) for key in keys]
+
+
+def attribute_eagerly(attributed: AttributedOp, module: Owner | None) -> AttributedOp:
+    """`attributed` in a capture with un-jitted modules, where `module` is the one that launched it.
+
+    JAX gives such ops no scopes. One launched outside every module may be a backward op of any.
+    """
+
+    def moved(share: Share) -> Share:
+        if module and share.owner.path in (OUTSIDE, UNATTRIBUTED):
+            return share._replace(owner=module, evidence=Evidence.LAUNCH, estimated=False)
+        return share._replace(owner=NOWHERE) if share.owner == Owner(OUTSIDE, "other") else share
+
+    return attributed._replace(shares=tuple(map(moved, attributed.shares)))
+
+
+def _attribute(key: OpKey, programs: Programs, ran: set[tuple[int, str]]) -> AttributedOp:
+    opened = programs.open(key.program)
+    op = opened and opened.program.ops.get(key.name)
+    if opened and op:
+        # The CPU runs a small loop as one kernel, with no events for its body.
+        whole = op.opcode in CONTROL_FLOW and not any(
+            (key.program, part.name) in ran for body in op.calls for part in body.ops
+        )
+        shares = opened.attributor.shares(op, key.event_name, nested=whole)
+        row = OpRow(key.program, key.name, op.opcode, op.op_name, source_line(op))
+        kind = key.kind or _kind(op)
+    else:
+        kind = key.kind
+        shares = _by_event_alone(programs.resolver.owners(key.event_name), kind)
+        row = OpRow(key.program, key.name, "", key.event_name, None)
+    if kind == TRANSFER and all(share.owner.path in SPECIAL_ROWS[1:] for share in shares):
+        moved = sum(share.bytes for share in shares)
+        shares = (Share(Owner(TRANSFERS, "other"), Evidence.NONE, bytes=moved),)
+    if key.guessed:
+        shares = tuple(share._replace(estimated=share.owner != NOWHERE) for share in shares)
+    return AttributedOp(row, kind, shares)
+
+
+def _by_event_alone(owners: Sequence[Owner], kind: int) -> tuple[Share, ...]:
+    """For an op whose instruction is not in the trace. Only a copy is known to have no FLOPs."""
+    share = Share(NOWHERE, Evidence.NONE, complete=kind != COMPUTE)
+    if not owners:
+        return (share,)
+    share = share._replace(evidence=Evidence.EVENT, fraction=1 / len(owners))
+    return tuple(share._replace(owner=owner, estimated=len(owners) > 1) for owner in owners)
+
+
+def _kind(op: Op) -> int:
+    if is_collective(op):
+        return COLLECTIVE
+    return TRANSFER if unwrapped(op).opcode in _TRANSFERS else COMPUTE

@@ -1,0 +1,114 @@
+"""The compiled programs in a trace. Many never ran, so each is decoded only when asked for."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+from nnxprof.processing.attribution.ops import OpAttributor
+from nnxprof.processing.attribution.scopes import ScopeResolver
+from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.format.record import Record
+from nnxprof.processing.profile.model import NO_PROGRAM
+from nnxprof.processing.program.hlo.read import read_hlo
+from nnxprof.processing.program.model import Computation, Op, Program
+from nnxprof.processing.program.opcodes import CONTROL_FLOW
+from nnxprof.processing.tables import Numbering
+from nnxprof.processing.trace.stored import Stored, choose, stored_programs
+from nnxprof.processing.xplane.events import ABSENT
+from nnxprof.processing.xplane.space import Space
+
+_OPS_TO_COMPARE = 24
+
+
+@dataclass(frozen=True)
+class OpenedProgram:
+    program: Program
+    attributor: OpAttributor
+    hlo_proto: bytes
+
+    @classmethod
+    def read(cls, hlo_proto: bytes, resolver: ScopeResolver) -> Self:
+        program = read_hlo(hlo_proto)
+        return cls(program, OpAttributor(program, resolver), hlo_proto)
+
+    @cached_property
+    def executions(self) -> dict[Op, float]:
+        """How often, at most, each op outside fusions runs in one run. Unknown is infinite."""
+        bodies: dict[Computation, float] = {self.program.entry: 1}
+        counts: dict[Op, float] = {}
+        for computation in reversed(self.program.computations):  # Callers come first this way.
+            if not (count := bodies.get(computation)):
+                continue
+            counts |= dict.fromkeys(computation.ops, count)
+            for op in computation.ops:
+                if op.opcode in CONTROL_FLOW or op.opcode == "async-start":
+                    trips = op.attributes.get("trip_count", math.inf) if op.opcode == "while" else 1
+                    for body in op.calls:
+                        bodies[body] = bodies.get(body, 0) + count * float(max(trips, 1))
+        return counts
+
+
+class Programs:
+    """Numbers the programs that events refer to, in order of first mention."""
+
+    def __init__(self, space: Space, record: Record | None) -> None:
+        self.resolver = ScopeResolver(record.modules if record else None)
+        self.names: list[str] = []
+        self.damage: dict[int, str] = {}
+        self._stale_ids = record is not None and record.persistent_cache
+        self._stored = stored_programs(space)
+        self._namesakes: dict[str, list[Stored]] = defaultdict(list)
+        for each in self._stored.values():
+            self._namesakes[each.name].append(each)
+        self._numbers = Numbering[tuple[int, str]]()
+        self._event_ids: set[int] = set()
+        self._some_ops: dict[int, set[str]] = defaultdict(set)
+        self._found: dict[int, Stored | None] = {}
+        self._opened: dict[int, OpenedProgram | None] = {}
+
+    @property
+    def any_stored(self) -> bool:
+        return bool(self._stored)
+
+    def number(self, program_id: int, name: str = "", op: str = "") -> int:
+        """The program of an event. Number every event's before opening any."""
+        if program_id == ABSENT:
+            return NO_PROGRAM
+        if not name:
+            known = self._stored.get(program_id)
+            name = known.name if known else f"program {program_id}"
+        number = self._numbers[program_id, name]
+        if number == len(self.names):
+            self.names.append(name)
+            self._event_ids.add(program_id)
+        if op and len(self._some_ops[number]) < _OPS_TO_COMPARE:
+            self._some_ops[number].add(op)
+        return number
+
+    def stored_id(self, number: int) -> int | None:
+        stored = self._find(number)
+        return stored.id if stored else None
+
+    def open(self, number: int) -> OpenedProgram | None:
+        """The program, or None if the trace does not hold it or it is damaged."""
+        if number not in self._opened:
+            self._opened[number] = None
+            try:
+                stored = None if number == NO_PROGRAM else self._find(number)
+                if stored and stored.hlo_proto:
+                    self._opened[number] = OpenedProgram.read(stored.hlo_proto, self.resolver)
+            except NnxprofError as error:
+                self.damage[number] = str(error)
+        return self._opened[number]
+
+    def _find(self, number: int) -> Stored | None:
+        if number not in self._found:
+            event_id, name = self._numbers.all[number]
+            ops = self._some_ops[number]
+            by_id = [self._stored[event_id]] if event_id in self._stored else []
+            self._found[number] = choose(
+                self._namesakes[name] or by_id, event_id, ops, self._event_ids, self._stale_ids
+            )
+        return self._found[number]

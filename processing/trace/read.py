@@ -1,0 +1,117 @@
+"""Reads one host's xplane as far as single events: what ran when, for which module and call."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from nnxprof.processing.errors import NnxprofError, Notice
+from nnxprof.processing.format import record as records
+from nnxprof.processing.format.scope_syntax import OpName, parse_scopes
+from nnxprof.processing.paths import SPECIAL_ROWS
+from nnxprof.processing.tables import group
+from nnxprof.processing.trace.ops import AttributedOp, attribute_eagerly, attribute_ops
+from nnxprof.processing.trace.programs import Programs
+from nnxprof.processing.trace.readers import host as hosts
+from nnxprof.processing.trace.readers.activity import Activity
+from nnxprof.processing.trace.readers.cpu import CpuReader
+from nnxprof.processing.trace.readers.devices import accelerator_planes
+from nnxprof.processing.trace.readers.gpu import GpuReader
+from nnxprof.processing.trace.readers.threads import host_threads
+from nnxprof.processing.trace.readers.tpu import TpuReader
+from nnxprof.processing.trace.steps import Launches, find_launches
+from nnxprof.processing.xplane.space import Space
+
+
+@dataclass(frozen=True)
+class HostTrace:
+    activity: Activity  # Its slices' ops are rows of `ops`.
+    ops: list[AttributedOp]
+    launches: Launches
+    host: hosts.HostActivity
+    programs: Programs
+    record: records.Record | None
+
+    @property
+    def is_eager(self) -> bool:
+        """Whether modules ran outside jit."""
+        return bool((self.launches.eager >= 0).any())
+
+    def names(self) -> Iterator[OpName]:
+        """Those in the programs that ran, on the events, and of the un-jitted modules."""
+        for number in range(len(self.programs.names)):
+            if opened := self.programs.open(number):
+                yield from opened.attributor.names
+        for event_name in dict.fromkeys(key.event_name for key in self.activity.ops):
+            yield from self.programs.resolver.names(event_name)
+        for label in dict.fromkeys(self.launches.eager[self.launches.eager >= 0].tolist()):
+            yield parse_scopes(self.host.labels[label])
+
+
+def read_host(space: Space) -> HostTrace:
+    record = read_record(space)
+    programs = Programs(space, record)
+    reader, host_reader = _reader(space, programs), hosts.HostReader()
+    for thread in host_threads(space, hosts.NUMBERS + reader.numbers, reader.texts):
+        reader.add(thread)
+        host_reader.add(thread)
+    activity, host = reader.finish(), host_reader.finish()
+    space.drop_lines()
+    launches = find_launches(activity, host, programs.names)
+    trace = HostTrace(
+        activity, attribute_ops(activity.ops, programs), launches, host, programs, record
+    )
+    return _with_eager_modules(trace) if trace.is_eager else trace
+
+
+def read_record(space: Space) -> records.Record | None:
+    """What our capture stored, if it made this trace. An unreadable record costs only itself."""
+    for plane in space.named(records.RECORD_PLANE):
+        try:
+            return records.decode(str(plane.stats.get(records.RECORD_STAT)))
+        except NnxprofError as error:
+            return records.Record(warnings=(Notice("unreadable-record", str(error)),))
+    return None
+
+
+@contextmanager
+def without_cycle_collection() -> Iterator[None]:
+    """A program is many small objects and no garbage, which the collector would walk in vain."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def _reader(space: Space, programs: Programs) -> CpuReader | GpuReader | TpuReader:
+    if not (planes := accelerator_planes(space)):
+        return CpuReader(programs)
+    return (GpuReader if "GPU" in planes[0].name else TpuReader)(programs, planes)
+
+
+def _with_eager_modules(trace: HostTrace) -> HostTrace:
+    """Makes one op of each pair of an op and an un-jitted module that launched it."""
+    slices = trace.activity.slices
+    eager = trace.launches.eager[slices.run]
+    representatives, op = group(slices.op, eager)
+    named = {
+        attributed.row.program
+        for attributed in trace.ops
+        if any(share.owner.path not in SPECIAL_ROWS for share in attributed.shares)
+    }
+    ops = []
+    for number, label in zip(
+        slices.op[representatives].tolist(), eager[representatives].tolist(), strict=True
+    ):
+        attributed = trace.ops[number]
+        if label >= 0:
+            module = trace.programs.resolver.owner(parse_scopes(trace.host.labels[label]))
+            attributed = attribute_eagerly(attributed, module)
+        elif attributed.row.program not in named:
+            attributed = attribute_eagerly(attributed, None)
+        ops.append(attributed)
+    activity = replace(trace.activity, slices=replace(slices, op=op))
+    return replace(trace, activity=activity, ops=ops)

@@ -1,0 +1,177 @@
+"""Ops on CPU, by the ownership of threads.
+
+An op that uses the thread pool returns at once, and its work happens in regions on other threads.
+So each instant of a thread goes to its innermost op, or to the op that queued the region.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nnxprof.processing.intervals import Nesting
+from nnxprof.processing.profile.model import Device
+from nnxprof.processing.tables import Ints, Lookup, Numbering, Table, group
+from nnxprof.processing.trace.programs import Programs
+from nnxprof.processing.trace.readers.activity import (
+    UNKNOWN,
+    Activity,
+    OpKey,
+    RawRuns,
+    Slices,
+    Track,
+)
+from nnxprof.processing.trace.readers.runs import runs_by_repetition
+from nnxprof.processing.trace.readers.threads import Thread
+from nnxprof.processing.xplane.events import ABSENT
+
+
+@dataclass(frozen=True, eq=False)
+class _Owners(Table):
+    """Op events and regions. A region's `op` is -1, and its `ticket` is the id it was queued under."""
+
+    op: Ints
+    device: Ints
+    run_id: Ints
+    ticket: Ints
+    start: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class _Tickets(Table):
+    ticket: Ints
+    owner: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class _Held(Table):
+    owner: Ints
+    track: Ints
+    start: Ints
+    end: Ints
+
+
+class CpuReader:
+    numbers = ("program_id", "run_id", "device_ordinal")
+    texts = ("hlo_op", "hlo_module")
+
+    def __init__(self, programs: Programs) -> None:
+        self._programs = programs
+        self._ops = Numbering[OpKey]()
+        self._tracks: list[Track] = []
+        self._owners: list[_Owners] = []
+        self._tickets: list[_Tickets] = []
+        self._held: list[_Held] = []
+
+    def add(self, thread: Thread) -> None:
+        events = thread.events
+        ops = np.flatnonzero(events.text("hlo_op") >= 0)
+        regions, region_ends = _regions(thread, ops)
+        rows = np.concatenate([ops, regions])
+        if not len(rows):
+            return
+        first = sum(map(len, self._owners))
+        self._owners.append(
+            _Owners(
+                np.concatenate(
+                    [self._number_ops(thread, ops), np.full(len(regions), -1, np.int32)]
+                ),
+                events.number("device_ordinal")[rows].clip(0, 1 << 20).astype(np.int32),
+                events.number("run_id")[rows],
+                events.number("_c")[rows],
+                thread.starts[rows],
+            )
+        )
+        nesting = Nesting(thread.starts[rows], np.concatenate([thread.ends[ops], region_ends]))
+        records = thread.named("ThreadpoolListener::Record")
+        queuers = nesting.at(thread.starts[records])
+        records, queuers = records[queuers >= 0], queuers[queuers >= 0]
+        self._tickets.append(_Tickets(events.number("_p")[records], queuers + first))
+        owners, starts, ends = nesting.slices()
+        # An op too short to measure still ran.
+        unseen = np.flatnonzero(np.bincount(owners, minlength=len(ops))[: len(ops)] == 0)
+        instants = thread.starts[ops[unseen]]
+        self._held.append(
+            _Held(
+                (np.concatenate([owners, unseen]) + first).astype(np.int32),
+                np.full(len(owners) + len(unseen), len(self._tracks), np.int32),
+                np.concatenate([starts, instants]),
+                np.concatenate([ends, instants]),
+            )
+        )
+        self._tracks.append(Track(None, thread.name))
+
+    def finish(self) -> Activity:
+        owners, held = _Owners.drain(self._owners), _Held.drain(self._held)
+        queued_by = _queuing_ops(owners, _Tickets.drain(self._tickets))
+        executions = np.zeros(len(held), np.float32)
+        a_slice = np.full(len(owners), -1)
+        a_slice[held.owner] = np.arange(len(held))
+        events = np.flatnonzero(owners.op >= 0)
+        executions[a_slice[events]] = 1
+
+        ordinals, runs, run_of_event = self._runs(owners.take(events))
+        run = np.full(len(owners), -1, np.int32)
+        run[events] = run_of_event
+        event = queued_by[held.owner]
+        slices = Slices(owners.op[event], run[event], held.track, held.start, held.end, executions)
+        devices = [Device(0, f"CPU:{ordinal}") for ordinal in ordinals]
+        return Activity("cpu", devices, self._tracks, self._ops.all, slices.take(event >= 0), runs)
+
+    def _number_ops(self, thread: Thread, rows: Ints) -> Ints:
+        program_ids = thread.events.number("program_id")[rows]
+        names, modules = (thread.events.text(stat)[rows] for stat in self.texts)
+        representatives, group_ids = group(program_ids, names)
+        text = thread.plane.texts
+        numbers = [
+            self._ops[
+                OpKey(self._programs.number(program_id, text[module], text[name]), text[name])
+            ]
+            for program_id, name, module in zip(
+                *(column[representatives].tolist() for column in (program_ids, names, modules)),
+                strict=True,
+            )
+        ]
+        return np.array(numbers, np.int32)[group_ids]
+
+    def _runs(self, events: _Owners) -> tuple[list[int], RawRuns, Ints]:
+        """The devices' ordinals, the runs, and each event's run."""
+        program = np.array([key.program for key in self._ops.all], np.int64)[events.op]
+        if (events.run_id == ABSENT).any():  # Older JAX.
+            run_ids = runs_by_repetition(
+                self._programs, self._ops.all, events.op, events.device, events.start
+            )
+            events = replace(events, run_id=run_ids)
+        representatives, run = group(program, events.device, events.run_id)
+        ordinals, device = np.unique(events.device[representatives], return_inverse=True)
+        unknown = np.full(len(representatives), UNKNOWN)
+        runs = RawRuns(program[representatives], device, events.run_id[representatives], unknown)
+        return ordinals.tolist(), runs, run
+
+
+def _regions(thread: Thread, ops: Ints) -> tuple[Ints, Ints]:
+    """The rows that start a region of the thread pool, and when each region's own work ends."""
+    marks = thread.named("ThreadpoolListener::(Start|Stop)Region")
+    marks = marks[np.argsort(thread.starts[marks], kind="stable")]
+    opens = np.isin(marks, thread.named("ThreadpoolListener::StartRegion"))
+    paired = np.flatnonzero(opens[:-1] & ~opens[1:])
+    regions = marks[paired]
+    # The thread that finishes an op goes on to schedule the next ones inside the same region. So
+    # the region's own work ends at the first op or scheduler event after its start.
+    others = np.concatenate([ops, thread.named("ThunkExecutor::Execute.*")])
+    takeovers = np.append(np.sort(thread.starts[others]), np.iinfo(np.int64).max)
+    takeover = takeovers[np.searchsorted(takeovers, thread.starts[regions])]
+    return regions, np.minimum(thread.starts[marks[paired + 1]], takeover)
+
+
+def _queuing_ops(owners: _Owners, tickets: _Tickets) -> Ints:
+    """For each owner, the op event behind it: itself, the one that queued it in the end, or -1."""
+    tickets = tickets.take((tickets.ticket != ABSENT) & (tickets.ticket != 0))
+    regions = np.flatnonzero(owners.op < 0)
+    behind = np.append(np.arange(len(owners)), -1)
+    behind[regions] = Lookup((tickets.ticket, tickets.owner))(owners.ticket[regions])
+    is_region = np.append(owners.op < 0, False)
+    for _ in range(32):  # Each round doubles the links followed. What is left is a cycle.
+        regions = regions[is_region[behind[regions]]]
+        behind[regions] = behind[behind[regions]]
+    behind[regions] = -1
+    return behind[:-1]

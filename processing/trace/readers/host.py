@@ -1,0 +1,165 @@
+"""What the host's Python threads did: steps, calls, compilation, waits, and our annotations."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from nnxprof.processing.format.record import BLOCK_STAT, EAGER_STAT, HOST_STAT, MEMORY_STAT
+from nnxprof.processing.intervals import Nesting, outermost
+from nnxprof.processing.profile.model import ACTIVITIES
+from nnxprof.processing.tables import Ints, Numbering, Table
+from nnxprof.processing.trace.readers.threads import Thread
+
+NUMBERS = ("step_num", BLOCK_STAT, EAGER_STAT, HOST_STAT, MEMORY_STAT, "_p", "_c")
+
+_DISPATCH = r"PjitFunction\((.*)\)|JaxCompiledFunction\((.*)\)"
+_EXECUTE = r"\w*Executable::Execute(HelperOnSingleDevice| \(.*\))?|PJRT_LoadedExecutable_Execute"
+# A hit in the persistent cache is lowered but never reaches the backend.
+_COMPILE = r"backend_compile(_and_load)?|lower_sharding_computation"
+_READ = r"np\.asarray\(jax\.Array\)|ArrayImpl\._value|.*BlockHostUntilReady.*|.*::ToLiteral"
+_AWAIT = r"\w*Buffer::Await"
+_PUT = r"DevicePut\w*|BatchedDevicePut|shard_args"
+
+
+@dataclass(frozen=True, eq=False)
+class Spans(Table):
+    thread: Ints
+    kind: Ints  # Into ACTIVITIES.
+    label: Ints
+    start: Ints
+    end: Ints
+
+
+@dataclass(frozen=True, eq=False)
+class Calls(Table):
+    """Each time that Python started a program."""
+
+    function: Ints  # A label.
+    time: Ints
+    eager: Ints  # The label of the un-jitted module that made the call, or -1.
+
+
+@dataclass(frozen=True, eq=False)
+class RawSamples(Table):
+    time: Ints
+    bytes: Ints
+
+
+@dataclass(frozen=True)
+class HostActivity:
+    threads: list[str]
+    labels: list[str]
+    spans: Spans
+    calls: Calls
+    memory: RawSamples
+
+    def of_kind(self, kind: str) -> Spans:
+        return self.spans.take(self.spans.kind == ACTIVITIES.index(kind))
+
+
+class HostReader:
+    def __init__(self) -> None:
+        self._threads: list[str] = []
+        self._labels = Numbering[str]()
+        self._spans: list[Spans] = []
+        self._calls: list[Calls] = []
+        self._memory: list[RawSamples] = []
+
+    def add(self, thread: Thread) -> None:
+        having = thread.events.having
+        dispatches, executes = thread.named(_DISPATCH), thread.named(_EXECUTE)
+        found = len(self._spans)
+        self._add_rows("step", thread, having("step_num"))
+        self._add_rows("dispatch", thread, dispatches)
+        self._add_rows("put", thread, thread.named(_PUT))
+        self._add_rows("block", thread, having(BLOCK_STAT), nested=True)
+        self._add_rows("annotation", thread, having(HOST_STAT), nested=True)
+        self._add_reads(thread)
+        self._add_compiles(thread, dispatches)
+        if len(dispatches):
+            self._add_rows("execute", thread, executes)
+            self._add_calls(thread, dispatches, executes)
+        if len(rows := having(MEMORY_STAT)):
+            self._memory.append(
+                RawSamples(thread.starts[rows], thread.events.number(MEMORY_STAT)[rows])
+            )
+        if len(self._spans) > found:
+            self._threads.append(thread.name)
+
+    def finish(self) -> HostActivity:
+        spans, calls = Spans.concatenate(self._spans), Calls.concatenate(self._calls)
+        memory = RawSamples.concatenate(self._memory)
+        return HostActivity(
+            self._threads,
+            self._labels.all,
+            spans.sorted_by(spans.start),
+            calls.sorted_by(calls.time),
+            memory.sorted_by(memory.time),
+        )
+
+    def _add_rows(self, kind: str, thread: Thread, rows: Ints, *, nested: bool = False) -> None:
+        if not nested:
+            rows = _outermost(thread, rows)
+        self._add(kind, self._labels_at(thread, rows), thread.starts[rows], thread.ends[rows])
+
+    def _add(self, kind: str, labels: Ints, starts: Ints, ends: Ints) -> None:
+        if count := len(starts):
+            thread = np.full(count, len(self._threads))
+            self._spans.append(
+                Spans(thread, np.full(count, ACTIVITIES.index(kind)), labels, starts, ends)
+            )
+
+    def _add_reads(self, thread: Thread) -> None:
+        rows, marks = thread.named(_READ), thread.named(_AWAIT)
+        starts, ends = thread.starts[rows], thread.ends[rows]
+        if len(marks):
+            # A wait is two instants: one that produces an id, and one that consumes it.
+            produced, consumed = (thread.events.number(stat)[marks] for stat in ("_p", "_c"))
+            _, first, last = np.intersect1d(produced, consumed, return_indices=True)
+            paired = produced[first] != consumed[first]
+            starts = np.concatenate([starts, thread.starts[marks[first[paired]]]])
+            ends = np.concatenate([ends, thread.ends[marks[last[paired]]]])
+            rows = np.concatenate([rows, marks[first[paired]]])
+        keep = outermost(starts, np.maximum(starts, ends))
+        self._add("read", self._labels_at(thread, rows[keep]), starts[keep], ends[keep])
+
+    def _add_compiles(self, thread: Thread, dispatches: Ints) -> None:
+        rows = thread.named(_COMPILE)
+        if not len(rows):
+            return
+        # A call that compiles spent the time before that in tracing, which counts as well.
+        callers = _enclosing(thread, _outermost(thread, dispatches), thread.starts[rows])
+        starts = thread.starts[np.where(callers >= 0, callers, rows)]
+        labels = np.where(callers >= 0, self._labels_at(thread, callers), self._labels[""])
+        keep = outermost(starts, thread.ends[rows])
+        self._add("compile", labels[keep], starts[keep], thread.ends[rows[keep]])
+
+    def _add_calls(self, thread: Thread, dispatches: Ints, executes: Ints) -> None:
+        # A call made while tracing executes nothing, so the execute events are the ones to count.
+        times = thread.starts[_outermost(thread, executes if len(executes) else dispatches)]
+        callers = _enclosing(thread, dispatches, times)
+        times, callers = times[callers >= 0], callers[callers >= 0]
+        modules = _enclosing(thread, thread.events.having(EAGER_STAT), times)
+        eager = np.full(len(times), -1)
+        eager[modules >= 0] = self._labels_at(thread, modules[modules >= 0])
+        self._calls.append(Calls(self._labels_at(thread, callers), times, eager))
+
+    def _labels_at(self, thread: Thread, rows: Ints) -> Ints:
+        distinct, group_ids = np.unique(thread.names[rows], return_inverse=True)
+        labels = [self._labels[_label(thread.plane.names[name])] for name in distinct.tolist()]
+        return np.array(labels, np.int64)[group_ids]
+
+
+def _label(event_name: str) -> str:
+    match = re.fullmatch(_DISPATCH, event_name, re.DOTALL)
+    return (match[1] or match[2] or "") if match else event_name
+
+
+def _outermost(thread: Thread, rows: Ints) -> Ints:
+    return rows[outermost(thread.starts[rows], thread.ends[rows])]
+
+
+def _enclosing(thread: Thread, rows: Ints, times: Ints) -> Ints:
+    """The innermost of `rows` at each of `times`, or -1."""
+    return np.append(rows, -1)[Nesting(thread.starts[rows], thread.ends[rows]).at(times)]

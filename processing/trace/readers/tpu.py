@@ -1,0 +1,141 @@
+"""Ops on TPU: the events of each device's `XLA Ops` line, less the time of those inside them."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nnxprof.processing.intervals import Nesting
+from nnxprof.processing.profile.model import COLLECTIVE, COMPUTE, TRANSFER, Device
+from nnxprof.processing.program.collectives import collective_kind
+from nnxprof.processing.tables import Ints, Lookup, Numbering, Table, group, ranks
+from nnxprof.processing.trace.programs import Programs
+from nnxprof.processing.trace.readers import devices
+from nnxprof.processing.trace.readers.activity import (
+    UNKNOWN,
+    Activity,
+    OpKey,
+    RawRuns,
+    Slices,
+    Track,
+)
+from nnxprof.processing.trace.readers.threads import Thread, threads
+from nnxprof.processing.trace.stored import split_name
+from nnxprof.processing.xplane.events import ABSENT
+from nnxprof.processing.xplane.space import Plane, bounded
+from nnxprof.processing.xplane.wire import signed
+
+_STATS = ("device_offset_ps", "device_duration_ps", "_c")
+
+
+@dataclass(frozen=True, eq=False)
+class _Enqueued(Table):
+    ticket: Ints
+    time: Ints
+
+
+class TpuReader:
+    numbers = ()
+    texts = ()
+
+    def __init__(self, programs: Programs, planes: list[Plane]) -> None:
+        self._programs = programs
+        self._planes = planes
+        self._ops = Numbering[OpKey]()
+        self._enqueued: list[_Enqueued] = []
+        self._program_names: dict[int, str] = {}
+
+    def add(self, thread: Thread) -> None:
+        if len(rows := thread.named("DoEnqueueProgram")):
+            self._enqueued.append(_Enqueued(thread.events.number("_p")[rows], thread.starts[rows]))
+
+    def finish(self) -> Activity:
+        enqueued = _Enqueued.drain(self._enqueued)
+        enqueued = enqueued.take(enqueued.ticket != ABSENT)
+        enqueue_time = Lookup((enqueued.ticket, enqueued.time))
+        found: list[Device] = []
+        slices: list[Slices] = []
+        runs: list[RawRuns] = []
+        for plane in self._planes:
+            lines = _on_device_clock(list(threads(plane, _STATS, named=("XLA Ops", "XLA Modules"))))
+            if ops := lines.get("XLA Ops"):
+                new = self._read(ops, lines.get("XLA Modules"), len(found), enqueue_time)
+                slices.append(replace(new[0], run=new[0].run + sum(map(len, runs))))
+                runs.append(new[1])
+                found.append(devices.tpu(plane))
+        tracks = [Track(device, "XLA Ops") for device in range(len(found))]
+        return Activity(
+            "tpu", found, tracks, self._ops.all, Slices.drain(slices), RawRuns.drain(runs)
+        )
+
+    def _read(
+        self, ops: Thread, modules: Thread | None, device: int, enqueue_time: Lookup
+    ) -> tuple[Slices, RawRuns]:
+        plane = ops.plane
+        for name in set(modules.names.tolist()) if modules else ():
+            if name_and_id := split_name(plane.names[name]):
+                self._program_names[name_and_id[1]] = name_and_id[0]
+        names, group_ids = np.unique(ops.names, return_inverse=True)
+        op = np.array([self._ops[self._key(plane, name)] for name in names.tolist()])[group_ids]
+        program = np.array([key.program for key in self._ops.all])[op]
+
+        span = np.full(len(op), -1)
+        enqueued = np.array([UNKNOWN])
+        if modules:
+            order = np.argsort(modules.starts, kind="stable")
+            span = np.searchsorted(modules.starts[order], ops.starts, side="right") - 1
+            enqueued = np.append(enqueue_time(modules.events.number("_c")[order]), UNKNOWN)
+        representatives, run = group(span, program)
+        runs = RawRuns(
+            program[representatives],
+            np.full(len(representatives), device),
+            ranks(program[representatives]),
+            enqueued[span[representatives]],
+        )
+
+        rows, starts, ends = Nesting(ops.starts, ops.ends).slices()
+        # One more slice of no length for each event counts it, even if it has no time of its own.
+        every = np.concatenate([rows, np.arange(len(op))])
+        slices = Slices(
+            op[every],
+            run[every],
+            np.full(len(every), device, np.int32),
+            np.concatenate([starts, ops.starts]),
+            np.concatenate([ends, ops.starts]),
+            (np.arange(len(every)) >= len(rows)).astype(np.float32),
+        )
+        return slices, runs
+
+    def _key(self, plane: Plane, name: int) -> OpKey:
+        entry = plane.metadata[name] if name >= 0 else None
+        stats = plane.values(entry.stats) if entry else {}
+        stat = stats.get("program_id")
+        program_id = signed(stat) if isinstance(stat, int) else ABSENT
+        display_name = entry.display_name.decode(errors="replace") if entry else ""
+        category = str(stats.get("hlo_category", ""))
+        kind = TRANSFER if category in ("copy-start", "copy-done") else COMPUTE
+        op = display_name or plane.names[name].partition(" = ")[0].lstrip("%")
+        return OpKey(
+            self._programs.number(program_id, self._program_names.get(program_id, ""), op),
+            op,
+            str(stats.get("tf_op", "")).removesuffix(":"),
+            COLLECTIVE if collective_kind(category) else kind,
+        )
+
+
+def _on_device_clock(lines: list[Thread]) -> dict[str, Thread]:
+    """The lines by name, with the device's own times, moved as a whole onto the host's clock.
+
+    An event's ordinary times can be off by the length of an op. They serve where it has no others.
+    """
+    shift = None
+    moved = {}
+    for line in lines:
+        offsets, durations = map(line.events.number, _STATS[:2])
+        exact = (offsets != ABSENT) & (durations != ABSENT)
+        if shift is None and exact.any():
+            shift = int(np.median((line.starts - bounded(offsets, durations)[0])[exact]))
+        starts, ends = bounded(offsets, durations, shift or 0)
+        moved[line.name] = replace(
+            line, starts=np.where(exact, starts, line.starts), ends=np.where(exact, ends, line.ends)
+        )
+    return moved

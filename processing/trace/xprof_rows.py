@@ -1,0 +1,58 @@
+"""Nested module rows for XProf's trace viewer, which derives none from a CPU trace."""
+
+import numpy as np
+
+from nnxprof.processing.format.record import MODULE_ROWS_PLANE
+from nnxprof.processing.paths import PHASES, SPECIAL_ROWS, name_of
+from nnxprof.processing.profile.model import PS_PER_MS
+from nnxprof.processing.tables import group, split
+from nnxprof.processing.trace.read import read_host, without_cycle_collection
+from nnxprof.processing.trace.readers.devices import accelerator_planes
+from nnxprof.processing.trace.timeline import Timeline, build_timeline
+from nnxprof.processing.xplane.schema import XSpace
+from nnxprof.processing.xplane.space import read_space
+
+# The viewer gets slow with many more. The shortest spans are left out first.
+MOST_SPANS = 500_000
+
+_PATH_STAT, _PHASE_STAT = 1, 2
+_FIRST_LINE_ID = 0x6E780000  # Far from every thread's id.
+
+
+def module_rows(xplane: bytes) -> bytes:
+    """The bytes to append to `xplane`. There are none for a trace with no need of them."""
+    with without_cycle_collection(), read_space(xplane) as space:
+        if space.damage or space.named(MODULE_ROWS_PLANE) or accelerator_planes(space):
+            return b""
+        timeline = build_timeline(read_host(space))
+    if all(module.path in SPECIAL_ROWS for module in timeline.modules):
+        return b""
+    return _encode(timeline)
+
+
+def _encode(timeline: Timeline) -> bytes:
+    spans = timeline.spans
+    if len(spans) > MOST_SPANS:  # A parent is no shorter than its child, and comes first in a tie.
+        spans = spans.take(np.argsort(spans.start_ms - spans.end_ms, kind="stable")[:MOST_SPANS])
+    spans = spans.take(np.lexsort((spans.depth, spans.start_ms)))
+    space = XSpace()
+    plane = space.planes.add(name=MODULE_ROWS_PLANE)
+    for number, name in ((_PATH_STAT, "path"), (_PHASE_STAT, "phase")):
+        plane.stat_metadata.add(key=number, value={"id": number, "name": name})
+    representatives, names = group(spans.module, spans.phase)
+    for number, row in enumerate(representatives.tolist(), 1):
+        path = timeline.modules[spans.module[row]].path
+        stats = [
+            {"metadata_id": _PATH_STAT, "str_value": path},
+            {"metadata_id": _PHASE_STAT, "str_value": PHASES[spans.phase[row]]},
+        ]
+        value = {"id": number, "name": name_of(path), "stats": stats}
+        plane.event_metadata.add(key=number, value=value)
+    starts, ends = (np.rint(ms * PS_PER_MS).astype(int) for ms in (spans.start_ms, spans.end_ms))
+    for rows in split(spans.track):
+        track = int(spans.track[rows[0]])
+        add = plane.lines.add(id=_FIRST_LINE_ID + track, name=timeline.tracks[track]).events.add
+        columns = (names[rows] + 1, starts[rows], ends[rows] - starts[rows])
+        for name, start, duration in zip(*(column.tolist() for column in columns), strict=True):
+            add(metadata_id=name, offset_ps=start, duration_ps=duration)
+    return bytes(space.SerializeToString())

@@ -1,0 +1,141 @@
+"""The dashboard as one HTML file, with the answers to its requests inside it."""
+
+import base64
+import gzip
+import hashlib
+import html
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from importlib import resources
+
+from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.loading.capture import Capture
+from nnxprof.processing.profile.model import Profile
+from nnxprof.processing.profile.selection import EVERYTHING, Selection, selection_names
+from nnxprof.report.dashboard.views import answer
+from nnxprof.report.dashboard.views.modules import modules
+from nnxprof.report.dashboard.views.overview import overview
+from nnxprof.report.dashboard.views.query import Query
+
+# Answers go in, most useful first, until they fill this much.
+_BUDGET_BYTES = 4_000_000
+# Each module's ops and IR take a pass over the whole profile. This bounds modules × ops.
+_BUDGET_OPS = 2_000_000
+_FEWEST_MODULES = 30
+_MOST_CHOICES = 32  # Of one filter.
+# The views that a filter sends back to the capture's files, and for how many of its choices.
+_REREAD = {"program": ("graph", "memory"), "host": ("timeline", "graph", "memory")}
+_MOST_REREAD = 4
+# There is no server to ask for more, so a file's timeline is many screens wide.
+_TIMELINE_PIXELS = 100_000
+
+_PAGE = """<!DOCTYPE html>
+<html lang="en">
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<meta name="viewport" content="width=device-width">
+<title>{title} · nnxprof</title>
+<body>
+<noscript>This report needs JavaScript.</noscript>
+<script id="nnxprof-data" type="application/json">{data}</script>
+<script type="module">{script}</script>
+</body>
+</html>
+"""
+
+
+class Page(str):
+    """A whole HTML document. A notebook shows it in a frame."""
+
+    def _repr_html_(self) -> str:
+        style = "width: 100%; height: 760px; border: 1px solid #8884"
+        frame = f'<iframe title="nnxprof" sandbox="allow-scripts" style="{style}"'
+        return f'{frame} srcdoc="{html.escape(self)}"></iframe>'
+
+    def __repr__(self) -> str:  # A notebook stores this beside the frame.
+        return f"<nnxprof report: {len(self):,} characters of HTML>"
+
+
+def bundle() -> str:
+    """The frontend's script."""
+    return (resources.files("nnxprof.report") / "static" / "index.js").read_text("utf-8")
+
+
+def to_html(capture: Capture, selection: Selection = EVERYTHING) -> Page:
+    """The whole capture's dashboard, which opens with `selection` as its filters."""
+    filters, title = selection_names(capture.profile, selection), _title(capture.profile)
+    listing = {"captures": [title], "outside_xprof": [], "problems": []}
+    data = json.dumps(
+        {"listing": listing, "filters": filters, "answers": _answers(capture, filters)}
+    )
+    script = bundle()
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    page = _PAGE.format(
+        policy=f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'",
+        title=html.escape(title),
+        # Without a "<", no name can end the element or open a comment.
+        data=data.replace("<", r"\u003c"),
+        script=script,
+    )
+    return Page(page.encode("ascii", "xmlcharrefreplace").decode())
+
+
+def _title(profile: Profile) -> str:
+    """The run's and the capture's names, and no more of the path: the file is for sharing."""
+    folders = os.path.dirname(profile.hosts[0].file).replace(os.sep, "/").split("/")
+    if folders[-3:-1] == ["plugins", "profile"]:
+        return f"{folders[-4]}/{folders[-1]}"
+    return folders[-1]
+
+
+def _answers(capture: Capture, filters: Query) -> list[tuple[str, Query, str]]:
+    first_screen = [("overview", {}), ("modules", filters)]
+    answers = [(name, query, _packed(name, capture, query)) for name, query in first_screen]
+    room = _BUDGET_BYTES - sum(len(packed) for _, _, packed in answers)
+    for name, query in _further_requests(capture, filters):
+        if room < _BUDGET_BYTES / 50:
+            break
+        if len(packed := _packed(name, capture, query)) <= room:
+            answers.append((name, query, packed))
+            room -= len(packed)
+    return answers
+
+
+def _packed(name: str, capture: Capture, query: Query) -> str:
+    if name == "timeline":
+        query = {**query, "pixels": str(_TIMELINE_PIXELS)}
+    try:
+        text = answer(name, capture, query)
+    except NnxprofError as error:
+        text = json.dumps({"error": str(error)})
+    return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
+
+
+def _further_requests(capture: Capture, filters: Query) -> Iterator[tuple[str, Query]]:
+    """What the browser may ask for after the first screen, most useful first."""
+    if filters:
+        yield "modules", {}
+    yield from ((name, {}) for name in ("graph", "memory", "timeline"))
+    panels = ((name, {"path": path}) for path in _slowest(capture) for name in ("details", "ir"))
+    yield from itertools.islice(panels, 2 * _FEWEST_MODULES)
+
+    facts = overview(capture, {})
+    for key in ("phase", "program", "host", "device", "step"):
+        choices = list(map(str, facts[f"{key}s"]))
+        wanted = [filters[key]] if key in filters else []
+        wanted += choices[:_MOST_CHOICES] if len(choices) > 1 else []
+        for rank, choice in enumerate(dict.fromkeys(wanted)):
+            names = ["modules", *(_REREAD.get(key, ()) if rank < _MOST_REREAD else ())]
+            yield from ((name, {key: choice}) for name in names)
+    yield from panels
+
+
+def _slowest(capture: Capture) -> list[str]:
+    """The modules that the folded tree leads to, slowest first, and then the rest."""
+    view = modules(capture, {})
+    folded_away = {path for fold in view["folds"] for path in fold["members"][1:]}
+    rows = sorted(view["rows"], key=lambda row: (row["id"] in folded_away, -row["total_ms"]))
+    most = _BUDGET_OPS // (len(capture.profile.ops) + len(rows) + 1)
+    return [row["id"] for row in rows[: max(_FEWEST_MODULES, most)]]

@@ -1,0 +1,72 @@
+"""The side panel: one module's steps, ops and IR."""
+
+from dataclasses import replace
+
+from nnxprof.processing.loading.capture import Capture
+from nnxprof.processing.paths import is_within
+from nnxprof.processing.profile.model import NO_PROGRAM
+from nnxprof.processing.profile.ops import op_stats
+from nnxprof.processing.profile.selection import Selection
+from nnxprof.processing.profile.series import step_times
+from nnxprof.processing.profile.summary import summary
+from nnxprof.processing.program_queries import listings
+from nnxprof.report.dashboard.views.query import Json, Query, selection_of
+
+_MOST_OPS = 200
+_MOST_LINES = 1500
+
+
+def details(capture: Capture, query: Query) -> Json:
+    profile, path, selection = capture.profile, query.get("path"), _all_steps(capture, query)
+    whole = summary(profile, selection)
+    ops = op_stats(profile, path, selection)
+    steps = step_times(profile, selection, path)
+    return {
+        "path": path,
+        "steps": list(steps),
+        "step_ms": list(steps.values()),
+        "ops": [
+            {
+                "name": op.name,
+                "opcode": op.opcode,
+                "op_name": op.op_name,
+                "path": op.path,
+                "phase": op.phase,
+                "source": op.source,
+                "ms": whole.per_step(op.ms),
+                "flops": None if op.flops is None else whole.per_step(op.flops),
+                "estimated": op.estimated,
+            }
+            for op in ops[:_MOST_OPS]
+        ],
+        "ops_left_out": len(ops[_MOST_OPS:]),
+    }
+
+
+def ir(capture: Capture, query: Query) -> Json:
+    """The module's lines in the program where it takes most time. A fusion has its whole time."""
+    profile, path, selection = capture.profile, query.get("path"), _all_steps(capture, query)
+    if all(op.program == NO_PROGRAM for op in op_stats(profile, path, selection)):
+        return {"program": None, "lines": [], "lines_left_out": 0}
+    [(program, _, lines)] = listings(capture, path, selection, most=1)
+    return {
+        "program": program,
+        "lines": [
+            {
+                "text": line.text,
+                "indent": line.depth,
+                "ms": line.ms,
+                "note": "  ".join(filter(None, (line.path, line.phase, line.source))),
+                "own": line.path is not None
+                and is_within(line.path, path)
+                and selection.phase in (None, line.phase),
+            }
+            for line in lines[:_MOST_LINES]
+        ],
+        "lines_left_out": len(lines[_MOST_LINES:]),
+    }
+
+
+def _all_steps(capture: Capture, query: Query) -> Selection:
+    """A profile keeps each op's time over all steps, and not in each."""
+    return replace(selection_of(capture, query), step=None)

@@ -1,0 +1,28 @@
+"""What every view of a capture shares: the filters' choices, the warnings and the findings."""
+
+import numpy as np
+
+from nnxprof.processing.loading.capture import Capture
+from nnxprof.processing.paths import PHASES
+from nnxprof.processing.profile.model import NO_STEP
+from nnxprof.processing.profile.programs import program_runs
+from nnxprof.processing.profile.selection import EVERYTHING, device_names
+from nnxprof.processing.profile.summary import summary
+from nnxprof.processing.tables import distinct
+from nnxprof.report.dashboard.views.query import Json, Query
+from nnxprof.report.data.profile import findings_data, warnings_data
+
+
+def overview(capture: Capture, query: Query) -> Json:
+    profile = capture.profile
+    return {
+        "backend": profile.backend,
+        "hosts": [host.name for host in profile.hosts],
+        "devices": device_names(profile),
+        "device_model": summary(profile).device_model,
+        "programs": [name for name, _, _ in program_runs(profile, EVERYTHING)],
+        "steps": np.setdiff1d(profile.runs.step, [NO_STEP]).tolist(),
+        "phases": [PHASES[phase] for phase in distinct(profile.module_times.phase).tolist()],
+        "warnings": warnings_data(profile.warnings),
+        "findings": findings_data(profile, EVERYTHING),
+    }

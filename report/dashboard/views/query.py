@@ -1,0 +1,29 @@
+"""Reads the arguments of a view's request."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.loading.capture import Capture
+from nnxprof.processing.profile.selection import EVERYTHING, Selection, select
+
+Json = dict[str, Any]
+Query = Mapping[str, str]
+
+_Number = TypeVar("_Number")
+
+
+def selection_of(capture: Capture, query: Query) -> Selection:
+    names = {key: query.get(key) for key in ("program", "phase", "host", "device")}
+    return select(capture.profile, EVERYTHING, step=number(query, "step", int), **names)
+
+
+def number(query: Query, key: str, kind: Callable[[str], _Number]) -> _Number | None:
+    if key not in query:
+        return None
+    try:
+        if abs(float(query[key])) < 2**31:
+            return kind(query[key])
+    except ValueError:
+        pass
+    raise NnxprofError(f"{query[key]!r} is no value for {key}. Check the link.")

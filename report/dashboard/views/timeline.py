@@ -1,0 +1,80 @@
+"""The Timeline view: one window of one host's tracks, at a screen's resolution."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.loading.capture import Capture
+from nnxprof.processing.trace.timeline import MemorySamples
+from nnxprof.report.dashboard.views.lanes import Blocks, peaks
+from nnxprof.report.dashboard.views.query import Json, Query, number, selection_of
+from nnxprof.report.dashboard.views.tracks import Label, Tracks, tracks_of
+
+_PIXELS = 2000
+# Lanes times pixels. With very many streams the picture gets coarser rather than the answer larger.
+_MOST_PIXELS = 400_000
+
+
+def timeline(capture: Capture, query: Query) -> Json:
+    host = selection_of(capture, query).host or 0
+    whole = tracks_of(capture, host)
+    lanes = [lane for track in whole.tracks for lane in track.lanes]
+    first = min((float(lane.start_ms[0]) for lane in lanes), default=0.0)
+    last = max([first + 1e-3, *(float(lane.end_ms[-1]) for lane in lanes)])
+    start, end = number(query, "start_ms", float), number(query, "end_ms", float)
+    start, end = first if start is None else start, last if end is None else end
+    if end <= start:
+        raise NnxprofError("The timeline's window must end after it starts.")
+    pixels = min(number(query, "pixels", int) or _PIXELS, _MOST_PIXELS // max(len(lanes), 1))
+
+    drawn = [[lane.reduce(start, end, pixels) for lane in track.lanes] for track in whole.tracks]
+    used = np.unique(Blocks.concatenate([blocks for track in drawn for blocks in track]).label)
+    return {
+        "host": capture.profile.hosts[host].name,
+        "extent_ms": [first, last],
+        "first_ms": _first_window(whole, first, last),
+        "window_ms": [start, end],
+        "labels": [_label(whole.labels[label]) for label in used.tolist()],
+        "tracks": [
+            {
+                "name": track.name,
+                "lanes": [_lane(replace(b, label=np.searchsorted(used, b.label))) for b in blocks],
+            }
+            for track, blocks in zip(whole.tracks, drawn, strict=True)
+        ],
+        "memory": _memory(whole.memory, start, end, pixels) if len(whole.memory) else None,
+    }
+
+
+def _first_window(whole: Tracks, first: float, last: float) -> list[float]:
+    """The middle step, which is typical, and wide enough on screen to read."""
+    steps = whole.steps
+    if not len(steps):
+        return [first, last]
+    start, end = float(steps.start_ms[len(steps) // 2]), float(steps.end_ms[len(steps) // 2])
+    spare = max((end - start) / 20, 1e-4)
+    return [max(first, start - spare), min(last, end + spare)]
+
+
+def _label(label: Label) -> Json:
+    return {"text": label.text, "kind": label.kind, "path": label.path, "phase": label.phase}
+
+
+def _lane(blocks: Blocks) -> Json:
+    return {
+        "start_ms": blocks.start_ms.round(6).tolist(),
+        "end_ms": blocks.end_ms.round(6).tolist(),
+        "label": blocks.label.tolist(),
+        "count": blocks.count.tolist(),
+        "fill": blocks.fill.round(2).tolist(),
+    }
+
+
+def _memory(samples: MemorySamples, start: float, end: float, pixels: int) -> Json:
+    shown = samples.take(peaks(samples.time_ms, samples.bytes, start, end, max(1, pixels // 2)))
+    return {
+        "at_ms": shown.time_ms.round(6).tolist(),
+        "bytes": shown.bytes.tolist(),
+        "peak_bytes": int(samples.bytes.max()),
+    }

@@ -1,0 +1,190 @@
+"""One host's events, arranged as the timeline's tracks and lanes."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from nnxprof.processing.intervals import Nesting
+from nnxprof.processing.loading.capture import Capture
+from nnxprof.processing.paths import PHASES, name_of
+from nnxprof.processing.profile.model import ACTIVITIES, NO_STEP, PS_PER_MS, Profile
+from nnxprof.processing.tables import Ints, group, total
+from nnxprof.processing.trace.timeline import (
+    MemorySamples,
+    ModuleSpans,
+    OpEvents,
+    Timeline,
+    module_spans,
+)
+from nnxprof.report.dashboard.views.lanes import Lane, stack
+
+# A shorter gap is the ordinary pause between two ops.
+_IDLE_MS = 0.05
+_HOST_LANES = 5
+
+
+class Label(NamedTuple):
+    text: str
+    kind: str  # "module", "op", "step", "idle", "compile" or "host"
+    path: str | None = None
+    phase: str | None = None
+
+
+class LaneGroup(NamedTuple):
+    name: str
+    lanes: list[Lane]
+
+
+@dataclass(frozen=True)
+class Tracks:
+    tracks: list[LaneGroup]
+    labels: list[Label]  # What the lanes' `label` columns point to.
+    steps: Lane
+    memory: MemorySamples
+
+
+# They last for as long as the capture keeps the timeline, and refer to neither it nor the profile.
+_arranged: WeakKeyDictionary[Timeline, WeakKeyDictionary[Profile, Tracks]] = WeakKeyDictionary()
+
+
+def tracks_of(capture: Capture, host: int) -> Tracks:
+    profile, timeline = capture.profile, capture.timeline(host)
+    known = _arranged.setdefault(timeline, WeakKeyDictionary())
+    if profile not in known:
+        known[profile] = _Arranger(profile, host, timeline).arrange()
+    return known[profile]
+
+
+class _Arranger:
+    def __init__(self, profile: Profile, host: int, timeline: Timeline) -> None:
+        self._profile = profile
+        self._host = host
+        self._timeline = timeline
+        self._labels: list[Label] = []
+
+    def arrange(self) -> Tracks:
+        steps = self._steps()
+        tracks = [LaneGroup("Steps", steps), *self._threads(), self._idle(), *self._devices()]
+        drawn = [track for track in tracks if track.lanes]
+        return Tracks(drawn, self._labels, Lane.concatenate(steps), self._timeline.memory)
+
+    def _number(self, labels: list[Label], rows: Ints) -> Ints:
+        """Adds `labels` to the list, and turns `rows` of them into rows of the whole list."""
+        self._labels.extend(labels)
+        return rows.astype(np.int32) + (len(self._labels) - len(labels))
+
+    def _steps(self) -> list[Lane]:
+        runs = self._profile.runs
+        ours = np.array([device.host == self._host for device in self._profile.devices], bool)
+        runs = runs.take(ours[runs.device] & (runs.step != NO_STEP))
+        representatives, step = group(runs.step)
+        starts, ends = np.full(len(representatives), np.inf), np.zeros(len(representatives))
+        np.minimum.at(starts, step, runs.start_ms)
+        np.maximum.at(ends, step, runs.end_ms)
+        labels = [Label(f"step {number}", "step") for number in runs.step[representatives].tolist()]
+        return stack(starts, ends, self._number(labels, np.arange(len(labels))), most=1)
+
+    def _threads(self) -> list[LaneGroup]:
+        spans = self._profile.host_spans
+        spans = spans.take(spans.host == self._host)
+        representatives, rows = group(spans.kind, spans.label)
+        names = [
+            (ACTIVITIES[spans.kind[row]], self._profile.labels[spans.label[row]])
+            for row in representatives.tolist()
+        ]
+        label = self._number([_activity(kind, name) for kind, name in names], rows)
+        threads = np.unique(spans.thread).tolist()
+        return [
+            LaneGroup(
+                f"Host thread {number}" if len(threads) > 1 else "Host",
+                stack(spans.start_ms[on], spans.end_ms[on], label[on], _HOST_LANES),
+            )
+            for number, on in enumerate(spans.thread == thread for thread in threads)
+        ]
+
+    def _idle(self) -> LaneGroup:
+        """A lane for each device, or one for all of a CPU's threads."""
+        timeline = self._timeline
+        owners = list(dict.fromkeys(timeline.track_devices))
+        names = [device.name for device in self._profile.devices if device.host == self._host]
+        lanes = []
+        for owner in owners:
+            on = np.array([device == owner for device in timeline.track_devices])
+            starts = timeline.events.start_ms[on[timeline.events.track]]
+            order = np.argsort(starts, kind="stable")
+            reach = np.maximum.accumulate(timeline.events.end_ms[on[timeline.events.track]][order])
+            starts = starts[order]
+            gaps = np.flatnonzero(starts[1:] - reach[:-1] >= _IDLE_MS)
+            text = "idle" if owner is None else f"{names[owner]} idle"
+            label = self._number([Label(text, "idle")], np.zeros(len(gaps), int))
+            lanes.append(Lane(reach[gaps], starts[gaps + 1], label))
+        return LaneGroup("Idle", [lane for lane in lanes if len(lane)])
+
+    def _devices(self) -> list[LaneGroup]:
+        """For each stream or thread, busiest first: lanes of modules by depth, then its ops."""
+        timeline, events = self._timeline, self._timeline.events
+        ops = self._ops(events)
+        tracks = [LaneGroup(name.partition("(")[0], []) for name in timeline.tracks]
+        for track, lane in self._modules(timeline.spans):
+            tracks[track].lanes.append(lane)
+        for part in _runs(events.track):
+            tracks[events.track[part.start]].lanes.append(ops.take(part))
+        busy_ms = total(events.track, events.end_ms - events.start_ms, len(tracks))
+        devices = np.array([device or 0 for device in timeline.track_devices])
+        tracks = [tracks[track] for track in np.lexsort((-busy_ms, devices)).tolist()]
+        if timeline.backend != "cpu":
+            return tracks
+        threads = [LaneGroup(f"Thread {rank}", track.lanes) for rank, track in enumerate(tracks)]
+        if len(threads) < 2:
+            return threads
+        # Work hops between a pool's threads, so the model's order shows only in their union.
+        together = module_spans(_as_one_track(events), timeline.modules)
+        return [LaneGroup("All threads", [lane for _, lane in self._modules(together)]), *threads]
+
+    def _modules(self, spans: ModuleSpans) -> list[tuple[int, Lane]]:
+        """A lane for each depth of each track, outermost first."""
+        representatives, rows = group(spans.module, spans.phase)
+        places = [
+            (self._timeline.modules[spans.module[row]].path, PHASES[spans.phase[row]])
+            for row in representatives.tolist()
+        ]
+        labels = [Label(name_of(path), "module", path, phase) for path, phase in places]
+        lanes = Lane(spans.start_ms, spans.end_ms, self._number(labels, rows))
+        parts = _runs(spans.depth, spans.track)
+        return [(int(spans.track[part.start]), lanes.take(part)) for part in parts]
+
+    def _ops(self, events: OpEvents) -> Lane:
+        representatives, rows = group(events.op)
+        columns = (
+            column[representatives].tolist() for column in (events.op, events.module, events.phase)
+        )
+        ops, modules = self._timeline.ops, self._timeline.modules
+        labels = [
+            Label(ops[op].name, "op", modules[module].path, PHASES[phase])
+            for op, module, phase in zip(*columns, strict=True)
+        ]
+        return Lane(events.start_ms, events.end_ms, self._number(labels, rows))
+
+
+def _as_one_track(events: OpEvents) -> OpEvents:
+    """Gives each instant to the op that began last, of those then running on any thread."""
+    starts, ends = (np.round(ms * PS_PER_MS).astype(int) for ms in (events.start_ms, events.end_ms))
+    rows, starts, ends = Nesting(starts, ends).slices()
+    same = np.zeros(len(rows), np.int8)
+    start_ms, end_ms = starts / PS_PER_MS, ends / PS_PER_MS
+    return replace(events.take(rows), track=same, run=same, start_ms=start_ms, end_ms=end_ms)
+
+
+def _activity(kind: str, name: str) -> Label:
+    is_users = kind in ("step", "block", "annotation") and name
+    text = name if is_users else f"{kind} {name}".strip()
+    return Label(text, kind if kind in ("step", "compile") else "host")
+
+
+def _runs(*columns: Ints) -> list[slice]:
+    """The stretches of rows in which none of `columns` changes."""
+    changes = np.flatnonzero(np.any([column[1:] != column[:-1] for column in columns], axis=0)) + 1
+    edges = [0, *changes.tolist(), len(columns[0])]
+    return list(map(slice, edges, edges[1:])) if len(columns[0]) else []

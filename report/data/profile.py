@@ -1,0 +1,131 @@
+"""A profile as JSON, and as flat rows for CSV."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from nnxprof.processing.errors import Notice
+from nnxprof.processing.paths import PHASES
+from nnxprof.processing.profile.model import Profile
+from nnxprof.processing.profile.modules import Module, module_stats
+from nnxprof.processing.profile.ops import op_stats
+from nnxprof.processing.profile.programs import program_runs
+from nnxprof.processing.profile.selection import EVERYTHING, Selection
+from nnxprof.processing.profile.series import device_times, step_times
+from nnxprof.processing.profile.summary import summary
+from nnxprof.report.wording.findings import findings
+
+SCHEMA = 1
+
+
+def report_data(
+    profile: Profile, selection: Selection = EVERYTHING, depth: int | None = None
+) -> dict[str, Any]:
+    """Times are totals over the selected steps and devices."""
+    whole = summary(profile, selection)
+    return {
+        "schema": SCHEMA,
+        "backend": profile.backend,
+        "hosts": whole.hosts,
+        "devices": whole.devices,
+        "steps": whole.steps,
+        "wall_ms": whole.wall_ms,
+        "busy_ms": whole.busy_ms,
+        "op_ms": whole.op_ms,
+        "compile_ms": whole.compile_ms,
+        "coverage": whole.coverage,
+        "modules": [module_data(row) for row in module_stats(profile, selection, depth)],
+        "programs": [
+            {"name": name, "runs": runs, "busy_ms": ms}
+            for name, runs, ms in program_runs(profile, selection)
+        ],
+        "device_times": devices_data(profile, selection),
+        "step_ms": list(step_times(profile, selection).values()),
+        "warnings": warnings_data(profile.warnings),
+        "findings": findings_data(profile, selection),
+    }
+
+
+def warnings_data(warnings: Iterable[Notice]) -> list[dict[str, Any]]:
+    return [{"code": each.code, "message": each.message} for each in warnings]
+
+
+def findings_data(profile: Profile, selection: Selection) -> list[dict[str, Any]]:
+    return [
+        {"code": x.code, "message": x.message, "at_stake_ms": x.at_stake_ms, "path": x.path}
+        for x in findings(profile, selection)
+    ]
+
+
+def module_data(row: Module) -> dict[str, Any]:
+    return {
+        "path": row.path,
+        "class": row.class_name,
+        "params": row.params,
+        "total_ms": row.total_ms,
+        "self_ms": row.self_ms,
+        "phases": dict(row.phases),
+        "estimated_ms": row.estimated_ms,
+        "collective_ms": row.collective_ms,
+        "device_min_ms": row.device_min_ms,
+        "device_max_ms": row.device_max_ms,
+        "flops": row.flops,
+        "recompute_flops": row.recompute_flops,
+        "flops_complete": row.flops_complete,
+        "bytes_moved": row.bytes_moved,
+        "flops_per_s": row.flops_per_s,
+        "flops_per_byte": row.flops_per_byte,
+        "utilization": row.utilization,
+        "bound": row.bound,
+        "peak_bytes": row.peak_bytes,
+        "calls": row.calls,
+        "repeats": row.repeats,
+        "inputs": row.inputs,
+        "outputs": row.outputs,
+        "source": row.source,
+    }
+
+
+def devices_data(profile: Profile, selection: Selection) -> list[dict[str, Any]]:
+    times = device_times(profile, selection).tolist()
+    return [
+        {
+            "host": profile.hosts[device.host].name,
+            "device": device.name,
+            "model": device.model,
+            "busy_ms": times[number],
+        }
+        for number, device in enumerate(profile.devices)
+        if selection.host in (None, device.host) and selection.device in (None, number)
+    ]
+
+
+def ops_data(profile: Profile, path: str | None, selection: Selection) -> list[dict[str, Any]]:
+    """Each op's part in each module and phase, slowest first, over all steps."""
+    return [
+        {
+            "name": op.name,
+            "program": profile.programs[op.program].name if op.program >= 0 else None,
+            "path": op.path,
+            "phase": op.phase,
+            "self_ms": op.ms,
+            "op_ms": op.op_ms,
+            "estimated": op.estimated,
+            "flops": op.flops,
+            "source": op.source,
+        }
+        for op in op_stats(profile, path, selection)
+    ]
+
+
+def flat_rows(rows: list[Module]) -> list[dict[str, Any]]:
+    """One flat record a module, with a column for each phase."""
+    flat = []
+    for row in rows:
+        record: dict[str, Any] = {}
+        for key, value in module_data(row).items():
+            if key == "phases":
+                record |= {f"{phase}_ms": value.get(phase, 0.0) for phase in PHASES}
+            else:
+                record[key] = " ".join(value) if isinstance(value, list) else value
+        flat.append(record)
+    return flat

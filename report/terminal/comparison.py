@@ -1,0 +1,73 @@
+"""A comparison as a table."""
+
+from collections.abc import Callable, Mapping
+
+from rich.text import Text
+
+from nnxprof.processing.comparison.model import ComparisonResult, ModuleChange
+from nnxprof.processing.paths import SPECIAL_ROWS, Phase, is_within_depth
+from nnxprof.processing.text import printable
+from nnxprof.report.terminal.lines import indented, table, warning_lines
+from nnxprof.report.wording import units
+from nnxprof.report.wording.units import figure
+from nnxprof.report.wording.verdicts import comparison_facts, headline, signed_text, verdict_text
+
+_PHASE_TITLES: dict[Phase, str] = {"forward": "fwd", "backward": "bwd", "recompute": "remat"}
+_STYLES = {"slower": "red", "added": "red", "faster": "blue", "removed": "blue"}
+LEGEND = (
+    "Times are mean ms for one step on one device. Verdicts compare the quicker steps, and allow "
+    "for noise and the machine's speed."
+)
+
+
+def comparison_lines(comparison: ComparisonResult, depth: int | None = None) -> list[Text]:
+    lines = [
+        Text(printable(headline(comparison)), "bold"),
+        *map(Text, comparison_facts(comparison)),
+    ]
+    if rows := timed_rows(comparison, depth):
+        titles, cells = comparison_cells(rows, indented)
+        heading, *body = table(titles, cells, left={0, 4})
+        for line, row in zip(body, rows, strict=True):
+            line.style = _STYLES.get(row.verdict, "")
+        lines += [Text(), heading, *body, Text(LEGEND, "dim")]
+    return [*lines, *warning_lines(comparison.warnings)]
+
+
+def timed_rows(comparison: ComparisonResult, depth: int | None) -> list[ModuleChange]:
+    rows = [row for row in comparison.modules if is_within_depth(row.path, depth)]
+    return [row for row in rows if row.before_ms or row.after_ms or row.path not in SPECIAL_ROWS]
+
+
+def comparison_cells(
+    rows: list[ModuleChange], label: Callable[[str], str]
+) -> tuple[list[str], list[list[str]]]:
+    """The titles, and the cells of each row. A column with nothing to say is left out."""
+    always = {
+        "module": [label(row.path) for row in rows],
+        "before": [figure(row.before_ms) for row in rows],
+        "after": [figure(row.after_ms) for row in rows],
+        "change": [signed_text((row.after_ms or 0) - (row.before_ms or 0), figure) for row in rows],
+        "verdict": [verdict_text(row) for row in rows],
+    }
+    if_any = {
+        **{
+            title: [_phase(row.before_phases, row.after_phases, phase) for row in rows]
+            for phase, title in _PHASE_TITLES.items()
+        },
+        "FLOPs": [_both(row.before_flops, row.after_flops, units.count) for row in rows],
+        "params": [_both(row.before_params, row.after_params, units.count) for row in rows],
+        "memory": [_both(row.before_peak_bytes, row.after_peak_bytes, units.size) for row in rows],
+    }
+    columns = always | {title: cells for title, cells in if_any.items() if any(cells)}
+    return list(columns), [list(cells) for cells in zip(*columns.values(), strict=True)]
+
+
+def _phase(before: Mapping[Phase, float], after: Mapping[Phase, float], phase: Phase) -> str:
+    ran = phase in before or phase in after
+    return signed_text(after.get(phase, 0) - before.get(phase, 0), figure) if ran else ""
+
+
+def _both(before: int | None, after: int | None, spell: Callable[[int | None], str]) -> str:
+    old, new = spell(before), spell(after)
+    return f"{old} → {new}" if old != new else "" if before is None else old

@@ -1,0 +1,182 @@
+"""A profile as a table for the terminal. Figures are for one step on one device."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from rich.text import Text
+
+from nnxprof.processing.paths import SPECIAL_ROWS, Phase, depth_of, name_of
+from nnxprof.processing.profile.model import Profile
+from nnxprof.processing.profile.modules import Module, is_estimate, module_stats
+from nnxprof.processing.profile.ops import op_stats
+from nnxprof.processing.profile.programs import program_runs
+from nnxprof.processing.profile.selection import EVERYTHING, Selection, device_names
+from nnxprof.processing.profile.series import device_times, host_times
+from nnxprof.processing.profile.summary import Summary, summary
+from nnxprof.processing.text import printable
+from nnxprof.report.terminal.lines import table, warning_lines
+from nnxprof.report.wording import units
+from nnxprof.report.wording.findings import findings
+from nnxprof.report.wording.units import duration, figure, percent, plural
+
+_BAR_WIDTH = 10
+
+
+class _Column(NamedTuple):
+    title: str
+    cell: Callable[[Module], str]
+    left: bool = False
+
+
+def report_lines(
+    profile: Profile, selection: Selection = EVERYTHING, depth: int | None = None
+) -> list[Text]:
+    """The whole report."""
+    whole, rows = summary(profile, selection), shown_rows(profile, selection, depth)
+    lines: list[Text] = []
+    if rows:
+        lines += [*heading(profile, selection, whole), Text(), *table(*module_cells(rows, whole))]
+        lines += [Text(note, "dim") for note in legend(rows)]
+    elif profile.modules:
+        lines.append(Text("No op ran in this selection."))
+    for finding in findings(profile, selection):
+        lines += [Text(), Text.assemble(("Finding: ", "cyan"), printable(finding.message))]
+    lines += warning_lines(profile.warnings)
+    return lines if profile.modules else lines[1:]
+
+
+def shown_rows(profile: Profile, selection: Selection, depth: int | None) -> list[Module]:
+    """A bracketed row with no time is left out."""
+    rows = module_stats(profile, selection, depth)
+    return [row for row in rows if row.total_ms or row.path not in SPECIAL_ROWS]
+
+
+def ops_lines(profile: Profile, path: str | None, selection: Selection, most: int) -> list[Text]:
+    """The slowest ops of a module and its children, or of all."""
+    whole = summary(profile, replace(selection, step=None))
+    ops = op_stats(profile, path, selection)
+    rows = [
+        [
+            op.name,
+            op.path,
+            op.phase,
+            (units.ESTIMATED if op.estimated else "") + figure(whole.per_step(op.ms)),
+            units.count(None if op.flops is None else whole.per_step(op.flops)),
+            op.source or units.UNKNOWN,
+        ]
+        for op in ops[:most]
+    ]
+    lines = table(["op", "module", "phase", "ms/step", "FLOPs", "source"], rows, left={0, 1, 2, 5})
+    return lines + ([Text(f"and {len(ops) - most:,} more", "dim")] if len(ops) > most else [])
+
+
+def heading(profile: Profile, selection: Selection, whole: Summary) -> Iterator[Text]:
+    facts = [plural(whole.devices, f"{whole.device_model or profile.backend.upper()} device")]
+    if whole.hosts > 1:
+        facts.append(plural(whole.hosts, "host"))
+    facts.append(plural(whole.steps, "step"))
+    facts.append(f"step {duration(whole.wall_ms / max(whole.steps, 1))}")
+    if whole.wall_ms:
+        facts.append(f"busy {percent(whole.busy_ms / whole.wall_ms / whole.devices)}")
+    facts.append(f"coverage {percent(whole.coverage)}")
+    if whole.compile_ms:
+        facts.append(f"compiling {duration(whole.compile_ms)} in all")
+    yield Text(printable(" | ".join(facts)), "bold")
+
+    programs = program_runs(profile, selection)
+    if len(programs) > 1 and whole.busy_ms:
+        busy = sum(ms for _, _, ms in programs) or 1
+        shown = [f"{name} {percent(ms / busy)}" for name, _, ms in programs[:4]]
+        more = f" and {len(programs) - 4} more" if len(programs) > 4 else ""
+        yield Text(printable(f"programs: {', '.join(shown)}{more}"))
+    devices = device_times(profile, selection)
+    names = device_names(profile) if whole.hosts > 1 else [each.name for each in profile.devices]
+    yield from _spread("device", names, devices.tolist(), whole)
+    hosts = host_times(profile, selection)
+    yield from _spread("host", [host.name for host in profile.hosts], hosts.tolist(), whole)
+
+
+def _spread(noun: str, names: list[str], times: list[float], whole: Summary) -> Iterator[Text]:
+    busy = [(ms / max(whole.steps, 1), name) for ms, name in zip(times, names, strict=True) if ms]
+    if len(busy) > 1:
+        (least, _), (most, name) = min(busy), max(busy)
+        span = f"{duration(least)} to {duration(most)}"
+        yield Text(printable(f"{noun}s: busy {span} a step, longest on {name}"))
+
+
+def module_cells(
+    rows: list[Module], whole: Summary
+) -> tuple[list[str], list[tuple[str, ...]], set[int]]:
+    """The arguments of `table`. A column with nothing to say is left out."""
+
+    def ms(value: float) -> str:
+        return figure(whole.per_step(value))
+
+    def share(row: Module) -> float:
+        return row.total_ms / whole.busy_ms if whole.busy_ms else 0
+
+    def on_devices(row: Module) -> str:
+        return "–".join(ms(t * whole.devices) for t in (row.device_min_ms, row.device_max_ms))
+
+    def flops(row: Module) -> str:
+        value = None if row.flops is None else whole.per_step(row.flops)
+        return ("" if row.flops_complete or value is None else "≥") + units.count(value)
+
+    def phase(title: str, name: Phase) -> _Column:
+        return _Column(title, lambda row: ms(row.phases[name]) if name in row.phases else "")
+
+    always = [
+        _Column("module", _label, left=True),
+        _Column(
+            "ms/step", lambda row: (units.ESTIMATED if is_estimate(row) else "") + ms(row.total_ms)
+        ),
+        _Column("share", lambda row: percent(share(row))),
+        _Column("", lambda row: _bar(share(row)), left=True),
+        _Column("self", lambda row: ms(row.self_ms)),
+    ]
+    if_known = [
+        *([phase("fwd", "forward")] if any("backward" in row.phases for row in rows) else []),
+        phase("bwd", "backward"),
+        phase("remat", "recompute"),
+        _Column("collective", lambda row: ms(row.collective_ms) if row.collective_ms else ""),
+        *([_Column("by device", on_devices)] if whole.devices > 1 else []),
+        _Column("est.", _estimated_part),
+        _Column("params", lambda row: units.count(row.params)),
+        _Column("FLOPs", flops),
+        _Column("FLOP/s", lambda row: units.count(row.flops_per_s)),
+        _Column("of peak", lambda row: percent(row.utilization)),
+        _Column("bound", lambda row: row.bound or units.UNKNOWN, left=True),
+        _Column("memory", lambda row: units.size(row.peak_bytes)),
+    ]
+    cells = {column: [column.cell(row) for row in rows] for column in always + if_known}
+    columns = always + [c for c in if_known if set(cells[c]) - {"", units.UNKNOWN}]
+    return (
+        [column.title for column in columns],
+        list(zip(*(cells[column] for column in columns), strict=True)),
+        {number for number, column in enumerate(columns) if column.left},
+    )
+
+
+def _label(row: Module) -> str:
+    name, class_name = name_of(row.path), row.class_name
+    if class_name and not name.startswith(class_name):
+        name += f" ({class_name})"
+    repeats = f" ×{row.repeats}" if (row.repeats or 1) > 1 else ""
+    return "  " * depth_of(row.path) + name + repeats
+
+
+def _bar(fraction: float) -> str:
+    full, eighths = divmod(round(fraction * _BAR_WIDTH * 8), 8)
+    return "█" * full + " ▏▎▍▌▋▊▉"[eighths].strip()
+
+
+def _estimated_part(row: Module) -> str:
+    return f"{row.estimated_ms / row.total_ms:.0%}" if row.estimated_ms else ""
+
+
+def legend(rows: list[Module]) -> Iterator[str]:
+    if any(row.estimated_ms for row in rows):
+        yield "est.: the part of a time that is estimated, as in a fusion across modules (~: most)."
+    if any(row.flops is not None and not row.flops_complete for row in rows):
+        yield "≥: some ops' FLOPs cannot be counted, such as those of custom calls."

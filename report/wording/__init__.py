@@ -1,0 +1,1 @@
+"""Figures, findings and verdicts in the words that every output uses."""

@@ -1,0 +1,160 @@
+"""Findings in words: the evidence, the time at stake and what to try."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from nnxprof.processing.findings.find import find
+from nnxprof.processing.findings.model import (
+    HostWait,
+    HostWork,
+    Laggard,
+    LargeShare,
+    Problem,
+    Recompilation,
+    SlowSibling,
+)
+from nnxprof.processing.profile.model import Profile
+from nnxprof.processing.profile.selection import EVERYTHING, Selection
+from nnxprof.report.wording.units import duration, plural
+
+FindingCode = Literal[
+    HostWork,
+    "recompilation",
+    "slow-sibling",
+    "recompute",
+    "collectives",
+    "transfers",
+    "slow-device",
+    "slow-host",
+]
+
+_WAITS: dict[HostWork, tuple[str, str]] = {
+    "nnx-traversal": (
+        "while nnx.jit walks the graph of its arguments",
+        "Walk it once: bind the model and optimizer with `nnx.jit_partial(step, model, optimizer, "
+        "graph=False)` or `nnx.cached_partial`, or `nnx.split` them before the loop and use "
+        "`jax.jit`.",
+    ),
+    "input-pipeline": (
+        "while Python runs between calls, most likely for the next batch",
+        "Prepare batches ahead in other threads or processes, and `jax.device_put` them there.",
+    ),
+    "blocking-read": (
+        "because the host waits for a result before it starts on the next step",
+        "Look for `float(loss)`, `.item()`, `print` or `block_until_ready` in the loop. Keep "
+        "results on the device and read them every so many steps.",
+    ),
+    "dispatch": (
+        "while JAX launches programs",
+        "Put the whole step under one jit, pass it fewer arrays, or run several steps in one "
+        "`jax.lax.scan`.",
+    ),
+}
+_SHARES = {
+    "recompute": (
+        "Recomputation",
+        "If memory allows, rematerialise fewer layers, or keep matmul results with "
+        "`policy=jax.checkpoint_policies.dots_saveable`.",
+    ),
+    "collectives": (
+        "Communication between devices",
+        "Give each device a larger batch, or shard so that fewer arrays are gathered. The ops show "
+        "which collectives these are.",
+    ),
+    "transfers": (
+        "Copying to and from the device",
+        "Keep arrays on the device between steps, send inputs in a narrower dtype, and "
+        "`jax.device_put` the next batch while this one runs.",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A problem that a capture shows. `code` is for programs, and never changes once released."""
+
+    code: FindingCode
+    message: str
+    at_stake_ms: float  # The most that a cure would save, for one step on one device.
+    path: str | None  # The module concerned, if there is one.
+
+
+def findings(profile: Profile, selection: Selection = EVERYTHING) -> list[Finding]:
+    """Most time at stake first."""
+    return [
+        Finding(code, message, problem.at_stake_ms, path)
+        for problem in find(profile, selection)
+        for code, message, path in [_describe(problem)]
+    ]
+
+
+def _describe(problem: Problem) -> tuple[FindingCode, str, str | None]:
+    match problem:
+        case HostWait():
+            return problem.work, _wait(problem), None
+        case Recompilation():
+            return "recompilation", _recompilation(problem), None
+        case SlowSibling():
+            return "slow-sibling", _sibling(problem), problem.path
+        case LargeShare():
+            return problem.of, _share(problem), problem.path
+        case Laggard():
+            code: FindingCode = "slow-host" if problem.unit == "host" else "slow-device"
+            return code, _laggard(problem), problem.path
+
+
+def _wait(wait: HostWait) -> str:
+    when, advice = _WAITS[wait.work]
+    if wait.work == "dispatch":
+        when = f"while JAX launches {plural(round(wait.calls), 'program')}"
+    if wait.put_ms > wait.at_stake_ms / 4:
+        when += f" ({duration(wait.put_ms)} of it copying to the device)"
+    if wait.work == "input-pipeline" and not wait.is_marked:
+        advice += " It may also be nnx.jit's own work, which `nnxprof.trace` tells apart."
+    where = f" of {wait.host}" if wait.host else ""
+    return (
+        f"The device{where} is idle for {duration(wait.at_stake_ms)} of a {duration(wait.step_ms)} "
+        f"step {when}. {advice}"
+    )
+
+
+def _recompilation(found: Recompilation) -> str:
+    times = "once" if found.times == 1 else f"{found.times:,} times"
+    return (
+        f"{found.function} compiled again {times}, for {duration(found.total_ms)} in all "
+        f"({duration(found.at_stake_ms)} a step). Pad inputs to one shape, keep dtypes and "
+        "static arguments fixed, and call jit outside the loop. `JAX_LOG_COMPILES=1` logs each."
+    )
+
+
+def _sibling(found: SlowSibling) -> str:
+    where = f", mostly in {found.inner_path}" if found.inner_path else ""
+    if found.flops_ratio:
+        advice = (
+            f"It runs {found.flops_ratio:.1f}× their FLOPs: look for an option set on it alone."
+        )
+    else:
+        advice = "Compare its ops and IR with theirs, for another dtype, sharding or code path."
+    return (
+        f"{found.path} takes {duration(found.ms)} a step where its {found.siblings:,} equal "
+        f"siblings take {duration(found.usual_ms)} (+{duration(found.at_stake_ms)}){where}. "
+        + advice
+    )
+
+
+def _share(found: LargeShare) -> str:
+    subject, advice = _SHARES[found.of]
+    where = f", mostly in {found.path}" if found.path and found.path != "[transfers]" else ""
+    return (
+        f"{subject} takes {found.share:.0%} of the busy time "
+        f"({duration(found.at_stake_ms)} a step){where}. {advice}"
+    )
+
+
+def _laggard(found: Laggard) -> str:
+    where = f", mostly in {found.path}" if found.path else ""
+    return (
+        f"{found.unit.capitalize()} {found.name} works for {duration(found.ms)} a step where the "
+        f"others work for {duration(found.usual_ms)} (+{duration(found.at_stake_ms)}){where}. "
+        "Check that data and work are sharded evenly, and that it is neither throttled nor shared."
+    )

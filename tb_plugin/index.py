@@ -1,0 +1,98 @@
+"""The captures in TensorBoard's logdirs, and the few of them that are open."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.loading.capture import Capture
+from nnxprof.processing.loading.discovery import CaptureFiles, find_captures, has_captures
+from nnxprof.processing.loading.memo import Memo
+from nnxprof.processing.loading.recorded import CaptureCache, open_capture
+from nnxprof.processing.storage import is_url
+
+_OPEN_CAPTURES = 6
+_XPROF_LAYOUT = re.compile(r"plugins[/\\]profile[/\\][^/\\]+[/\\][^/\\]+\.xplane\.pb$")
+
+
+class Logdir(NamedTuple):
+    prefix: str  # Of its captures' names.
+    path: str
+
+
+def logdirs(logdir: str | None, logdir_spec: str | None) -> list[Logdir]:
+    """The folders that `--logdir` or `--logdir_spec` names, read as TensorBoard reads them."""
+    if logdir:
+        return [Logdir("", logdir)]
+    found = []
+    for part in filter(None, (logdir_spec or "").split(",")):
+        named = not is_url(part) and not os.path.splitdrive(part)[0] and re.match("[^/].*:", part)
+        name, _, path = part.partition(":") if named else (part, "", part)
+        found.append(Logdir(f"{name.rstrip('/')}/", path))
+    return found
+
+
+class CaptureIndex:
+    def __init__(self, folders: Sequence[Logdir]) -> None:
+        self._folders = folders
+        self._captures: dict[str, CaptureFiles] = {}
+        self._stamps: dict[CaptureFiles, str] = {}
+        self._opened: Memo[Capture] = Memo(_OPEN_CAPTURES)
+        self._cache = CaptureCache()
+        self._progress: dict[str, tuple[int, int]] = {}
+
+    def has_captures(self) -> bool:
+        for folder in self._folders:
+            with suppress(NnxprofError):  # The tab itself says why.
+                if has_captures(folder.path):
+                    return True
+        return False
+
+    def listing(self) -> dict[str, Any]:
+        """Looks at the logdirs afresh. A capture's id is what XProf calls it."""
+        captures: dict[str, CaptureFiles] = {}
+        outside_xprof, problems = [], []
+        for prefix, path in self._folders:
+            try:
+                found = find_captures(path)
+            except NnxprofError as error:
+                problems.append(str(error))
+                continue
+            for capture in found:
+                run = "" if capture.run == "." else f"{capture.run}/"
+                # A folder's name need not be valid text, but what goes in a URL must.
+                name = unique = f"{prefix}{run}{capture.name}".encode(errors="replace").decode()
+                copy = 1
+                while captures.setdefault(unique, capture) is not capture:
+                    copy += 1
+                    unique = f"{name} ({copy})"
+                # XProf reads only --logdir, and only the folders that JAX itself makes.
+                if prefix or not _XPROF_LAYOUT.search(capture.files[0]):
+                    outside_xprof.append(unique)
+        self._captures, self._stamps = captures, {}
+        return {"captures": list(captures), "outside_xprof": outside_xprof, "problems": problems}
+
+    def open(self, name: str) -> Capture:
+        if name not in self._captures:
+            self.listing()
+        capture = self._captures.get(name)
+        if capture is None:
+            raise NnxprofError(f"There is no capture {name!r} in this logdir. Choose another.")
+        # In a bucket a stamp takes a request for each host, so it lasts until the next listing.
+        stamp = self._stamps.get(capture) or self._stamps.setdefault(capture, str(capture.stamps()))
+        return self._opened.get(stamp, lambda: self._load(name, capture))
+
+    def progress(self, name: str) -> tuple[int, int]:
+        """The bytes of a capture that have been read, and all of them, while it is being read."""
+        return self._progress.get(name, (0, 0))
+
+    def _load(self, name: str, capture: CaptureFiles) -> Capture:
+        def report(done: int, total: int) -> None:
+            self._progress[name] = (done, total)
+
+        try:
+            return open_capture(capture, cache=self._cache, progress=report)
+        finally:
+            self._progress.pop(name, None)

@@ -1,0 +1,96 @@
+"""Captures that involve another process: a distributed run, and a remote capture."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+
+import nnxprof
+from support.folders import TESTS
+from support.layers import leaves
+
+NET = {"Net/layers.0/fc", "Net/layers.1/fc"}
+ENVIRONMENT = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+ENVIRONMENT["PYTHONPATH"] = str(TESTS)
+
+WORKER = """
+import sys, time, jax, nnxprof
+address, rank, logdir = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+jax.config.update("jax_cpu_collectives_implementation", None)  # Gloo would open sockets of its own.
+jax.distributed.initialize(
+    address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
+from support.layers import Net, X, forward_step
+net, step = Net(), forward_step()
+time.sleep(1.5 * rank)  # So that the clock alone would give them different folders.
+with nnxprof.trace(logdir):
+    step(net, X)
+if rank == 0:
+    with nnxprof.trace(logdir + "-alone"):
+        step(net, X)
+"""
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def test_the_processes_of_a_distributed_run_land_in_one_capture(tmp_path):
+    address = f"127.0.0.1:{free_port()}"
+    workers = [
+        subprocess.Popen(
+            [sys.executable, "-c", WORKER, address, str(rank), tmp_path / "logs"], env=ENVIRONMENT
+        )
+        for rank in range(2)
+    ]
+    try:
+        assert [worker.wait(timeout=120) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+
+    (folder,) = (tmp_path / "logs/plugins/profile").iterdir()
+    assert len(list(folder.iterdir())) == 2
+    profile = nnxprof.load(folder)
+    assert len(profile._data.hosts) == 2
+    assert set(leaves(profile)) == NET
+    assert len(nnxprof.load(tmp_path / "logs-alone")._data.hosts) == 1
+
+
+SERVED = """
+import fcntl, socket, struct, sys, threading, jax, nnxprof
+from jax.collect_profile import collect_profile
+from support.layers import Net, X, forward_step
+
+with socket.socket() as control:  # A new namespace's loopback is down: SIOCSIFFLAGS, IFF_UP.
+    fcntl.ioctl(control, 0x8914, struct.pack("16sH22x", b"lo", 1))
+nnxprof.enable()
+net, step = Net(), forward_step()
+step(net, X)
+jax.profiler.start_server(9012)
+arguments = (9012, 300, "127.0.0.1", sys.argv[1], True, {"python_tracer_level": 0})
+client = threading.Thread(target=collect_profile, args=arguments)
+client.start()
+while client.is_alive():
+    step(net, X).block_until_ready()
+    client.join(0.01)
+"""
+
+
+def test_a_remote_capture_has_module_names_after_enable(tmp_path):
+    # JAX's profiler server listens on every interface, so it gets a network with loopback alone.
+    alone = ["unshare", "--map-root-user", "--net"]
+    if not shutil.which("unshare") or subprocess.run([*alone, "true"]).returncode:
+        pytest.skip("no network namespace here to keep JAX's profiler server on 127.0.0.1")
+
+    command = [*alone, sys.executable, "-c", SERVED, tmp_path]
+    subprocess.run(command, env=ENVIRONMENT, check=True, timeout=120)
+
+    profile = nnxprof.load(tmp_path)
+    assert set(leaves(profile)) == NET
+    assert profile.modules["Net/layers.0"].class_name == "Layer"

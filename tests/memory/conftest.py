@@ -1,9 +1,0 @@
-import pytest
-
-from nnxprof import memory
-
-
-@pytest.fixture(autouse=True)
-def no_global_profiler():
-    yield
-    memory.clear_global_profiler()
