@@ -50,7 +50,7 @@ export const httpSource: Source = {
   view: (name, query, watcher) => get("view", { ...query, name }, watcher),
 };
 
-/** What `report/dashboard/html.py` writes. Each answer is gzipped JSON in base64, unpacked when asked for. */
+/** What `report/dashboard/html.py` writes. Each answer is gzipped JSON in base64. */
 export interface Embedded {
   listing: Listing;
   /** The filters to open with. */

@@ -10,7 +10,7 @@ from nnxprof.processing.program.opcodes import COMPLETIONS, CONTROL_FLOW
 
 
 class RunOrder:
-    """Every op's index in the order of running, with each loop run once and each branch after the other."""
+    """The order in which ops run, with each loop run once and each branch after the other."""
 
     def __init__(self, program: Program, flow: Dataflow) -> None:
         self._users = program.users

@@ -27,7 +27,7 @@ from nnxprof.processing.xplane.events import ABSENT
 
 @dataclass(frozen=True, eq=False)
 class _Owners(Table):
-    """Op events and regions. A region's `op` is -1, and its `ticket` is the id it was queued under."""
+    """Op events and regions. A region's `op` is -1, and `ticket` is its id in the queue."""
 
     op: Ints
     device: Ints
