@@ -3,15 +3,21 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # uv is much faster where there is one.
 INSTALL := $(if $(shell command -v uv),uv pip install --python $(BIN)/python,$(BIN)/python -m pip install) --quiet
-BENCHMARKS := $(filter-out %/harness.py %/recordings.py,$(wildcard benchmarks/*.py))
+BENCHMARKS := $(filter-out %/cuda_events.py %/harness.py %/recordings.py,$(wildcard benchmarks/*.py))
 
-.PHONY: demo test lint bench frontend check-frontend
+.PHONY: demo test compilers corpus lint bench frontend check-frontend
 
 demo: $(VENV)/.installed
 	$(BIN)/nnxprof demo $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+# XLA's GPU compiler and libtpu, 1 GB in all. They are kept off the path, where JAX would load them.
+compilers: $(VENV)/.installed-compilers
+
+corpus: compilers
+	PYTHONPATH=tests $(BIN)/python -m support.corpus $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -44,3 +50,8 @@ $(VENV)/.installed: pyproject.toml setup.py | $(BIN)/python
 $(VENV)/.installed-dev: pyproject.toml setup.py | $(BIN)/python
 	$(INSTALL) --editable '.[test,lint]'
 	touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-compilers: $(VENV)/.installed-dev
+	rm -rf $(VENV)/compilers
+	$(INSTALL) --no-deps --target $(VENV)/compilers $$(PYTHONPATH=tests $(BIN)/python -m support.compilers)
+	touch $@

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,11 +13,13 @@ from flax import nnx
 from nnxprof.capture.frameworks.known import FRAMEWORKS
 from nnxprof.capture.internals import private_jax
 from nnxprof.capture.internals.hooks import installed
+from nnxprof.capture.jaxprs.describe import describe
 from nnxprof.capture.naming.context import NAMING
 from nnxprof.capture.naming.host_marks import wait_hook
 from nnxprof.capture.naming.registry import ModuleRegistry
-from nnxprof.capture.naming.stack import staging
+from nnxprof.capture.naming.stack import active_registry, staging
 from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.format.scope_syntax import tagged
 
 Models = Mapping[str, Any]
 
@@ -129,10 +131,21 @@ def _installed() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _hooks() -> Iterator[None]:
+    hooks = [private_jax.staging_hook(staging), private_jax.lowering_hook(_describe), wait_hook()]
     with (
-        installed([private_jax.staging_hook(staging), wait_hook()]),
+        installed(hooks),
         contextlib.ExitStack() as undo,
     ):
         for framework in FRAMEWORKS:
             undo.enter_context(framework.hooks())
         yield
+
+
+def _describe(jaxpr: Any, names: Sequence[str], devices: int) -> Sequence[str]:
+    """Records a program that is being lowered, and returns names for its arguments."""
+    # Without a description only the model's FLOPs are unknown, so a failure is passed over.
+    with contextlib.suppress(Exception):
+        registry = active_registry()
+        if registry and (program := describe(jaxpr, names, devices, registry.modules())):
+            return tagged(names, registry.add_program(program))
+    return names

@@ -9,8 +9,8 @@ import numpy as np
 from flax import nnx
 from jax.tree_util import keystr
 
-from nnxprof.capture.inspection.jaxpr import Argument
-from nnxprof.capture.inspection.primitives import shape_of
+from nnxprof.capture.jaxprs.primitives import shape_of
+from nnxprof.capture.jaxprs.read import Argument
 from nnxprof.processing.program.arguments import model_arguments, role
 
 

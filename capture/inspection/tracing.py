@@ -13,14 +13,16 @@ import flax.errors
 import jax
 from jax.extend.core import jaxpr_as_fun
 
-from nnxprof.capture.inspection.jaxpr import Argument, read_jaxpr
-from nnxprof.capture.inspection.primitives import shape_of
+from nnxprof.capture.inspection.compiling import Compilation, compile_with_buffers
 from nnxprof.capture.inspection.targets import Method, as_target
 from nnxprof.capture.internals import private_jax
+from nnxprof.capture.jaxprs.describe import describe
+from nnxprof.capture.jaxprs.primitives import shape_of
+from nnxprof.capture.jaxprs.read import Argument, read_jaxpr
 from nnxprof.capture.scopes import naming
 from nnxprof.processing.errors import NnxprofError, Notice
-from nnxprof.processing.format.record import ModuleRecord
-from nnxprof.processing.program.hlo.read import as_hlo_proto, read_hlo
+from nnxprof.processing.format.record import ModuleRecord, ProgramRecord
+from nnxprof.processing.program.hlo.read import read_hlo
 from nnxprof.processing.program.model import Program
 from nnxprof.processing.program.stablehlo import read_stablehlo
 
@@ -95,20 +97,26 @@ class Traced:
         return read_stablehlo(self.lowered.as_text(debug_info=True))
 
     @cached_property
-    def compiled(self) -> jax.stages.Compiled:
+    def compiled(self) -> Compilation:
         # The persistent cache must not answer with an executable that has no names.
         with naming():
-            return self.lowered.compile()
+            return compile_with_buffers(self.lowered)
 
     @cached_property
     def hlo(self) -> Program:
-        return read_hlo(as_hlo_proto(private_jax.hlo_module_proto(self.compiled)))
+        return read_hlo(self.compiled.hlo_proto)
+
+    @cached_property
+    def described(self) -> ProgramRecord | None:
+        """Under the names that the HLO gives the arguments."""
+        names = _parameter_names(self.arguments)
+        return describe(self.closed_jaxpr.jaxpr, names, 1, self.modules)
 
     def text(self, level: str) -> str:
         """The whole program, as JAX prints it."""
         if level == "jaxpr":
             return str(self.closed_jaxpr.pretty_print(name_stack=True, use_color=False))
-        return str((self.lowered if level == "stablehlo" else self.compiled).as_text())
+        return str((self.lowered if level == "stablehlo" else self.compiled.executable).as_text())
 
     def _donated(self) -> tuple[int, ...]:
         """What a jitted target donates, which JAX ignores once it is inside another jit."""
@@ -122,16 +130,23 @@ class Traced:
         return tuple(number for number, atom in enumerate(jaxpr.invars) if id(atom) in donated)
 
 
-def _named(function: Any, name: str, arguments: list[Argument]) -> Callable[..., Any]:
-    """Gives `function` the names that the IR and JAX's errors will use."""
+def _parameter_names(arguments: list[Argument]) -> list[str]:
     names: dict[str, None] = {}
     for number, argument in enumerate(arguments):
         word = "_".join(re.findall(r"[A-Za-z0-9]+", argument.name))
         usable = word.isidentifier() and not keyword.iskeyword(word) and word not in names
         names[word if usable else f"_{number}"] = None
+    return list(names)
+
+
+def _named(function: Any, name: str, arguments: list[Argument]) -> Callable[..., Any]:
+    """Gives `function` the names that the IR and JAX's errors will use."""
     function.__name__ = name
     function.__signature__ = inspect.Signature(
-        [inspect.Parameter(x, inspect.Parameter.POSITIONAL_ONLY) for x in names]
+        [
+            inspect.Parameter(x, inspect.Parameter.POSITIONAL_ONLY)
+            for x in _parameter_names(arguments)
+        ]
     )
     return function  # type: ignore[no-any-return]
 

@@ -2,15 +2,16 @@
 
 import contextlib
 import functools
+import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax._src import core, distributed, profiler, traceback_util
-from jax._src.interpreters import partial_eval
+from jax._src import config, core, distributed, profiler, traceback_util
+from jax._src.interpreters import mlir, partial_eval
 from jax.extend import source_info_util
 from jaxlib import xla_client
 
@@ -107,6 +108,23 @@ def _runs(traced_for: str) -> int | None:
     return length if isinstance(length, int) else None
 
 
+def lowering_hook(rename: Callable[[Any, Sequence[str], int], Sequence[str]]) -> Hook:
+    """Lets `rename(jaxpr, argument names, devices)` give a program's arguments new names."""
+
+    def replace(lower: Any) -> Any:
+        def hooked(name: str, closed: Any, **options: Any) -> Any:
+            jaxpr, names = getattr(closed, "jaxpr", closed), options.get("arg_names")
+            if names and jaxpr.invars:
+                first = len(names) - len(jaxpr.invars)  # Arrays that it closes over come before.
+                renamed = rename(jaxpr, names[first:], options.get("num_partitions", 1))
+                options["arg_names"] = (*names[:first], *renamed)
+            return lower(name, closed, **options)
+
+        return hooked
+
+    return mlir, "lower_jaxpr_to_module", replace
+
+
 def _profiler_session() -> Any:
     state: Any = profiler._profile_state
     return state.session if hasattr(state, "session") else state.profile_session
@@ -197,6 +215,15 @@ def line_of(code: Any, offset: int) -> int:
 def hlo_module_proto(compiled: Any) -> bytes:
     """The optimised `HloModuleProto` of a `jax.stages.Compiled`."""
     return bytes(compiled.runtime_executable().hlo_modules()[0].as_serialized_hlo_module_proto())
+
+
+def platform_of(lowered: Any) -> str:
+    return str(lowered._lowering._platforms[0])
+
+
+def without_storing_executables() -> contextlib.AbstractContextManager[Any]:
+    """Keeps this thread's compilations out of the persistent cache."""
+    return config.persistent_cache_min_compile_time_secs(math.inf)  # type: ignore[no-any-return]
 
 
 hide_from_tracebacks(__file__)

@@ -5,6 +5,7 @@ process. Models that share a name but not their shapes each get their own record
 that variant is in the root's scope, so a trace says for itself which records are about it.
 """
 
+import hashlib
 import threading
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -16,7 +17,7 @@ import jax
 from nnxprof.capture.naming.framework import Framework
 from nnxprof.capture.naming.instances import Instances
 from nnxprof.processing.errors import Notice
-from nnxprof.processing.format.record import ModuleRecord
+from nnxprof.processing.format.record import ModuleRecord, ProgramRecord
 from nnxprof.processing.format.scope_syntax import root_key
 from nnxprof.processing.program.dtypes import short_name
 from nnxprof.processing.program.model import Shape
@@ -47,6 +48,7 @@ class ModuleRegistry:
         self._given: dict[str, str] = {}  # The classes in `models=`, by name.
         self._has_variants = variants
         self._records: dict[tuple[str, Hashable], ModelRecords] = {}
+        self.programs: dict[str, ProgramRecord] = {}  # By tag.
         self._variants: Counter[str] = Counter()
 
     def meet(self, models: Mapping[str, Any]) -> None:
@@ -74,6 +76,12 @@ class ModuleRegistry:
             for records in records_by_name
             for path, record in list(records.modules.items())
         }
+
+    def add_program(self, program: ProgramRecord) -> str:
+        """Returns its tag. It is the same in every process, so the persistent cache still hits."""
+        tag = hashlib.sha256(ascii(program).encode()).hexdigest()[:12]
+        self.programs[tag] = program
+        return tag
 
     def take_warnings(self) -> list[Notice]:
         problems, self._problems = self._problems, {}

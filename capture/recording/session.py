@@ -17,7 +17,7 @@ from nnxprof.capture.recording.folders import Folder, say
 from nnxprof.capture.recording.layout import capture_folder, host_name
 from nnxprof.processing.errors import NnxprofError, Notice
 from nnxprof.processing.format import record
-from nnxprof.processing.format.scope_syntax import variants_in
+from nnxprof.processing.format.scope_syntax import tags_in, variants_in
 from nnxprof.processing.trace.xprof_rows import module_rows
 from nnxprof.processing.version import VERSION
 
@@ -114,11 +114,13 @@ class Session:
                 private_jax.serve_to_perfetto(perfetto)
 
     def _record(self, xplane: bytes, warnings: tuple[Notice, ...]) -> record.Record:
+        known = self._registry.programs
         return record.Record(
             modules=self._registry.modules(variants_in(xplane)),
             versions={"nnxprof": VERSION, "jax": jax.__version__, "flax": private_flax.VERSION},
             warnings=(*warnings, *self._registry.take_warnings()),
             persistent_cache=bool(jax.config.values["jax_compilation_cache_dir"]),
+            programs={tag: known[tag] for tag in sorted(tags_in(xplane)) if tag in known},
         )
 
 

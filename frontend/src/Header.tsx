@@ -12,11 +12,18 @@ export function Summary() {
     hosts.length > 1 && plural(hosts.length, "host"),
     plural(steps.length, "step"),
   ];
+  const tuning = modules.compile_device_ms
+    ? `\nA device spent ${time(modules.compile_device_ms)} of it on trying out kernels.`
+    : "";
   const figures: Fact[] = [
     ["Step", time(modules.step_ms), "The time that a step takes, waiting included."],
     ["Busy", percent(modules.busy_fraction), "How much of the time the devices were running ops."],
     ["Coverage", percent(modules.coverage), "How much of the busy time has a known owner."],
-    ["Compile", time(modules.compile_ms), "Compilation in the capture. It belongs to no module."],
+    [
+      "Compile",
+      time(modules.compile_ms),
+      `Compilation in the capture. It belongs to no module.${tuning}`,
+    ],
   ];
   return (
     <header class="summary">

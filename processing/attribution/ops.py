@@ -2,31 +2,37 @@
 
 import re
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from enum import Enum
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+from nnxprof.processing.attribution.collectives import CollectiveEvidence
+from nnxprof.processing.attribution.fusions import FREE, bytes_by_part, parts_inside, wraps
 from nnxprof.processing.attribution.scopes import Owner, ScopeResolver
-from nnxprof.processing.format.record import ModuleRecord
+from nnxprof.processing.attribution.weights import WeightEvidence
+from nnxprof.processing.format.record import ModuleRecord, ProgramRecord
 from nnxprof.processing.format.scope_syntax import OpName
 from nnxprof.processing.paths import OPTIMIZER, OUTSIDE, UNATTRIBUTED
+from nnxprof.processing.program.collectives import STARTED, is_collective, is_combined, unwrapped
 from nnxprof.processing.program.cost.flops import cost, own_flops
+from nnxprof.processing.program.cost.time import PRICES, arithmetic_price, is_product
+from nnxprof.processing.program.dataflow import DAMAGED, Dataflow, Value
 from nnxprof.processing.program.model import Frame, Op, Program
-from nnxprof.processing.program.opcodes import CONTROL_FLOW
+from nnxprof.processing.program.opcodes import COMPLETIONS, CONTROL_FLOW
 
 NOWHERE = Owner(UNATTRIBUTED, "other")
 
 _NO_MODULE = Owner(OUTSIDE, "other")
 _OPTIMIZER_FILE = re.compile(r"(^|[/\\])(optax[/\\]|training[/\\](train_state|optimizer)\.py$)")
 _LOSS_FILE = re.compile(r"(^|[/\\])optax[/\\]losses[/\\]")
-_FREE = frozenset(
-    {"bitcast", "broadcast", "constant", "get-tuple-element", "parameter", "reshape", "tuple"}
-)
-# A rough price list for splitting a fusion, in elementwise operations.
-_MATMUL_FLOP = 1 / 24
-_MOVED_ELEMENT = 1 / 2
 _NEIGHBOURS_SEARCHED = 64
+_MAY_BE_PRODUCTS = frozenset({"convolution", "custom-call", "dot", "multiply", "reduce"})
+# An op with no name of its own gets that of the call that XLA inlines it from.
+_CALL_NAMES = ("/closed_call", "/eval_jaxpr", "/shard_map", "/while")
+# A product that XLA folds one of these into may get its name, and so that of another module.
+_MOVE_NAMES = ("/convert_element_type", "/reshape", "/squeeze", "/transpose")
 
 
 class Evidence(Enum):
@@ -34,6 +40,8 @@ class Evidence(Enum):
 
     PARTS = "the names of the instructions inside it"
     NAME = "its own name"
+    DATAFLOW = "what makes or needs a collective's arrays"
+    WEIGHT = "the weight that it reads or updates"
     LAUNCH = "the un-jitted module that launched it"
     EVENT = "the name on its event"
     NEIGHBOUR = "the nearest named op that it feeds, or else that feeds it"
@@ -51,11 +59,13 @@ class Share(NamedTuple):
     bytes: float = 0
     estimated: bool = False  # Split by cost or inferred, rather than read from a name.
     complete: bool = True  # Whether `flops` is all of them.
+    estimated_flops: float = 0  # The part of `flops` that no name gave this owner.
 
 
 class _Found(NamedTuple):
     weights: Mapping[Owner, float]
     evidence: Evidence
+    is_certain: bool = True  # False if the name may stand for other owners too.
 
     @property
     def heaviest(self) -> Owner:
@@ -63,23 +73,38 @@ class _Found(NamedTuple):
 
     @property
     def is_estimate(self) -> bool:
-        if self.evidence in (Evidence.PARTS, Evidence.NAME):
-            return len(self.weights) > 1
+        if self.evidence in (Evidence.PARTS, Evidence.NAME, Evidence.DATAFLOW):
+            return len(self.weights) > 1 or not self.is_certain
         return len(self.weights) > 1 or self.heaviest not in (NOWHERE, _NO_MODULE)
 
 
 class OpAttributor:
     """Finds the owners of one program's ops."""
 
-    def __init__(self, program: Program, resolver: ScopeResolver) -> None:
+    def __init__(
+        self,
+        program: Program,
+        resolver: ScopeResolver,
+        backend: str = "cpu",
+        record: ProgramRecord | None = None,
+    ) -> None:
         self._program = program
         self.resolver = resolver
+        self._backend = backend
+        self.flow = Dataflow(program)
+        self.weights = WeightEvidence(self.flow, record.readers if record else {}, self._in_name)
+        self._collectives = CollectiveEvidence(
+            self.flow, self.weights, self._in_name, self._sure_owner
+        )
+        self._pieces: dict[Op, list[Owner | None]] = {}
         self._named: dict[Op, _Found | None] = {}
+        self._in_names: dict[tuple[Owner, ...], _Found | None] = {}
+        self._by_weight: dict[Op, _Found | None] = {}
 
     @cached_property
     def names(self) -> list[OpName]:
         """The distinct names in the program."""
-        texts = dict.fromkeys(op.op_name for op in self._program.walk() if op.opcode not in _FREE)
+        texts = dict.fromkeys(op.op_name for op in self._program.walk() if op.opcode not in FREE)
         return [name for text in texts for name in self.resolver.names(text)]
 
     @cached_property
@@ -91,23 +116,40 @@ class OpAttributor:
         """The owner that has most of `op`."""
         return self._find(op).heaviest
 
+    def owner_of(self, value: Value) -> Owner:
+        """The owner of one array, which for a merged collective need not be that of the op."""
+        if value.element and is_combined(value.op):
+            owners = self.operand_owners(value.op)
+            if owner := value.element[-1] < len(owners) and owners[value.element[-1]]:
+                return owner
+        return self.owner(value.op)
+
+    def operand_owners(self, collective: Op) -> list[Owner | None]:
+        """See `CollectiveEvidence.owners`."""
+        if collective not in self._pieces:
+            self._pieces[collective] = []
+            with suppress(*DAMAGED):
+                self._pieces[collective] = self._collectives.owners(collective)
+        return self._pieces[collective]
+
     def shares(self, op: Op, event_name: str = "", *, nested: bool = False) -> tuple[Share, ...]:
         """How `op` divides. With `nested`, a loop or call has the work of its body too."""
         whole = cost(op, nested=nested)
         found = self._by_parts(op) if nested and op.opcode in CONTROL_FLOW else None
         found = found or self._find(op, event_name)
-        times = work = _fractions(found.weights)
-        if len(times) > 1:
-            work = _fractions(self._weigh_parts(op, _flops)) or times
+        times = _fractions(found.weights)
+        flops, guessed = self._flop_fractions(op, found) if whole.flops else (times, times)
+        moved = _fractions(self._bytes_by_owner(op)) if len(times) > 1 else {}
         return tuple(
             Share(
                 owner,
                 found.evidence,
                 fraction,
-                whole.flops * work.get(owner, 0.0),
-                whole.bytes * fraction,
-                found.is_estimate,
+                whole.flops * flops.get(owner, 0.0),
+                whole.bytes * (moved or times).get(owner, 0.0),
+                found.is_estimate or guessed.get(owner, 0.0) * bool(whole.flops) > 0.5,
                 whole.complete,
+                whole.flops * guessed.get(owner, 0.0),
             )
             for owner, fraction in times.items()
         )
@@ -123,14 +165,22 @@ class OpAttributor:
 
     def _by_names(self, op: Op) -> _Found | None:
         if op not in self._named:
-            wraps = _wraps(op) or (op.opcode == "call" and not op.op_name)
-            found = self._by_parts(op) if wraps else None
-            self._named[op] = found or _equally(self._own(op), Evidence.NAME)
+            if op.opcode in COMPLETIONS and op.operands and is_collective(op):
+                return self._by_names(op.operands[0])
+            is_opened = wraps(op) or (op.opcode == "call" and not op.op_name)
+            self._named[op] = (self._by_parts(op) if is_opened else None) or self._own(op)
         return self._named[op]
 
     def _by_parts(self, op: Op) -> _Found | None:
-        weights = self._weigh_parts(op, _price)
-        return _Found(weights, Evidence.PARTS) if weights else None
+        parts = self._parts(op)
+        kinds = list({id(found): found for found in parts.values()}.values())
+        if len(kinds) == 1 and kinds[0].evidence in (Evidence.NAME, Evidence.DATAFLOW):
+            return kinds[0]._replace(evidence=Evidence.PARTS)
+        weights = _sum_by_owner(parts, lambda part: arithmetic_price(part, self._backend))
+        for owner, moved in self._bytes_by_owner(op).items():
+            weights[owner] += moved * PRICES[self._backend].byte
+        is_certain = not any(found.is_estimate for found in kinds)
+        return _Found(weights, Evidence.PARTS, is_certain) if weights else None
 
     def _by_event(self, event_name: str) -> _Found | None:
         # A GPU event's name is often a mere prefix, so it is believed only if it has a module.
@@ -150,24 +200,90 @@ class OpAttributor:
                 return found._replace(evidence=Evidence.CALLER)
         return None
 
-    def _weigh_parts(self, op: Op, weigh: Callable[[Op], float]) -> dict[Owner, float]:
-        """The weight of each owner among the instructions inside `op`."""
-        own = self._own
-        named = [(part, owners) for part in _inside(op) if part.op_name and (owners := own(part))]
-        if len({owners for _, owners in named}) == 1:
-            return dict.fromkeys(named[0][1], 1.0)
-        weights: dict[Owner, float] = defaultdict(float)
-        for part, owners in named:
-            if weight := weigh(part):
-                for owner in owners:
-                    weights[owner] += weight / len(owners)
-        return weights
+    def _parts(self, op: Op) -> dict[Op, _Found]:
+        """The instructions inside `op` whose owners are known."""
+        return {part: found for part in parts_inside(op) if (found := self._own(part))}
 
-    def _own(self, op: Op) -> tuple[Owner, ...]:
+    def _bytes_by_owner(self, op: Op) -> dict[Owner, float]:
+        """Empty on CPU, where the price of each part includes its bytes."""
+        fusion = unwrapped(op)
+        if self._backend not in PRICES or fusion.opcode != "fusion" or not fusion.calls:
+            return {}
+        parts = self._parts(fusion)
+        try:
+            return _sum_by_owner(parts, bytes_by_part(fusion, self.flow, parts).__getitem__)
+        except DAMAGED:
+            return {}
+
+    def _flop_fractions(
+        self, op: Op, found: _Found
+    ) -> tuple[Mapping[Owner, float], Mapping[Owner, float]]:
+        """Each owner's fraction of the op's FLOPs, and the fraction that it has by a guess."""
+        times = _fractions(found.weights)
+        if found.evidence is not Evidence.PARTS:
+            return times, times if found.is_estimate else {}
+        parts = self._parts(op)
+        nameless = sum(own_flops(part) or 0 for part in parts_inside(op) if part not in parts)
+        if not nameless and not found.is_estimate:
+            return times, {}
+        named = _sum_by_owner(parts, lambda part: own_flops(part) or 0)
+        certain = {part: each for part, each in parts.items() if not each.is_estimate}
+        sure = _sum_by_owner(certain, lambda part: own_flops(part) or 0)
+        flops, whole = _fractions(named) or times, sum(named.values()) + nameless or 1
+        guessed = {owner: max(part - sure[owner] / whole, 0) for owner, part in flops.items()}
+        return flops, guessed
+
+    def _own(self, op: Op) -> _Found | None:
+        """For one instruction: its name, unless a weight tells better."""
+        if op.opcode in STARTED and (found := self._by_dataflow(op)):
+            return found
+        owners = self._in_name(op)
+        if op.opcode in _MAY_BE_PRODUCTS:
+            if op not in self._by_weight:
+                self._by_weight[op] = None
+                with suppress(*DAMAGED):
+                    self._by_weight[op] = self._from_weights(op, owners)
+            if found := self._by_weight[op]:
+                return found
+        if owners not in self._in_names:
+            self._in_names[owners] = _equally(owners, Evidence.NAME)
+        return self._in_names[owners]
+
+    def _sure_owner(self, op: Op) -> Owner | None:
+        found = self._own(op)
+        return found.heaviest if found else None
+
+    def _by_dataflow(self, collective: Op) -> _Found | None:
+        sizes: dict[Owner, float] = defaultdict(float)
+        for owner, operand in zip(
+            self.operand_owners(collective), collective.operands, strict=False
+        ):
+            if owner:
+                sizes[owner] += sum(shape.bytes for shape in operand.shapes) or 1
+        return _Found(sizes, Evidence.DATAFLOW) if sizes else None
+
+    def _in_name(self, op: Op) -> tuple[Owner, ...]:
         owners = self.resolver.owners(op.op_name)
         if owners == (_NO_MODULE,) and _is_update(op.stack):
             return (Owner(OPTIMIZER, "optimizer"),)
         return owners
+
+    def _from_weights(self, op: Op, named: tuple[Owner, ...]) -> _Found | None:
+        if not named or op.op_name.endswith(_CALL_NAMES):
+            owner = self.weights.of_unnamed(op)
+            return _equally([owner] if owner else [], Evidence.WEIGHT)
+        if op.opcode in ("convolution", "dot") and op.op_name.endswith(_MOVE_NAMES):
+            module = self.weights.module_read_by(op)
+            if module and module != named[0].path:
+                return _equally([Owner(module, named[0].phase)], Evidence.WEIGHT)
+        sizes = self.weights.of_merged(op) if is_product(op) else None
+        if sizes is None:
+            return None
+        if not sizes:
+            return _Found(dict.fromkeys(named, 1.0), Evidence.NAME, is_certain=False)
+        return _Found(
+            {Owner(path, named[0].phase): x for path, x in sizes.items()}, Evidence.WEIGHT
+        )
 
     def _nearest(self, start: Op, neighbours: Callable[[Op], Sequence[Op]]) -> _Found | None:
         queue, seen = deque([start]), {start}
@@ -188,42 +304,19 @@ def _equally(owners: Sequence[Owner], evidence: Evidence) -> _Found | None:
     return _Found(dict.fromkeys(owners, 1.0), evidence) if owners else None
 
 
+def _sum_by_owner(parts: Mapping[Op, _Found], amount: Callable[[Op], float]) -> dict[Owner, float]:
+    sums: dict[Owner, float] = defaultdict(float)
+    for part, found in parts.items():
+        if value := amount(part):
+            for owner, fraction in _fractions(found.weights).items():
+                sums[owner] += value * fraction
+    return sums
+
+
 def _without_evidence(op: Op) -> _Found:
     # XLA copies an argument that is returned unchanged, as `nnx.jit` returns weights.
     is_returned = op.opcode == "copy" and [x.opcode for x in op.operands] == ["parameter"]
     return _Found({_NO_MODULE if is_returned else NOWHERE: 1.0}, Evidence.NONE)
-
-
-def _wraps(op: Op) -> bool:
-    return op.opcode == "fusion" or op.opcode.startswith("async-")
-
-
-def _inside(op: Op) -> Iterator[Op]:
-    """The instructions that do the work of a fusion, loop or call."""
-    bodies, seen = list(op.calls), set(op.calls)
-    while bodies:
-        for part in bodies.pop().ops:
-            if part.opcode in _FREE:
-                continue
-            if part.calls and (_wraps(part) or part.opcode in CONTROL_FLOW):
-                bodies.extend(body for body in part.calls if body not in seen)
-                seen.update(part.calls)
-            else:
-                yield part
-
-
-def _flops(op: Op) -> float:
-    return own_flops(op) or 0
-
-
-def _price(op: Op) -> float:
-    flops = _flops(op)
-    if op.opcode in ("dot", "convolution"):
-        elements = sum(shape.size for each in (op, *op.operands) for shape in each.shapes)
-        return flops * _MATMUL_FLOP + elements * _MOVED_ELEMENT
-    # An update in place moves only its second operand.
-    moved = op.operands[1] if op.opcode == "dynamic-update-slice" and op.operands[1:] else op
-    return flops or _MOVED_ELEMENT * sum(shape.size for shape in moved.shapes)
 
 
 @lru_cache(maxsize=1 << 12)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import Any
 
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.paths import lineage
@@ -18,6 +19,8 @@ class Tally:
 
     flops: Counter[str] = field(default_factory=Counter)  # Without recomputation.
     recomputed: Counter[str] = field(default_factory=Counter)
+    own: Counter[tuple[str, str]] = field(default_factory=Counter)  # By path and phase, alone.
+    varying: set[str] = field(default_factory=set)  # Under a conditional or a loop of any length.
     incomplete: set[str] = field(default_factory=set)
     # Where something could not be counted, and what: ("Net/solver", "a loop of unknown length").
     gaps: dict[tuple[str, str], None] = field(default_factory=dict)
@@ -29,17 +32,20 @@ class Tally:
     def plus(self, other: "Tally") -> "Tally":
         self.flops.update(other.flops)
         self.recomputed.update(other.recomputed)
+        self.own.update(other.own)
         return self._with_notes_of(other)
 
     def times(self, repeats: int) -> "Tally":
-        for counts in (self.flops, self.recomputed):
-            for path in counts:
-                counts[path] *= repeats
+        counters: tuple[Counter[Any], ...] = (self.flops, self.recomputed, self.own)
+        for counts in counters:
+            for key in counts:
+                counts[key] *= repeats
         return self
 
     def larger(self, other: "Tally") -> "Tally":
         self.flops |= other.flops
         self.recomputed |= other.recomputed
+        self.own |= other.own
         return self._with_notes_of(other)
 
     def _with_notes_of(self, other: "Tally") -> "Tally":
@@ -47,6 +53,7 @@ class Tally:
         self.has_backward |= other.has_backward
         self.incomplete |= other.incomplete
         self.gaps |= other.gaps
+        self.varying |= other.varying
         return self
 
 
@@ -65,6 +72,8 @@ def _count(computation: Computation, attributor: OpAttributor) -> Tally:
         if op.opcode in CONTROL_FLOW:
             inside = through_bodies(op, lambda body: _count(body, attributor), Tally())
             total.plus(inside)
+            if op.opcode == "conditional" or has_unknown_length(op):
+                total.varying.update(path for path, _ in inside.own)
             if has_unknown_length(op):
                 total.paths |= dict.fromkeys(paths)
                 total.incomplete.update(paths, inside.paths)
@@ -75,6 +84,7 @@ def _count(computation: Computation, attributor: OpAttributor) -> Tally:
         counts = total.recomputed if phase == "recompute" else total.flops
         if flops:
             counts.update(dict.fromkeys(paths, flops))
+            total.own[path, phase] += flops
         elif flops is None:
             total.incomplete.update(paths)
             total.gaps[path, f"an opaque {op.attributes.get('primitive', op.opcode)}"] = None

@@ -12,7 +12,7 @@ from typing import Any
 
 from nnxprof.processing.errors import NnxprofError, Notice
 
-FORMAT = 1
+FORMAT = 2
 
 # XProf's trace viewer hides a "/host:" plane, and shows a "/device:CUSTOM:" one.
 RECORD_PLANE = "/host:nnxprof"
@@ -44,6 +44,20 @@ class ModuleRecord:
 
 
 @dataclass(frozen=True)
+class ProgramRecord:
+    """What a program's jaxpr says, and XLA's rewriting hides. New in format 2."""
+
+    devices: int  # That run it together.
+    # Each module's own FLOPs by phase, in one call, on all those devices, without recomputation.
+    flops: Mapping[str, Mapping[str, int]]
+    # The modules under a conditional or a loop of unknown length, whose FLOPs vary between calls.
+    varying: tuple[str, ...]
+    # For each argument that only one module computes with, by its name: that module.
+    readers: Mapping[str, str]
+    arguments: tuple[str, ...] = ()  # Their names. A TPU's compiler overwrites some.
+
+
+@dataclass(frozen=True)
 class Record:
     """Everything that the capture knew and the trace does not say."""
 
@@ -52,6 +66,8 @@ class Record:
     versions: Mapping[str, str] = field(default_factory=dict)  # Of nnxprof, jax and flax.
     warnings: tuple[Notice, ...] = ()
     persistent_cache: bool = False  # If JAX's was on, events may give their program a stale id.
+    # By the tag on each one's first argument; see `scope_syntax.tagged`.
+    programs: Mapping[str, ProgramRecord] = field(default_factory=dict)
 
 
 def encode(record: Record) -> bytes:
@@ -82,8 +98,16 @@ def decode(text: str) -> Record:
                 for entry in data.get("warnings", ())
             ),
             persistent_cache=bool(data.get("persistent_cache")),
+            programs={tag: _program(entry) for tag, entry in data.get("programs", {}).items()},
         )
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+    ) as error:
         raise NnxprofError(
             "The capture's record of its modules is damaged, so classes, parameters and shapes "
             "are unknown. Record it again to get them."
@@ -98,3 +122,16 @@ def _module(entry: Mapping[str, Any]) -> ModuleRecord:
         elif not isinstance(value, str if name in ("class_name", "source") else int):
             raise TypeError(name)
     return ModuleRecord(**known)
+
+
+def _program(entry: Mapping[str, Any]) -> ProgramRecord:
+    return ProgramRecord(
+        devices=max(int(entry["devices"]), 1),
+        flops={
+            path: {phase: round(float(count)) for phase, count in phases.items()}
+            for path, phases in entry["flops"].items()
+        },
+        varying=tuple(map(str, entry["varying"])),
+        readers={name: str(path) for name, path in entry["readers"].items()},
+        arguments=tuple(map(str, entry.get("arguments", ()))),
+    )

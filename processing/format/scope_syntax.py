@@ -7,6 +7,7 @@ class may be followed by a variant, as in `[GPT~2]`, which says which of the rec
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
@@ -26,6 +27,8 @@ _RESERVED = re.compile(r"""[@:/;#%()\[\].^~=,'"\\\s\x00-\x1f]""")
 _WORD = r"[^\[\].~=,'\s]"
 _OURS = re.compile(rf"(\^?)([^\[\]]*)\[([A-Z_%]{_WORD}*)(?:~(\d{{1,9}}))?(?:\.({_WORD}+))?\]")
 _VARIANT = re.compile(rb"~(\d{1,9})[\].]")
+# In an instruction's own name, XLA turns the "~" into "_".
+_TAG = re.compile(r"[~_]nnxprof([0-9a-f]{12})")
 _WRAPPED = re.compile(r"(\w+)\((.*)\)", re.DOTALL)
 _EINSUM = re.compile(r"[\w., ]*->[\w. ]*|(?:\.\.\.)?[A-Za-z]+(?:,(?:\.\.\.)?[A-Za-z]+)+")
 _BRANCH = re.compile(r"branch_\d+_fun")
@@ -41,6 +44,7 @@ _CALLS = {
     "custom_lin",
     "custom_vjp_call",
     "custom_vjp_call_jaxpr",
+    "eval_jaxpr",
     "platform",
     "remat",
     "remat2",
@@ -106,6 +110,26 @@ def numbered(name: str, number: int) -> str:
 def variants_in(xplane: bytes) -> set[int]:
     """At least the variants that a trace's names refer to."""
     return {1, *map(int, set(_VARIANT.findall(xplane)))}
+
+
+def tagged(arguments: Sequence[str], tag: str) -> list[str]:
+    """The names of a program's arguments, with the tag that ties the program to its record.
+
+    Like a scope, an argument's name is only metadata, and it survives compilation and caching.
+    A TPU's compiler renames those that go straight into a loop, so both ends have the tag.
+    """
+    ends = (0, len(arguments) - 1)
+    return [f"{name}~nnxprof{tag}" if at in ends else name for at, name in enumerate(arguments)]
+
+
+def untagged(name: str) -> tuple[str, str | None]:
+    """`name` without a tag, and the tag."""
+    match = "nnxprof" in name and _TAG.search(name)
+    return (name[: match.start()] + name[match.end() :], match[1]) if match else (name, None)
+
+
+def tags_in(xplane: bytes) -> set[str]:
+    return set(map(bytes.decode, re.findall(rb"~nnxprof([0-9a-f]{12})", xplane)))
 
 
 def _class(name: str) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nnxprof.processing import storage
 from nnxprof.processing.errors import NnxprofError, Notice
-from nnxprof.processing.format.record import ModuleRecord, Record
+from nnxprof.processing.format.record import Record
 from nnxprof.processing.loading import disk_cache
 from nnxprof.processing.loading.discovery import CaptureFiles, resolve
 from nnxprof.processing.loading.memo import Memo
@@ -27,7 +27,7 @@ _MISSING_HOST = "missing-host"
 
 class _StoredPrograms(NamedTuple):
     hlo_protos: dict[int, bytes]  # By id.
-    modules: Mapping[str, ModuleRecord]
+    record: Record
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,10 @@ class RecordedCapture:
                 "and leave `enable_hlo_proto` on."
             )
         with without_cycle_collection():
-            return OpenedProgram.read(stored.hlo_protos[stored_id], ScopeResolver(stored.modules))
+            resolver, backend = ScopeResolver(stored.record.modules), self.profile.backend
+            return OpenedProgram.read(
+                stored.hlo_protos[stored_id], resolver, backend, stored.record
+            )
 
     def _read_stored(self, file: str) -> _StoredPrograms:
         from nnxprof.processing.trace.read import read_record
@@ -80,7 +83,7 @@ class RecordedCapture:
         with self._reopen(file) as space:
             stored, record = stored_programs(space), read_record(space) or Record()
             protos = {key: each.hlo_proto for key, each in stored.items() if key in ran}
-            return _StoredPrograms(protos, record.modules)
+            return _StoredPrograms(protos, record)
 
     def _read_events(self, file: str) -> "Timeline":
         from nnxprof.processing.trace.read import read_host, without_cycle_collection

@@ -1,7 +1,7 @@
 """Sums one host's events into a `Profile`, which is small enough to send, merge and cache."""
 
 from collections import ChainMap, Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -27,7 +27,7 @@ from nnxprof.processing.profile.model import (
     Shares,
 )
 from nnxprof.processing.profile.tree import build_tree
-from nnxprof.processing.tables import Floats, Ints, expand, group, split, total
+from nnxprof.processing.tables import Floats, Ints, Lookup, expand, group, split, total
 from nnxprof.processing.trace.ops import AttributedOp
 from nnxprof.processing.trace.programs import Programs
 from nnxprof.processing.trace.read import HostTrace, read_host, without_cycle_collection
@@ -60,13 +60,16 @@ def _summarise(trace: HostTrace, file: str) -> Profile:
     busy = total(activity.slices.run, ms, len(runs))
     marked = marked_steps(launches, trace.host)
     step = steps_by_runs(launches, runs.program, runs.call, busy) if marked is None else marked
-    programs = _program_rows(trace.programs)
+    programs = _program_rows(trace)
     modules = _modules(trace, programs)
     shares = _shares(trace.ops, {module.path: row for row, module in enumerate(modules)})
     op_times, module_times = _tally(trace, shares, ms, step)
     compiles = trace.host.of_kind("compile")
     extent = (launches.start.min(), launches.end.max()) if len(runs) else (0, 0)
-    times = (int(ps) / PS_PER_MS for ps in (*extent, covered(compiles.start, compiles.end)))
+    times = (
+        int(ps) / PS_PER_MS
+        for ps in (*extent, covered(compiles.start, compiles.end), activity.compile_ps)
+    )
     return Profile(
         backend=activity.backend,
         hosts=(Host(host_name(file), file, *times),),
@@ -112,11 +115,12 @@ def _device_shares(activity: Activity) -> Floats:
     return shares
 
 
-def _program_rows(programs: Programs) -> tuple[ProgramRow, ...]:
-    rows, seen = [], Counter[str]()
+def _program_rows(trace: HostTrace) -> tuple[ProgramRow, ...]:
+    programs, rows, seen = trace.programs, [], Counter[str]()
     for number, function in enumerate(programs.names):
         seen[function] += 1
         opened = programs.open(number)
+        model_flops, varying = _as_written(trace, number)
         rows.append(
             ProgramRow(
                 numbered(function, seen[function]),
@@ -125,9 +129,28 @@ def _program_rows(programs: Programs) -> tuple[ProgramRow, ...]:
                 hosts=[0],
                 ids=[programs.stored_id(number)],
                 peak_bytes=_peak_bytes(programs, number),
+                model_flops=model_flops,
+                varying=varying,
             )
         )
     return tuple(rows)
+
+
+def _as_written(
+    trace: HostTrace, number: int
+) -> tuple[Mapping[str, Mapping[str, float]] | None, Sequence[str]]:
+    """See `ProgramRow.model_flops` and `varying`."""
+    opened = trace.programs.open(number)
+    if opened and (record := opened.record):
+        flops = {
+            path: {phase: count / record.devices for phase, count in phases.items()}
+            for path, phases in record.flops.items()
+        }
+        return flops, record.varying
+    if opened and trace.record and not opened.attributor.rows:
+        # A program with no module is not described: a helper, or one op of an un-jitted model.
+        return {}, sorted(trace.paths_by_program[number])
+    return None, ()
 
 
 def _peak_bytes(programs: Programs, number: int) -> Mapping[str, int] | None:
@@ -153,7 +176,8 @@ def _modules(trace: HostTrace, programs: tuple[ProgramRow, ...]) -> tuple[Module
         best[share.owner.path] = min(mark, best.get(share.owner.path, mark))
     named = trace.programs.resolver.rows(trace.names())
     holding = [path for row in programs for path, held in (row.peak_bytes or {}).items() if held]
-    paths = [*sorted(best, key=lambda path: best[path][2]), *named, *holding]
+    counted = [path for row in programs for path in row.model_flops or ()]
+    paths = [*sorted(best, key=lambda path: best[path][2]), *named, *holding, *counted]
     return build_tree(paths, ChainMap(named, dict((trace.record or Record()).modules)))
 
 
@@ -168,15 +192,29 @@ def _shares(ops: list[AttributedOp], module_rows: Mapping[str, int]) -> Shares:
             share.flops,
             share.bytes,
             share.estimated,
+            share.estimated_flops,
+            attributed.precision,
             share.complete,
         )
         for op, attributed in enumerate(ops)
         for share in attributed.shares
     ]
-    columns = np.array(rows, np.float64).reshape(-1, 9).T.copy()
+    columns = np.array(rows, np.float64).reshape(-1, 11).T.copy()
     op, module, phase, kind = columns[:4].astype(np.int32)
-    fraction, flops, moved, estimated, complete = columns[4:]
-    return Shares(op, module, phase, kind, fraction, flops, moved, estimated > 0, complete == 0)
+    fraction, flops, moved, estimated, guessed, precision, complete = columns[4:]
+    return Shares(
+        op,
+        module,
+        phase,
+        kind,
+        fraction,
+        flops,
+        moved,
+        estimated > 0,
+        guessed,
+        precision.astype(np.int8),
+        complete == 0,
+    )
 
 
 def _tally(trace: HostTrace, shares: Shares, ms: Floats, step: Ints) -> tuple[OpTimes, ModuleTimes]:
@@ -191,8 +229,11 @@ def _tally(trace: HostTrace, shares: Shares, ms: Floats, step: Ints) -> tuple[Op
     )
     del group_ids
     representatives, group_ids = group(op, runs.device[run])
-    sums = (total(group_ids, values, len(representatives)) for values in (ms, op_ms, executions))
-    op_times = OpTimes(op[representatives], runs.device[run[representatives]], *sums)
+    ms_sum, op_ms_sum, count = (
+        total(group_ids, values, len(representatives)) for values in (ms, op_ms, executions)
+    )
+    ran = op[representatives], runs.device[run[representatives]]
+    op_times = OpTimes(*ran, ms_sum, op_ms_sum, count, *_flights(trace.activity, *ran))
 
     counts = np.bincount(shares.op, minlength=len(trace.ops))
     row, nth = expand(counts[op])
@@ -218,4 +259,17 @@ def _tally(trace: HostTrace, shares: Shares, ms: Floats, step: Ints) -> tuple[Op
         summed(ms, shares.fraction * shares.uncounted),
         summed(executions, shares.flops),
         summed(executions, shares.bytes),
+        summed(executions, shares.estimated_flops),
+        summed(executions, shares.bytes * shares.estimated),
     )
+
+
+def _flights(activity: Activity, op: Ints, device: Ints) -> tuple[Floats, Floats]:
+    """The time and the number of the flights of each pair of `op` and `device`."""
+    flights, count = activity.flights.take(activity.flights.op >= 0), len(activity.devices)
+    rows = Lookup((op.astype(np.int64) * count + device, np.arange(len(op))))(
+        flights.op * count + flights.device
+    )
+    flights, rows = flights.take(rows >= 0), rows[rows >= 0]
+    ms = (flights.end - flights.start) / PS_PER_MS
+    return total(rows, ms, len(op)), total(rows, np.ones(len(rows)), len(op))

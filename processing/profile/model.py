@@ -37,6 +37,7 @@ class Host:
     start_ms: float  # Its first op's start.
     end_ms: float  # Its last op's end.
     compile_ms: float
+    compile_device_ms: float  # What its mean device ran for the compiler, as in autotuning.
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,10 @@ class Device:
     host: int
     name: str  # "GPU:0"
     model: str | None = None  # "NVIDIA H100"
-    peak_flops_per_s: float | None = None
+    peak_flops_per_s: float | None = None  # For 16-bit products.
     peak_bytes_per_s: float | None = None
+    # The rate at each of `hardware.PRECISIONS`, over that. None is the same rate for all.
+    speedups: Mapping[str, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,9 @@ class ProgramRow:
     ids: Sequence[int | None]  # and the id under which each one's file holds its HLO, if it does.
     # The bytes that each module holds itself at the program's peak. None is unknown.
     peak_bytes: Mapping[str, int] | None = None
+    # Each module's own FLOPs as written, by phase, for one run. None is unknown.
+    model_flops: Mapping[str, Mapping[str, float]] | None = None
+    varying: Sequence[str] = ()  # The modules for which those are taken from what ran instead.
 
 
 class OpRow(NamedTuple):
@@ -88,6 +94,8 @@ class Shares(Table):
     flops: Floats  # In one execution.
     bytes: Floats
     estimated: Bools  # Split by cost or inferred, rather than read from the op's name.
+    estimated_flops: Floats  # The part of `flops` that no name gave this module.
+    precision: Ints  # Of its products, into `hardware.PRECISIONS`. -1 if it has none.
     uncounted: Bools  # Its FLOPs are unknown, or only a lower bound.
 
 
@@ -100,6 +108,10 @@ class OpTimes(Table):
     ms: Floats  # Its share of the device's busy time.
     op_ms: Floats  # Its plain self time.
     executions: Floats
+    # For an op that only starts a transfer or a sparse core: the time that those took, and how
+    # many of them the trace has.
+    flight_ms: Floats
+    flights: Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,6 +130,8 @@ class ModuleTimes(Table):
     uncounted_ms: Floats  # In ops whose FLOPs are not fully known.
     flops: Floats
     bytes: Floats
+    estimated_flops: Floats
+    estimated_bytes: Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,6 +185,7 @@ def with_peaks(profile: Profile, flops_per_s: float | None, bytes_per_s: float |
             device,
             peak_flops_per_s=flops_per_s or device.peak_flops_per_s,
             peak_bytes_per_s=bytes_per_s or device.peak_bytes_per_s,
+            speedups=None if flops_per_s else device.speedups,
         )
         for device in profile.devices
     ]

@@ -1,8 +1,9 @@
 """A module's row, from which every table, chart and JSON takes its figures."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, TypedDict
+from typing import Literal, TypedDict, TypeVar
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from nnxprof.processing.profile.selection import EVERYTHING, Selection, select_r
 from nnxprof.processing.profile.series import time_matrix
 from nnxprof.processing.profile.summary import Summary, summary
 from nnxprof.processing.profile.tree import with_descendants
+from nnxprof.processing.profile.work import PeakRates, model_flops
 from nnxprof.processing.tables import Ints, common, distinct, total
 
 
@@ -51,6 +53,14 @@ class Module:
     inputs: list[str] | None
     outputs: list[str] | None
     source: str | None
+    model_flops: int | None = None
+    model_flops_per_s: float | None = None
+    model_utilization: float | None = None
+    estimated_flops: int | None = None
+    estimated_bytes: int | None = None
+
+
+_Number = TypeVar("_Number", int, float)
 
 
 class _Rates(TypedDict):
@@ -58,6 +68,8 @@ class _Rates(TypedDict):
     flops_per_byte: float | None
     utilization: float | None
     bound: Literal["compute", "memory"] | None
+    model_flops_per_s: float | None
+    model_utilization: float | None
 
 
 def module_stats(
@@ -78,6 +90,8 @@ def module_stats(
         "flops": times.flops,
         "again": times.flops * (times.phase == PHASES.index("recompute")),
         "bytes": times.bytes,
+        "estimated_flops": times.estimated_flops,
+        "estimated_bytes": times.estimated_bytes,
     }
     sums = {
         k: with_descendants(profile.modules, total(times.module, v, count)).tolist()
@@ -94,6 +108,10 @@ def module_stats(
     )
     least, most = on_devices.min(axis=1).tolist(), on_devices.max(axis=1).tolist()
     peaks = _peak_bytes(profile, selection)
+    rates = PeakRates(
+        profile, selection, [profile.devices[x] for x in devices.tolist()]
+    ).by_module()
+    written = model_flops(profile, selection).tolist()
 
     rows = []
     for row, module in enumerate(profile.modules):
@@ -103,6 +121,9 @@ def module_stats(
         record, complete = module.record, not sums["uncounted"][row]
         ms, flops, moved = sums["ms"][row], sums["flops"][row], sums["bytes"][row]
         known = complete or flops > 0
+        model = (
+            round(written[row]) if (known or written[row]) and math.isfinite(written[row]) else None
+        )
         rows.append(
             Module(
                 path=module.path,
@@ -118,14 +139,19 @@ def module_stats(
                 flops=round(flops) if known else None,
                 recompute_flops=round(sums["again"][row]) if known else None,
                 flops_complete=complete,
-                bytes_moved=round(moved) if moved or not ms else None,
-                **_rates(whole, ms, flops if known else None, moved, complete),
+                bytes_moved=round(moved) if moved or flops or not ms else None,
+                **_rates(whole, rates[row], ms, flops if known else None, model, moved, complete),
                 peak_bytes=peaks[row],
                 calls=record.calls,
                 repeats=record.repeats,
                 inputs=None if record.inputs is None else list(record.inputs),
                 outputs=None if record.outputs is None else list(record.outputs),
                 source=record.source,
+                model_flops=model,
+                estimated_flops=round(sums["estimated_flops"][row]) if known else None,
+                estimated_bytes=round(sums["estimated_bytes"][row])
+                if moved or flops or not ms
+                else None,
             )
         )
     return rows
@@ -140,7 +166,18 @@ def combined(members: Sequence[Module], whole: Summary) -> Module:
     ms, complete = sum(row.total_ms for row in outer), all(row.flops_complete for row in outer)
     counted = [row for row in outer if row.flops is not None]
     flops = sum(row.flops or 0 for row in counted) if counted else None
+    model = _sum([row.model_flops for row in outer])
     moved = sum(row.bytes_moved or 0 for row in outer)
+    at_peak_ms = _sum(
+        [row.utilization and row.utilization * row.total_ms for row in counted if row.flops]
+    )
+    peak = (
+        flops / at_peak_ms * 1e3
+        if flops and at_peak_ms
+        else None
+        if flops
+        else whole.peak_flops_per_s
+    )
     phases = {phase: sum(row.phases.get(phase, 0) for row in outer) for phase in PHASES}
     return replace(
         members[0],
@@ -155,35 +192,55 @@ def combined(members: Sequence[Module], whole: Summary) -> Module:
         flops=flops,
         recompute_flops=sum(row.recompute_flops or 0 for row in counted) if counted else None,
         flops_complete=complete,
-        bytes_moved=moved if moved or not ms else None,
-        **_rates(whole, ms, flops, moved, complete),
+        bytes_moved=moved if moved or flops or not ms else None,
+        **_rates(whole, peak, ms, flops, model, moved, complete),
         peak_bytes=_sum([row.peak_bytes for row in outer]),
         calls=_sum([row.calls for row in members]),
         repeats=None,
+        model_flops=model,
+        estimated_flops=sum(row.estimated_flops or 0 for row in counted) if counted else None,
+        estimated_bytes=sum(row.estimated_bytes or 0 for row in outer)
+        if moved or flops or not ms
+        else None,
         inputs=common([row.inputs for row in members]),
         outputs=common([row.outputs for row in members]),
         source=common([row.source for row in members]),
     )
 
 
-def is_estimate(row: Module) -> bool:
-    """Whether most of the row's time is estimated, so that tables mark it."""
-    return row.estimated_ms > row.total_ms / 2
+def is_estimate(part: float | None, whole: float | None) -> bool:
+    """Whether most of a time or a count is estimated, so that tables mark it."""
+    return (part or 0) > (whole or 0) / 2
 
 
-def _rates(whole: Summary, ms: float, flops: float | None, moved: float, complete: bool) -> _Rates:
-    peak, bandwidth = whole.peak_flops_per_s, whole.peak_bytes_per_s
-    rate = flops / ms * 1e3 if flops is not None and ms else None
+def _rates(
+    whole: Summary,
+    peak: float | None,
+    ms: float,
+    flops: float | None,
+    model: float | None,
+    moved: float,
+    complete: bool,
+) -> _Rates:
+    rate, model_rate = (x / ms * 1e3 if x is not None and ms else None for x in (flops, model))
     intensity = flops / moved if flops is not None and moved else None
     bound: Literal["compute", "memory"] | None = None
-    if intensity is not None and peak and bandwidth:
+    if intensity is not None and peak and (bandwidth := whole.peak_bytes_per_s):
         # FLOPs that were not counted could make it compute-bound.
         bound = "compute" if intensity >= peak / bandwidth else "memory" if complete else None
-    utilization = rate / peak if rate is not None and peak else None
-    return _Rates(flops_per_s=rate, flops_per_byte=intensity, utilization=utilization, bound=bound)
+    elif flops and not moved and peak:  # All of its arrays are in a TPU's on-chip memory.
+        bound = "compute"
+    return _Rates(
+        flops_per_s=rate,
+        flops_per_byte=intensity,
+        utilization=rate / peak if rate is not None and peak else None,
+        bound=bound,
+        model_flops_per_s=model_rate,
+        model_utilization=model_rate / peak if model_rate is not None and peak else None,
+    )
 
 
-def _sum(values: list[int | None]) -> int | None:
+def _sum(values: list[_Number | None]) -> _Number | None:
     return None if None in values else sum(filter(None, values))
 
 

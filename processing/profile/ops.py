@@ -6,6 +6,7 @@ import numpy as np
 
 from nnxprof.processing.paths import PHASES, Phase
 from nnxprof.processing.profile.model import OP_KINDS, Profile
+from nnxprof.processing.profile.modules import is_estimate
 from nnxprof.processing.profile.selection import EVERYTHING, Selection, on_selected_devices
 from nnxprof.processing.profile.tree import in_subtree
 from nnxprof.processing.tables import total
@@ -29,6 +30,10 @@ class OpStats:
     executions: float
     flops: int | None
     estimated: bool
+    estimated_flops: bool
+    # For an op that only starts its work, such as a TPU's copy: until that was done, and its rate.
+    in_flight_ms: float | None
+    bytes_per_s: float | None
 
 
 def op_stats(
@@ -36,9 +41,9 @@ def op_stats(
 ) -> list[OpStats]:
     """The ops of a module and its children, slowest first. `selection.step` does not apply."""
     times = profile.op_times.take(on_selected_devices(profile, selection, profile.op_times.device))
-    ms, op_ms, executions = (
+    ms, op_ms, executions, flight_ms, flights = (
         total(times.op, values, len(profile.ops)).tolist()
-        for values in (times.ms, times.op_ms, times.executions)
+        for values in (times.ms, times.op_ms, times.executions, times.flight_ms, times.flights)
     )
     shares = profile.shares
     keep = in_subtree(profile, path, shares.module) & np.isin(shares.op, times.op)
@@ -60,8 +65,16 @@ def op_stats(
             executions=executions[op],
             flops=None if uncounted and not flops else round(flops * executions[op]),
             estimated=estimated,
+            estimated_flops=is_estimate(guess, flops),
+            # A trace may have the flights of only some devices.
+            in_flight_ms=flight_ms[op] / flights[op] * executions[op] * fraction
+            if flights[op]
+            else None,
+            bytes_per_s=moved / fraction * flights[op] / flight_ms[op] * 1e3
+            if moved and flight_ms[op]
+            else None,
         )
-        for op, module, phase, kind, fraction, flops, _, estimated, uncounted in zip(
+        for op, module, phase, kind, fraction, flops, moved, estimated, guess, _, uncounted in zip(
             *(column.tolist() for column in shares.take(keep).columns().values()), strict=True
         )
         if selection.program in (None, profile.ops[op].program)

@@ -14,6 +14,7 @@ from nnxprof.processing.profile.selection import (
     select_runs,
     select_times,
 )
+from nnxprof.processing.profile.work import PeakRates
 from nnxprof.processing.tables import Ints, common, distinct, group, total
 
 
@@ -26,11 +27,12 @@ class Summary:
     busy_ms: float
     op_ms: float
     compile_ms: float  # Of the whole capture, on the host that compiled for longest.
+    compile_device_ms: float  # The part of that in which a device ran, on the mean device.
     coverage: float | None
     estimated_ms: float
     collective_ms: float
     device_model: str | None  # If all the capture's devices are of one.
-    peak_flops_per_s: float | None  # Of one device.
+    peak_flops_per_s: float | None  # Of one device, for the precisions of the products that ran.
     peak_bytes_per_s: float | None
 
     def per_step(self, value: float) -> float:
@@ -53,11 +55,12 @@ def summary(profile: Profile, selection: Selection = EVERYTHING) -> Summary:
         busy_ms=busy,
         op_ms=float(times.op_ms.sum()),
         compile_ms=max(host.compile_ms for host in profile.hosts),
+        compile_device_ms=max(host.compile_device_ms for host in profile.hosts),
         coverage=1 - float(times.ms[np.isin(times.module, lost)].sum()) / busy if busy else None,
         estimated_ms=float(times.estimated_ms.sum()),
         collective_ms=float(times.ms[times.kind == COLLECTIVE].sum()),
         device_model=common([device.model for device in profile.devices]),
-        peak_flops_per_s=common([device.peak_flops_per_s for device in devices]),
+        peak_flops_per_s=PeakRates(profile, selection, devices).overall,
         peak_bytes_per_s=common([device.peak_bytes_per_s for device in devices]),
     )
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Container, Iterable, Sequence
 from typing import Literal
 
-from nnxprof.processing.program.model import Op, Shape
+from nnxprof.processing.program.model import Op, Program, Shape
 
 Role = Literal["input", "weight", "state"]
 
@@ -42,6 +42,16 @@ def role(name: str, shapes: Sequence[Shape], models: Container[str]) -> Role:
 
 def argument_name(op: Op) -> str:
     return op.op_name.replace("\\'", "'") or op.name
+
+
+def restore_names(program: Program, names: Sequence[str]) -> None:
+    """A TPU's compiler names an argument that goes straight into a loop after that loop."""
+    parameters = [op for op in program.entry.ops if op.opcode == "parameter"]
+    parameters.sort(key=lambda op: op.attributes["parameter_number"])
+    if len(parameters) >= len(names):  # Arrays that the function closes over come first.
+        for op, name in zip(reversed(parameters), reversed(names), strict=False):
+            if op.op_name.startswith(("jit(", "pmap(")):
+                op.op_name = name
 
 
 def _argument(name: str) -> str:

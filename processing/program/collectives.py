@@ -1,10 +1,23 @@
 """Which ops communicate between devices."""
 
 import re
+from collections.abc import Iterator
 
 from nnxprof.processing.program.model import Op
 
 REDUCTIONS = ("all-reduce", "reduce-scatter")
+# The opcodes that begin or are a collective.
+STARTED = frozenset(
+    {
+        *REDUCTIONS,
+        "all-gather",
+        "all-to-all",
+        "ragged-all-to-all",
+        "collective-broadcast",
+        "collective-permute",
+    }
+    | {"all-gather-start", "all-reduce-start", "collective-permute-start"}
+)
 
 _KIND = re.compile(
     r"(ragged-)?all-(reduce|gather|to-all)|collective-(permute|broadcast)|reduce-scatter"
@@ -20,10 +33,27 @@ def collective_kind(name: str) -> str | None:
 
 
 def is_collective(op: Op) -> bool:
+    """A TPU may wrap one in a fusion, or in a call to its sparse cores.
+
+    A product that a collective was fused with, to run beside it, stays a product.
+    """
     op = unwrapped(op)
-    if op.opcode == "fusion":  # A TPU names a fusion after the collective in it.
-        return bool(collective_kind(op.name)) or op.name.startswith("async-collective")
-    return bool(collective_kind(op.opcode)) or op.opcode.startswith(("send", "recv"))
+    if op.opcode == "fusion" or op.is_offload:
+        opcodes = set(_opcodes_inside(op))
+        is_named = bool(collective_kind(op.name)) or op.name.startswith("async-collective")
+        return is_named or (any(map(collective_kind, opcodes)) and "convolution" not in opcodes)
+    if op.opcode.startswith(("send", "recv")):
+        return not op.attributes.get("is_host_transfer")
+    return bool(collective_kind(op.opcode))
+
+
+def _opcodes_inside(op: Op) -> Iterator[str]:
+    bodies = list(op.calls)
+    for body in bodies:
+        for part in body.ops:
+            yield part.opcode
+            if part.calls:
+                bodies += [inner for inner in part.calls if inner not in bodies]
 
 
 def is_collective_kernel(name: str) -> bool:

@@ -1,19 +1,22 @@
 """Follows one array through tuples, loops, calls and fusions, to the ops that make and read it."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from nnxprof.processing.program.collectives import is_combined
+from google.protobuf.message import DecodeError
+
+from nnxprof.processing.program.collectives import collective_kind, is_combined
 from nnxprof.processing.program.model import Computation, Op, Program, Shape
 from nnxprof.processing.program.opcodes import CONTROL_FLOW
 
 _RENAMES = frozenset({"add-dependency", "bitcast", "domain", "opt-barrier"})
-_RUN_AT_ONCE = CONTROL_FLOW | {"fusion"}
 # These hand their operands on, rather than read them.
 FORWARDING = _RENAMES | CONTROL_FLOW | {"get-tuple-element", "tuple"}
 # In a damaged loop, each iteration can nest an array in one more tuple, without end.
 DEEPEST_TUPLE = 8
+# What following an array raises in a program whose ops do not fit together.
+DAMAGED = (DecodeError, LookupError, RecursionError, ValueError)
 _MOST_NAMES = 200_000
 
 
@@ -29,7 +32,13 @@ class Value(NamedTuple):
         shapes = self.op.shapes
         if not self.element:
             return shapes[0] if len(shapes) == 1 and self.op.opcode != "tuple" else None
-        return shapes[self.element[0]] if 0 <= self.element[0] < len(shapes) else None
+        position = self.element[0]
+        if self.op.opcode.endswith(("-start", "-update")):  # These return tuples in tuples.
+            nested = self.op.attributes["nesting"]
+            for step in self.element:
+                nested = nested[step] if isinstance(nested, tuple) and step < len(nested) else ()
+            position = -1 if isinstance(nested, tuple) else nested
+        return shapes[position] if 0 <= position < len(shapes) else None
 
 
 class Uses(NamedTuple):
@@ -48,13 +57,18 @@ class Dataflow:
         self._elements: dict[Op, dict[int | None, list[Op]]] = {}
         self._parameters: dict[Computation, dict[int, Op]] = {}
 
-    def origin(self, value: Value) -> Value:
-        """The result of the innermost op that computes `value`, or the argument that it is."""
+    def origin(self, value: Value, but: Container[Op] = ()) -> Value:
+        """The result of the innermost op that computes `value`, or the argument that it is.
+
+        In a loop there are two: the op in the body, and, if that is in `but`, the first value's.
+        """
         pending, seen = [value], {value}
         while pending:
             sources = self.sources(current := pending.pop())
             _check_finite(current.element, len(seen))
             if sources is None:
+                if current.op in but:
+                    continue
                 return current
             if current.op.opcode == "parameter":  # What a loop computes beats its first value.
                 sources.reverse()
@@ -79,7 +93,13 @@ class Dataflow:
                     aliases.append(Value(user, index))
                 elif opcode == "tuple":
                     aliases += [Value(user, (at, *index)) for at in self._positions_of(op, user)]
-                elif opcode in CONTROL_FLOW or (inside_fusions and opcode == "fusion"):
+                elif inside_fusions and opcode == "async-update" and op is not user.operands[0]:
+                    start = user.operands[0]
+                    at = len(start.operands) + self._positions_of(op, user)[0] - 1
+                    aliases += [Value(self._parameter(body, at), index) for body in start.calls]
+                elif inside_fusions and opcode in ("async-done", "async-update"):
+                    aliases.append(Value(user, index[1:] if opcode == "async-done" else index))
+                elif opcode in CONTROL_FLOW or (inside_fusions and user.is_container):
                     aliases += [Value(inner, index) for inner in self.inside(op, user)]
                 elif is_combined(user):
                     results += [Value(user, (at,)) for at in self._positions_of(op, user)]
@@ -109,22 +129,41 @@ class Dataflow:
         if opcode == "parameter":
             body = self._program.computation_of[op]
             callers = [x for x in self._program.callers.get(body, ()) if x.is_container]
-            return [x for caller in callers for x in _passed(caller, body, value)] or None
+            return [x for caller in callers for x in self._passed(caller, body, value)] or None
         if opcode == "tuple" and index:
             return [Value(x, index[1:]) for x in operands[index[0] : index[0] + 1]]
-        if opcode in _RENAMES:
+        if opcode in _RENAMES or opcode == "async-update":
             return [Value(x, index) for x in operands[:1]]
+        if opcode == "async-done":
+            return [Value(x, (1, *index)) for x in operands[:1]]
         if opcode == "async-start":  # It returns its operands, then its body's result.
             if index[:1] == (0,):
                 return [Value(x) for x in operands[sum(index[1:2]) :][:1]]
             return [Value(body.root, index[1:]) for body in op.calls]
+        if opcode == "custom-call" and _is_async_collective(op):
+            moving = [x for x in operands if collective_kind(x.opcode)]
+            is_operand = index[:1] == (0,)  # The start returns that, and then the result.
+            return [Value(x.operands[0] if is_operand else x) for x in moving] or None
         if op.is_container:
             return [Value(body.root, index) for body in _result_bodies(op)]
         return None
 
+    def _passed(self, caller: Op, body: Computation, parameter: Value) -> list[Value]:
+        """What `caller` passes for a parameter of `body`, and what a loop's iteration does."""
+        position, operands = parameter.op.attributes["parameter_number"], caller.operands
+        if caller.opcode == "conditional":  # Its first operand chooses, then each branch has one.
+            position = caller.calls.index(body) + 1
+        elif caller.opcode == "async-start":  # A TPU may give the operands only at the update.
+            for user in self._program.users.get(caller, ()):
+                operands += user.operands[1:] if user.opcode == "async-update" else ()
+        passed = list(operands[position : position + 1])
+        if caller.opcode == "while":
+            passed.append(caller.calls[0].root)
+        return [Value(op, parameter.element) for op in passed]
+
     def _outside(self, root: Op, index: tuple[int, ...]) -> Iterator[Value]:
         for caller in self._returns[root]:
-            yield Value(caller, index)
+            yield Value(caller, (1, *index) if caller.opcode == "async-start" else index)
             if caller.opcode == "while":  # The next iteration reads it too.
                 yield from (Value(op, index) for op in self.inside(caller.operands[0], caller))
 
@@ -162,7 +201,7 @@ class Dataflow:
         returns: dict[Op, list[Op]] = {}
         for body, callers in self._program.callers.items():
             for caller in callers:
-                if caller.opcode in _RUN_AT_ONCE and body in _result_bodies(caller):
+                if caller.is_container and body in _result_bodies(caller):
                     returns.setdefault(body.root, []).append(caller)
         return returns
 
@@ -172,15 +211,9 @@ def _result_bodies(op: Op) -> tuple[Computation, ...]:
     return op.calls[:1] if op.opcode == "while" else op.calls
 
 
-def _passed(caller: Op, body: Computation, parameter: Value) -> list[Value]:
-    """What `caller` passes for a parameter of `body`. For a loop, also what each iteration does."""
-    position = parameter.op.attributes["parameter_number"]
-    if caller.opcode == "conditional":  # Its first operand chooses, then each branch has one.
-        position = caller.calls.index(body) + 1
-    passed = list(caller.operands[position : position + 1])
-    if caller.opcode == "while":
-        passed.append(caller.calls[0].root)
-    return [Value(op, parameter.element) for op in passed]
+def _is_async_collective(op: Op) -> bool:
+    """Whether it is one of the markers between which a TPU runs a collective beside other ops."""
+    return str(op.attributes.get("custom_call_target")).startswith("AsyncCollective")
 
 
 def _check_finite(element: tuple[int, ...], names: int) -> None:

@@ -14,12 +14,15 @@ from typing import Any, NamedTuple
 from nnxprof.processing.program.dtypes import bits
 from nnxprof.processing.tables import Numbering
 
+_CONTAINERS = ("async-start", "call", "conditional", "fusion", "while")
+
 
 class Shape(NamedTuple):
     """One array's type. It prints as `f32[8,64]`."""
 
     dtype: str
     dims: tuple[int, ...]
+    in_hbm: bool = True  # False in the host's memory, and in the small ones on a TPU's chip.
 
     @property
     def size(self) -> int:
@@ -93,7 +96,14 @@ class Op:
     @property
     def is_container(self) -> bool:
         """Whether `calls` are whole computations, rather than a scalar function to apply."""
-        return self.opcode in ("async-start", "call", "conditional", "fusion", "while")
+        return self.opcode in _CONTAINERS or self.is_offload
+
+    @property
+    def is_offload(self) -> bool:
+        """Whether it is the custom call in which a TPU wraps the work of its sparse cores."""
+        return self.opcode == "custom-call" and any(
+            shape.dims for body in self.calls for shape in body.root.shapes
+        )
 
     def __repr__(self) -> str:
         return f"Op({self.name})"
@@ -115,6 +125,7 @@ class Program:
     name: str
     entry: Computation
     computations: list[Computation]  # The entry among them.
+    tag: str | None = None  # Its key among the record's programs.
 
     def walk(self) -> Iterator[Op]:
         """Every op once, those inside fusions and loops included."""

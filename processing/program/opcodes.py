@@ -20,6 +20,13 @@ COMPLETIONS = _words(
     recv-done send-done"""
 )
 
+# These hand an array on in another layout, type or place, often under the caller's name.
+MOVES = _words(
+    """all-gather all-gather-done all-gather-start bitcast-convert broadcast concatenate convert
+    copy copy-done copy-start dynamic-slice dynamic-update-slice pad reshape reverse slice
+    transpose"""
+)
+
 # One FLOP for each floating-point element of the result.
 ARITHMETIC = _words(
     """abs acos acosh add asin asinh atan2 atanh cbrt ceil clamp cosh cosine divide erf exponential

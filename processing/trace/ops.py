@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from nnxprof.processing.attribution.fusions import parts_inside, wraps
 from nnxprof.processing.attribution.ops import NOWHERE, Evidence, Share
 from nnxprof.processing.attribution.scopes import Owner
 from nnxprof.processing.by_module.listing import source_line
 from nnxprof.processing.paths import OUTSIDE, SPECIAL_ROWS, TRANSFERS, UNATTRIBUTED
 from nnxprof.processing.profile.model import COLLECTIVE, COMPUTE, TRANSFER, OpRow
 from nnxprof.processing.program.collectives import is_collective, unwrapped
+from nnxprof.processing.program.cost.time import is_product, precision_of
 from nnxprof.processing.program.model import Op
-from nnxprof.processing.program.opcodes import CONTROL_FLOW
 from nnxprof.processing.trace.programs import Programs
 from nnxprof.processing.trace.readers.activity import OpKey
 
@@ -21,6 +22,7 @@ class AttributedOp(NamedTuple):
     row: OpRow
     kind: int
     shares: tuple[Share, ...]
+    precision: int = -1  # Of its products; see `Shares.precision`.
 
 
 def attribute_ops(keys: Sequence[OpKey], programs: Programs) -> list[AttributedOp]:
@@ -36,7 +38,9 @@ def attribute_eagerly(attributed: AttributedOp, module: Owner | None) -> Attribu
 
     def moved(share: Share) -> Share:
         if module and share.owner.path in (OUTSIDE, UNATTRIBUTED):
-            return share._replace(owner=module, evidence=Evidence.LAUNCH, estimated=False)
+            return share._replace(
+                owner=module, evidence=Evidence.LAUNCH, estimated=False, estimated_flops=0
+            )
         return share._replace(owner=NOWHERE) if share.owner == Owner(OUTSIDE, "other") else share
 
     return attributed._replace(shares=tuple(map(moved, attributed.shares)))
@@ -46,15 +50,20 @@ def _attribute(key: OpKey, programs: Programs, ran: set[tuple[int, str]]) -> Att
     opened = programs.open(key.program)
     op = opened and opened.program.ops.get(key.name)
     if opened and op:
-        # The CPU runs a small loop as one kernel, with no events for its body.
-        whole = op.opcode in CONTROL_FLOW and not any(
-            (key.program, part.name) in ran for body in op.calls for part in body.ops
+        # The CPU runs a small loop as one kernel, with no events for its body. But a branch has
+        # none only if it was not taken.
+        whole = (
+            programs.backend == "cpu"
+            and op.opcode in ("call", "while")
+            and not any((key.program, part.name) in ran for body in op.calls for part in body.ops)
         )
         shares = opened.attributor.shares(op, key.event_name, nested=whole)
         row = OpRow(key.program, key.name, op.opcode, op.op_name, source_line(op))
         kind = key.kind or _kind(op)
+        parts = parts_inside(op) if wraps(op) else [op]
+        precision = next((precision_of(part) for part in parts if is_product(part)), -1)
     else:
-        kind = key.kind
+        kind, precision = key.kind, -1
         shares = _by_event_alone(programs.resolver.owners(key.event_name), kind)
         row = OpRow(key.program, key.name, "", key.event_name, None)
     if kind == TRANSFER and all(share.owner.path in SPECIAL_ROWS[1:] for share in shares):
@@ -62,7 +71,7 @@ def _attribute(key: OpKey, programs: Programs, ran: set[tuple[int, str]]) -> Att
         shares = (Share(Owner(TRANSFERS, "other"), Evidence.NONE, bytes=moved),)
     if key.guessed:
         shares = tuple(share._replace(estimated=share.owner != NOWHERE) for share in shares)
-    return AttributedOp(row, kind, shares)
+    return AttributedOp(row, kind, shares, precision)
 
 
 def _by_event_alone(owners: Sequence[Owner], kind: int) -> tuple[Share, ...]:
@@ -77,4 +86,6 @@ def _by_event_alone(owners: Sequence[Owner], kind: int) -> tuple[Share, ...]:
 def _kind(op: Op) -> int:
     if is_collective(op):
         return COLLECTIVE
-    return TRANSFER if unwrapped(op).opcode in _TRANSFERS else COMPUTE
+    opcode = unwrapped(op).opcode
+    # A send or recv that is no collective serves a host callback.
+    return TRANSFER if opcode in _TRANSFERS or opcode.startswith(("send", "recv")) else COMPUTE

@@ -9,8 +9,9 @@ from typing import Self
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.attribution.scopes import ScopeResolver
 from nnxprof.processing.errors import NnxprofError
-from nnxprof.processing.format.record import Record
+from nnxprof.processing.format.record import ProgramRecord, Record
 from nnxprof.processing.profile.model import NO_PROGRAM
+from nnxprof.processing.program.arguments import restore_names
 from nnxprof.processing.program.hlo.read import read_hlo
 from nnxprof.processing.program.model import Computation, Op, Program
 from nnxprof.processing.program.opcodes import CONTROL_FLOW
@@ -27,11 +28,16 @@ class OpenedProgram:
     program: Program
     attributor: OpAttributor
     hlo_proto: bytes
+    record: ProgramRecord | None
 
     @classmethod
-    def read(cls, hlo_proto: bytes, resolver: ScopeResolver) -> Self:
+    def read(cls, hlo_proto: bytes, resolver: ScopeResolver, backend: str, record: Record) -> Self:
         program = read_hlo(hlo_proto)
-        return cls(program, OpAttributor(program, resolver), hlo_proto)
+        described = record.programs.get(program.tag or "")
+        if described:
+            restore_names(program, described.arguments)
+        attributor = OpAttributor(program, resolver, backend, described)
+        return cls(program, attributor, hlo_proto, described)
 
     @cached_property
     def executions(self) -> dict[Op, float]:
@@ -53,7 +59,8 @@ class OpenedProgram:
 class Programs:
     """Numbers the programs that events refer to, in order of first mention."""
 
-    def __init__(self, space: Space, record: Record | None) -> None:
+    def __init__(self, space: Space, record: Record | None, backend: str) -> None:
+        self._record, self.backend = record or Record(), backend
         self.resolver = ScopeResolver(record.modules if record else None)
         self.names: list[str] = []
         self.damage: dict[int, str] = {}
@@ -71,6 +78,10 @@ class Programs:
     @property
     def any_stored(self) -> bool:
         return bool(self._stored)
+
+    def is_users(self, program_id: int, name: str) -> bool:
+        """False for the programs that XLA makes of single ops in order to time them."""
+        return program_id in self._stored or name.startswith(("jit_", "pjit_", "pmap_"))
 
     def number(self, program_id: int, name: str = "", op: str = "") -> int:
         """The program of an event. Number every event's before opening any."""
@@ -98,7 +109,9 @@ class Programs:
             try:
                 stored = None if number == NO_PROGRAM else self._find(number)
                 if stored and stored.hlo_proto:
-                    self._opened[number] = OpenedProgram.read(stored.hlo_proto, self.resolver)
+                    self._opened[number] = OpenedProgram.read(
+                        stored.hlo_proto, self.resolver, self.backend, self._record
+                    )
             except NnxprofError as error:
                 self.damage[number] = str(error)
         return self._opened[number]

@@ -1,26 +1,36 @@
 """Reads one host's xplane as far as single events: what ran when, for which module and call."""
 
 import gc
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
 
 from nnxprof.processing.errors import NnxprofError, Notice
 from nnxprof.processing.format import record as records
 from nnxprof.processing.format.scope_syntax import OpName, parse_scopes
 from nnxprof.processing.paths import SPECIAL_ROWS
-from nnxprof.processing.tables import group
+from nnxprof.processing.tables import Lookup, group
 from nnxprof.processing.trace.ops import AttributedOp, attribute_eagerly, attribute_ops
 from nnxprof.processing.trace.programs import Programs
 from nnxprof.processing.trace.readers import host as hosts
-from nnxprof.processing.trace.readers.activity import Activity
+from nnxprof.processing.trace.readers.activity import Activity, Reader
 from nnxprof.processing.trace.readers.cpu import CpuReader
 from nnxprof.processing.trace.readers.devices import accelerator_planes
 from nnxprof.processing.trace.readers.gpu import GpuReader
 from nnxprof.processing.trace.readers.threads import host_threads
 from nnxprof.processing.trace.readers.tpu import TpuReader
 from nnxprof.processing.trace.steps import Launches, find_launches
-from nnxprof.processing.xplane.space import Space
+from nnxprof.processing.xplane.space import Plane, Space
+
+_READERS: dict[str, Callable[[Programs, list[Plane]], Reader]] = {
+    "cpu": lambda programs, planes: CpuReader(programs),
+    "gpu": GpuReader,
+    "tpu": TpuReader,
+}
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,14 @@ class HostTrace:
         """Whether modules ran outside jit."""
         return bool((self.launches.eager >= 0).any())
 
+    @cached_property
+    def paths_by_program(self) -> Mapping[int, set[str]]:
+        """The rows that have ops in each program."""
+        paths: dict[int, set[str]] = defaultdict(set)
+        for op in self.ops:
+            paths[op.row.program].update(share.owner.path for share in op.shares)
+        return paths
+
     def names(self) -> Iterator[OpName]:
         """Those in the programs that ran, on the events, and of the un-jitted modules."""
         for number in range(len(self.programs.names)):
@@ -50,8 +68,10 @@ class HostTrace:
 
 def read_host(space: Space) -> HostTrace:
     record = read_record(space)
-    programs = Programs(space, record)
-    reader, host_reader = _reader(space, programs), hosts.HostReader()
+    planes = accelerator_planes(space)
+    backend = "cpu" if not planes else "gpu" if "GPU" in planes[0].name else "tpu"
+    programs = Programs(space, record, backend)
+    reader, host_reader = _READERS[backend](programs, planes), hosts.HostReader()
     for thread in host_threads(space, hosts.NUMBERS + reader.numbers, reader.texts):
         reader.add(thread)
         host_reader.add(thread)
@@ -86,22 +106,12 @@ def without_cycle_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _reader(space: Space, programs: Programs) -> CpuReader | GpuReader | TpuReader:
-    if not (planes := accelerator_planes(space)):
-        return CpuReader(programs)
-    return (GpuReader if "GPU" in planes[0].name else TpuReader)(programs, planes)
-
-
 def _with_eager_modules(trace: HostTrace) -> HostTrace:
     """Makes one op of each pair of an op and an un-jitted module that launched it."""
     slices = trace.activity.slices
     eager = trace.launches.eager[slices.run]
     representatives, op = group(slices.op, eager)
-    named = {
-        attributed.row.program
-        for attributed in trace.ops
-        if any(share.owner.path not in SPECIAL_ROWS for share in attributed.shares)
-    }
+    named = {x for x, paths in trace.paths_by_program.items() if not paths.issubset(SPECIAL_ROWS)}
     ops = []
     for number, label in zip(
         slices.op[representatives].tolist(), eager[representatives].tolist(), strict=True
@@ -113,5 +123,9 @@ def _with_eager_modules(trace: HostTrace) -> HostTrace:
         elif attributed.row.program not in named:
             attributed = attribute_eagerly(attributed, None)
         ops.append(attributed)
-    activity = replace(trace.activity, slices=replace(slices, op=op))
+    flights = trace.activity.flights
+    flights = replace(
+        flights, op=Lookup((slices.op[representatives], np.arange(len(ops))))(flights.op)
+    )
+    activity = replace(trace.activity, slices=replace(slices, op=op), flights=flights)
     return replace(trace, activity=activity, ops=ops)

@@ -16,7 +16,7 @@ from nnxprof.processing.xplane.framing import frame
 from nnxprof.processing.xplane.schema import RawLine, RawPlane
 from nnxprof.processing.xplane.wire import DELIMITED, Damaged, Truncated, fields, signed
 
-Value = int | float | str | bytes
+StatValue = int | float | str | bytes
 
 # About 13 days. Times are clipped to it, so that no sum of a few of them can overflow.
 _LONGEST_PS = 1 << 60
@@ -82,7 +82,7 @@ class Plane:
         return Texts(self._stat_names)
 
     @cached_property
-    def stats(self) -> dict[str, Value]:
+    def stats(self) -> dict[str, StatValue]:
         return self.values(self._message.stats)
 
     @cached_property
@@ -105,9 +105,9 @@ class Plane:
             self._matches[pattern] = np.array([bool(match(name)) for name in self.names])
         return self._matches[pattern]
 
-    def values(self, stats: Iterable[Any]) -> dict[str, Value]:
+    def values(self, stats: Iterable[Any]) -> dict[str, StatValue]:
         """The plane's own stats, or those of one of `metadata`, by name."""
-        values: dict[str, Value] = {}
+        values: dict[str, StatValue] = {}
         for stat in stats:
             if kind := stat.WhichOneof("value"):
                 value = getattr(stat, kind)

@@ -32,6 +32,7 @@ def report_data(
         "busy_ms": whole.busy_ms,
         "op_ms": whole.op_ms,
         "compile_ms": whole.compile_ms,
+        "compile_device_ms": whole.compile_device_ms,
         "coverage": whole.coverage,
         "modules": [module_data(row) for row in module_stats(profile, selection, depth)],
         "programs": [
@@ -82,6 +83,11 @@ def module_data(row: Module) -> dict[str, Any]:
         "inputs": row.inputs,
         "outputs": row.outputs,
         "source": row.source,
+        "model_flops": row.model_flops,
+        "model_flops_per_s": row.model_flops_per_s,
+        "model_utilization": row.model_utilization,
+        "estimated_flops": row.estimated_flops,
+        "estimated_bytes": row.estimated_bytes,
     }
 
 
@@ -112,6 +118,9 @@ def ops_data(profile: Profile, path: str | None, selection: Selection) -> list[d
             "estimated": op.estimated,
             "flops": op.flops,
             "source": op.source,
+            "flops_estimated": op.estimated_flops,
+            "in_flight_ms": op.in_flight_ms,
+            "bytes_per_s": op.bytes_per_s,
         }
         for op in op_stats(profile, path, selection)
     ]

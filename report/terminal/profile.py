@@ -9,7 +9,7 @@ from rich.text import Text
 from nnxprof.processing.paths import SPECIAL_ROWS, Phase, depth_of, name_of
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.modules import Module, is_estimate, module_stats
-from nnxprof.processing.profile.ops import op_stats
+from nnxprof.processing.profile.ops import OpStats, op_stats
 from nnxprof.processing.profile.programs import program_runs
 from nnxprof.processing.profile.selection import EVERYTHING, Selection, device_names
 from nnxprof.processing.profile.series import device_times, host_times
@@ -56,19 +56,30 @@ def ops_lines(profile: Profile, path: str | None, selection: Selection, most: in
     """The slowest ops of a module and its children, or of all."""
     whole = summary(profile, replace(selection, step=None))
     ops = op_stats(profile, path, selection)
+    has_flights = any(op.in_flight_ms for op in ops[:most])
     rows = [
         [
             op.name,
             op.path,
             op.phase,
             (units.ESTIMATED if op.estimated else "") + figure(whole.per_step(op.ms)),
-            units.count(None if op.flops is None else whole.per_step(op.flops)),
+            (units.ESTIMATED if op.estimated_flops else "")
+            + units.count(None if op.flops is None else whole.per_step(op.flops)),
+            *(_in_flight(op, whole) if has_flights else ()),
             op.source or units.UNKNOWN,
         ]
         for op in ops[:most]
     ]
-    lines = table(["op", "module", "phase", "ms/step", "FLOPs", "source"], rows, left={0, 1, 2, 5})
+    flights = ["in flight", "bytes/s"] if has_flights else []
+    titles = ["op", "module", "phase", "ms/step", "FLOPs", *flights, "source"]
+    lines = table(titles, rows, left={0, 1, 2, len(titles) - 1})
     return lines + ([Text(f"and {len(ops) - most:,} more", "dim")] if len(ops) > most else [])
+
+
+def _in_flight(op: OpStats, whole: Summary) -> tuple[str, str]:
+    if op.in_flight_ms is None:
+        return "", ""
+    return figure(whole.per_step(op.in_flight_ms)), units.count(op.bytes_per_s)
 
 
 def heading(profile: Profile, selection: Selection, whole: Summary) -> Iterator[Text]:
@@ -81,7 +92,10 @@ def heading(profile: Profile, selection: Selection, whole: Summary) -> Iterator[
         facts.append(f"busy {percent(whole.busy_ms / whole.wall_ms / whole.devices)}")
     facts.append(f"coverage {percent(whole.coverage)}")
     if whole.compile_ms:
-        facts.append(f"compiling {duration(whole.compile_ms)} in all")
+        tuning = (
+            f", {duration(whole.compile_device_ms)} on device" if whole.compile_device_ms else ""
+        )
+        facts.append(f"compiling {duration(whole.compile_ms)} in all{tuning}")
     yield Text(printable(" | ".join(facts)), "bold")
 
     programs = program_runs(profile, selection)
@@ -121,16 +135,18 @@ def module_cells(
 
     def flops(row: Module) -> str:
         value = None if row.flops is None else whole.per_step(row.flops)
-        return ("" if row.flops_complete or value is None else "≥") + units.count(value)
+        bound = "" if row.flops_complete or value is None else "≥"
+        return _mark(row.estimated_flops, row.flops) + bound + units.count(value)
+
+    def model_flops(row: Module) -> str:
+        return units.count(None if row.model_flops is None else whole.per_step(row.model_flops))
 
     def phase(title: str, name: Phase) -> _Column:
         return _Column(title, lambda row: ms(row.phases[name]) if name in row.phases else "")
 
     always = [
         _Column("module", _label, left=True),
-        _Column(
-            "ms/step", lambda row: (units.ESTIMATED if is_estimate(row) else "") + ms(row.total_ms)
-        ),
+        _Column("ms/step", lambda row: _mark(row.estimated_ms, row.total_ms) + ms(row.total_ms)),
         _Column("share", lambda row: percent(share(row))),
         _Column("", lambda row: _bar(share(row)), left=True),
         _Column("self", lambda row: ms(row.self_ms)),
@@ -147,6 +163,8 @@ def module_cells(
         _Column("FLOP/s", lambda row: units.count(row.flops_per_s)),
         _Column("of peak", lambda row: percent(row.utilization)),
         _Column("bound", lambda row: row.bound or units.UNKNOWN, left=True),
+        _Column("model", model_flops),
+        _Column("MFU", lambda row: percent(row.model_utilization)),
         _Column("memory", lambda row: units.size(row.peak_bytes)),
     ]
     cells = {column: [column.cell(row) for row in rows] for column in always + if_known}
@@ -156,6 +174,10 @@ def module_cells(
         list(zip(*(cells[column] for column in columns), strict=True)),
         {number for number, column in enumerate(columns) if column.left},
     )
+
+
+def _mark(estimated: float | None, whole: float | None) -> str:
+    return units.ESTIMATED if is_estimate(estimated, whole) else ""
 
 
 def _label(row: Module) -> str:
@@ -178,5 +200,10 @@ def _estimated_part(row: Module) -> str:
 def legend(rows: list[Module]) -> Iterator[str]:
     if any(row.estimated_ms for row in rows):
         yield "est.: the part of a time that is estimated, as in a fusion across modules (~: most)."
+    if any(row.flops_per_s for row in rows):
+        yield "FLOPs and their rates: what ran, with recomputation and what the compiler added."
+    if any(row.model_flops is not None for row in rows):
+        share = ", and MFU their rate of peak" if any(x.model_utilization for x in rows) else ""
+        yield f"model: the FLOPs of the code as written{share}."
     if any(row.flops is not None and not row.flops_complete for row in rows):
         yield "≥: some ops' FLOPs cannot be counted, such as those of custom calls."

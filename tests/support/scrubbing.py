@@ -23,13 +23,13 @@ def fit_to_commit(xplane):
             entries = [x for x in plane.event_metadata if _id_in(x.value.name) in ran]
             del plane.event_metadata[:]
             plane.event_metadata.extend(entries)
-    return compressed(space.SerializeToString())
+    return gzip.compress(check_for_paths(space.SerializeToString()), mtime=0)
 
 
-def compressed(data):
+def check_for_paths(data):
     if path := _MACHINE_PATH.search(data):
         raise ValueError(f"The data holds a path of this machine: {path[0].decode()}")
-    return gzip.compress(data, mtime=0)
+    return data
 
 
 def _id_in(program_name):

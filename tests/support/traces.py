@@ -22,6 +22,7 @@ from nnxprof.processing.program.hlo.schema import (
 from nnxprof.processing.xplane.schema import XSpace
 
 F32 = 11
+EXECUTE_THUNKS = "[0] GpuExecutable::ExecuteThunks"
 
 
 @dataclass
@@ -170,7 +171,6 @@ def tpu_trace(*ops, host=(), hlo=True):
             plane.metadata(text, each.name, tf_op=tf_op, program_id=ids[each.program])
             exact = {"device_offset_ps": ps(each.at), "device_duration_ps": ps(each.ms)}
             plane.event("XLA Ops", text, each.at, each.ms, **exact)
-            plane.event("Async XLA Ops", text, each.at, each.ms)
     return space.SerializeToString()
 
 
@@ -193,7 +193,7 @@ def gpu_trace(*ops, host=(), hlo=True, model="NVIDIA H100 80GB HBM3"):
     launched = [each for each in _events(ops) if each.launch is not None and each.label != ""]
     for run in _by(launched, lambda each: (each.program, each.device, each.run)).values():
         start, end = min(x.launch for x in run), max(x.launch for x in run)
-        cpu.event("python", "GpuExecutable::ExecuteThunks", start, end - start)
+        cpu.event("python", EXECUTE_THUNKS, start, end - start)
     return space.SerializeToString()
 
 
@@ -227,12 +227,27 @@ def save(trace, folder, host="host"):
     return file
 
 
-def profile_of(*traces):
-    """The profile of a capture with one host for each of `traces`."""
-    with tempfile.TemporaryDirectory() as folder:
+def profile_of(*traces, folder=None):
+    """The profile of a capture with one host for each of `traces`. Only `folder` keeps them."""
+    with tempfile.TemporaryDirectory() as passing:
         for number, trace in enumerate(traces):
-            save(trace, folder, f"host{number}")
-        return nnxprof.load(folder, cache=False)
+            save(trace, folder or passing, f"host{number}")
+        return nnxprof.load(folder or passing, cache=False)
+
+
+def own(profile, figure):
+    """Each row's `figure(row)`, less that of its children."""
+    figures = {path: figure(row) for path, row in profile.modules.items()}
+    for path, row in profile.modules.items():
+        if "/" in path:
+            figures[path.rpartition("/")[0]] -= figure(row)
+    return figures
+
+
+def moved(one, other):
+    """The part of the time that two profiles give to different modules."""
+    first, second = (own(x, lambda row, x=x: row.total_ms / x.busy_ms) for x in (one, other))
+    return sum(abs(first.get(path, 0) - second.get(path, 0)) for path in {*first, *second}) / 2
 
 
 def self_times(trace):

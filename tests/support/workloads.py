@@ -255,3 +255,19 @@ WORKLOADS = {
     "experts": Workload(train_step, partial(_language, Transformer, layers=1, mlp=Experts)),
     "decode": Workload(generate, _decoding),
 }
+
+
+def placed(workload, sizes, devices, *, abstract=True):
+    """A mesh, of one device unless the workload is sharded, and the arguments on it."""
+    mesh = jax.sharding.Mesh(devices if workload.axis else devices[:1], (workload.axis or "one",))
+
+    def place(path, array):
+        spec = workload.spec(jax.tree_util.keystr(path), array.shape) if workload.axis else P()
+        sharding = jax.NamedSharding(mesh, spec)
+        if abstract:
+            return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+        return jax.device_put(array, sharding)
+
+    make = partial(workload.arguments, sizes)
+    graph, state = nnx.split(nnx.eval_shape(lambda: make()) if abstract else make())
+    return mesh, nnx.merge(graph, jax.tree.map_with_path(place, state))

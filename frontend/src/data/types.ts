@@ -48,7 +48,14 @@ export interface Row {
   params: number | null;
   flops: number | null;
   flops_incomplete: boolean;
+  /** Whether most of the FLOPs, or of the bytes, are the module's only by a guess. */
+  flops_estimated: boolean;
+  bytes_estimated: boolean;
   flops_per_s: number | null;
+  /** Of the code as written. The other figures count what ran. */
+  model_flops: number | null;
+  model_flops_per_s: number | null;
+  model_utilization: number | null;
   intensity: number | null;
   utilization: number | null;
   bound: string | null;
@@ -72,6 +79,7 @@ export interface Modules {
   busy_fraction: number | null;
   coverage: number | null;
   compile_ms: number;
+  compile_device_ms: number;
   peak_flops_per_s: number | null;
   peak_bytes_per_s: number | null;
   /** Parents first. */
@@ -90,6 +98,9 @@ export interface Op {
   ms: number;
   flops: number | null;
   estimated: boolean;
+  /** For an op that only starts its work: the time until that was done. */
+  in_flight_ms: number | null;
+  bytes_per_s: number | null;
 }
 
 export interface Details {

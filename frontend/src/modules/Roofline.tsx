@@ -36,7 +36,7 @@ export function Roofline({ matches, children }: ChartProps) {
       <div class="toolbar">
         {children}
         <span class="muted clipped">
-          Area is time.{" "}
+          Executed FLOPs. Area is time.{" "}
           {modules.peak_flops_per_s && modules.peak_bytes_per_s
             ? "Under the slope a module is bound by memory, under the flat part by compute."
             : "This device's peak rates are unknown, so there is no roof."}
@@ -139,5 +139,8 @@ function Plot({ points, matches, width, height }: PlotProps) {
 function describe(row: Row): string {
   const rate = `${metric(row.flops_per_s, "FLOP/s")} at ${metric(row.intensity)} FLOPs per byte`;
   const use = row.bound ? `\n${percent(row.utilization)} of the peak, ${row.bound}-bound` : "";
-  return `${row.id}\n${time(row.total_ms)}, ${rate}${use}`;
+  const model = row.model_flops_per_s
+    ? `\n${metric(row.model_flops_per_s, "FLOP/s")} of the model as written`
+    : "";
+  return `${row.id}\n${time(row.total_ms)}, executed ${rate}${use}${model}`;
 }

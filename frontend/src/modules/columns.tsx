@@ -3,8 +3,12 @@ import { bytes, count, metric, milliseconds, percent } from "../format";
 import { Bar } from "../widgets/controls";
 import type { Column } from "../widgets/TreeTable";
 
-export const atLeast = (row: Row, text: string) =>
-  row.flops_incomplete && row.flops !== null ? `≥ ${text}` : text;
+/** Marks a figure that rests on the row's executed FLOPs. */
+export const marked = (row: Row, text: string) =>
+  (row.flops_estimated ? "~ " : "") +
+  (row.flops_incomplete && row.flops !== null ? `≥ ${text}` : text);
+
+export const EXECUTED = "Counts what ran, with recomputation and what the compiler added.";
 
 export function moduleColumns({ busy_ms, per, rows }: Modules): Column<Row>[] {
   const each = per === "step" ? "per step and device" : "per device";
@@ -64,17 +68,17 @@ export function moduleColumns({ busy_ms, per, rows }: Modules): Column<Row>[] {
     },
     {
       title: "FLOPs",
-      tip: `Floating-point operations that ran, ${each}. A multiply-add is 2.\n≥ marks a row with ops that could not be counted.`,
+      tip: `Floating-point operations that ran, ${each}. A multiply-add is 2.\n≥ marks a row with ops that could not be counted, and ~ one that has most of them by a guess.`,
       width: "70px",
       value: (row) => row.flops,
-      cell: (row) => atLeast(row, metric(row.flops)),
+      cell: (row) => marked(row, metric(row.flops)),
     },
     {
       title: "FLOP/s",
-      tip: "FLOPs divided by the total time: how well the module uses the device.",
+      tip: `FLOPs divided by the total time: how well the module uses the device.\n${EXECUTED}`,
       width: "70px",
       value: (row) => row.flops_per_s,
-      cell: (row) => atLeast(row, metric(row.flops_per_s)),
+      cell: (row) => marked(row, metric(row.flops_per_s)),
     },
     {
       title: "Memory",

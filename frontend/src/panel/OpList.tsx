@@ -33,7 +33,9 @@ export function OpList({ details }: { details: Details }) {
 function describe(op: Op): string {
   const work = op.flops ? `, ${metric(op.flops, "FLOP")}` : "";
   const guess = op.estimated && "~ This module's part of it is an estimate.";
-  return [`${op.name} (${op.opcode}${work})`, op.op_name, op.source, guess]
+  const rate = op.bytes_per_s ? `, at ${metric(op.bytes_per_s, "B/s")}` : "";
+  const flight = op.in_flight_ms && `Its work goes on for ${time(op.in_flight_ms)}${rate}.`;
+  return [`${op.name} (${op.opcode}${work})`, op.op_name, op.source, flight, guess]
     .filter(Boolean)
     .join("\n");
 }

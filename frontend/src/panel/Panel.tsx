@@ -3,7 +3,7 @@ import { useState } from "preact/hooks";
 import { filtersOf, useSession, useShown, useView } from "../context";
 import { PHASES, type Row } from "../data/types";
 import { bytes, count, metric, percent, plural, time } from "../format";
-import { atLeast, estimate } from "../modules/columns";
+import { EXECUTED, marked, estimate } from "../modules/columns";
 import { FILTERS } from "../shell";
 import { Bar, type Fact, Facts, Tabs } from "../widgets/controls";
 import { Loaded } from "../widgets/states";
@@ -33,19 +33,34 @@ export function Panel({ row }: { row: Row }) {
   );
 }
 
+const AS_WRITTEN = "Counts the code as written, without recomputation.";
+
 function Figures({ row }: { row: Row }) {
   const figures: Fact[] = [
     ["Total", time(row.total_ms)],
     ["Self", time(row.self_ms)],
     ["Params", count(row.params)],
     ["Memory", bytes(row.peak_bytes)],
-    ["FLOPs", atLeast(row, metric(row.flops))],
-    ["FLOP/s", atLeast(row, metric(row.flops_per_s))],
-    ["FLOP/byte", metric(row.intensity)],
+    ["FLOPs", marked(row, metric(row.flops)), EXECUTED],
+    ["FLOP/s", marked(row, metric(row.flops_per_s)), EXECUTED],
+    ["FLOP/byte", (row.flops_estimated || row.bytes_estimated ? "~ " : "") + metric(row.intensity)],
     row.utilization === null
       ? ["Calls", count(row.calls)]
-      : ["Of peak", percent(row.utilization), row.bound ? `Bound by ${row.bound}` : undefined],
+      : [
+          "Of peak",
+          percent(row.utilization),
+          row.bound ? `Bound by ${row.bound}. ${EXECUTED}` : EXECUTED,
+        ],
   ];
+  if (row.model_flops !== null) {
+    figures.push(
+      ["Model FLOPs", metric(row.model_flops), AS_WRITTEN],
+      ["Model FLOP/s", metric(row.model_flops_per_s), AS_WRITTEN],
+    );
+    if (row.model_utilization !== null) {
+      figures.push(["MFU", percent(row.model_utilization), `Of peak. ${AS_WRITTEN}`]);
+    }
+  }
   return (
     <>
       <Facts facts={figures} />

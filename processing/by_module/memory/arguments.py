@@ -14,6 +14,7 @@ from nnxprof.processing.paths import OPTIMIZER, OUTSIDE, lineage
 from nnxprof.processing.program.arguments import Role, argument_name, roles
 from nnxprof.processing.program.dataflow import Dataflow, Value
 from nnxprof.processing.program.model import Program
+from nnxprof.processing.program.opcodes import MOVES
 
 Kind = Literal[
     "parameters",
@@ -26,12 +27,6 @@ Kind = Literal[
     "unused",
 ]
 
-# These hand an array on in another layout, type or place, often under the caller's name.
-MOVES = frozenset(
-    """all-gather all-gather-done all-gather-start bitcast-convert broadcast concatenate convert
-    copy copy-done copy-start dynamic-slice dynamic-update-slice pad reshape reverse slice
-    transpose""".split()  # noqa: SIM905
-)
 MODEL_PHASES = ("forward", "backward", "recompute")
 _SEARCHED = 48  # Arrays, from any one argument.
 
@@ -74,7 +69,7 @@ class Arguments:
         reaches = {argument: self._reach(argument) for argument in arguments}
         kinds = {value: _kind(value, *labels[value], reach) for value, reach in reaches.items()}
         users = {
-            argument: reach.model.path
+            argument: attributor.weights.reader_of(argument.op) or reach.model.path
             for argument, reach in reaches.items()
             if reach.model and kinds[argument] == "parameters"
         }

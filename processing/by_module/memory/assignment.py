@@ -12,6 +12,7 @@ import numpy as np
 
 from nnxprof.processing.by_module.memory.live_ranges import RunOrder
 from nnxprof.processing.program.dataflow import Dataflow, Value
+from nnxprof.processing.program.hlo.schema import HOST_SPACE
 from nnxprof.processing.program.model import Op, Program
 from nnxprof.processing.program.opcodes import COMPLETIONS
 from nnxprof.processing.protos import declare
@@ -30,8 +31,8 @@ AssignedHlo = declare(
     },
 )["Hlo"]
 
-HOST_SPACE = 5
 _LARGEST = 1 << 46  # Bytes. It also keeps our sums within 64 bits.
+_TPU_PAGE = 1 << 14  # A TPU's temporary space is a whole number of these.
 # Moments at which the temporary space is this close to its fullest differ by a few scalars.
 _NEARLY_FULLEST = 0.99
 
@@ -79,6 +80,8 @@ class Assignment:
         self._locations = {buffer.id: buffer.defined_at for buffer in message.buffers}
         groups = _grouped(message.allocations, program)
         sizes = {name: sum(_checked(a.size) for a in group) for name, group in groups.items()}
+        if _is_tpu(program):
+            sizes["temporary"] += -sizes["temporary"] % _TPU_PAGE
         self.totals = Totals(
             argument_bytes=sizes["argument"] + sizes["donated"],
             output_bytes=sizes["output"] + sizes["donated"],
@@ -124,7 +127,9 @@ class Assignment:
                     # An output's space can hold temporaries until the output is written. A range
                     # of no size marks that moment.
                     results[number], size = value, 0
-                if live_range := schedule.live_range(value):
+                # An empty array, such as a call's unused workspace, is put on top of others.
+                # A tuple's table of pointers is in nobody's way.
+                if slot.size and value.shape and (live_range := schedule.live_range(value)):
                     ranges.append(LiveRange(number, slot.offset, *live_range, size))
                     values.append(value)
 
@@ -136,7 +141,8 @@ class Assignment:
             yield Held("temporary", size, values[row])
         for number in range(len(outputs)):
             yield Held("output", room[number], results.get(number))
-        yield Held("temporary", sum(room[len(outputs) :]), None)
+        rounding = self.totals.temp_bytes - sum(allocation.size for allocation in temporary)
+        yield Held("temporary", sum(room[len(outputs) :]) + rounding, None)
 
     def _is_returned(self, value: Value) -> bool:
         uses = self._flow.uses(value, inside_fusions=False)
@@ -179,7 +185,7 @@ def _grouped(allocations: Sequence[Any], program: Program) -> dict[str, list[Any
     names = ("host", "constant", "donated", "argument", "output", "temporary")
     groups: dict[str, list[Any]] = {name: [] for name in names}
     # A TPU's other spaces are small memories on the chip. A GPU's are parts of its one memory.
-    is_tpu = any(":T(" in op.attributes["type"] for op in program.entry.ops[-2:])
+    is_tpu = _is_tpu(program)
     for allocation in allocations:
         if allocation.space == HOST_SPACE:
             name = "host"
@@ -193,6 +199,11 @@ def _grouped(allocations: Sequence[Any], program: Program) -> dict[str, list[Any
             name = "output" if allocation.output else "temporary"
         groups[name].append(allocation)
     return groups
+
+
+def _is_tpu(program: Program) -> bool:
+    """Only a TPU's layouts have tiles."""
+    return any(":T(" in op.attributes["type"] for op in program.entry.ops[-2:])
 
 
 def _checked(size: int) -> int:

@@ -4,6 +4,8 @@ A trace's programs come with XLA's own account of this, but only for the tempora
 `compiled.memory_analysis()` has none. The tests compare the two.
 """
 
+from collections.abc import Iterator
+
 from nnxprof.processing.program.dataflow import FORWARDING, Dataflow, Value
 from nnxprof.processing.program.model import Computation, Op, Program
 from nnxprof.processing.program.opcodes import COMPLETIONS, CONTROL_FLOW
@@ -19,6 +21,7 @@ class RunOrder:
         self._index: dict[Op, int] = {}
         self._last_index: dict[Op, int] = {}  # Of the ops that run others.
         self._loops: dict[Op, tuple[Op, ...]] = {}  # Around an op, outermost first.
+        self._asynchronous: dict[Op, Op] = {}  # The `async-start` around an op.
         self._roots: set[Op] = set()
         self._run(program.entry, ())
 
@@ -27,6 +30,11 @@ class RunOrder:
         op = value.op
         if op not in self._index or op.opcode == "parameter":
             return None
+        if start := self._asynchronous.get(op):
+            following = max(self._users.get(start, [start]), key=self._index.__getitem__)
+            # A sparse core gets its result's space only at the update.
+            maker = following if following.opcode == "async-update" else start
+            return self._index[maker], max(self._index[following], self._last_use(value))
         if op.opcode == "while":
             # A loop's input lives until the body has read it. The new value is the body's buffer.
             given = (Value(x, value.element) for x in self._flow.inside(op.operands[0], op))
@@ -81,3 +89,15 @@ class RunOrder:
                 for body in reversed(op.calls) if is_loop else op.calls:
                     self._run(body, (*loops, op) if is_loop else loops)
                 self._last_index[op] = len(self.ops) - 1
+            elif op.opcode == "async-start":
+                for part in _all_inside(op):  # A collective's result is defined there.
+                    self._asynchronous[part], self._index[part] = op, self._index[op]
+                    self._loops[part] = loops
+
+
+def _all_inside(op: Op) -> Iterator[Op]:
+    for body in op.calls:
+        for part in body.ops:
+            yield part
+            if part.is_container and part.opcode != "fusion":
+                yield from _all_inside(part)

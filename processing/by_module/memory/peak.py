@@ -11,12 +11,10 @@ from functools import cached_property
 from typing import NamedTuple, get_args
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.by_module.listing import source_line
 from nnxprof.processing.by_module.memory.arguments import (
-    MOVES,
     ArgumentLabel,
     Arguments,
     Kind,
@@ -26,9 +24,9 @@ from nnxprof.processing.by_module.memory.assignment import AssignedHlo, Assignme
 from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.paths import OUTSIDE, UNATTRIBUTED, Phase
 from nnxprof.processing.program.collectives import REDUCTIONS, collective_kind
-from nnxprof.processing.program.dataflow import Dataflow, Value
+from nnxprof.processing.program.dataflow import DAMAGED, Dataflow, Value
 from nnxprof.processing.program.model import Op, Program
-from nnxprof.processing.program.opcodes import PLUMBING
+from nnxprof.processing.program.opcodes import MOVES, PLUMBING
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
@@ -73,7 +71,7 @@ def peak_memory(
         message = AssignedHlo.FromString(hlo_proto).assignment
         if not message.allocations:
             return None
-        flow = Dataflow(program)
+        flow = attributor.flow
         return PeakMemory(Assignment(message, program, flow), program, flow, attributor, labels)
 
 
@@ -143,7 +141,7 @@ class PeakMemory:
             return self._arguments.owners[source].path
         if source.op.opcode == "tuple":  # A tuple's own buffer holds only pointers.
             return OUTSIDE
-        return self._arguments.updates.get(source) or self._attributor.owner(source.op).path
+        return self._arguments.updates.get(source) or self._attributor.owner_of(source).path
 
     def _source(self, value: Value) -> Value:
         """What `value` holds: the result of an op with a name, or an argument."""
@@ -190,7 +188,7 @@ class PeakMemory:
             return Buffer(held.bytes, self._arguments.owners[value].kind, path, shape, name, None)
         source = self._source(value)
         is_made = source not in self._arguments.owners and value.shape is not None
-        phase = self._attributor.owner(source.op).phase if is_made else None
+        phase = self._attributor.owner_of(source).phase if is_made else None
         is_update = source in self._arguments.updates
         kind: Kind
         if phase == "backward" and not is_update and self._feeds_update(value):
@@ -240,7 +238,8 @@ def _only_moves(op: Op) -> bool:
     """Whether XLA added `op`, or a scan did, merely to hand on its operand."""
     if op.opcode not in MOVES or op.opcode in ("broadcast", "concatenate", "pad"):
         return False
-    return op.opcode == "copy" or "/" not in op.op_name
+    is_stacking = "dynamic_update_index_in_dim" in op.op_name
+    return op.opcode == "copy" or is_stacking or "/" not in op.op_name
 
 
 def _keeps_size(value: Value, result: Value) -> bool:
@@ -255,7 +254,7 @@ def _keeps_size(value: Value, result: Value) -> bool:
 def _reading(program: Program) -> Iterator[None]:
     try:
         yield
-    except (DecodeError, LookupError, ValueError, RecursionError) as error:
+    except DAMAGED as error:
         raise NnxprofError(
             f"The buffers of the program {program.name!r} are damaged, so its memory is unknown. "
             "Record it again."

@@ -1,7 +1,7 @@
 """The FLOPs of matrix products and convolutions, where nearly all of a model's are."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from nnxprof.processing.program.model import ConvolutionAxes, Op, Shape, WindowAxis
 
@@ -16,10 +16,16 @@ def product(lhs: Shape, contracting: Iterable[int], result: Shape) -> int:
 
 
 def ragged_dot(op: Op) -> int:
-    """Each element of the left side meets only its own group's matrix."""
-    lhs, rhs = (operand.shapes[0] for operand in op.operands[:2])
     kinds = ("rhs_contracting_dims", "rhs_batch_dims", "rhs_group_dims")
-    bound = {axis for kind in kinds for axis in op.attributes.get(kind, ())}
+    return grouped_product(op, {axis for kind in kinds for axis in op.attributes.get(kind, ())})
+
+
+def grouped_product(op: Op, bound: Container[int]) -> int:
+    """Each element of the left side meets only its own group's matrix.
+
+    `bound` has the contracted, batch and group axes of the right side.
+    """
+    lhs, rhs = (operand.shapes[0] for operand in op.operands[:2])
     columns = math.prod(size for axis, size in enumerate(rhs.dims) if axis not in bound)
     return _per_multiply_add(op.shapes[0]) * lhs.size * columns
 
@@ -46,6 +52,9 @@ def convolve(op: Op, source: Shape, kernel: Shape, result: Shape) -> int:
 def _taps(inputs: int, outputs: int, axis: WindowAxis) -> int:
     """The pairs of an output position and a kernel position that count, along one axis."""
     pairs = outputs * axis.size
+    if inputs == outputs == axis.size and {axis.stride, axis.lhs_dilation} == {inputs, inputs - 1}:
+        # This is how a TPU writes a matrix product's batch axis.
+        return outputs
     if axis.lhs_dilation > 1:
         # No backend multiplies by the zeros between a transposed convolution's inputs.
         return min(-(-pairs // axis.lhs_dilation), inputs * min(axis.size, outputs))

@@ -60,7 +60,7 @@ def cost(op: Op, *, nested: bool = True) -> Cost:
     if op.opcode in CONTROL_FLOW:
         nothing = Cost(0, 0, complete=not has_unknown_length(op))
         return through_bodies(op, _body, nothing) if nested else Cost(0, 0)
-    if op.opcode == "async-start":
+    if op.opcode == "async-start" or op.is_offload:
         return _total(map(_body, op.calls))
     if op.opcode == "fusion":
         inside = [own_flops(inner) for body in op.calls for inner in body.ops]
@@ -140,6 +140,15 @@ def _reduce(op: Op) -> int:
     return max(op.operands[0].shapes[0].size - op.shapes[0].size, 0) * _per_element(op)
 
 
+def _reduce_window(op: Op) -> int:
+    source, results, window = op.operands[0].shapes[0], op.shapes[0].size, _window_size(op)
+    for length, axis in zip(source.dims, op.attributes["window"], strict=False):
+        # This is how a TPU writes a reduction whose result is broadcast back, as in a softmax.
+        if length > 1 and axis.size == 2 * length - 1 and axis.low == axis.high == length - 1:
+            results, window = results // length, window // axis.size * length
+    return results * (window - 1) * _per_element(op)
+
+
 def _scatter(op: Op) -> int:
     return op.operands[-1].shapes[0].size * _per_element(op)
 
@@ -172,7 +181,7 @@ _RULES: dict[str, Callable[[Op], int | None]] = {
     "map": lambda op: op.shapes[0].size * _per_element(op),
     "ragged-dot": contractions.ragged_dot,
     "reduce": _reduce,
-    "reduce-window": lambda op: op.shapes[0].size * (_window_size(op) - 1) * _per_element(op),
+    "reduce-window": _reduce_window,
     "scaled-dot": contractions.dot,
     "scatter": _scatter,
     "select-and-scatter": lambda op: op.operands[1].shapes[0].size * _per_element(op),

@@ -1,10 +1,11 @@
 """The FLOPs of the custom calls that are understood. ROCm's use cuBLAS's and cuDNN's names."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from nnxprof.processing.program.cost.contractions import convolve, product
+from nnxprof.processing.program.cost.contractions import convolve, grouped_product, product
 from nnxprof.processing.program.model import Op
 
 _NO_ARITHMETIC = (
@@ -12,8 +13,10 @@ _NO_ARITHMETIC = (
     "AllocateBuffer",
     "annotate_device_placement",
     "AssumeGatherIndicesInBound",
+    "AsyncCollective",
     "ConcatBitcast",
     "cu_threefry2x32",
+    "GatherScatterIndicesBitpacked",
     "hip_threefry2x32",
     "LayoutConstraint",
     "MoveToDevice",
@@ -31,6 +34,23 @@ _NO_ARITHMETIC = (
 )
 
 
+_SPLASH = re.compile(r"splash_m[hq]a_(fwd|dq|dkv)\w*\)*/pallas_call$")
+_PRODUCTS = (
+    "__cublas$gemm",
+    "__cublas$lt$",
+    "__cudnn$blockScaledDot",
+    "__cudnn$conv",
+    "__cudnn$fmha",
+    "__onednn$matmul",
+    "te_fused_attn_",
+)
+
+
+def is_product_call(op: Op) -> bool:
+    target: str = op.attributes.get("custom_call_target", "")
+    return target.startswith(_PRODUCTS) or bool(_SPLASH.search(op.op_name))
+
+
 def library_flops(op: Op) -> int | None:
     """None for an opaque call."""
     target: str = op.attributes.get("custom_call_target", "")
@@ -39,6 +59,14 @@ def library_flops(op: Op) -> int | None:
         return int(estimate.get("flops", 0)) + int(estimate.get("transcendentals", 0))
     if target.startswith(("__cublas$gemm", "__cublas$lt$matmul")):
         return _gemm(op, config.get("gemm_backend_config", config))
+    if target.startswith("__cublas$lt$groupedMatmul"):
+        return _grouped_gemm(op, config["grouped_gemm_backend_config"])
+    if target in ("__cudnn$blockScaledDot", "__op$block_scaled_dot"):
+        return product(op.operands[0].shapes[0], [-1], op.shapes[0])
+    if target.startswith("te_fused_attn_"):
+        return _transformer_engine_attention(op, target)
+    if kernel := _SPLASH.search(op.op_name):
+        return _splash_attention(op, kernel[1])
     if target.startswith("__cudnn$conv"):
         return _cudnn_convolution(op, target, config.get("cudnn_conv_backend_config", config))
     if target.startswith("__cudnn$fmha"):
@@ -88,10 +116,56 @@ def _attention(op: Op, target: str, config: Mapping[str, Any]) -> int:
     """Only the matrix products, with masked positions counted."""
     scores = math.prod(map(int, config["intermediate_tensor_shape"]["dimensions"]))
     query, _, value = (operand.shapes[0].dims[-1] for operand in op.operands[:3])
-    if "Backward" in target:
-        # Two gradients for each product, and the scores once more.
+    return _attention_products(scores, query, value, backward="Backward" in target)
+
+
+def _attention_products(scores: int, query: int, value: int, *, backward: bool) -> int:
+    """`query` and `value` are the sizes of one head."""
+    if backward:  # Two gradients for each product, and the scores once more.
         return 2 * scores * (3 * query + 2 * value)
     return 2 * scores * (query + value)
+
+
+def _transformer_engine_attention(op: Op, target: str) -> int:
+    """Its operands are q, k and v; or q and a packed kv; or a packed qkv. The rest are empty."""
+    query, key, value = (operand.shapes[0] for operand in op.operands[:3])
+    if not key.size:
+        *batch, length, _, heads, width = query.dims
+        keys = length
+    else:
+        *batch, length, heads, width = query.dims
+        keys = key.dims[len(batch)]
+    scores = math.prod(batch) * heads * length * keys
+    value_width = value.dims[-1] if value.size else width
+    return _attention_products(scores, width, value_width, backward="backward" in target)
+
+
+def _splash_attention(op: Op, kernel: str) -> int:
+    """Masked blocks count, as elsewhere, though the kernel skips them."""
+    floats = [x.shapes[0] for x in op.operands if x.shapes and x.shapes[0].is_float]
+    query, key, value = floats[:3]
+    scores = math.prod(query.dims[:-1]) * key.dims[-2]
+    of_query, of_value = 2 * scores * query.dims[-1], 2 * scores * value.dims[-1]
+    if kernel == "fwd":
+        return of_query + of_value
+    if kernel == "dq":  # The scores, their gradient, and that of the query.
+        return 2 * of_query + of_value
+    # The same for the keys, and the values' gradient. A fused kernel returns the query's too.
+    gradients = sum(
+        shape.dtype == query.dtype and len(shape.dims) >= len(key.dims) for shape in op.shapes
+    )
+    return (3 if gradients > 2 else 2) * of_query + 2 * of_value
+
+
+def _grouped_gemm(op: Op, config: Mapping[str, Any]) -> int:
+    ragged = config["ragged_dot_dimension_numbers"]
+    numbers = ragged["dot_dimension_numbers"]
+    bound = (
+        *numbers.get("rhs_contracting_dimensions", ()),
+        *numbers.get("rhs_batch_dimensions", ()),
+        *ragged.get("rhs_group_dimensions", ()),
+    )
+    return grouped_product(op, set(map(int, bound)))
 
 
 def _onednn_matmul(op: Op, config: Mapping[str, Any]) -> int:

@@ -3,6 +3,7 @@
 import json
 import struct
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -40,6 +41,8 @@ class Attributes(Mapping[str, Any]):
             return getattr(self._instruction, key)
         if key == "type":
             return _type_text(ShapeMessage.FromString(self._instruction.shape))
+        if key == "nesting":
+            return _nesting(ShapeMessage.FromString(self._instruction.shape), count())
         if key == "deduplicated_name":
             if name := MetadataMessage.FromString(self._instruction.metadata).deduplicated_name:
                 return name
@@ -47,7 +50,7 @@ class Attributes(Mapping[str, Any]):
         return self._details()[key]
 
     def __iter__(self) -> Iterator[str]:
-        yield from ("id", "type")
+        yield from ("id", "type", "nesting")
         if "deduplicated_name" in self:
             yield "deduplicated_name"
         if self._instruction.opcode in _NUMBERS:
@@ -72,7 +75,7 @@ def _read(opcode: str, details: Any, payloads: Sequence[bytes]) -> Iterator[tupl
         yield "fft_type", _FFT_TYPES.get(details.fft_type, "FFT")
     for field, value in details.ListFields():
         match field.name:
-            case "fusion_kind" | "custom_call_target" | "direction" | "k":
+            case "fusion_kind" | "custom_call_target" | "direction" | "k" | "is_host_transfer":
                 yield field.name, value
             case "dimensions" | "dynamic_slice_sizes" | "slice_sizes" | "fft_length":
                 yield field.name, tuple(value)
@@ -147,6 +150,13 @@ def _backend_config(text: bytes) -> Iterator[tuple[str, Any]]:
     trips = str(known.get("n", 0)) if isinstance(known, dict) else ""
     if trips.isascii() and trips.isdigit() and len(trips) < 20:
         yield "trip_count", int(trips)
+
+
+def _nesting(shape: Any, numbers: Iterator[int]) -> Any:
+    """Its tuples, with each array's position among `Op.shapes`: `((0, 1), 2)`."""
+    if shape.dtype == TUPLE:
+        return tuple(_nesting(element, numbers) for element in shape.elements)
+    return next(numbers)
 
 
 def _type_text(shape: Any) -> str:

@@ -6,9 +6,11 @@ from typing import Any, Generic, TypeVar
 from google.protobuf.message import DecodeError
 
 from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.format.scope_syntax import untagged
 from nnxprof.processing.program.hlo.attributes import Attributes
 from nnxprof.processing.program.hlo.schema import (
     DTYPES,
+    HOST_SPACE,
     TUPLE,
     HloMessage,
     MetadataMessage,
@@ -57,7 +59,8 @@ class _Decoded(dict[bytes, _Value], Generic[_Value]):
 
 def _read_module(module: Any) -> Program:
     shapes = _Decoded(lambda data: tuple(_flatten(ShapeMessage.FromString(data))))
-    origins = _Decoded(_Origins(module.frame_index).read)
+    metadata = _Origins(module.frame_index)
+    origins = _Decoded(metadata.read)
     schedules = {entry.key: entry.value for entry in module.schedule.sequences}
     payloads = module.payloads
     # Callees come before their callers, so a lookup here also rules out cycles.
@@ -78,7 +81,7 @@ def _read_module(module: Any) -> Program:
                 calls = tuple([computations[called] for called in called_ids[:]])
                 depth = max(depth, *[depths[called] + 1 for called in calls])
             ops[instruction.id & _LOCAL_ID] = Op(
-                instruction.name,
+                untagged(instruction.name)[0] if opcode == "parameter" else instruction.name,
                 opcode,
                 shapes[instruction.shape],
                 operands,
@@ -87,6 +90,8 @@ def _read_module(module: Any) -> Program:
                 calls,
                 Attributes(instruction, payloads),
             )
+        if len(ops) != len(message.instructions):
+            raise ValueError("two instructions have one id")
         if depth > MAX_NESTING:
             raise NnxprofError(
                 f"The program {module.name!r} nests calls more than {MAX_NESTING} deep, which is "
@@ -99,7 +104,7 @@ def _read_module(module: Any) -> Program:
         )
         computations[message.id] = computation
         depths[computation] = depth
-    return Program(module.name, computations[module.entry_id], list(depths))
+    return Program(module.name, computations[module.entry_id], list(depths), metadata.tag)
 
 
 def _in_order(ops: dict[int, Op], schedule: Any) -> list[Op]:
@@ -114,7 +119,10 @@ def _flatten(message: Any) -> list[Shape]:
     if message.dtype == TUPLE or message.elements:
         return [shape for element in message.elements for shape in _flatten(element)]
     # An unbounded dynamic dimension is negative.
-    shape = Shape(DTYPES.get(message.dtype, "unknown"), tuple(max(d, 0) for d in message.dims))
+    dims, layout = tuple(max(d, 0) for d in message.dims), message.layout
+    # Only a TPU tiles its arrays. A GPU's other spaces are parts of its one memory.
+    elsewhere = layout.memory_space and (layout.tiles or layout.memory_space == HOST_SPACE)
+    shape = Shape(DTYPES.get(message.dtype, "unknown"), dims, not elsewhere)
     if len(shape.dims) > _MAX_RANK or shape.size >= 1 << 63:
         raise ValueError("no array is this large")
     return [shape]
@@ -131,13 +139,16 @@ class _Origins:
         ]
         self._frames = [(frame.location, frame.parent) for frame in index.frames]
         self._stacks: dict[int, tuple[Frame, ...]] = {0: ()}
+        self.tag: str | None = None
 
     def read(self, data: bytes) -> tuple[str, tuple[Frame, ...]]:
         metadata = MetadataMessage.FromString(data)
         stack = self._stack(metadata.frame)
         if not stack and metadata.file:
             stack = (Frame(metadata.file.decode(errors="replace"), metadata.line),)
-        return metadata.op_name.decode(errors="replace"), stack
+        op_name, tag = untagged(metadata.op_name.decode(errors="replace"))
+        self.tag = tag or self.tag
+        return op_name, stack
 
     def _stack(self, innermost: int) -> tuple[Frame, ...]:
         if innermost not in self._stacks:

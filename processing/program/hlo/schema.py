@@ -22,6 +22,7 @@ _classes = declare(
             repeated int64 dynamic_slice_sizes 20, Padding padding 21,
             string custom_call_target 28, DotDimensions dot 30, int32 fft_type 31,
             repeated int64 fft_length 32, repeated int64 slice_sizes 34, bytes backend_config 43,
+            bool is_host_transfer 47,
             int64 feature_group_count 50, int64 batch_group_count 58, string direction 63,
             int64 k 81, RaggedDotDimensions ragged_dot 90, Payload backend_payload 99""",
         "Schedule": "repeated ScheduleEntry sequences 1",
@@ -66,6 +67,7 @@ MetadataMessage = _classes["Metadata"]
 ShapeMessage = _classes["Shape"]
 
 TUPLE = 13
+HOST_SPACE = 5
 # By `PrimitiveType`.
 DTYPES = dict(
     enumerate(

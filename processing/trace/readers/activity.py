@@ -1,11 +1,12 @@
 """What every reader gives: which op held which thread or stream when. Times are picoseconds."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 from nnxprof.processing.errors import Notice
 from nnxprof.processing.profile.model import COMPUTE, Device
 from nnxprof.processing.tables import Floats, Ints, Table
+from nnxprof.processing.trace.readers.threads import Thread
 
 UNKNOWN = -1
 
@@ -42,6 +43,16 @@ class RawRuns(Table):
     enqueued: Ints  # When the host handed it to the device, or UNKNOWN.
 
 
+@dataclass(frozen=True, eq=False)
+class Flights(Table):
+    """Work that an op only starts, and that goes on beside the ops after it."""
+
+    op: Ints
+    device: Ints
+    start: Ints
+    end: Ints
+
+
 class Track(NamedTuple):
     device: int | None  # None for a CPU thread, which serves every device.
     name: str
@@ -56,3 +67,20 @@ class Activity:
     slices: Slices
     runs: RawRuns
     warnings: tuple[Notice, ...] = ()
+    flights: Flights = field(default_factory=lambda: Flights.concatenate([]))
+    compile_ps: int = 0  # What the mean device ran for the compiler. It is in no slice.
+
+
+class Reader(Protocol):
+    """It is shown each of the host's threads, and then reads its devices' planes."""
+
+    @property
+    def numbers(self) -> tuple[str, ...]:
+        """The stats that it needs of the threads' events, with `texts`."""
+
+    @property
+    def texts(self) -> tuple[str, ...]: ...
+
+    def add(self, thread: Thread) -> None: ...
+
+    def finish(self) -> Activity: ...

@@ -1,16 +1,26 @@
 """Ops on NVIDIA and AMD GPUs: the kernels and copies on each device's streams."""
 
-import re
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from nnxprof.processing.errors import Notice
-from nnxprof.processing.intervals import containing
-from nnxprof.processing.profile.model import COLLECTIVE, COMPUTE, NO_PROGRAM, TRANSFER, Device
+from nnxprof.processing.intervals import containing, covered
+from nnxprof.processing.profile.model import NO_PROGRAM, Device
 from nnxprof.processing.program.collectives import is_collective_kernel
-from nnxprof.processing.tables import Floats, Ints, Lookup, Numbering, Table, group, ranks, split
+from nnxprof.processing.tables import (
+    Bools,
+    Floats,
+    Ints,
+    Lookup,
+    Numbering,
+    Table,
+    group,
+    ranks,
+    split,
+)
 from nnxprof.processing.trace.programs import Programs
 from nnxprof.processing.trace.readers import devices
 from nnxprof.processing.trace.readers.activity import (
@@ -21,17 +31,26 @@ from nnxprof.processing.trace.readers.activity import (
     Slices,
     Track,
 )
-from nnxprof.processing.trace.readers.gpu_graphs import GraphMatcher, is_graph
+from nnxprof.processing.trace.readers.gpu_graphs import GraphMatcher, Launch, Match
+from nnxprof.processing.trace.readers.gpu_kernels import is_graph, kind_of, steers_graph
+from nnxprof.processing.trace.readers.host import COMPILE
 from nnxprof.processing.trace.readers.runs import runs_by_repetition
 from nnxprof.processing.trace.readers.threads import Thread, threads
 from nnxprof.processing.xplane.space import Plane
 
-_COPY = re.compile(r"memcpy|memset|__amd_rocclr_(copy|fill)Buffer", re.IGNORECASE)
+_EXECUTE = r"(\[\d+\] )?GpuExecutable::ExecuteThunks.*"
+_COMPILERS_THREAD = "tf_pjrt_compile"
 _GRAPHS = Notice(
     "gpu-graphs",
     "Some kernels ran in CUDA or HIP graphs, where the trace does not say which op each belongs "
     "to. They were matched by name and launch order, so their time is an estimate. For exact "
     "times, record with XLA_FLAGS=--xla_gpu_enable_command_buffer= in the environment.",
+)
+_LOOPS_IN_GRAPHS = Notice(
+    "gpu-graph-control-flow",
+    "A loop or a branch ran inside a CUDA graph, where the profiler may not record its kernels. "
+    "Their time then shows as idle. Record without WHILE and CONDITIONAL in XLA's flag "
+    "--xla_gpu_enable_command_buffer.",
 )
 
 
@@ -45,13 +64,14 @@ class _Launches(Table):
     correlation_id: Ints
     time: Ints
     run_start: Ints  # Of the run that the launching thread was in, or UNKNOWN.
+    thread: Ints
 
 
 @dataclass(frozen=True, eq=False)
 class _Events(Table):
     kernel: Ints
     track: Ints
-    correlation_id: Ints
+    launch: Ints  # Its row in `_Launches`, or -1.
     start: Ints
     end: Ints
 
@@ -66,59 +86,114 @@ class GpuReader:
         self._ops = Numbering[OpKey]()
         self._kernels = Numbering[_Kernel]()
         self._launches: list[_Launches] = []
+        self._compiles: list[tuple[int, int]] = []
+        self._compilers_threads: list[int] = []
 
     def add(self, thread: Thread) -> None:
+        rows = thread.named(COMPILE)
+        self._compiles += zip(thread.starts[rows].tolist(), thread.ends[rows].tolist(), strict=True)
         if len(rows := thread.events.having("correlation_id")):
-            spans = thread.named("GpuExecutable::ExecuteThunks.*")
+            spans = thread.named(_EXECUTE)
             spans = spans[np.argsort(thread.starts[spans])]
             times = thread.starts[rows]
             span = containing(thread.starts[spans], thread.ends[spans], times)
             run_starts = np.append(thread.starts[spans], UNKNOWN)[span]
-            ids = thread.events.number("correlation_id")[rows]
-            self._launches.append(_Launches(ids, times, run_starts))
+            ids, number = thread.events.number("correlation_id")[rows], len(self._launches)
+            self._launches.append(_Launches(ids, times, run_starts, np.full(len(ids), number)))
+            if thread.name.startswith(_COMPILERS_THREAD):
+                self._compilers_threads.append(number)
 
     def finish(self) -> Activity:
-        found, tracks, events = self._read_streams()
+        launches = _Launches.drain(self._launches)
+        found, tracks, events, compile_ps = self._read_streams(launches)
         self._planes[0].space.drop_lines()  # The host's were read before.
         device = np.array([track.device for track in tracks], np.int32)[events.track]
-        runs, run = self._runs(events, device)
-        events = self._open_graphs(events, run)
+        runs, run = self._runs(events, device, launches)
+        events, executions = self._open_graphs(events, run, self._executions(events.kernel, run))
         op = self._op_of(events)
         representatives, ran = group(op)  # This leaves out the graphs themselves.
         keys = [self._ops.all[number] for number in op[representatives].tolist()]
-        executions = self._executions(events.kernel, run)
         slices = Slices(
             ran.astype(np.int32), run, events.track, events.start, events.end, executions
         )
         warnings = (_GRAPHS,) if any(key.guessed for key in keys) else ()
-        return Activity("gpu", found, tracks, keys, slices, runs, warnings)
+        steered = any(steers_graph(kernel.name) for kernel in self._kernels.all)
+        return Activity(
+            "gpu",
+            found,
+            tracks,
+            keys,
+            slices,
+            runs,
+            (*warnings, _LOOPS_IN_GRAPHS) if steered else warnings,
+            compile_ps=compile_ps // max(len(found), 1),
+        )
 
-    def _read_streams(self) -> tuple[list[Device], list[Track], _Events]:
+    def _read_streams(self, launches: _Launches) -> tuple[list[Device], list[Track], _Events, int]:
+        """The last is the time that all devices together ran for the compiler."""
         found: list[Device] = []
         tracks: list[Track] = []
         parts: list[_Events] = []
+        compile_ps = 0
+        launch_of = Lookup((launches.correlation_id, np.arange(len(launches))))
         numbers, texts = ("correlation_id", "program_id"), ("hlo_op", "hlo_module", "name")
         for plane in self._planes:
-            before = len(tracks)
             # The plane's other lines repeat the streams' events.
+            streams = 0
             for stream in threads(plane, numbers, texts, named=("Stream #",)):
-                track = np.full(len(stream.starts), len(tracks), np.int32)
-                ids = stream.events.number("correlation_id")
-                kernels = self._number_kernels(stream)
-                parts.append(_Events(kernels, track, ids, stream.starts, stream.ends))
+                streams += 1
+                launch = launch_of(stream.events.number("correlation_id"))
+                tuning = self._for_the_compiler(stream, launches, launch)
+                compile_ps += covered(stream.starts[tuning], stream.ends[tuning])
+                if tuning.any() and tuning.all():
+                    continue
+                rows = np.flatnonzero(~tuning) if tuning.any() else slice(None)
+                kernels = self._number_kernels(stream, rows)
+                track = np.full(len(kernels), len(tracks), np.int32)
+                times = stream.starts[rows], stream.ends[rows]
+                parts.append(_Events(kernels, track, launch[rows].astype(np.int32), *times))
                 tracks.append(Track(len(found), stream.name))
-            if len(tracks) > before:
+            if streams:
                 found.append(devices.gpu(plane))
-        return found, tracks, _Events.drain(parts)
+        return found, tracks, _Events.drain(parts), compile_ps
 
-    def _number_kernels(self, stream: Thread) -> Ints:
+    def _for_the_compiler(self, stream: Thread, launches: _Launches, launch: Ints) -> Bools:
+        """Which events try out a kernel, or fill and check its buffers, while XLA compiles.
+
+        Other threads go on meanwhile, running programs and copying the next batch.
+        """
+        if not self._compiles and not self._compilers_threads:
+            return np.zeros(len(launch), bool)
+        thread = np.append(launches.thread, UNKNOWN)[launch]
+        time = np.where(launch >= 0, np.append(launches.time, 0)[launch], stream.starts)
+        starts, ends = np.array(self._compiles, np.int64).reshape(-1, 2).T
+        under_way = np.searchsorted(np.sort(starts), time, "right") - np.searchsorted(
+            np.sort(ends), time
+        )
+        tuning: Bools = (under_way > 0) | np.isin(thread, self._compilers_threads)
+        rows = np.flatnonzero(tuning)
+        columns = stream.events.number("program_id")[rows], stream.events.text("hlo_module")[rows]
+        representatives, program = group(*columns)
+        is_users = [
+            self._programs.is_users(program_id, stream.plane.texts[module])
+            for program_id, module in zip(
+                *(x[representatives].tolist() for x in columns), strict=True
+            )
+        ]
+        tuning[rows] = ~np.array(is_users, bool)[program]
+        copies = np.zeros(len(launch), bool)
+        copies[stream.named("(?i)mem(cpy|set).*|__amd_rocclr_.*")] = True
+        tuners = [*self._compilers_threads, *np.unique(thread[tuning & ~copies]).tolist()]
+        return tuning & np.isin(thread, tuners)
+
+    def _number_kernels(self, stream: Thread, rows: Ints | slice) -> Ints:
         events, text = stream.events, stream.plane.texts
         columns = (events.number("program_id"), events.text("hlo_op"), stream.names)
-        representatives, group_ids = group(*columns)
+        representatives, group_ids = group(*(column[rows] for column in columns))
         details = (*columns, events.text("hlo_module"), events.text("name"))
         numbers = []
         for program_id, hlo_op, name, module, op_name in zip(
-            *(column[representatives].tolist() for column in details), strict=True
+            *(column[rows][representatives].tolist() for column in details), strict=True
         ):
             kernel, instruction = stream.plane.names[name], text[hlo_op].rpartition("::")[2]
             program = self._programs.number(
@@ -127,18 +202,16 @@ class GpuReader:
             key = OpKey(program, instruction or kernel, text[op_name])
             # A memset or copy that a library call makes is part of that call.
             if is_collective_kernel(kernel) or not instruction:
-                key = key._replace(kind=_kind(kernel))
+                key = key._replace(kind=kind_of(kernel))
             numbers.append(self._kernels[_Kernel(self._ops[key], kernel)])
         return np.array(numbers, np.int32)[group_ids]
 
     def _op_of(self, events: _Events) -> Ints:
         return np.array([kernel.op for kernel in self._kernels.all], np.int32)[events.kernel]
 
-    def _runs(self, events: _Events, device: Ints) -> tuple[RawRuns, Ints]:
-        launches = _Launches.drain(self._launches)
-        launch = Lookup((launches.correlation_id, np.arange(len(launches))))(events.correlation_id)
-        launched = np.append(launches.time, UNKNOWN)[launch]
-        run_id = np.append(launches.run_start, UNKNOWN)[launch]
+    def _runs(self, events: _Events, device: Ints, launches: _Launches) -> tuple[RawRuns, Ints]:
+        launched = np.append(launches.time, UNKNOWN)[events.launch]
+        run_id = np.append(launches.run_start, UNKNOWN)[events.launch]
         op = self._op_of(events)
         program = np.array([key.program for key in self._ops.all], np.int32)[op]
         # Work that was queued before the trace began, or recorded without the host, has no launch.
@@ -161,30 +234,46 @@ class GpuReader:
             program[representatives], device[representatives], call, enqueued
         ), run.astype(np.int32)
 
-    def _open_graphs(self, events: _Events, run: Ints) -> _Events:
+    def _open_graphs(
+        self, events: _Events, run: Ints, executions: Floats
+    ) -> tuple[_Events, Floats]:
         """Gives the kernels that are labelled only with their graph an op of their own."""
         ops, kernels = self._ops.all, self._kernels.all
-        in_graph = np.array([is_graph(ops[kernel.op].name) for kernel in kernels], bool)
-        rows = np.flatnonzero(in_graph[events.kernel])
+        labels = [ops[kernel.op].name for kernel in kernels]
+        launches = [
+            Launch(kernel.name, None if is_graph(label) else label)
+            for kernel, label in zip(kernels, labels, strict=True)
+        ]
+        in_graph = np.array([launch.label is None for launch in launches], bool)[events.kernel]
+        rows = np.flatnonzero(np.isin(run, run[in_graph]))
         rows = rows[np.argsort(events.start[rows], kind="stable")]
-        labelled = {(key.program, key.name) for key in ops}
-        matchers: dict[int, GraphMatcher] = {}
-        known: dict[bytes, list[int]] = {}  # Runs mostly repeat one another.
+        matcher_of = cache(
+            lambda x: (opened := self._programs.open(x)) and GraphMatcher(opened.program)
+        )
+        known: dict[bytes, tuple[Ints, Floats]] = {}  # Runs mostly repeat one another.
         matched = events.kernel.copy()
         for members in split(run[rows]):
             sequence = events.kernel[rows[members]]
             if sequence.tobytes() not in known:
                 program = ops[kernels[sequence[0]].op].program
-                if program not in matchers:
-                    others = {name for number, name in labelled if number == program}
-                    matchers[program] = GraphMatcher(self._programs.open(program), others)
-                names = [kernels[number].name for number in sequence.tolist()]
-                known[sequence.tobytes()] = [
-                    self._kernels[_Kernel(self._ops[_guess(program, name, op)], name)]
-                    for name, op in zip(names, matchers[program].match(names), strict=True)
-                ]
-            matched[rows[members]] = known[sequence.tobytes()]
-        return replace(events, kernel=matched)
+                ran = [launches[number] for number in sequence.tolist()]
+                matcher = matcher_of(program)
+                pairs = zip(ran, matcher.match(ran) if matcher else [None] * len(ran), strict=True)
+                guesses = [(x.kernel, match) for x, match in pairs if x.label is None]
+                known[sequence.tobytes()] = (
+                    np.array([self._guessed(program, *guess) for guess in guesses]),
+                    np.array([not match or match.begins for _, match in guesses], float),
+                )
+            guessed = rows[members][in_graph[rows[members]]]
+            matched[guessed], executions[guessed] = known[sequence.tobytes()]
+        return replace(events, kernel=matched), executions
+
+    def _guessed(self, program: int, kernel: str, match: Match | None) -> int:
+        if match:
+            key = OpKey(program, match.op.name, guessed=True)
+        else:
+            key = OpKey(program, kernel, kind=kind_of(kernel), guessed=True)
+        return self._kernels[_Kernel(self._ops[key], kernel)]
 
     def _executions(self, kernel: Ints, run: Ints) -> Floats:
         """Each event's part of an execution. An op ran as often as its least frequent kernel."""
@@ -201,15 +290,3 @@ class GpuReader:
         opened = self._programs.open(key.program)
         op = opened and opened.program.ops.get(key.name)
         return opened.executions.get(op, np.inf) if opened and op else np.inf
-
-
-def _kind(kernel: str) -> int:
-    if is_collective_kernel(kernel):
-        return COLLECTIVE
-    return TRANSFER if _COPY.match(kernel) else COMPUTE
-
-
-def _guess(program: int, kernel: str, instruction: str | None) -> OpKey:
-    if instruction:
-        return OpKey(program, instruction, guessed=True)
-    return OpKey(program, kernel, kind=_kind(kernel), guessed=True)

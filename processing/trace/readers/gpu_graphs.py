@@ -1,93 +1,234 @@
 """Finds the instructions behind the kernels of a CUDA or HIP graph.
 
-Such kernels are labelled only with their graph. A kernel that XLA generated is named after its
-instruction, but equal instructions share one kernel, and a library's kernels are named after
-none. So the kernels of a run are laid beside the program's schedule.
+Such kernels are labelled only with their graph. A kernel that XLA generated is named after an
+instruction, but equal instructions share one kernel, and a library's kernels are named after none.
+So a run's kernels are laid along the program's schedule, in order, by the way that contradicts
+their names least. The kernels outside graphs, which are labelled, hold that way in place.
 """
 
-import re
 from bisect import bisect
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence, Set
-from itertools import groupby
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from nnxprof.processing.program.collectives import is_collective
-from nnxprof.processing.program.model import Computation, Op
-from nnxprof.processing.program.opcodes import COMPLETIONS, CONTROL_FLOW
-from nnxprof.processing.trace.programs import OpenedProgram
+from nnxprof.processing.program.collectives import (
+    collective_kind,
+    is_collective,
+    is_collective_kernel,
+    unwrapped,
+)
+from nnxprof.processing.program.cost.time import is_product
+from nnxprof.processing.program.model import Op, Program
+from nnxprof.processing.trace.readers import gpu_kernels as kernels
+from nnxprof.processing.trace.readers.gpu_schedule import MOST_SKIPPED, START, Schedule
 
-_LONGEST_SCHEDULE = 1_000_000
-_LIBRARY = ("convolution", "copy", "copy-start", "custom-call", "dot")
+# What each oddity costs a way. Skipping an instruction that should have launched a kernel costs 1.
+_SHARED_KERNEL = 0.1  # The kernel is named after an equal instruction.
+_HELPER = 0.3  # A library call launches one more kernel, which is no product.
+_UNLIKELY = 0.6  # A library's kernel that does not look like the call's.
+_SECOND_PRODUCT = 0.9  # Or a fusion with a library's kernel, or one under another name.
+_MISNAMED = 1.9
+_LEFT_OUT = 2
+_JUMP = MOST_SKIPPED + 0.5  # To any place, as when a trace begins in the middle of a run.
+_MARGIN = 4  # Ways that cost this much more than the best are given up,
+_MOST_WAYS = 128  # and so are all but this many.
+_LONGEST_WAIT = 100  # Of a collective, in kernels of the main stream.
 
 
-def is_graph(label: str) -> bool:
-    return label.startswith("command_buffer")
+class Launch(NamedTuple):
+    kernel: str
+    label: str | None  # Its instruction, if it ran outside graphs.
+    prepared: bool = False  # It follows a kernel with which a library begins a call.
+
+
+class Match(NamedTuple):
+    op: Op
+    begins: bool  # Whether it counts for an execution, as one kernel of each does.
+
+
+class _Step(NamedTuple):
+    """The last step of a way, which took one kernel."""
+
+    cost: float
+    before: "_Step | None" = None
+    slot: int = START
+    placed: bool = False  # False if the kernel was left out.
+    begins: bool = False
+    aside: tuple[Op, ...] = ()  # See `Way.aside`.
 
 
 class GraphMatcher:
-    """Matches within one program. `labelled` names the instructions that ran outside graphs."""
+    """Matches within one program."""
 
-    def __init__(self, opened: OpenedProgram | None, labelled: Set[str]) -> None:
-        steps = (
-            zip(range(_LONGEST_SCHEDULE), _unrolled(opened.program.entry), strict=False)
-            if opened
-            else ()
-        )
-        self._schedule = [op for _, op in steps if op and op.name not in labelled]
-        self._positions: dict[str, list[int]] = defaultdict(list)
-        for position, op in enumerate(self._schedule):
-            names = {op.name, op.attributes.get("deduplicated_name") or op.name}
-            for name in names:
-                self._positions[_as_kernel(name)].append(position)
-        self._positions = dict(self._positions)
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._schedule = Schedule(program)
+        self._moves: dict[tuple[int, Launch], list[_Step]] = {}
+        self._ways: dict[tuple[Launch, ...], list[_Step]] = {}
 
-    def match(self, kernels: Sequence[str]) -> list[str | None]:
-        """The instruction of each of a run's kernels, given in order of time, or None."""
-        names = [_as_kernel(kernel.removesuffix(".kd")) for kernel in kernels]
-        positions: list[int | None] = []
-        seen: Counter[str] = Counter()
-        for name in names:
-            candidates = self._positions.get(name)
-            positions.append(candidates[seen[name] % len(candidates)] if candidates else None)
-            seen[name] += 1
-        self._fill_gaps(positions)
-        return [None if at is None else self._schedule[at].name for at in positions]
+    def match(self, launches: Sequence[Launch]) -> list[Match | None]:
+        """The instruction of each of one run's kernels, which are given in order of time."""
+        main = [row for row, launch in enumerate(launches) if self._is_main(launch)]
+        prepared = [False, *(kernels.is_preparation(launch.kernel) for launch in launches)]
+        steps = self._best_way(tuple(Launch(*launches[row][:2], prepared[row]) for row in main))
+        matches: list[Match | None] = [None] * len(launches)
+        for row, step in zip(main, steps, strict=False):
+            op = self._schedule.slots[step.slot].op if step.placed else None
+            matches[row] = Match(op, step.begins) if op else self._by_name(launches[row], step.slot)
+        for row, op in self._match_aside(launches, main, steps):
+            matches[row] = Match(op, begins=True)
+        # What prepares a call, or copies the operand of an op that works in place, comes before it.
+        following, on_main = None, set(main)
+        for row, (kernel, label, _) in reversed(list(enumerate(launches))):
+            if row in on_main:
+                following = None if label else matches[row]
+            elif following and not matches[row] and not is_collective_kernel(kernel):
+                matches[row] = following._replace(begins=False)
+        return matches
 
-    def _fill_gaps(self, positions: list[int | None]) -> None:
-        """Deals each stretch of unnamed kernels to the library calls between its neighbours."""
-        rows = range(len(positions))
-        gaps = [list(gap) for empty, gap in groupby(rows, lambda i: positions[i] is None) if empty]
-        taken = set(positions)
-        free = [
-            at for at, op in enumerate(self._schedule) if at not in taken and _calls_library(op)
-        ]
-        for gap in gaps:
-            before = positions[gap[0] - 1] if gap[0] else None
-            after = positions[gap[-1] + 1] if gap[-1] + 1 < len(positions) else None
-            first = 0 if before is None else bisect(free, before)
-            # A loop of unknown length goes back to its start.
-            wraps = before is not None and after is not None and after <= before
-            last = len(free) if after is None or wraps else bisect(free, after)
-            calls = free[first : min(last, first + len(gap))]
-            for number, row in enumerate(gap if calls else ()):
-                positions[row] = calls[number * len(calls) // len(gap)]
+    def _is_main(self, launch: Launch) -> bool:
+        kernel, label, _ = launch
+        if kernels.plain_name(label or kernel) in self._schedule.named:
+            return not (label and kernels.is_copy(kernel))
+        others = (is_collective_kernel, kernels.is_copy, kernels.is_preparation)
+        return not (label or kernels.steers_graph(kernel) or any(x(kernel) for x in others))
+
+    def _best_way(self, launches: tuple[Launch, ...]) -> list[_Step]:
+        """A step for each kernel, and one more to the schedule's end."""
+        if launches not in self._ways:
+            ways = [_Step(0)]
+            for launch in launches:
+                ways = self._extended(ways, launch)
+            step: _Step | None = min(map(self._ended, ways), key=lambda last: last.cost)
+            steps = []
+            while step and step.before:
+                steps.append(step._replace(before=None))
+                step = step.before
+            self._ways[launches] = steps[::-1]
+        return self._ways[launches]
+
+    def _extended(self, ways: list[_Step], launch: Launch) -> list[_Step]:
+        """The cheapest ways, best first, that take one more kernel."""
+        best: dict[int, _Step] = {}
+        limit = ways[0].cost + _LEFT_OUT + _MARGIN
+        for way in ways:
+            if (way.slot, launch) not in self._moves:
+                self._moves[way.slot, launch] = list(self._moves_from(way.slot, launch))
+            for move in self._moves[way.slot, launch]:
+                cost = way.cost + move.cost
+                if cost < (best[move.slot].cost if move.slot in best else limit):
+                    best[move.slot] = _Step(cost, way, *move[2:])
+        least = min(step.cost for step in best.values())
+        if least - ways[0].cost > 1:
+            cost = ways[0].cost + _JUMP
+            for slot in self._candidates(launch, ways[0].slot)[:_MOST_WAYS]:
+                if slot not in best or cost < best[slot].cost:
+                    best[slot] = _Step(cost, ways[0], slot, placed=True, begins=True)
+        kept = [step for step in best.values() if step.cost < least + _MARGIN]
+        return sorted(kept, key=lambda step: step.cost)[:_MOST_WAYS]
+
+    def _moves_from(self, slot: int, launch: Launch) -> Iterator[_Step]:
+        for way in self._schedule.ways_from(slot):
+            if (cost := self._misfit(launch, way.slot)) is not None:
+                yield _Step(cost + way.skipped, None, way.slot, True, True, way.aside)
+        if (cost := self._cost_of_another(launch, slot)) is not None:
+            yield _Step(cost, None, slot, placed=True)
+        yield _Step(_LEFT_OUT, None, slot)
+
+    def _misfit(self, launch: Launch, slot: int) -> float | None:
+        """The cost of the kernel being the first of the slot's instruction. None if it cannot."""
+        op, name = self._schedule.slots[slot].op, kernels.plain_name(launch.kernel)
+        if not op or launch.label:
+            return 0 if op and op.name == launch.label else None
+        if name in self._schedule.named:
+            if slot in self._schedule.named[name]:
+                return 0
+            if slot in self._schedule.alike[name]:
+                return _SHARED_KERNEL
+            return _MISNAMED if op.opcode == "fusion" else None
+        if op.opcode == "fusion":
+            return _SECOND_PRODUCT
+        fits = kernels.is_product_kernel(name) == is_product(op)
+        target = op.attributes.get("custom_call_target")
+        return 0 if fits and (not target or kernels.may_serve(name, target)) else _UNLIKELY
+
+    def _cost_of_another(self, launch: Launch, slot: int) -> float | None:
+        """The cost of the slot's instruction launching this kernel as well. None if it cannot."""
+        op, name = self._schedule.slots[slot].op, kernels.plain_name(launch.kernel)
+        if not op or launch.label:
+            return 0 if op and op.name == launch.label else None
+        if name in self._schedule.named or not _may_launch_more(op, name):
+            return None
+        cost = _UNLIKELY if launch.prepared else 0
+        if op.opcode == "fusion" or kernels.is_product_kernel(name):
+            return cost + _SECOND_PRODUCT + (self._misfit(launch, slot) or 0) / 2
+        return cost + _HELPER
+
+    def _ended(self, way: _Step) -> _Step:
+        for end in self._schedule.ways_from(way.slot):
+            if end.slot == self._schedule.end:
+                return _Step(way.cost + end.skipped, way, aside=end.aside)
+        return _Step(way.cost + _JUMP, way)
+
+    def _candidates(self, launch: Launch, after: int) -> list[int]:
+        """The slots that the kernel's name allows, those that come soonest first."""
+        name, schedule = kernels.plain_name(launch.label or launch.kernel), self._schedule
+        slots = {*schedule.named.get(name, ()), *schedule.alike.get(name, ())}
+        fitting = [slot for slot in slots if self._misfit(launch, slot) is not None]
+        return sorted(fitting, key=lambda slot: (slot - after - 1) % len(schedule.slots))
+
+    def _by_name(self, launch: Launch, near: int) -> Match | None:
+        """For a kernel that ran out of order."""
+        slots = self._candidates(launch, near)
+        op = slots and self._schedule.slots[min(slots, key=lambda slot: abs(slot - near))].op
+        return Match(op, begins=True) if op else None
+
+    def _match_aside(
+        self, launches: Sequence[Launch], main: list[int], steps: list[_Step]
+    ) -> Iterator[tuple[int, Op]]:
+        """Pairs the copies and collectives with those that the way passed, kind by kind."""
+        labelled = {self._program.ops.get(launch.label or "") for launch in launches}
+        labelled = {unwrapped(op) for op in labelled if op}
+        expected: dict[str | None, list[tuple[int, Op]]] = defaultdict(list)
+        for position, step in enumerate(steps):
+            for op in step.aside:
+                if unwrapped(op) not in labelled:
+                    expected[_kind_of_op(op)].append((position, op))
+        seen: dict[str | None, list[int]] = defaultdict(list)
+        for row, (kernel, label, _) in enumerate(launches):
+            if not label and is_collective_kernel(kernel):
+                seen[kernels.collective_run_by(kernel)].append(row)
+            elif not label and kernels.is_copy(kernel):
+                seen["copy"].append(row)
+        for kind, rows in seen.items():
+            if len(rows) == len(expected[kind]):
+                yield from zip(rows, (op for _, op in expected[kind]), strict=True)
+                continue
+            waiting: dict[int, list[Op]] = defaultdict(list)
+            for position, op in expected[kind]:
+                waiting[position].append(op)
+            for row in rows:
+                position = bisect(main, row)
+                # A copy is where it was launched. A collective may have waited for other devices.
+                earliest = position if kind == "copy" else max(position - _LONGEST_WAIT, 0)
+                for earlier in range(position, earliest - 1, -1):
+                    if waiting.get(earlier):
+                        yield row, waiting[earlier].pop(0)
+                        break
 
 
-def _unrolled(computation: Computation) -> Iterator[Op | None]:
-    """The ops in the order that they run. None marks a trip, so that an empty loop is finite."""
-    for op in computation.ops:
-        if op.opcode in CONTROL_FLOW:
-            for _ in range(op.attributes.get("trip_count") or 1):
-                yield None
-                for body in op.calls:
-                    yield from _unrolled(body)
-        else:
-            yield op
+def _may_launch_more(op: Op, kernel: str) -> bool:
+    """A library may launch anything. XLA names further kernels after a part, as in `sort_14_1`."""
+    parts = [op, *(part for body in op.calls for part in body.ops)]
+    return any(
+        part.opcode in ("custom-call", "fft") or is_product(part) or kernel.startswith(part.opcode)
+        for part in parts
+    )
 
 
-def _as_kernel(name: str) -> str:
-    return re.sub(r"\W", "_", name)
-
-
-def _calls_library(op: Op) -> bool:
-    return op.opcode in _LIBRARY or (is_collective(op) and op.opcode not in COMPLETIONS)
+def _kind_of_op(op: Op) -> str | None:
+    """As `_match_aside` sorts kernels."""
+    if not is_collective(op):
+        return "copy"
+    kind = collective_kind(unwrapped(op).opcode)
+    return kind if kind in ("all-gather", "all-reduce", "reduce-scatter") else None

@@ -16,7 +16,7 @@ NUMBERS = ("step_num", BLOCK_STAT, EAGER_STAT, HOST_STAT, MEMORY_STAT, "_p", "_c
 _DISPATCH = r"PjitFunction\((.*)\)|JaxCompiledFunction\((.*)\)"
 _EXECUTE = r"\w*Executable::Execute(HelperOnSingleDevice| \(.*\))?|PJRT_LoadedExecutable_Execute"
 # A hit in the persistent cache is lowered but never reaches the backend.
-_COMPILE = r"backend_compile(_and_load)?|lower_sharding_computation"
+COMPILE = r"backend_compile(_and_load)?|lower_sharding_computation"
 _READ = r"np\.asarray\(jax\.Array\)|ArrayImpl\._value|.*BlockHostUntilReady.*|.*::ToLiteral"
 _AWAIT = r"\w*Buffer::Await"
 _PUT = r"DevicePut\w*|BatchedDevicePut|shard_args"
@@ -125,7 +125,7 @@ class HostReader:
         self._add("read", self._labels_at(thread, rows[keep]), starts[keep], ends[keep])
 
     def _add_compiles(self, thread: Thread, dispatches: Ints) -> None:
-        rows = thread.named(_COMPILE)
+        rows = thread.named(COMPILE)
         if not len(rows):
             return
         # A call that compiles spent the time before that in tracing, which counts as well.

@@ -1,18 +1,21 @@
 """Ops on TPU: the events of each device's `XLA Ops` line, less the time of those inside them."""
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from nnxprof.processing.errors import Notice
 from nnxprof.processing.intervals import Nesting
 from nnxprof.processing.profile.model import COLLECTIVE, COMPUTE, TRANSFER, Device
 from nnxprof.processing.program.collectives import collective_kind
-from nnxprof.processing.tables import Ints, Lookup, Numbering, Table, group, ranks
+from nnxprof.processing.tables import Ints, Lookup, Numbering, Table, group, ranks, split
 from nnxprof.processing.trace.programs import Programs
 from nnxprof.processing.trace.readers import devices
 from nnxprof.processing.trace.readers.activity import (
     UNKNOWN,
     Activity,
+    Flights,
     OpKey,
     RawRuns,
     Slices,
@@ -24,7 +27,14 @@ from nnxprof.processing.xplane.events import ABSENT
 from nnxprof.processing.xplane.space import Plane, bounded
 from nnxprof.processing.xplane.wire import signed
 
-_STATS = ("device_offset_ps", "device_duration_ps", "_c")
+_OFFLOAD = "tc_offload_start_id"  # On an op that starts a sparse core, and on that core's work.
+_STATS = ("device_offset_ps", "device_duration_ps", "_c", _OFFLOAD)
+_LINES = ("XLA Ops", "XLA Modules", "Async XLA Ops")
+_SPARSE_CORES = Notice(
+    "sparse-cores",
+    "Sparse cores worked beside the TensorCores. A module's time has only the wait for them. "
+    "Their own time is `in flight` in the module's ops, as `nnxprof ops` lists them.",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,29 +65,48 @@ class TpuReader:
         found: list[Device] = []
         slices: list[Slices] = []
         runs: list[RawRuns] = []
+        flights: list[Flights] = []
+        has_sparse_work = False
         for plane in self._planes:
-            lines = _on_device_clock(list(threads(plane, _STATS, named=("XLA Ops", "XLA Modules"))))
+            lines = _on_device_clock(list(threads(plane, _STATS, named=_LINES)))
             if ops := lines.get("XLA Ops"):
-                new = self._read(ops, lines.get("XLA Modules"), len(found), enqueue_time)
+                op = self._number_ops(ops, lines.get("XLA Modules"))
+                new = self._read(ops, op, lines.get("XLA Modules"), len(found), enqueue_time)
+                sparse = _on_sparse_cores(ops, op, len(found))
+                has_sparse_work |= len(sparse) > 0
+                flights.append(sparse)
+                if transfers := lines.get("Async XLA Ops"):
+                    started = Lookup((ops.names, op))(transfers.names)
+                    device = np.full(len(started), len(found))
+                    each = Flights(started, device, transfers.starts, transfers.ends)
+                    flights.append(each.take((started >= 0) & ~np.isin(started, sparse.op)))
                 slices.append(replace(new[0], run=new[0].run + sum(map(len, runs))))
                 runs.append(new[1])
                 found.append(devices.tpu(plane))
         tracks = [Track(device, "XLA Ops") for device in range(len(found))]
         return Activity(
-            "tpu", found, tracks, self._ops.all, Slices.drain(slices), RawRuns.drain(runs)
+            "tpu",
+            found,
+            tracks,
+            self._ops.all,
+            Slices.drain(slices),
+            RawRuns.drain(runs),
+            (_SPARSE_CORES,) if has_sparse_work else (),
+            Flights.drain(flights),
         )
 
-    def _read(
-        self, ops: Thread, modules: Thread | None, device: int, enqueue_time: Lookup
-    ) -> tuple[Slices, RawRuns]:
+    def _number_ops(self, ops: Thread, modules: Thread | None) -> Ints:
         plane = ops.plane
         for name in set(modules.names.tolist()) if modules else ():
             if name_and_id := split_name(plane.names[name]):
                 self._program_names[name_and_id[1]] = name_and_id[0]
         names, group_ids = np.unique(ops.names, return_inverse=True)
-        op = np.array([self._ops[self._key(plane, name)] for name in names.tolist()])[group_ids]
-        program = np.array([key.program for key in self._ops.all])[op]
+        return np.array([self._ops[self._key(plane, name)] for name in names.tolist()])[group_ids]
 
+    def _read(
+        self, ops: Thread, op: Ints, modules: Thread | None, device: int, enqueue_time: Lookup
+    ) -> tuple[Slices, RawRuns]:
+        program = np.array([key.program for key in self._ops.all])[op]
         span = np.full(len(op), -1)
         enqueued = np.array([UNKNOWN])
         if modules:
@@ -120,6 +149,25 @@ class TpuReader:
             str(stats.get("tf_op", "")).removesuffix(":"),
             COLLECTIVE if collective_kind(category) else kind,
         )
+
+
+def _on_sparse_cores(ops: Thread, op: Ints, device: int) -> Flights:
+    """The work of the chip's sparse cores, each piece with the op that started it, or with -1."""
+    tickets = ops.events.number(_OFFLOAD)
+    started: dict[int, list[int]] = defaultdict(list)
+    for row in np.flatnonzero(tickets != ABSENT).tolist():
+        started[int(tickets[row])].append(row)
+    parts = []
+    for plane in devices.sparse_core_planes(ops.plane.space, ops.plane):
+        for line in threads(plane, (_OFFLOAD,), named=("Sparse Core Modules",)):
+            theirs, starter = line.events.number(_OFFLOAD), np.full(len(line.starts), -1)
+            for rows in split(theirs):
+                if ours := started.get(int(theirs[rows[0]])):  # Each run may use the ticket anew.
+                    ours.sort(key=ops.starts.__getitem__)
+                    between = (ops.starts[ours[:-1]] + ops.starts[ours[1:]]) // 2
+                    starter[rows] = op[ours][np.searchsorted(between, line.starts[rows])]
+            parts.append(Flights(starter, np.full(len(starter), device), line.starts, line.ends))
+    return Flights.drain(parts)
 
 
 def _on_device_clock(lines: list[Thread]) -> dict[str, Thread]:

@@ -36,6 +36,8 @@ def details(capture: Capture, query: Query) -> Json:
                 "ms": whole.per_step(op.ms),
                 "flops": None if op.flops is None else whole.per_step(op.flops),
                 "estimated": op.estimated,
+                "in_flight_ms": op.in_flight_ms and whole.per_step(op.in_flight_ms),
+                "bytes_per_s": op.bytes_per_s,
             }
             for op in ops[:_MOST_OPS]
         ],

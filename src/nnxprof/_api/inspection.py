@@ -15,7 +15,6 @@ from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.attribution.scopes import ScopeResolver
 from nnxprof.processing.by_module.flops import WHOLE
 from nnxprof.processing.by_module.listing import list_module
-from nnxprof.processing.by_module.memory.assignment import as_assigned_hlo
 from nnxprof.processing.by_module.memory.summary import summarise_memory
 from nnxprof.processing.errors import NnxprofError, Notice
 from nnxprof.processing.format.record import ModuleRecord
@@ -160,8 +159,7 @@ class Inspection:
     def memory(self) -> MemoryReport:
         """Which modules hold memory at the peak. It compiles the call, and allocates nothing."""
         traced = self._traced
-        analysis = traced.compiled.memory_analysis()
-        buffers = as_assigned_hlo(getattr(analysis, "serialized_buffer_assignment_proto", b""))
+        buffers = traced.compiled.hlo_proto
         attributor = self._attributor(traced.hlo)
         return MemoryReport(
             summarise_memory(traced.name, buffers, traced.hlo, attributor, traced.arguments)
@@ -169,7 +167,10 @@ class Inspection:
 
     def _attributor(self, program: Program) -> OpAttributor:
         if program not in self._attributors:
-            self._attributors[program] = OpAttributor(program, self._resolver)
+            traced = self._traced
+            is_compiled = "id" in program.entry.root.attributes
+            details = (traced.compiled.backend, traced.described) if is_compiled else ()
+            self._attributors[program] = OpAttributor(program, self._resolver, *details)
         return self._attributors[program]
 
     @cached_property

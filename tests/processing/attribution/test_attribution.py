@@ -59,13 +59,24 @@ def test_a_loop_that_ran_as_one_kernel_has_its_bodys_work():
     assert (profile.modules["Net/cell"].self_ms, profile.modules["Net/cell"].flops) == (10, 7000)
 
 
-@every_backend
-def test_a_fusion_across_modules_is_split_by_cost_and_marked(trace):
+@pytest.mark.parametrize(
+    ("trace", "price_of_a", "price_of_b"),
+    [
+        (cpu_trace, 3000, 1000),
+        # On an accelerator the second also pays for writing the result's 4000 bytes.
+        (gpu_trace, 3000 / 34, 1000 / 34 + 4000 / 3.35),
+        (tpu_trace, 3000 / 7, 1000 / 7 + 4000 / 1.64),
+    ],
+)
+def test_a_fusion_across_modules_is_split_by_its_backends_cost_and_marked(
+    trace, price_of_a, price_of_b
+):
     inside = [op("add.1", "Net/a", size=3000), op("add.2", "Net/b", size=1000)]
     rows = profile_of(trace(op("fusion.3", "Net/b", at=0, ms=8, children=inside))).modules
 
-    assert [(rows[p].self_ms, rows[p].flops) for p in ("Net/a", "Net/b")] == [(6, 3000), (2, 1000)]
-    assert rows["Net"].estimated_ms == 8
+    assert rows["Net/a"].self_ms == pytest.approx(8 * price_of_a / (price_of_a + price_of_b))
+    assert (rows["Net/a"].flops, rows["Net/b"].flops) == (3000, 1000)
+    assert rows["Net"].estimated_ms == pytest.approx(8)
 
 
 @every_backend

@@ -16,22 +16,10 @@ from nnxprof.processing.by_module.memory.summary import summarise_memory
 from nnxprof.processing.program.dataflow import Dataflow, Value
 from nnxprof.processing.program.hlo.read import read_hlo
 from nnxprof.processing.program.model import Computation, Op, Program
-from nnxprof.processing.protos import declare
 from nnxprof.processing.xplane.schema import XSpace
 from nnxprof.report.data.memory import memory_data
 from nnxprof.report.terminal.memory import memory_text
-
-TracedHlo = declare(
-    "heap",
-    {
-        "Hlo": "bytes module 1, Assignment assignment 3",
-        "Assignment": "repeated Buffer buffers 1, repeated Trace traces 4",
-        "Buffer": "int64 id 1, int64 size 2, int64 space 4",
-        "Trace": "repeated Event events 1",
-        "Event": "int32 kind 1, int64 buffer 2, int64 shares_with 5",
-    },
-)["Hlo"]
-ALLOCATE, FREE, SHARE = range(3)
+from support.heap import TracedHlo, our_peak, xlas_peak
 
 
 def programs_in(file):
@@ -43,30 +31,6 @@ def programs_in(file):
         for stat in entry.value.stats
         if stat.bytes_value
     }
-
-
-def xlas_peak(hlo_proto):
-    """The most bytes of temporary space that XLA's heap trace has in use."""
-    assignment = TracedHlo.FromString(hlo_proto).assignment
-    sizes = {buffer.id: 0 if buffer.space else buffer.size for buffer in assignment.buffers}
-    chunks, tenants, used, most = {}, Counter(), 0, 0
-    for event in (event for trace in assignment.traces for event in trace.events):
-        if event.kind != FREE:
-            chunks[event.buffer] = event.shares_with if event.kind == SHARE else event.buffer
-        chunk = chunks[event.buffer]
-        was_used = tenants[chunk] > 0
-        tenants[chunk] += -1 if event.kind == FREE else 1
-        used += sizes[chunk] * ((tenants[chunk] > 0) - was_used)
-        most = max(most, used)
-    return most
-
-
-def our_peak(hlo_proto):
-    program = read_hlo(hlo_proto)
-    peak = peak_memory(hlo_proto, program, OpAttributor(program, ScopeResolver()))
-    assert sum(peak.own_bytes.values()) == peak.totals.total_bytes
-    always = peak.totals.total_bytes - peak.totals.temp_bytes
-    return max(moment.bytes for moment in peak.course(len(program.ops))) - always
 
 
 @pytest.fixture(scope="module")

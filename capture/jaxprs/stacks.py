@@ -12,7 +12,7 @@ from nnxprof.capture.internals import private_jax
 from nnxprof.processing.program.model import Frame
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
-_INSPECTION = os.path.dirname(__file__) + os.sep
+_INSPECTION = os.path.join(capture.FOLDER, "inspection", "")
 
 
 class Stack(Sequence[Frame]):

@@ -8,7 +8,7 @@ from typing import Any
 
 from jax.extend.core import Literal, jaxprs_in_params
 
-from nnxprof.capture.inspection.primitives import shape_of
+from nnxprof.capture.jaxprs.primitives import shape_of
 from nnxprof.processing.program.model import Op
 
 # Of a call's parameters, only these tell a reader anything.

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Literal, jaxprs_in_params
 
-from nnxprof.capture.inspection.jaxpr_text import (
+from nnxprof.capture.internals import private_jax
+from nnxprof.capture.jaxprs.primitives import OPCODES, attributes_of, shape_of
+from nnxprof.capture.jaxprs.stacks import Stack, is_jax_function
+from nnxprof.capture.jaxprs.text import (
     EquationText,
     LiteralText,
     ReturnText,
     shown,
     variable_names,
 )
-from nnxprof.capture.inspection.primitives import OPCODES, attributes_of, shape_of
-from nnxprof.capture.inspection.stacks import Stack, is_jax_function
-from nnxprof.capture.internals import private_jax
 from nnxprof.processing.program.arguments import Role
 from nnxprof.processing.program.model import Computation, Op, Program, Shape
 

@@ -40,6 +40,7 @@ _BY_OPCODE = {
     "reduce": "reduce reduce_max reduce_min reduce_prod reduce_sum",
     "reduce-window": """reduce_window reduce_window_max reduce_window_min reduce_window_sum
         select_and_gather_add""",
+    "scaled-dot": "scaled_dot scaled_matmul scaled_matmul_wrapper",
     "scatter": "scatter-add scatter-max scatter-min scatter-mul scatter-sub",
     "select-and-scatter": "select_and_scatter select_and_scatter_add",
     "triangular-solve": "triangular_solve",
@@ -63,6 +64,9 @@ def attributes_of(eqn: Any, opcode: str) -> dict[str, Any]:
     params = eqn.params
     if opcode == "dot":
         return {"lhs_contracting_dims": params["dimension_numbers"][0][0]}
+    if opcode == "scaled-dot":  # `scaled_matmul` always contracts the last axes.
+        numbers = params.get("dimension_numbers")
+        return {"lhs_contracting_dims": numbers[0][0] if numbers else (-1,)}
     if opcode == "ragged-dot":
         numbers = params["ragged_dot_dimension_numbers"]
         (_, contracting), (_, batch) = numbers.dot_dimension_numbers
@@ -79,6 +83,8 @@ def attributes_of(eqn: Any, opcode: str) -> dict[str, Any]:
         return {"fft_length": params["fft_lengths"], "fft_type": params["fft_type"].name}
     if eqn.primitive.name.startswith("dot_product_attention"):
         return _cudnn_attention(eqn)
+    if eqn.primitive.name.startswith("te_fused_attn_"):
+        return {"custom_call_target": eqn.primitive.name}
     if estimate := params.get("cost_estimate"):
         stated = {name: getattr(estimate, name) for name in _ESTIMATED}
         return {"backend_config": {"custom_call_config": {"cost_estimate": stated}}}

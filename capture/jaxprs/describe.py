@@ -1,0 +1,49 @@
+"""Describes a program from its jaxpr, just before XLA rewrites it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from nnxprof.capture.jaxprs.read import Argument, read_jaxpr
+from nnxprof.processing.attribution.ops import OpAttributor
+from nnxprof.processing.attribution.scopes import ScopeResolver
+from nnxprof.processing.by_module.flops import tally
+from nnxprof.processing.format.record import ModuleRecord, ProgramRecord
+from nnxprof.processing.paths import SPECIAL_ROWS
+from nnxprof.processing.program.dataflow import Value
+from nnxprof.processing.program.model import Op
+
+_SEARCHED = 64  # Arrays, from any one argument.
+
+
+def describe(
+    jaxpr: Any, names: Sequence[str], devices: int, modules: Mapping[str, ModuleRecord]
+) -> ProgramRecord | None:
+    """`names` are those of the jaxpr's arguments. None for a program that has no module."""
+    arguments = [Argument(name, "input") for name in names]
+    program = read_jaxpr(jaxpr, "", arguments, len(jaxpr.outvars))
+    attributor = OpAttributor(program, ScopeResolver(modules))
+    if not attributor.rows:
+        return None
+    counted = tally(program, attributor)
+    flops: dict[str, dict[str, int]] = {}
+    for (path, phase), count in counted.own.items():
+        if phase != "recompute":
+            flops.setdefault(path, {})[phase] = count
+    parameters = [op for op in program.entry.ops if op.opcode == "parameter" and op.op_name]
+    readers = {op.op_name: _readers(op, attributor) for op in parameters}
+    only = {name: paths.pop() for name, paths in readers.items() if len(paths) == 1}
+    return ProgramRecord(devices, flops, tuple(sorted(counted.varying)), only, tuple(names))
+
+
+def _readers(argument: Op, attributor: OpAttributor) -> set[str]:
+    """The modules that first compute with an argument. Casts and the like are followed."""
+    paths = set()
+    values = [Value(argument)]
+    for value in values:
+        for result in attributor.flow.uses(value).results:
+            op, path = result.op, attributor.owner(result.op).path
+            if op.opcode == "move" and op.attributes["primitive"] != "gather":
+                values += [result] if len(values) < _SEARCHED else []
+            elif path not in SPECIAL_ROWS:
+                paths.add(path)
+    return paths

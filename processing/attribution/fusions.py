@@ -1,0 +1,62 @@
+"""The instructions inside a fusion, and the part of its bytes that each one causes."""
+
+from collections import defaultdict
+from collections.abc import Container, Iterator
+
+from nnxprof.processing.program.cost.traffic import fused_reads, fused_writes
+from nnxprof.processing.program.dataflow import Dataflow, Value
+from nnxprof.processing.program.model import Op
+from nnxprof.processing.program.opcodes import CONTROL_FLOW
+
+FREE = frozenset(
+    {"bitcast", "broadcast", "constant", "get-tuple-element", "parameter", "reshape", "tuple"}
+)
+_SEARCHED = 32  # Arrays, from any one operand or result.
+
+
+def wraps(op: Op) -> bool:
+    return op.opcode == "fusion" or op.opcode.startswith("async-") or op.is_offload
+
+
+def parts_inside(op: Op) -> Iterator[Op]:
+    """The instructions that do the work of a fusion, loop or call."""
+    bodies, seen = list(op.calls), set(op.calls)
+    while bodies:
+        for part in bodies.pop().ops:
+            if part.opcode in FREE:
+                continue
+            if part.calls and (wraps(part) or part.opcode in CONTROL_FLOW):
+                bodies.extend(body for body in part.calls if body not in seen)
+                seen.update(part.calls)
+            else:
+                yield part
+
+
+def bytes_by_part(fusion: Op, flow: Dataflow, parts: Container[Op]) -> dict[Op, float]:
+    """An operand counts for the first of `parts` to read it, a result for the last to make it."""
+    moved: dict[Op, float] = defaultdict(float)
+    body = fusion.calls[0]
+    for parameter, amount in fused_reads(body).items():
+        readers = _first_readers(parameter, flow, parts)
+        for reader in readers:
+            moved[reader] += amount / len(readers)
+    for position, amount in enumerate(fused_writes(body)):
+        op = flow.origin(Value(body.root, (position,) if body.root.opcode == "tuple" else ())).op
+        for _ in range(_SEARCHED):
+            if op in parts:
+                moved[op] += amount
+            if op in parts or not op.operands:
+                break
+            op = flow.origin(Value(op.operands[0])).op
+    return moved
+
+
+def _first_readers(parameter: Op, flow: Dataflow, parts: Container[Op]) -> list[Op]:
+    readers, values = [], [Value(parameter)]
+    for value in values:
+        for result in flow.uses(value).results:
+            if result.op in parts:
+                readers.append(result.op)
+            elif len(values) < _SEARCHED:
+                values.append(result)
+    return readers

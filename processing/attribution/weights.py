@@ -1,0 +1,146 @@
+"""Tells a product's module from the weight that it reads, where XLA dropped or merged its name.
+
+XLA rewrites a product with a dimension of 1 as a multiply and a reduce, often with no name. And it
+merges products that share an operand, such as attention's query, key and value, into one with the
+first one's name:
+
+    dot(x, concatenate(Wq, Wk, Wv))      reads three weights
+    dot(x, concatenate(dq, dk, dv))      is sliced into the gradients of those three
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+from nnxprof.processing.attribution.scopes import Owner
+from nnxprof.processing.paths import SPECIAL_ROWS, Phase
+from nnxprof.processing.program.arguments import argument_name
+from nnxprof.processing.program.collectives import is_combined
+from nnxprof.processing.program.cost.time import is_product
+from nnxprof.processing.program.dataflow import Dataflow, Value
+from nnxprof.processing.program.model import Op
+from nnxprof.processing.program.opcodes import MOVES
+
+_SEARCHED = 48  # Arrays, from any one op.
+
+
+class WeightEvidence:
+    def __init__(
+        self, flow: Dataflow, readers: Mapping[str, str], named: Callable[[Op], tuple[Owner, ...]]
+    ) -> None:
+        """`readers` has the module of each argument, by name. `named` reads an op's own name."""
+        self._flow = flow
+        self._readers = readers
+        self._named = named
+
+    def of_unnamed(self, op: Op) -> Owner | None:
+        """The owner of a product that has lost its name, or of either half of a rewritten one."""
+        product = op
+        if op.opcode == "reduce" and op.operands:
+            product = self.behind_moves(Value(op.operands[0]))[0].op
+        if product.opcode != "multiply" and not is_product(product):
+            return None
+        if owners := [x for x in self._named(product) if x.path not in SPECIAL_ROWS]:
+            return owners[0]
+        module = self.module_read_by(product)
+        return Owner(module, self._phase_after(op)) if module else None
+
+    def module_read_by(self, product: Op) -> str | None:
+        """The one module whose weight is among the product's operands."""
+        modules = {self.module_of_weight(Value(x)) for x in product.operands[:2]} - {None}
+        return modules.pop() if len(modules) == 1 else None
+
+    def of_merged(self, product: Op) -> dict[str, float] | None:
+        """Each module's part of a product that XLA merged, by size.
+
+        Empty if it is merged and the modules are not known, and None if it is not merged.
+        """
+        for operand in product.operands[:2]:
+            joined = self.behind_moves(Value(operand))[0].op
+            if joined.opcode != "concatenate" or joined.op_name.endswith("/concatenate"):
+                continue
+            pieces = [(self.module_of_weight(Value(x)), x) for x in joined.operands]
+            if any(module is None for module, _ in pieces):
+                pieces = [(self.module_of_gradient(Value(x)), x) for x in self._slices(product)]
+            if len(pieces) < 2:
+                continue
+            if any(module is None for module, _ in pieces):
+                return {}
+            sizes: Counter[str] = Counter()
+            for module, piece in pieces:
+                sizes[module or ""] += piece.shapes[0].size or 1
+            return dict(sizes)
+        return None
+
+    def behind_moves(self, value: Value) -> tuple[Value, str | None]:
+        """What `value` is a cast, slice or copy of, and the first module to have moved it."""
+        module = None
+        passed: set[Op] = set()  # A loop may copy a weight to and fro in every iteration.
+        for _ in range(_SEARCHED):
+            value = self._flow.origin(value, but=passed)
+            passed.add(op := value.op)
+            is_joined = (
+                op.opcode == "custom-call"
+                and op.attributes.get("custom_call_target") == "ConcatBitcast"
+            )
+            if not op.operands or not (
+                is_joined or (op.opcode in MOVES and op.opcode != "concatenate")
+            ):
+                break
+            if op.opcode == "convert":  # Other moves often carry the name of a neighbour.
+                module = self._module(op) or module
+            position = value.element[-1] if value.element and is_combined(op) else 0
+            # A scan stacks anew the weights that it hands on.
+            value = Value(op.operands[1 if op.opcode == "dynamic-update-slice" else position])
+        return value, module
+
+    def module_of_weight(self, value: Value) -> str | None:
+        source, cast_by = self.behind_moves(value)
+        if source.op.opcode != "parameter":
+            return None
+        return self.reader_of(source.op) if self._readers else cast_by
+
+    def reader_of(self, argument: Op) -> str | None:
+        """The one module that computes with it, if the capture recorded that."""
+        return self._readers.get(argument_name(argument))
+
+    def _slices(self, product: Op) -> list[Op]:
+        """One slice for each part of the result."""
+        slices: dict[Any, Op] = {}
+        values = [Value(product, (0,) if len(product.shapes) > 1 else ())]
+        for value in values:
+            for result in self._flow.uses(value).results:
+                if result.op.opcode == "slice":
+                    slices.setdefault(result.op.attributes.get("slice"), result.op)
+                elif result.op.opcode in MOVES and len(values) < _SEARCHED:
+                    values.append(result)
+        return list(slices.values())
+
+    def module_of_gradient(self, gradient: Value) -> str | None:
+        """The module whose weight it ends up updating, or else whose backward pass casts it."""
+        after = list(self._after(gradient, lambda x: bool(x.shapes[0].dims) and not is_product(x)))
+        updates = (op for op in after if op.opcode in ("add", "multiply", "subtract"))
+        updated = (self.module_of_weight(Value(x)) for op in updates for x in op.operands)
+        casts = (self._module(op) for op in after if op.opcode == "convert")
+        return next(filter(None, chain(updated, casts)), None)
+
+    def _phase_after(self, start: Op) -> Phase:
+        """That of the nearest named op that `start` feeds. What feeds an update is backward."""
+        owners = (x for op in self._after(Value(start), lambda op: True) for x in self._named(op))
+        phase = next(owners, Owner("", "forward")).phase
+        return "backward" if phase == "optimizer" else "forward" if phase == "other" else phase
+
+    def _after(self, start: Value, follow: Callable[[Op], bool]) -> Iterator[Op]:
+        """The ops that `start` feeds, nearest first."""
+        values, seen = [start], {start.op}
+        for value in values:
+            for result in self._flow.uses(value).results:
+                op = result.op
+                if op not in seen and len(seen) < _SEARCHED and op.shapes and follow(op):
+                    seen.add(op)
+                    values.append(result)
+                    yield op
+
+    def _module(self, op: Op) -> str | None:
+        return next((x.path for x in self._named(op) if x.path not in SPECIAL_ROWS), None)

@@ -1,0 +1,121 @@
+"""Accelerators' peak rates: dense, for one JAX device.
+
+The figures are the makers', as XProf, XLA's target configs and JAX's `tpu_info` give them.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+# The kinds of matrix product that have rates of their own.
+PRECISIONS = ("float64", "float32", "16-bit", "float8", "int8", "4-bit")
+
+
+class Chip(NamedTuple):
+    name: str | None
+    tflops: float | None  # For 16-bit products.
+    terabytes_per_s: float | None
+    # The rate at each precision, over that at 16 bits. One that is absent is unknown.
+    speedups: Mapping[str, float]
+
+
+def _speedups(*ratios: float | None) -> dict[str, float]:
+    return {name: ratio for name, ratio in zip(PRECISIONS, ratios, strict=True) if ratio}
+
+
+# By default JAX multiplies float32 as TF32 where a GPU has that, and in one bfloat16 pass on TPU.
+_ONLY_16_BIT = _speedups(None, None, 1, None, None, None)
+_PASCAL = _speedups(1 / 32, 1, 1, None, 4, None)  # It has no tensor cores.
+_VOLTA = _speedups(1 / 16, 1 / 8, 1, None, None, None)
+_TURING = _speedups(None, 1 / 8, 1, None, 2, 4)
+_AMPERE = _speedups(1 / 16, 1 / 2, 1, None, 2, 4)
+_ADA = _speedups(None, 1 / 2, 1, 2, 2, 4)  # And the smaller Ampere cards.
+_HOPPER = _speedups(1 / 16, 1 / 2, 1, 2, 2, None)
+_BLACKWELL = _speedups(None, 1 / 2, 1, 2, 2, 4)
+_BLACKWELL_ULTRA = _speedups(None, 1 / 2, 1, 2, None, None)
+_CDNA3 = _speedups(1 / 8, 1 / 2, 1, 2, 2, None)
+_CDNA4 = _speedups(None, None, 1, 2, 2, 4)
+
+# 16-bit TFLOP/s by a pattern in the name. The first match wins.
+_NVIDIA = {
+    r"GB300": (2500, _BLACKWELL_ULTRA),
+    r"B300": (2250, _BLACKWELL_ULTRA),
+    r"GB200": (2500, _BLACKWELL),
+    r"B200": (2250, _BLACKWELL),
+    r"H[12]00 NVL": (835, _HOPPER),
+    r"H100 PCIe": (756, _HOPPER),
+    r"G?H[128]00": (989, _HOPPER),
+    r"A[18]00": (312, _AMPERE),
+    r"L40S": (362, _ADA),
+    r"L4": (121, _ADA),
+    r"A10": (125, _ADA),
+    r"V100.PCIE": (112, _VOLTA),
+    r"V100": (125, _VOLTA),
+    r"T4": (65, _TURING),
+    r"RTX 4090": (165, _ADA),
+    r"RTX 3090": (71, _ADA),
+    r"GTX 1080 Ti": (11.3, _PASCAL),
+}
+# For any other: 16-bit FLOPs for each core and clock cycle, by compute capability.
+_NVIDIA_CORES = {
+    (6, 1): (256, _PASCAL),
+    (7, 0): (1024, _VOLTA),
+    (7, 5): (1024, _TURING),
+    (8, 0): (2048, _AMPERE),
+    (8, 6): (1024, _ADA),
+    (8, 9): (1024, _ADA),
+    (9, 0): (4096, _HOPPER),
+    (10, 0): (8192, _BLACKWELL),
+    (10, 3): (8192, _BLACKWELL_ULTRA),
+}
+_TPUS = {
+    r"v4": Chip("TPU v4", 275, 1.23, _speedups(None, 1, 1, 1, 1, None)),
+    r"v5 ?(lite|e)": Chip("TPU v5e", 197, 0.82, _speedups(None, 1, 1, 1, 2, 4)),
+    r"v5p?": Chip("TPU v5p", 459, 2.765, _speedups(None, 1, 1, 1, 2, 4)),
+    r"v6 ?(lite|e)": Chip("TPU v6e", 918, 1.638, _speedups(None, 1, 1, 1, 2, 4)),
+    r"7x": Chip("TPU7x", 2307 / 2, 7.38 / 2, _speedups(None, 1, 1, 2, None, None)),  # Half a chip.
+}
+
+
+class GpuFacts(NamedTuple):
+    """What a trace says of a GPU. Unknown is None or 0."""
+
+    name: str | None
+    capability: tuple[int, int]
+    cores: int
+    clock_hz: float
+    memory_bytes: int
+
+
+def nvidia(gpu: GpuFacts) -> Chip:
+    """Its bandwidth is left out, as the trace has it."""
+    name = gpu.name or ""
+    for pattern, (tflops, speedups) in _NVIDIA.items():
+        if re.search(rf"\b{pattern}\b", name) and "MIG" not in name:  # A slice has fewer cores.
+            return Chip(gpu.name, tflops, None, speedups)
+    per_cycle, speedups = _NVIDIA_CORES.get(gpu.capability, (0, _ONLY_16_BIT))
+    return Chip(gpu.name, per_cycle * gpu.cores * gpu.clock_hz / 1e12 or None, None, speedups)
+
+
+def amd(gpu: GpuFacts) -> Chip:
+    """AMD's traces have no name, and understate the bandwidth."""
+    match (*gpu.capability, gpu.cores):
+        case 9, 4, 304 if gpu.memory_bytes > 230e9:
+            return Chip("AMD Instinct MI325X", 1307, 6.0, _CDNA3)
+        case 9, 4, 304:
+            return Chip("AMD Instinct MI300X", 1307, 5.3, _CDNA3)
+        case 9, 4, 228:
+            return Chip("AMD Instinct MI300A", 981, 5.3, _CDNA3)
+        case 9, 5, 256 if gpu.clock_hz > 2.3e9:
+            return Chip("AMD Instinct MI355X", 2517, 8.0, _CDNA4)
+        case 9, 5, 256:
+            tflops = 4096 * gpu.cores * gpu.clock_hz / 1e12 or None
+            return Chip("AMD Instinct MI350 series", tflops, 8.0, _CDNA4)
+    return Chip(gpu.name, None, None, _ONLY_16_BIT)
+
+
+def tpu(name: str | None) -> Chip:
+    known = (
+        chip for pattern, chip in _TPUS.items() if re.search(rf"{pattern}\b", name or "", re.I)
+    )
+    return next(known, Chip(name, None, None, _speedups(None, 1, 1, None, None, None)))

@@ -1,0 +1,198 @@
+"""Every program of the corpus, from the real GPU and TPU compilers, in a simulated trace."""
+
+import functools
+import re
+from collections import Counter
+
+import pytest
+from flax import nnx
+
+import nnxprof
+from nnxprof.processing.attribution.fusions import parts_inside
+from nnxprof.processing.profile.ops import op_stats
+from nnxprof.processing.program.collectives import is_collective
+from nnxprof.processing.program.hlo.read import read_hlo
+from support import compilers, corpus, simulation, workloads
+from support.heap import only_traced, our_peak, totals_of, xlas_peak
+from support.traces import moved, own, profile_of, warning_codes
+
+every_program = pytest.mark.parametrize("name", corpus.NAMES)
+every_gpu_program = pytest.mark.parametrize("name", [x for x in corpus.NAMES if "h100" in x])
+SECOND_KERNELS = [None, "splitKreduce_kernel", "nvjet_sm90_tss_64x256_64x5_2x1_v_bz_NTN"]
+
+
+@functools.cache
+def labelled(name):
+    return profile_of(simulation.trace_of(corpus.read(name)))
+
+
+@functools.cache
+def inspected(workload):
+    """The FLOPs of each module in one step, by `inspect`."""
+    step, arguments = workloads.WORKLOADS[workload][:2]
+    rows = nnxprof.inspect(step, *nnx.eval_shape(lambda: arguments(workloads.Sizes()))).modules
+    return {path: row.flops for path, row in rows.items()}
+
+
+def expansion(compiled, path):
+    """How many times over the compiled program does a module's work."""
+    if compiled.workload == "tensor" and path.endswith("/head"):
+        return compiled.devices  # Each has a copy of it.
+    if compiled.workload == "experts" and path.endswith(("/up", "/down")):
+        return workloads.EXPERTS  # XLA makes a ragged product dense.
+    return 1
+
+
+def check_executed_flops(compiled, profile):
+    ran = own(profile, lambda row: row.flops - row.recompute_flops)
+    written = own(profile, lambda row: row.model_flops)
+    wrong = sum(abs(ran[path] - written[path] * expansion(compiled, path)) for path in ran)
+
+    assert wrong < 0.01 * sum(ran.values())
+    assert all(row.flops_complete for row in profile.modules.values())
+
+
+def check_memory(compiled):
+    totals = totals_of(compiled.hlo_proto)
+
+    assert {key: getattr(totals, key) for key in compiled.memory} == compiled.memory
+    # The trace leaves out the scratch space of the collectives on a TPU7x's sparse cores.
+    counted = (
+        only_traced(compiled.hlo_proto) if compiled.name == "tpu7x.fsdp" else compiled.hlo_proto
+    )
+    assert our_peak(counted) == pytest.approx(xlas_peak(compiled.hlo_proto), rel=0.01)
+
+
+def check_graphs(compiled, graphs, second_kernel=None):
+    truth, guess = (
+        profile_of(simulation.gpu_trace(compiled, each, second_kernel=second_kernel))
+        for each in ("off", graphs)
+    )
+
+    assert moved(truth, guess) < 0.002
+    assert own(guess, lambda row: row.flops) == pytest.approx(
+        own(truth, lambda row: row.flops), abs=9
+    )
+    assert (guess.steps, warning_codes(guess)) == (2, ["gpu-graphs"])
+
+
+@every_program
+def test_the_flops_that_ran_are_in_the_modules_that_the_jaxpr_has_them_in(name):
+    check_executed_flops(corpus.read(name), labelled(name))
+
+
+@every_program
+def test_model_flops_are_inspects(name):
+    profile = labelled(name)
+    expected = inspected(corpus.read(name).workload)
+    calls = profile.steps / corpus.read(name).devices  # The trace has one of the devices.
+
+    assert len(expected) > 8
+    assert {path: profile.modules[path].model_flops / calls for path in expected} == pytest.approx(
+        expected, rel=0.01
+    )
+
+
+@every_program
+def test_the_time_of_an_op_stays_with_the_modules_that_xla_names_in_it(name):
+    """The names are read here with a pattern of the test's own.
+
+    A product that XLA merged or renamed belongs to a sibling or a child of the module named, and
+    those are checked by their FLOPs. A collective's name says nothing.
+    """
+    profile, program = labelled(name), read_hlo(corpus.read(name).hlo_proto)
+    ms = Counter()
+    for row in op_stats(profile._capture.profile):
+        op = program.ops[row.name]
+        parts = [op, *(parts_inside(op) if op.calls and op.opcode != "while" else ())]
+        names = {"/".join(re.findall(r"([\w.]+)\[[A-Z]", part.op_name)) for part in parts}
+        ours = row.path.partition("/")[2]
+        if row.path == "[unattributed]":
+            ms["wrong"] += row.ms
+        elif any(names) and not is_collective(op):
+            is_moved = row.estimated_flops and any(
+                x.startswith(ours.rpartition("/")[0]) for x in names
+            )
+            ms["right" if ours in names or is_moved else "wrong"] += row.ms
+
+    assert ms["right"] > 0.25 * profile.busy_ms
+    assert ms["wrong"] < 0.01 * profile.busy_ms
+    assert (profile.steps, warning_codes(profile)) == (2, [])
+
+
+@every_gpu_program
+@pytest.mark.parametrize("graphs", ["as compiled", "one"])
+def test_kernels_in_graphs_find_their_modules(name, graphs):
+    for second_kernel in SECOND_KERNELS if "cublas" in name else [None]:
+        check_graphs(corpus.read(name), graphs, second_kernel)
+
+
+@every_gpu_program
+def test_tuning_changes_neither_the_steps_nor_any_modules_time(name):
+    cold, warm = profile_of(simulation.gpu_trace(corpus.read(name), tuning=30)), labelled(name)
+
+    assert cold.steps == warm.steps
+    assert own(cold, lambda row: row.total_ms) == pytest.approx(
+        own(warm, lambda row: row.total_ms), abs=1e-6
+    )
+    assert cold.compile_ms > cold.to_dict()["compile_device_ms"] > 30 * 0.31
+
+
+@every_program
+def test_memory_is_xlas(name):
+    check_memory(corpus.read(name))
+
+
+@pytest.mark.parametrize("name", [x for x in corpus.NAMES if x.endswith(".fsdp")])
+def test_a_scanned_layer_has_its_weight_and_the_collectives_that_move_it(name, tmp_path):
+    compiled = corpus.read(name)
+    profile = profile_of(simulation.trace_of(compiled), folder=tmp_path)
+    weights = Counter()
+    for buffer in profile.memory().buffers:
+        weights[buffer.path] += buffer.bytes * (buffer.kind == "parameters")
+
+    for layer, size in {"attn/query": 1, "attn/key": 1, "attn/out": 1, "mlp/up": 4}.items():
+        assert weights[f"Scanned/blocks/{layer}"] == 3 * size * 1024**2 * 4 // compiled.devices
+        assert profile.modules[f"Scanned/blocks/{layer}"].collective_ms > 0
+
+
+@pytest.fixture
+def real_compilers():
+    if reason := compilers.why_unusable():
+        pytest.skip(reason)
+
+
+def test_todays_compilers_still_agree(real_compilers, tmp_path):
+    names = ["h100-cublas.fsdp", "v6e.decode"]
+    corpus.compile_into(tmp_path, names)
+
+    for compiled in (corpus.read(name, tmp_path) for name in names):
+        check_executed_flops(compiled, profile_of(simulation.trace_of(compiled)))
+        check_memory(compiled)
+        if compiled.is_gpu:
+            check_graphs(compiled, "as compiled")
+
+
+INSPECT = """
+import jax, jax.numpy as jnp, nnxprof
+from flax import nnx
+from support import corpus, workloads
+
+for target in ("h100", "v6e"):
+    one = jax.NamedSharding(jax.sharding.Mesh(corpus.devices_of(target)[:1], "one"), jax.P())
+    graph, state = nnx.split(nnx.eval_shape(lambda: workloads.MLP(512, nnx.Rngs(0))))
+    placed = lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=one)
+    arguments = jax.tree.map(placed, (state, jnp.ones((4096, 512))))
+    step = jax.jit(lambda state, x: nnx.merge(graph, state)(x))
+    memory = nnxprof.inspect(step, *arguments).memory()
+    theirs = step.lower(*arguments).compile().memory_analysis()
+
+    assert memory.temp_bytes == theirs.temp_size_in_bytes, target
+    assert memory.argument_bytes == theirs.argument_size_in_bytes, target
+    assert memory.modules["MLP/down"].peak_bytes >= 2048 * 512 * 4, target
+    print(target)
+"""
+
+
+def test_inspect_gives_memory_under_both_compilers(real_compilers):
+    assert compilers.run_python("-c", INSPECT).split() == ["h100", "v6e"]

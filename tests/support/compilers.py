@@ -1,0 +1,62 @@
+"""Runs Python with XLA's GPU or TPU compiler, neither of which needs a device.
+
+`make compilers` installs them. Run as a script, this file lists the packages for that.
+"""
+
+import importlib.metadata
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from support.folders import TESTS
+
+FOLDER = Path(sys.prefix, "compilers")
+# libtpu is made for a cloud, and must find no network to look for one in.
+_WITHOUT_NETWORK = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"])]
+_TPU = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_WORKER_ID": "0",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
+}
+
+
+def packages():
+    version = importlib.metadata.version("jax")
+    (libtpu,) = {x.partition(";")[0] for x in importlib.metadata.requires("jax") if "libtpu" in x}
+    cuda = [f"jax-cuda12-{part}=={version}" for part in ("plugin", "pjrt")]
+    return [libtpu, *cuda, "nvidia-cuda-nvcc-cu12"]
+
+
+def why_unusable():
+    if not FOLDER.is_dir():
+        return "the GPU and TPU compilers are not installed: run `make compilers`"
+    if not shutil.which("unshare") or subprocess.run([*_WITHOUT_NETWORK, "true"]).returncode:
+        return "`unshare --net` is refused here, and the compilers are loaded only inside it"
+    return None
+
+
+def run_python(*arguments):
+    """Returns the output. JAX finds both compilers on the path, so both get the precautions."""
+    with tempfile.TemporaryDirectory() as logs:
+        environment = {
+            **os.environ,
+            **_TPU,
+            "TPU_LOG_DIR": logs,
+            "JAX_PLATFORMS": "cpu",
+            "PYTHONPATH": os.pathsep.join([str(TESTS), str(FOLDER)]),
+            "XLA_FLAGS": f"--xla_gpu_cuda_data_dir={FOLDER / 'nvidia/cuda_nvcc'}",
+        }
+        command = [*_WITHOUT_NETWORK, sys.executable, *map(str, arguments)]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr[-5000:])
+    return done.stdout
+
+
+if __name__ == "__main__":
+    print(*packages())
