@@ -46,7 +46,7 @@ _active: list[_Active] = []
 @contextlib.contextmanager
 def naming(models: Models | None = None) -> Iterator[ModuleRegistry]:
     """Names modules in this thread, with a registry of its own. Every function is traced anew."""
-    registry = ModuleRegistry(FRAMEWORKS, variants=False)
+    registry = ModuleRegistry(FRAMEWORKS, for_traces=False)
     registry.meet(checked(models))
     with _installed(), NAMING((registry, None)):
         yield registry
@@ -146,6 +146,10 @@ def _describe(jaxpr: Any, names: Sequence[str], devices: int) -> Sequence[str]:
     # Without a description only the model's FLOPs are unknown, so a failure is passed over.
     with contextlib.suppress(Exception):
         registry = active_registry()
-        if registry and (program := describe(jaxpr, names, devices, registry.modules())):
+        if (
+            registry
+            and registry.for_traces
+            and (program := describe(jaxpr, names, devices, registry.modules()))
+        ):
             return tagged(names, registry.add_program(program))
     return names

@@ -40,13 +40,13 @@ class ModelRecords:
 class ModuleRegistry:
     """The records made under one set of names."""
 
-    def __init__(self, frameworks: Sequence[Framework], *, variants: bool = True) -> None:
+    def __init__(self, frameworks: Sequence[Framework], *, for_traces: bool = True) -> None:
         self._frameworks = frameworks
         self.lock = threading.RLock()
         self.instances = Instances({})
         self._problems: dict[str, Notice] = {}
         self._given: dict[str, str] = {}  # The classes in `models=`, by name.
-        self._has_variants = variants
+        self.for_traces = for_traces  # If not, nothing needs tying to a record later.
         self._records: dict[tuple[str, Hashable], ModelRecords] = {}
         self.programs: dict[str, ProgramRecord] = {}  # By tag.
         self._variants: Counter[str] = Counter()
@@ -58,7 +58,7 @@ class ModuleRegistry:
             self._given = {name: type(model).__name__ for name, model in models.items()}
 
     def records(self, name: str, signature: Hashable) -> ModelRecords:
-        key = (name, signature if self._has_variants else None)
+        key = (name, signature if self.for_traces else None)
         with self.lock:
             if key not in self._records:
                 self._variants[name] += 1

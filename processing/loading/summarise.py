@@ -146,11 +146,11 @@ def _as_written(
             path: {phase: count / record.devices for phase, count in phases.items()}
             for path, phases in record.flops.items()
         }
-        return flops, record.varying
+        return flops, list(record.varying)
     if opened and trace.record and not opened.attributor.rows:
         # A program with no module is not described: a helper, or one op of an un-jitted model.
         return {}, sorted(trace.paths_by_program[number])
-    return None, ()
+    return None, []
 
 
 def _peak_bytes(programs: Programs, number: int) -> Mapping[str, int] | None:

@@ -12,6 +12,7 @@ from jax import lax
 
 import nnxprof
 from nnxprof._cli import main
+from nnxprof.processing.profile.ops import op_stats
 from support.models import MLP
 
 STEPS = 2
@@ -160,13 +161,14 @@ def test_rocblas_and_triton_products_are_counted(shared_traces):
     assert per_run == pytest.approx([2 * tokens * width * size for size in products], rel=1e-3)
 
 
-def test_fused_attention_from_another_library_is_flagged(shared_traces):
-    modules = nnxprof.load(shared_traces / "amd-attention-backward").modules
+def test_transformer_engines_attention_is_counted(shared_traces):
+    profile = nnxprof.load(shared_traces / "amd-attention-backward")
+    ops = {row.name: row.flops / row.executions for row in op_stats(profile._capture.profile)}
+    product = 2 * (2 * 16 * 2048 * 2048) * 128
 
-    row = modules["[outside modules]"]
-
-    assert row.flops >= 6 * 2 * 4096 * 2048 * 6144
-    assert not row.flops_complete
+    assert ops["te_fused_attn_forward_ffi.10"] == 2 * product
+    assert ops["te_fused_attn_backward_ffi.12"] == 5 * product
+    assert profile.modules["[outside modules]"].flops_complete
 
 
 def test_a_tpu_reports_its_own_peaks(shared_traces):

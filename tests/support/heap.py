@@ -4,7 +4,6 @@ from collections import Counter
 
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.attribution.scopes import ScopeResolver
-from nnxprof.processing.by_module.memory.assignment import AssignedHlo
 from nnxprof.processing.by_module.memory.peak import peak_memory
 from nnxprof.processing.program.hlo.read import read_hlo
 from nnxprof.processing.protos import declare
@@ -49,15 +48,3 @@ def our_peak(hlo_proto):
 def totals_of(hlo_proto):
     program = read_hlo(hlo_proto)
     return peak_memory(hlo_proto, program, OpAttributor(program, ScopeResolver())).totals
-
-
-def only_traced(hlo_proto):
-    """Without the temporaries that have a place but are missing from XLA's heap trace."""
-    traced = {e.buffer for x in TracedHlo.FromString(hlo_proto).assignment.traces for e in x.events}
-    hlo = AssignedHlo.FromString(hlo_proto)
-    for allocation in hlo.assignment.allocations:
-        if not (allocation.argument or allocation.output):
-            kept = [slot for slot in allocation.slots if slot.buffer in traced]
-            del allocation.slots[:]
-            allocation.slots.extend(kept)
-    return hlo.SerializeToString()

@@ -106,14 +106,73 @@ def test_a_library_call_that_is_not_understood_is_incomplete():
     ("window", "lhs"),
     [
         ("size=8 stride=7 lhs_dilate=8", "f32[8,16,32]"),
+        ("size=8 stride=8 pad=7_7 lhs_dilate=7", "f32[8,16,32]"),
         ("size=8 pad=7_7 rhs_reversal=1", "f32[1,16,32]"),
     ],
-    ids=["batch axis", "free axis"],
+    ids=["batch axis", "batch axis, padded", "free axis"],
 )
 def test_a_matrix_product_written_as_a_convolution_costs_the_same(window, lhs):
     instruction = f"f32[8,16,64] convolution(a, b), window={{{window}}}, dim_labels=0bf_0io->0bf"
 
     assert root_cost(instruction, lhs, "f32[8,32,64]").flops == 2 * 8 * 16 * 32 * 64
+
+
+def test_a_tpus_way_to_reduce_and_broadcast_costs_one_reduction():
+    add = "add { x = f32[] parameter(0)\n y = f32[] parameter(1)\n ROOT z = f32[] add(x, y) }"
+    window = "f32[4,512] reduce-window(a, b), window={size=1x1023 pad=0_0x511_511}, to_apply=add"
+
+    assert root_cost(window, "f32[4,512]", "f32[]", before=add).flops == 4 * 511
+
+
+def test_only_arrays_in_a_tpus_main_memory_are_traffic():
+    hbm, vmem = "bf16[256,256]{1,0:T(8,128)}", "bf16[256,256]{1,0:T(8,128)S(1)}"
+    size = 2 * 256 * 256
+
+    assert root_cost(f"{vmem} add(a, b)", vmem, vmem).bytes == 0
+    assert root_cost(f"{hbm} add(a, b)", hbm, vmem).bytes == 2 * size
+    assert root_cost(f"({vmem}, {hbm}, u32[]) copy-start(a)", hbm).bytes == size
+
+
+@pytest.mark.parametrize("target", ["AllocateBuffer", "ConcatBitcast"])
+def test_a_call_that_only_names_a_buffer_costs_nothing(target):
+    call = f'f32[8,8] custom-call(a), custom_call_target="{target}"'
+
+    assert root_cost(call, "f32[4,8]") == Cost(0, 0)
+
+
+def test_grouped_and_block_scaled_products_count():
+    numbers = {
+        "dot_dimension_numbers": {"rhs_contracting_dimensions": ["1"]},
+        "rhs_group_dimensions": ["0"],
+    }
+    grouped = root_cost(
+        'bf16[64,32] custom-call(a, b, c), custom_call_target="__cublas$lt$groupedMatmul"',
+        *("bf16[64,16]", "bf16[8,16,32]", "s32[8]"),
+        config={"grouped_gemm_backend_config": {"ragged_dot_dimension_numbers": numbers}},
+    )
+    scaled = root_cost(
+        'f32[2,64,32] custom-call(a, b, c, d), custom_call_target="__cudnn$blockScaledDot"',
+        *("f8e4m3fn[2,64,128]", "f8e4m3fn[2,32,128]", "f8e8m0fnu[2,64,4]", "f8e8m0fnu[2,32,4]"),
+    )
+
+    assert (grouped.flops, scaled.flops) == (2 * 64 * 16 * 32, 2 * 2 * 64 * 128 * 32)
+
+
+@pytest.mark.parametrize(
+    "operands",
+    [
+        ["bf16[2,128,4,64]"] * 3,
+        ["bf16[2,128,4,64]", "bf16[2,128,2,4,64]", "bf16[0]"],
+        ["bf16[2,128,3,4,64]", "bf16[0]", "bf16[0]"],
+    ],
+    ids=["apart", "packed kv", "packed qkv"],
+)
+@pytest.mark.parametrize(("direction", "products"), [("forward", 2), ("backward", 5)])
+def test_transformer_engines_attention_counts_its_products(operands, direction, products):
+    target = f"te_fused_attn_{direction}_ffi"
+    call = f'bf16[2,128,4,64] custom-call(a, b, c), custom_call_target="{target}"'
+
+    assert root_cost(call, *operands).flops == products * 2 * (2 * 4 * 128 * 128) * 64
 
 
 def test_a_fusion_moves_only_the_slices_that_it_touches():

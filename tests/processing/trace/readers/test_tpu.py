@@ -1,0 +1,60 @@
+"""Work that a TPU's ops only start, and what wraps it."""
+
+import pytest
+
+from nnxprof.processing.profile.ops import op_stats
+from nnxprof.processing.program.collectives import is_collective
+from nnxprof.processing.program.hlo.read import read_hlo
+from nnxprof.processing.xplane.schema import XSpace
+from support import corpus, simulation
+from support.traces import Plane, profile_of, warning_codes
+
+
+def ops_of(profile):
+    return {row.name: row for row in op_stats(profile._capture.profile)}
+
+
+def test_a_copy_has_its_time_in_flight_and_its_bandwidth():
+    ops = ops_of(profile_of(simulation.tpu_trace(corpus.read("v6e.conv"))))
+    copies = [row for row in ops.values() if row.opcode == "copy-start"]
+
+    assert len(copies) > 10
+    assert all(row.in_flight_ms > row.ms for row in copies)
+    assert 0 < max(row.bytes_per_s or 0 for row in copies) < 2.5e12 / 0.9  # As simulated.
+    assert all(row.in_flight_ms is None for row in ops.values() if row.opcode == "fusion")
+
+
+def test_a_sparse_cores_work_goes_to_the_op_that_started_it_with_a_warning():
+    space = XSpace()
+    core = Plane(space, "/device:TPU:0")
+    for name, at, ticket in [("start.1", 0, 5), ("fusion.2", 1, None), ("start.3", 10, 5)]:
+        core.event("XLA Ops", f"%{name} = f32[] op()", at, 1, tc_offload_start_id=ticket)
+    sparse = Plane(space, "/device:TPU:0 SparseCore 0")
+    sparse.event("Sparse Core Modules", "offload", 0.5, 3, tc_offload_start_id=5)
+    sparse.event("Sparse Core Modules", "offload", 10.5, 7, tc_offload_start_id=5)
+
+    profile = profile_of(space.SerializeToString())
+
+    flights = {name: row.in_flight_ms for name, row in ops_of(profile).items()}
+    assert flights == {"start.1": 3, "fusion.2": None, "start.3": 7}
+    assert (profile.devices, profile.busy_ms) == (1, 3)
+    assert "sparse-cores" in warning_codes(profile)
+
+
+@pytest.mark.parametrize(
+    ("name", "wrapper"),
+    [
+        ("tpu7x.fsdp", "all-gather"),
+        ("tpu7x.fsdp", "reduce-scatter"),
+        ("v5e.fsdp", "async-collective"),
+    ],
+)
+def test_a_wrapped_collective_is_a_collective_in_all_its_parts(name, wrapper):
+    compiled = corpus.read(name)
+    program = read_hlo(compiled.hlo_proto)
+    ran = ops_of(profile_of(simulation.tpu_trace(compiled)))
+    parts = [row for row in ran.values() if row.name.startswith(wrapper)]
+
+    assert {row.opcode for row in parts} & {"async-start", "fusion"}
+    assert all(row.kind == "collective" and row.flops == 0 for row in parts)
+    assert not any(is_collective(program.ops[row.name]) for row in ran.values() if row.flops > 1e8)
