@@ -141,15 +141,14 @@ def _hooks() -> Iterator[None]:
         yield
 
 
-def _describe(jaxpr: Any, names: Sequence[str], devices: int) -> Sequence[str]:
+def _describe(
+    jaxpr: Any, names: Sequence[str], shardings: Sequence[Any], devices: int
+) -> Sequence[str]:
     """Records a program that is being lowered, and returns names for its arguments."""
-    # Without a description only the model's FLOPs are unknown, so a failure is passed over.
+    # Without a description a few figures are unknown, so a failure is passed over.
     with contextlib.suppress(Exception):
         registry = active_registry()
-        if (
-            registry
-            and registry.for_traces
-            and (program := describe(jaxpr, names, devices, registry.modules()))
-        ):
-            return tagged(names, registry.add_program(program))
+        if registry and registry.for_traces:
+            program = describe(jaxpr, names, devices, registry.modules(), shardings)
+            return tagged(names, registry.add_program(program)) if program else names
     return names

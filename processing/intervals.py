@@ -72,6 +72,21 @@ def covered(starts: Ints, ends: Ints) -> int:
     return int((reach[1:] - np.maximum(reach[:-1], starts[order])).clip(0).sum())
 
 
+def overlap(
+    span_starts: Ints | Floats, span_ends: Ints | Floats, starts: Ints | Floats, ends: Ints | Floats
+) -> Floats:
+    """How much of each interval the spans cover."""
+    if not len(span_starts):
+        return np.zeros(len(starts))
+    order = np.argsort(span_starts, kind="stable")
+    reach = np.maximum.accumulate(span_ends[order])
+    begins = np.maximum(span_starts[order], np.append(-np.inf, reach[:-1]))
+    times = np.column_stack([begins, reach]).ravel()
+    so_far = np.cumsum(np.column_stack([np.zeros(len(order)), reach - begins]).ravel())
+    within: Floats = np.interp(ends, times, so_far) - np.interp(starts, times, so_far)
+    return within.clip(0)
+
+
 def share_equally(owners: Ints, starts: Ints, ends: Ints) -> Floats:
     """Each interval's time when every instant is shared equally among the owners that have it.
 

@@ -108,15 +108,18 @@ def _runs(traced_for: str) -> int | None:
     return length if isinstance(length, int) else None
 
 
-def lowering_hook(rename: Callable[[Any, Sequence[str], int], Sequence[str]]) -> Hook:
-    """Lets `rename(jaxpr, argument names, devices)` give a program's arguments new names."""
+def lowering_hook(
+    rename: Callable[[Any, Sequence[str], Sequence[Any], int], Sequence[str]],
+) -> Hook:
+    """Lets `rename(jaxpr, names, shardings, devices)` give a program's arguments new names."""
 
     def replace(lower: Any) -> Any:
         def hooked(name: str, closed: Any, **options: Any) -> Any:
             jaxpr, names = getattr(closed, "jaxpr", closed), options.get("arg_names")
             if names and jaxpr.invars:
                 first = len(names) - len(jaxpr.invars)  # Arrays that it closes over come before.
-                renamed = rename(jaxpr, names[first:], options.get("num_partitions", 1))
+                shardings = (options.get("arg_shardings") or ())[first:]
+                renamed = rename(jaxpr, names[first:], shardings, options.get("num_partitions", 1))
                 options["arg_names"] = (*names[:first], *renamed)
             return lower(name, closed, **options)
 
@@ -159,19 +162,25 @@ def serve_to_perfetto(file: Path) -> None:
 
 
 @functools.cache
-def _empty_program(device: Any) -> Any:
+def _empty_program(*devices: Any) -> Any:
     # Compiled below JAX, whose caches and compile counters stay as they were.
     options = xla_client.CompileOptions()
+    options.num_replicas = len(devices)
     options.device_assignment = xla_client.DeviceAssignment.create(
-        np.array([[device.id]], np.int32)
+        np.array([[device.id] for device in devices], np.int32)
     )
     text = "module @nnxprof_wait { func.func public @main() { return } }"
-    return device.client.compile_and_load(text, xla_client.DeviceList((device,)), options)
+    return devices[0].client.compile_and_load(text, xla_client.DeviceList(devices), options)
 
 
-def wait_for(device: Any) -> None:
-    """Waits for all that was launched on `device`, even if nobody kept the result."""
-    _empty_program(device).execute_sharded([], with_tokens=True).consume_token().block_until_ready()
+def wait_for(*devices: Any) -> None:
+    """Waits for all that was launched on a device, even if nobody kept the result.
+
+    On CPU, programs for several devices have a queue of their own. Give two devices for that one.
+    """
+    _empty_program(*devices).execute_sharded(
+        [], with_tokens=True
+    ).consume_token().block_until_ready()
     # Each run leaves garbage that JAX would free only at its next call, which may never come.
     xla_client._xla.collect_garbage()  # type: ignore[attr-defined]
 

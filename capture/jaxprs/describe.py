@@ -1,24 +1,32 @@
 """Describes a program from its jaxpr, just before XLA rewrites it."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nnxprof.capture.jaxprs.read import Argument, read_jaxpr
+from nnxprof.capture.jaxprs.weights import mesh_of, weights_among
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.attribution.scopes import ScopeResolver
 from nnxprof.processing.by_module.flops import tally
 from nnxprof.processing.format.record import ModuleRecord, ProgramRecord
 from nnxprof.processing.paths import SPECIAL_ROWS
+from nnxprof.processing.program.cost.time import is_product
 from nnxprof.processing.program.dataflow import Value
-from nnxprof.processing.program.model import Op
+from nnxprof.processing.program.dtypes import bits
+from nnxprof.processing.program.model import Op, Program
 
 _SEARCHED = 64  # Arrays, from any one argument.
 
 
 def describe(
-    jaxpr: Any, names: Sequence[str], devices: int, modules: Mapping[str, ModuleRecord]
+    jaxpr: Any,
+    names: Sequence[str],
+    devices: int,
+    modules: Mapping[str, ModuleRecord],
+    shardings: Sequence[Any] = (),
 ) -> ProgramRecord | None:
-    """`names` are those of the jaxpr's arguments. None for a program that has no module."""
+    """`names` and `shardings` are those of the jaxpr's arguments. None if it has no module."""
     arguments = [Argument(name, "input") for name in names]
     program = read_jaxpr(jaxpr, "", arguments, len(jaxpr.outvars))
     attributor = OpAttributor(program, ScopeResolver(modules))
@@ -32,7 +40,31 @@ def describe(
     parameters = [op for op in program.entry.ops if op.opcode == "parameter" and op.op_name]
     readers = {op.op_name: _readers(op, attributor) for op in parameters}
     only = {name: paths.pop() for name, paths in readers.items() if len(paths) == 1}
-    return ProgramRecord(devices, flops, tuple(sorted(counted.varying)), only, tuple(names))
+    given = dict(zip(names, shardings, strict=False))
+    for op in parameters:
+        op.attributes = {key: x for key, x in op.attributes.items() if key != "role"}
+    weights = weights_among(
+        {op: given.get(op.op_name) for op in parameters}, only, modules, devices
+    )
+    return ProgramRecord(
+        devices,
+        flops,
+        tuple(sorted(counted.varying)),
+        only,
+        tuple(names),
+        mesh_of(shardings) if devices > 1 else {},
+        tuple(weights),
+        _dtypes(program, attributor),
+    )
+
+
+def _dtypes(program: Program, attributor: OpAttributor) -> dict[str, str]:
+    """See `ProgramRecord.dtypes`."""
+    used: dict[str, list[str]] = defaultdict(list)
+    for op in filter(is_product, program.walk()):
+        if (owner := attributor.owner(op)).phase == "forward":
+            used[owner.path] += [shape.dtype for x in op.operands[:2] for shape in x.shapes[:1]]
+    return {path: max(dtypes, key=bits) for path, dtypes in used.items() if dtypes}
 
 
 def _readers(argument: Op, attributor: OpAttributor) -> set[str]:

@@ -208,5 +208,7 @@ def _enter(
         tree = Tree(framework, root)
     model = open_model(registry, name, (tree.root.structure, signature), tree, staged)
     for node in tree.nodes:
-        model.records.note(node.path, class_name=node.class_name, params=node.params)
+        model.records.note(
+            node.path, class_name=node.class_name, params=node.params, weights=node.weights
+        )
     return model

@@ -22,6 +22,7 @@ class TreeNode:
     class_name: str
     path: str  # Below the root: "" or "/blocks.1/attn".
     params: int = 0
+    weights: tuple[str, ...] = ()  # See `ModuleRecord.weights`.
     # Equal for modules that JAX may take for one another: their classes and parameter shapes.
     structure: Hashable = None
     children: list["TreeNode"] = field(default_factory=list)
@@ -60,6 +61,9 @@ class Tree:
         for keys, param in params.items():
             arrays = self.framework.arrays(param)
             sizes[id(param)] = size_of(arrays)
+            if len(arrays) == 1:
+                dims = ",".join(map(str, getattr(arrays[0], "shape", ())))
+                node.weights += (f"{'.'.join(keys)} {dims}",)
             parts.append((keys, *(getattr(array, "shape", ()) for array in arrays)))
         for keys, member in children.items():
             if id(member) not in above:

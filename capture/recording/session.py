@@ -51,6 +51,7 @@ class Session:
 
     def __init__(self, logdir: Folder, registry: ModuleRegistry, options: Options) -> None:
         self._logdir, self._registry, self._options = logdir, registry, options
+        self.counts: list[dict[str, int]] = []  # See `Record.counts`.
         profiler = options.profiler
         if profiler is None:
             profiler = jax.profiler.ProfileOptions()
@@ -121,14 +122,19 @@ class Session:
             warnings=(*warnings, *self._registry.take_warnings()),
             persistent_cache=bool(jax.config.values["jax_compilation_cache_dir"]),
             programs={tag: known[tag] for tag in sorted(tags_in(xplane)) if tag in known},
+            counts=tuple(self.counts) if any(self.counts) else (),
         )
 
 
 def wait_for_devices() -> None:
     """Errors are passed over: a program that failed raises when the user reads its result."""
-    for device in jax.local_devices():
+    devices = jax.local_devices()
+    queues = [[device] for device in devices]
+    if devices[0].platform == "cpu" and len(devices) > 1:
+        queues.append(devices[:2])
+    for queue in queues:
         with contextlib.suppress(Exception):
-            private_jax.wait_for(device)
+            private_jax.wait_for(*queue)
     for array in jax.live_arrays():  # type: ignore[no-untyped-call]
         with contextlib.suppress(Exception):  # Another thread may have donated it.
             array.block_until_ready()

@@ -1,6 +1,7 @@
 """Which steps of a loop are recorded, and the marks between them."""
 
 import numbers
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,16 @@ def check_counts(skip: object, steps: object) -> None:
     for name, value, least in (("skip", skip, 0), ("steps", 1 if steps is None else steps, 1)):
         if not isinstance(value, numbers.Integral) or int(value) < least:
             raise NnxprofError(f"{name}={value!r} is not usable. Give a whole number from {least}.")
+
+
+def _count(unit: str, value: object) -> int:
+    """An array is refused, since reading it would make the host wait for the device."""
+    if not isinstance(value, numbers.Integral) or int(value) < 0:
+        raise NnxprofError(
+            f"{unit}= must be a whole number from 0, such as `batch.size`, and not a "
+            f"{type(value).__name__} like this one."
+        )
+    return int(value)
 
 
 class Schedule:
@@ -44,16 +55,18 @@ class Schedule:
             self._session = self._new_session()
             self._open_mark()
 
-    def step(self) -> None:
+    def step(self, counts: Mapping[str, object]) -> None:
         if is_staging():
             raise NnxprofError(
                 "`recording.step()` was called inside a jitted function, where it would run only "
                 "once. Call it from the Python loop."
             )
+        counted = {unit: _count(unit, value) for unit, value in counts.items() if value is not None}
         if self._closed:
             return
         self._done += 1
         if self._session:
+            self._session.counts.append(counted)
             # The mark becomes a step only now, so the code after the last `step()` is in none.
             self._mark.set_metadata(_r=1, step_num=self._done - 1)
             self._mark.__exit__(None, None, None)

@@ -13,6 +13,7 @@ import { MemoryView } from "./memory/MemoryView";
 import { ModulesView } from "./modules/ModulesView";
 import { withFolds } from "./modules/trees";
 import { Panel } from "./panel/Panel";
+import { ShardingView } from "./sharding/ShardingView";
 import { type Filter, FILTERS } from "./shell";
 import { TimelineView } from "./timeline/TimelineView";
 import { CapturePicker, Tabs } from "./widgets/controls";
@@ -31,6 +32,7 @@ const VIEWS: View[] = [
   { name: "Timeline", Body: TimelineView, filters: ["host"], panel: true },
   { name: "Graph", Body: GraphView, filters: FILTERS, panel: true },
   { name: "Memory", Body: MemoryView, filters: ["program"], panel: false },
+  { name: "Sharding", Body: ShardingView, filters: ["program"], panel: false },
   { name: "Compare", Body: CompareView, filters: ["program"], panel: false },
 ];
 

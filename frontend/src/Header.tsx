@@ -1,6 +1,6 @@
 import { useState } from "preact/hooks";
 import { useSession, useShown } from "./context";
-import { percent, plural, time } from "./format";
+import { metric, percent, plural, time } from "./format";
 import { type Fact, Facts } from "./widgets/controls";
 
 export function Summary() {
@@ -25,6 +25,15 @@ export function Summary() {
       `Compilation in the capture. It belongs to no module.${tuning}`,
     ],
   ];
+  const rates: [string, number | null, (value: number) => string, string][] = [
+    ["Tokens/s", modules.tokens_per_s, metric, "On all hosts together."],
+    ["Examples/s", modules.examples_per_s, metric, "On all hosts together."],
+    ["MFU", modules.mfu, percent, "The model's FLOPs as a share of the devices' peak."],
+    ["HFU", modules.hfu, percent, "Every FLOP that ran, as a share of the devices' peak."],
+  ];
+  for (const [name, value, write, tip] of rates) {
+    if (value !== null) figures.push([name, write(value), tip]);
+  }
   return (
     <header class="summary">
       <Facts facts={figures} />

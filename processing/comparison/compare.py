@@ -1,7 +1,9 @@
 """Matches two profiles' modules by path, and puts the comparison together."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from nnxprof.processing.comparison.culprit import main_cause
 from nnxprof.processing.comparison.judgement import Judgement, Verdicts, judge
@@ -14,10 +16,12 @@ from nnxprof.processing.comparison.model import (
 )
 from nnxprof.processing.comparison.samples import Samples, Side, take_samples
 from nnxprof.processing.errors import Notice
-from nnxprof.processing.paths import PHASES, SPECIAL_ROWS, Phase
+from nnxprof.processing.paths import PHASES, SPECIAL_ROWS, Phase, lineage
+from nnxprof.processing.profile.communication import collectives
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.modules import Module
 from nnxprof.processing.profile.selection import EVERYTHING, Selection
+from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.profile.tree import build_tree
 from nnxprof.processing.tables import Floats
 
@@ -37,7 +41,15 @@ def compare(
     samples = take_samples(old, new, tree)
     steps = len(samples[0].idle_ms), len(samples[1].idle_ms)
     judged = judge(*samples, tree) if min(steps) >= LEAST_STEPS else None
-    modules = tuple(_module(old, new, module.path, judged, row) for row, module in enumerate(tree))
+    sent = _collective_bytes(old), _collective_bytes(new)
+    modules = tuple(
+        replace(
+            _module(old, new, module.path, judged, row),
+            before_collective_bytes=sent[0].get(module.path),
+            after_collective_bytes=sent[1].get(module.path),
+        )
+        for row, module in enumerate(tree)
+    )
     (old_step, old_idle), (new_step, new_idle) = map(_step_ms, (old, new), samples)
     return ComparisonResult(
         *steps,
@@ -92,7 +104,25 @@ def _module(old: Side, new: Side, path: str, judged: Judgement | None, row: int)
         after_params=after.params if after else None,
         before_peak_bytes=before.peak_bytes if before else None,
         after_peak_bytes=after.peak_bytes if after else None,
+        before_specs=_specs(before),
+        after_specs=_specs(after),
     )
+
+
+def _collective_bytes(side: Side) -> dict[str, int]:
+    """By module. It is empty where no program is known to run on several devices."""
+    rows = collectives(side.profile, side.selection)
+    if not rows and not any(program.mesh for program in side.profile.programs):
+        return {}
+    whole = summary(side.profile, replace(side.selection, step=None))
+    moved = Counter(dict.fromkeys(side.rows, 0))
+    for row in rows:
+        moved.update(dict.fromkeys(lineage(row.path), row.bytes * row.count))
+    return {path: round(whole.per_step(amount)) for path, amount in moved.items()}
+
+
+def _specs(stats: Module | None) -> dict[str, str]:
+    return {x.name: x.spec for x in (stats and stats.weights) or () if x.spec}
 
 
 def _phases(side: Side, stats: Module | None) -> dict[Phase, float]:

@@ -1,7 +1,7 @@
 """The result of a comparison. Every figure is for one step on one device."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from nnxprof.processing.errors import Notice
@@ -37,6 +37,12 @@ class ModuleChange(Change):
     after_params: int | None
     before_peak_bytes: int | None
     after_peak_bytes: int | None
+    # What it and its children communicate.
+    before_collective_bytes: int | None = None
+    after_collective_bytes: int | None = None
+    # The PartitionSpec of each of its own weights that has one.
+    before_specs: Mapping[str, str] = field(default_factory=dict)
+    after_specs: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

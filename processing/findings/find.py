@@ -6,6 +6,8 @@ from dataclasses import replace
 from nnxprof.processing.findings.compilation import recompilations
 from nnxprof.processing.findings.imbalance import laggards, slow_siblings
 from nnxprof.processing.findings.model import Problem
+from nnxprof.processing.findings.settings import undonated_state, wide_dtypes
+from nnxprof.processing.findings.sharding import replicated_weights, reshardings
 from nnxprof.processing.findings.shares import large_shares
 from nnxprof.processing.findings.waits import host_waits
 from nnxprof.processing.profile.model import Profile
@@ -24,6 +26,7 @@ def find(profile: Profile, selection: Selection = EVERYTHING) -> list[Problem]:
     if not whole.busy_ms:
         return []
     checks: list[_Check] = [slow_siblings, large_shares, laggards]
+    checks += [replicated_weights, reshardings, undonated_state, wide_dtypes]
     # Without jit, the device waits and ops compile for that one reason, which has its own warning.
     if all(notice.code != "eager" for notice in profile.warnings):
         checks += [host_waits, recompilations]

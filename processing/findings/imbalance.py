@@ -29,11 +29,11 @@ _SLOW_CPU_DEVICE = 2.5  # One host's CPU devices take turns on its cores.
 
 
 def slow_siblings(profile: Profile, selection: Selection, whole: Summary) -> Iterator[SlowSibling]:
-    if not (families := _families(profile.modules)):
+    if not (alike := families(profile.modules)):
         return
     times = LayerTimes(profile, selection, whole)
     named: list[str] = []
-    for slow in (each for family in families for each in times.slow_among(family)):
+    for slow in (each for family in alike for each in times.slow_among(family)):
         path = profile.modules[slow.row].path
         if not any(is_within(path, outer) for outer in named):
             named.append(path)
@@ -85,16 +85,16 @@ def laggards(profile: Profile, selection: Selection, whole: Summary) -> Iterator
             return
 
 
-def _families(modules: tuple[ModuleNode, ...]) -> list[Ints]:
+def families(modules: tuple[ModuleNode, ...]) -> list[Ints]:
     """Siblings of one class, size, shapes and number of calls, outer ones first."""
-    families: dict[Hashable, list[int]] = defaultdict(list)
+    members: dict[Hashable, list[int]] = defaultdict(list)
     for row, module in enumerate(modules):
         record, name = module.record, name_of(module.path)
         stem = name.rstrip("0123456789")
         if record.inputs is not None:
             alike = (record.class_name, record.params, record.inputs, record.outputs, record.calls)
-            families[module.parent, stem, alike].append(row)
-    return [np.array(rows) for rows in families.values() if len(rows) >= LEAST_SIBLINGS]
+            members[module.parent, stem, alike].append(row)
+    return [np.array(rows) for rows in members.values() if len(rows) >= LEAST_SIBLINGS]
 
 
 def _inner_path(profile: Profile, own: Floats, row: int, others: Ints) -> str | None:

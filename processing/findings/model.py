@@ -1,4 +1,4 @@
-"""What can be found. These hold the evidence; `report/findings.py` puts it into words.
+"""What can be found. These hold the evidence; `report/wording/findings.py` puts it into words.
 
 `at_stake_ms` is the most that a cure would save, for one step on one device.
 """
@@ -40,9 +40,47 @@ class SlowSibling(NamedTuple):
 
 class LargeShare(NamedTuple):
     at_stake_ms: float
-    of: Literal["recompute", "collectives", "transfers"]
+    of: Literal["recompute", "collectives", "transfers", "slow-optimizer"]
     share: float  # Of the busy time.
     path: str | None  # The deepest row that holds most of it.
+    # Of collectives: the mesh axes with most exposed time, the modules with most, and all of it.
+    axes: str | None = None
+    modules: tuple[str, ...] = ()
+    exposed_ms: float | None = None
+
+
+class ReplicatedWeight(NamedTuple):
+    at_stake_ms: float
+    path: str
+    name: str
+    bytes: int
+    devices: int
+    others: int  # Further weights like it.
+
+
+class Resharding(NamedTuple):
+    at_stake_ms: float
+    path: str
+    layer: str  # The one among equal siblings that has it.
+    kind: str
+    axes: str | None
+    bytes: int
+    source: str | None
+
+
+class NoDonation(NamedTuple):
+    at_stake_ms: float
+    program: str
+    bytes: int
+    share: float  # Of the program's memory.
+
+
+class WideDtype(NamedTuple):
+    at_stake_ms: float
+    path: str
+    dtype: str
+    usual_dtype: str
+    others: int
 
 
 class Laggard(NamedTuple):
@@ -54,4 +92,14 @@ class Laggard(NamedTuple):
     path: str | None  # The deepest row that holds most of the excess.
 
 
-Problem = HostWait | Recompilation | SlowSibling | LargeShare | Laggard
+Problem = (
+    HostWait
+    | Recompilation
+    | SlowSibling
+    | LargeShare
+    | Laggard
+    | ReplicatedWeight
+    | Resharding
+    | NoDonation
+    | WideDtype
+)

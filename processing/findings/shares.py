@@ -1,10 +1,12 @@
 """Finds a large share of time in work that is not the model's own."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal
 
 from nnxprof.processing.findings.model import LargeShare
-from nnxprof.processing.paths import PHASES
+from nnxprof.processing.paths import OPTIMIZER, PHASES
+from nnxprof.processing.profile.communication import by_axes, collectives, traffic
 from nnxprof.processing.profile.model import COLLECTIVE, TRANSFER, Profile
 from nnxprof.processing.profile.selection import Selection, select_times
 from nnxprof.processing.profile.summary import Summary
@@ -12,7 +14,10 @@ from nnxprof.processing.profile.tree import with_descendants
 from nnxprof.processing.tables import Bools, Floats, total
 
 _LARGE = 0.15  # Of the busy time. Rematerialising everything takes about a quarter.
+_SLOW_UPDATE = 0.4
+_LEAST_UPDATE_MS = 2
 _MOST = 0.6
+_NAMED = 3
 
 
 def large_shares(profile: Profile, selection: Selection, whole: Summary) -> Iterator[LargeShare]:
@@ -26,7 +31,32 @@ def large_shares(profile: Profile, selection: Selection, whole: Summary) -> Iter
         ms = float(times.ms[rows].sum())
         if ms > _LARGE * whole.busy_ms:
             own = total(times.module[rows], times.ms[rows], len(profile.modules))
-            yield LargeShare(whole.per_step(ms), kind, ms / whole.busy_ms, holder(profile, own))
+            found = LargeShare(whole.per_step(ms), kind, ms / whole.busy_ms, holder(profile, own))
+            yield _with_axes(found, profile, selection, whole) if kind == "collectives" else found
+    updating = (times.phase == PHASES.index("optimizer")) & (times.kind != COLLECTIVE)
+    ms = float(times.ms[updating].sum())
+    is_whole_step = bool((times.phase == PHASES.index("backward")).any())
+    if (
+        is_whole_step
+        and ms > _SLOW_UPDATE * whole.busy_ms
+        and whole.per_step(ms) > _LEAST_UPDATE_MS
+    ):
+        yield LargeShare(whole.per_step(ms), "slow-optimizer", ms / whole.busy_ms, OPTIMIZER)
+
+
+def _with_axes(
+    found: LargeShare, profile: Profile, selection: Selection, whole: Summary
+) -> LargeShare:
+    rows = collectives(profile, selection)
+    if not rows:
+        return found
+    axes, along = next(iter(by_axes(rows).items()))
+    exposed: dict[str, float] = defaultdict(float)
+    for row in along:
+        exposed[row.path] += row.exposed_ms
+    modules = tuple(sorted(exposed, key=lambda path: -exposed[path])[:_NAMED])
+    exposed_ms = whole.per_step(traffic(rows).exposed_ms)
+    return found._replace(axes=axes, modules=modules, exposed_ms=exposed_ms)
 
 
 def holder(profile: Profile, own: Floats) -> str | None:

@@ -14,6 +14,7 @@ import numpy as np
 from nnxprof.processing.findings.model import HostWait, HostWork
 from nnxprof.processing.findings.outliers import LEAST_STEPS
 from nnxprof.processing.format.record import NNX_CALL, WAIT
+from nnxprof.processing.intervals import overlap
 from nnxprof.processing.profile.model import (
     ACTIVITIES,
     NO_PROGRAM,
@@ -145,13 +146,4 @@ def _causes(profile: Profile, gaps: _Gaps, spans: HostSpans) -> dict[str, Floats
 
 
 def _overlap(spans: HostSpans, starts: Floats, ends: Floats) -> Floats:
-    """How much of each interval the spans cover."""
-    if not len(spans):
-        return np.zeros(len(starts))
-    spans = spans.sorted_by(spans.start_ms)
-    reach = np.maximum.accumulate(spans.end_ms)
-    begins = np.maximum(spans.start_ms, np.append(-np.inf, reach[:-1]))
-    times = np.column_stack([begins, reach]).ravel()
-    covered = np.cumsum(np.column_stack([np.zeros(len(spans)), reach - begins]).ravel())
-    overlap: Floats = np.interp(ends, times, covered) - np.interp(starts, times, covered)
-    return overlap.clip(0)
+    return overlap(spans.start_ms, spans.end_ms, starts, ends)

@@ -41,6 +41,19 @@ class ModuleRecord:
     source: str | None = None  # "model.py:41"
     calls: int | None = None  # Per call of its root, loops unrolled.
     repeats: int | None = None  # Layers stacked in this one module by scan or vmap.
+    weights: tuple[str, ...] | None = None  # Its own parameters, such as "kernel 8,64".
+
+
+@dataclass(frozen=True)
+class WeightRecord:
+    """One of a program's arguments that is a module's parameter."""
+
+    module: str
+    name: str  # "kernel"
+    argument: str | None  # None where it cannot be told from an equal array of the module.
+    shape: str  # Of the whole array: "f32[8,64]".
+    axes: tuple[tuple[str, ...], ...] | None  # The mesh axes that split each of its own.
+    shard_bytes: int | None
 
 
 @dataclass(frozen=True)
@@ -55,6 +68,10 @@ class ProgramRecord:
     # For each argument that only one module computes with, by its name: that module.
     readers: Mapping[str, str]
     arguments: tuple[str, ...] = ()  # Their names. A TPU's compiler overwrites some.
+    mesh: Mapping[str, int] = field(default_factory=dict)  # Each axis's size, in order.
+    weights: tuple[WeightRecord, ...] = ()
+    # For each module with products of its own in the forward pass, the widest of their operands.
+    dtypes: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -68,6 +85,8 @@ class Record:
     persistent_cache: bool = False  # If JAX's was on, events may give their program a stale id.
     # By the tag on each one's first argument; see `scope_syntax.tagged`.
     programs: Mapping[str, ProgramRecord] = field(default_factory=dict)
+    # For each `recording.step()`, in order, what the user counted: {"tokens": 8192}.
+    counts: tuple[Mapping[str, int], ...] = ()
 
 
 def encode(record: Record) -> bytes:
@@ -99,6 +118,10 @@ def decode(text: str) -> Record:
             ),
             persistent_cache=bool(data.get("persistent_cache")),
             programs={tag: _program(entry) for tag, entry in data.get("programs", {}).items()},
+            counts=tuple(
+                {unit: _number(count) for unit, count in step.items()}
+                for step in data.get("counts", ())
+            ),
         )
     except (
         ValueError,
@@ -117,7 +140,7 @@ def decode(text: str) -> Record:
 def _module(entry: Mapping[str, Any]) -> ModuleRecord:
     known = {f.name: entry[f.name] for f in fields(ModuleRecord) if entry.get(f.name) is not None}
     for name, value in known.items():
-        if name in ("inputs", "outputs"):
+        if name in ("inputs", "outputs", "weights"):
             known[name] = tuple(map(str, value))
         elif not isinstance(value, str if name in ("class_name", "source") else int):
             raise TypeError(name)
@@ -134,4 +157,23 @@ def _program(entry: Mapping[str, Any]) -> ProgramRecord:
         varying=tuple(map(str, entry["varying"])),
         readers={name: str(path) for name, path in entry["readers"].items()},
         arguments=tuple(map(str, entry.get("arguments", ()))),
+        mesh={name: max(_number(size), 1) for name, size in entry.get("mesh", {}).items()},
+        weights=tuple(map(_weight, entry.get("weights", ()))),
+        dtypes={path: str(dtype) for path, dtype in entry.get("dtypes", {}).items()},
     )
+
+
+def _weight(entry: Mapping[str, Any]) -> WeightRecord:
+    argument, axes, held = entry["argument"], entry["axes"], entry["shard_bytes"]
+    return WeightRecord(
+        str(entry["module"]),
+        str(entry["name"]),
+        None if argument is None else str(argument),
+        str(entry["shape"]),
+        None if axes is None else tuple(tuple(map(str, names)) for names in axes),
+        None if held is None else _number(held),
+    )
+
+
+def _number(value: Any) -> int:
+    return min(max(int(value), 0), 1 << 62)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -17,9 +17,11 @@ from nnxprof import processing
 from nnxprof.processing.errors import Notice
 from nnxprof.processing.format.record import ModuleRecord
 from nnxprof.processing.profile.model import (
+    CollectiveRow,
     Device,
     Host,
     HostSpans,
+    LoopRow,
     ModuleNode,
     ModuleTimes,
     OpRow,
@@ -28,6 +30,7 @@ from nnxprof.processing.profile.model import (
     ProgramRow,
     Runs,
     Shares,
+    WeightRow,
 )
 from nnxprof.processing.version import VERSION
 
@@ -104,13 +107,14 @@ def _trim() -> None:
 
 
 def _profile(head: dict[str, Any], arrays: Any) -> Profile:
-    rows = {
+    rows: dict[str, Callable[[Any], Any]] = {
         "hosts": lambda row: Host(**row),
         "devices": lambda row: Device(**row),
         "modules": lambda row: ModuleNode(row["path"], row["parent"], _record(row["record"])),
-        "programs": lambda row: ProgramRow(**row),
+        "programs": _program,
         "ops": OpRow._make,
         "labels": str,
+        "counts": dict,
         "warnings": lambda row: Notice(**row),
     }
     for name, make in rows.items():
@@ -118,6 +122,14 @@ def _profile(head: dict[str, Any], arrays: Any) -> Profile:
     for name, table in _TABLES.items():
         head[name] = table(*(arrays[f"{name}.{column.name}"] for column in fields(table)))
     return Profile(**head)
+
+
+def _program(row: dict[str, Any]) -> ProgramRow:
+    parts: dict[str, Any] = {"collectives": CollectiveRow, "loops": LoopRow, "weights": WeightRow}
+    for name, kind in parts.items():
+        row[name] = tuple(kind(*each) for each in row[name])
+    row["varying"] = tuple(row["varying"])
+    return ProgramRow(**row)
 
 
 def _record(row: dict[str, Any]) -> ModuleRecord:

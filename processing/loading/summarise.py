@@ -1,20 +1,21 @@
 """Sums one host's events into a `Profile`, which is small enough to send, merge and cache."""
 
-from collections import ChainMap, Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from nnxprof.processing.by_module.memory.peak import peak_memory
 from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.format.record import Record
-from nnxprof.processing.format.scope_syntax import numbered
-from nnxprof.processing.intervals import covered, share_equally
+from nnxprof.processing.intervals import covered, overlap, share_equally
 from nnxprof.processing.loading.discovery import host_name
+from nnxprof.processing.loading.program_rows import program_rows
 from nnxprof.processing.loading.warnings import diagnose
 from nnxprof.processing.paths import PHASES
 from nnxprof.processing.profile.model import (
+    COLLECTIVE,
+    COMPUTE,
     PS_PER_MS,
     Host,
     HostSpans,
@@ -29,7 +30,6 @@ from nnxprof.processing.profile.model import (
 from nnxprof.processing.profile.tree import build_tree
 from nnxprof.processing.tables import Floats, Ints, Lookup, expand, group, split, total
 from nnxprof.processing.trace.ops import AttributedOp
-from nnxprof.processing.trace.programs import Programs
 from nnxprof.processing.trace.read import HostTrace, read_host, without_cycle_collection
 from nnxprof.processing.trace.readers.activity import Activity
 from nnxprof.processing.trace.steps import marked_steps, steps_by_runs
@@ -58,9 +58,10 @@ def _summarise(trace: HostTrace, file: str) -> Profile:
     runs, record = activity.runs, trace.record or Record()
     ms = _device_shares(activity) / PS_PER_MS
     busy = total(activity.slices.run, ms, len(runs))
-    marked = marked_steps(launches, trace.host)
-    step = steps_by_runs(launches, runs.program, runs.call, busy) if marked is None else marked
-    programs = _program_rows(trace)
+    step, marks = marked_steps(launches, trace.host)
+    if not marks:
+        step = steps_by_runs(launches, runs.program, runs.call, busy)
+    programs = program_rows(trace)
     modules = _modules(trace, programs)
     shares = _shares(trace.ops, {module.path: row for row, module in enumerate(modules)})
     op_times, module_times = _tally(trace, shares, ms, step)
@@ -98,9 +99,10 @@ def _summarise(trace: HostTrace, file: str) -> Profile:
             spans.end / PS_PER_MS,
         ),
         labels=tuple(trace.host.labels),
-        steps_marked=marked is not None,
+        steps_marked=bool(marks),
         versions=record.versions,
         warnings=(),
+        counts=tuple(record.counts[mark] for mark in marks if mark < len(record.counts)),
     )
 
 
@@ -113,54 +115,6 @@ def _device_shares(activity: Activity) -> Floats:
     for rows in split(activity.runs.device[slices.run]):
         shares[rows] = share_equally(slices.op[rows], slices.start[rows], slices.end[rows])
     return shares
-
-
-def _program_rows(trace: HostTrace) -> tuple[ProgramRow, ...]:
-    programs, rows, seen = trace.programs, [], Counter[str]()
-    for number, function in enumerate(programs.names):
-        seen[function] += 1
-        opened = programs.open(number)
-        model_flops, varying = _as_written(trace, number)
-        rows.append(
-            ProgramRow(
-                numbered(function, seen[function]),
-                function,
-                checksum=opened.program.checksum if opened else None,
-                hosts=[0],
-                ids=[programs.stored_id(number)],
-                peak_bytes=_peak_bytes(programs, number),
-                model_flops=model_flops,
-                varying=varying,
-            )
-        )
-    return tuple(rows)
-
-
-def _as_written(
-    trace: HostTrace, number: int
-) -> tuple[Mapping[str, Mapping[str, float]] | None, Sequence[str]]:
-    """See `ProgramRow.model_flops` and `varying`."""
-    opened = trace.programs.open(number)
-    if opened and (record := opened.record):
-        flops = {
-            path: {phase: count / record.devices for phase, count in phases.items()}
-            for path, phases in record.flops.items()
-        }
-        return flops, list(record.varying)
-    if opened and trace.record and not opened.attributor.rows:
-        # A program with no module is not described: a helper, or one op of an un-jitted model.
-        return {}, sorted(trace.paths_by_program[number])
-    return None, []
-
-
-def _peak_bytes(programs: Programs, number: int) -> Mapping[str, int] | None:
-    if opened := programs.open(number):
-        try:
-            peak = peak_memory(opened.hlo_proto, opened.program, opened.attributor)
-            return dict(peak.own_bytes) if peak else None
-        except NnxprofError as error:
-            programs.damage[number] = str(error)
-    return None
 
 
 def _modules(trace: HostTrace, programs: tuple[ProgramRow, ...]) -> tuple[ModuleNode, ...]:
@@ -227,13 +181,16 @@ def _tally(trace: HostTrace, shares: Shares, ms: Floats, step: Ints) -> tuple[Op
         total(group_ids, values, len(representatives))
         for values in (ms, (slices.end - slices.start) / PS_PER_MS, slices.executions)
     )
+    rows, exposed_ps = _exposed(trace)
+    exposed = total(group_ids[rows], exposed_ps / PS_PER_MS, len(representatives))
     del group_ids
     representatives, group_ids = group(op, runs.device[run])
     ms_sum, op_ms_sum, count = (
         total(group_ids, values, len(representatives)) for values in (ms, op_ms, executions)
     )
+    exposed = total(group_ids, exposed, len(representatives))
     ran = op[representatives], runs.device[run[representatives]]
-    op_times = OpTimes(*ran, ms_sum, op_ms_sum, count, *_flights(trace.activity, *ran))
+    op_times = OpTimes(*ran, ms_sum, op_ms_sum, count, exposed, *_flights(trace.activity, *ran))
 
     counts = np.bincount(shares.op, minlength=len(trace.ops))
     row, nth = expand(counts[op])
@@ -262,6 +219,21 @@ def _tally(trace: HostTrace, shares: Shares, ms: Floats, step: Ints) -> tuple[Op
         summed(executions, shares.estimated_flops),
         summed(executions, shares.bytes * shares.estimated),
     )
+
+
+def _exposed(trace: HostTrace) -> tuple[Ints, Floats]:
+    """The collectives' slices, and how long in each its device computed nothing."""
+    slices = trace.activity.slices
+    kinds = np.array([op.kind for op in trace.ops], np.int8)[slices.op]
+    rows = np.flatnonzero(kinds == COLLECTIVE)
+    exposed = (slices.end[rows] - slices.start[rows]).astype(np.float64)
+    if len(rows):
+        device = trace.activity.runs.device[slices.run]
+        for own in split(device[rows]):
+            beside = (kinds == COMPUTE) & (device == device[rows[own[0]]])
+            spans = slices.start[beside], slices.end[beside]
+            exposed[own] -= overlap(*spans, slices.start[rows[own]], slices.end[rows[own]])
+    return rows, exposed.clip(0)
 
 
 def _flights(activity: Activity, op: Ints, device: Ints) -> tuple[Floats, Floats]:

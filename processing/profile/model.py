@@ -10,11 +10,12 @@ the host's trace. These hold for every profile:
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from nnxprof.processing.errors import Notice
 from nnxprof.processing.format.record import ModuleRecord
+from nnxprof.processing.paths import Phase
 from nnxprof.processing.tables import Bools, Floats, Ints, Table
 
 # What an op does, as held in the `kind` columns.
@@ -60,6 +61,36 @@ class ModuleNode:
     record: ModuleRecord
 
 
+class CollectiveRow(NamedTuple):
+    """One module's part, in one phase, of one collective."""
+
+    ops: Sequence[str]  # The op that starts it, then those that wait for it.
+    path: str
+    phase: Phase
+    kind: str
+    axes: Sequence[str] | None
+    group_size: int | None
+    bytes: int
+    fraction: float  # Of the collective's bytes, and so of its time.
+    source: str | None
+
+
+class LoopRow(NamedTuple):
+    op: str
+    path: str
+    trips: int | None
+    markers: Sequence[str]  # Some ops that run once in each iteration.
+    inside: Sequence[str]  # All that can run in it.
+
+
+class WeightRow(NamedTuple):
+    path: str
+    name: str
+    shape: str
+    axes: Sequence[Sequence[str]] | None  # See `WeightRecord`.
+    shard_bytes: int | None
+
+
 @dataclass(frozen=True)
 class ProgramRow:
     name: str  # "jit_train_step", with " (2)" after a second program of that name.
@@ -72,6 +103,12 @@ class ProgramRow:
     # Each module's own FLOPs as written, by phase, for one run. None is unknown.
     model_flops: Mapping[str, Mapping[str, float]] | None = None
     varying: Sequence[str] = ()  # The modules for which those are taken from what ran instead.
+    mesh: Mapping[str, int] = field(default_factory=dict)
+    collectives: Sequence[CollectiveRow] = ()
+    loops: Sequence[LoopRow] = ()
+    weights: Sequence[WeightRow] = ()
+    dtypes: Mapping[str, str] = field(default_factory=dict)  # See `ProgramRecord.dtypes`.
+    undonated_bytes: int | None = None  # State that it holds twice, as argument and as result.
 
 
 class OpRow(NamedTuple):
@@ -108,6 +145,7 @@ class OpTimes(Table):
     ms: Floats  # Its share of the device's busy time.
     op_ms: Floats  # Its plain self time.
     executions: Floats
+    exposed_ms: Floats  # For a collective, the part of `op_ms` with no computation beside it.
     # For an op that only starts a transfer or a sparse core: the time that those took, and how
     # many of them the trace has.
     flight_ms: Floats
@@ -176,6 +214,7 @@ class Profile:
     steps_marked: bool  # By the user. If not, a step is a run of the heaviest program.
     versions: Mapping[str, str]
     warnings: tuple[Notice, ...]
+    counts: tuple[Mapping[str, int], ...] = ()  # By step; see `Record.counts`.
 
 
 def with_peaks(profile: Profile, flops_per_s: float | None, bytes_per_s: float | None) -> Profile:

@@ -7,17 +7,20 @@ from typing import Literal, TypedDict, TypeVar
 
 import numpy as np
 
+from nnxprof.processing.format.record import ModuleRecord
 from nnxprof.processing.paths import PHASES, Phase, is_within, is_within_depth
 from nnxprof.processing.profile.model import (
     COLLECTIVE,
     NO_PROGRAM,
     Profile,
+    WeightRow,
 )
 from nnxprof.processing.profile.programs import main_program
 from nnxprof.processing.profile.selection import EVERYTHING, Selection, select_runs, select_times
 from nnxprof.processing.profile.series import time_matrix
 from nnxprof.processing.profile.summary import Summary, summary
 from nnxprof.processing.profile.tree import with_descendants
+from nnxprof.processing.profile.weights import Weight, weights_by_module
 from nnxprof.processing.profile.work import PeakRates, model_flops
 from nnxprof.processing.tables import Ints, common, distinct, total
 
@@ -58,6 +61,9 @@ class Module:
     model_utilization: float | None = None
     estimated_flops: int | None = None
     estimated_bytes: int | None = None
+    bytes_per_s: float | None = None
+    bandwidth_utilization: float | None = None
+    weights: list[Weight] | None = None  # Its own.
 
 
 _Number = TypeVar("_Number", int, float)
@@ -70,6 +76,8 @@ class _Rates(TypedDict):
     bound: Literal["compute", "memory"] | None
     model_flops_per_s: float | None
     model_utilization: float | None
+    bytes_per_s: float | None
+    bandwidth_utilization: float | None
 
 
 def module_stats(
@@ -112,6 +120,7 @@ def module_stats(
         profile, selection, [profile.devices[x] for x in devices.tolist()]
     ).by_module()
     written = model_flops(profile, selection).tolist()
+    weights = weights_by_module(profile, selection)
 
     rows = []
     for row, module in enumerate(profile.modules):
@@ -147,6 +156,7 @@ def module_stats(
                 inputs=None if record.inputs is None else list(record.inputs),
                 outputs=None if record.outputs is None else list(record.outputs),
                 source=record.source,
+                weights=_weights(module.record, weights.get(module.path, [])),
                 model_flops=model,
                 estimated_flops=round(sums["estimated_flops"][row]) if known else None,
                 estimated_bytes=round(sums["estimated_bytes"][row])
@@ -197,6 +207,7 @@ def combined(members: Sequence[Module], whole: Summary) -> Module:
         peak_bytes=_sum([row.peak_bytes for row in outer]),
         calls=_sum([row.calls for row in members]),
         repeats=None,
+        weights=common([row.weights for row in members]),
         model_flops=model,
         estimated_flops=sum(row.estimated_flops or 0 for row in counted) if counted else None,
         estimated_bytes=sum(row.estimated_bytes or 0 for row in outer)
@@ -213,6 +224,12 @@ def is_estimate(part: float | None, whole: float | None) -> bool:
     return (part or 0) > (whole or 0) / 2
 
 
+def _weights(record: ModuleRecord, found: Sequence[WeightRow]) -> list[Weight] | None:
+    """None where a module may have some, and none was found among a program's arguments."""
+    has_none = record.weights == () or record.params == 0
+    return list(map(Weight.of, found)) if found or has_none else None
+
+
 def _rates(
     whole: Summary,
     peak: float | None,
@@ -223,6 +240,7 @@ def _rates(
     complete: bool,
 ) -> _Rates:
     rate, model_rate = (x / ms * 1e3 if x is not None and ms else None for x in (flops, model))
+    moving = moved / ms * 1e3 if moved and ms else None
     intensity = flops / moved if flops is not None and moved else None
     bound: Literal["compute", "memory"] | None = None
     if intensity is not None and peak and (bandwidth := whole.peak_bytes_per_s):
@@ -235,6 +253,10 @@ def _rates(
         flops_per_byte=intensity,
         utilization=rate / peak if rate is not None and peak else None,
         bound=bound,
+        bytes_per_s=moving,
+        bandwidth_utilization=moving / whole.peak_bytes_per_s
+        if moving and whole.peak_bytes_per_s
+        else None,
         model_flops_per_s=model_rate,
         model_utilization=model_rate / peak if model_rate is not None and peak else None,
     )

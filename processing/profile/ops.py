@@ -1,6 +1,7 @@
 """The time and FLOPs of single ops."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from nnxprof.processing.profile.model import OP_KINDS, Profile
 from nnxprof.processing.profile.modules import is_estimate
 from nnxprof.processing.profile.selection import EVERYTHING, Selection, on_selected_devices
 from nnxprof.processing.profile.tree import in_subtree
-from nnxprof.processing.tables import total
+from nnxprof.processing.tables import Numbering, total
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,37 @@ class OpStats:
     # For an op that only starts its work, such as a TPU's copy: until that was done, and its rate.
     in_flight_ms: float | None
     bytes_per_s: float | None
+
+
+class OpTotals(NamedTuple):
+    ms: float
+    op_ms: float
+    exposed_ms: float
+    executions: float
+    in_flight_ms: float | None
+
+
+def op_totals(profile: Profile, selection: Selection) -> dict[tuple[int, str], OpTotals]:
+    """Each whole op that ran on the selected devices, by its program and name."""
+    times = profile.op_times.take(on_selected_devices(profile, selection, profile.op_times.device))
+    names = Numbering[tuple[int, str]]()
+    name = np.array([names[op.program, op.name] for op in profile.ops], np.int64)[times.op]
+    columns = (
+        times.ms,
+        times.op_ms,
+        times.exposed_ms,
+        times.executions,
+        times.flight_ms,
+        times.flights,
+    )
+    sums = zip(*(total(name, values, len(names)).tolist() for values in columns), strict=True)
+    return {
+        key: OpTotals(ms, op_ms, exposed, count, flight_ms / flights * count if flights else None)
+        for key, (ms, op_ms, exposed, count, flight_ms, flights) in zip(
+            names.all, sums, strict=True
+        )
+        if count and selection.program in (None, key[0])
+    }
 
 
 def op_stats(

@@ -4,11 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from nnxprof.processing.paths import SPECIAL_ROWS
+from nnxprof.processing.paths import PHASES, SPECIAL_ROWS
 from nnxprof.processing.profile.model import NO_PROGRAM, Profile
 from nnxprof.processing.profile.selection import EVERYTHING, Selection, select_runs, select_times
 from nnxprof.processing.profile.tree import in_subtree
 from nnxprof.processing.tables import Floats, Ints, total
+
+_MOST_APART = 4
+_LEAST_APART = 0.01  # Of the modules' time.
 
 
 def heaviest(programs: Ints, ms: Floats) -> int:
@@ -30,6 +33,29 @@ def namesakes(profile: Profile, program: int) -> list[int]:
         return [program]
     function = profile.programs[program].function
     return [number for number, row in enumerate(profile.programs) if row.function == function]
+
+
+def programs_apart(profile: Profile, selection: Selection) -> list[int]:
+    """The programs, heaviest first, that each run the model's forward pass, if there are a few.
+
+    Prefill and decode are such, and so are training and evaluation. Their mean step means nothing.
+    """
+    if selection.program is not None or selection.step is not None or len(profile.programs) < 2:
+        return []
+    times = select_times(profile, replace(selection, phase=None))
+    is_module = np.array([row.path not in SPECIAL_ROWS for row in profile.modules], bool)
+    times = times.take(is_module[times.module] & (times.program != NO_PROGRAM))
+    forward = times.take((times.phase == PHASES.index("forward")) & (times.flops > 0))
+    ms = total(times.program, times.ms, len(profile.programs))
+    modules = {
+        number: set(forward.module[forward.program == number].tolist())
+        for number in np.argsort(-ms)[: _MOST_APART + 1].tolist()
+        if ms[number] > _LEAST_APART * ms.sum()
+    }
+    main = next(iter(modules.values()), set())
+    alike = [number for number, own in modules.items() if len(own & main) > len(own | main) / 2]
+    is_eager = any(notice.code == "eager" for notice in profile.warnings)
+    return alike if 1 < len(alike) == len(modules) <= _MOST_APART and not is_eager else []
 
 
 def model_program(profile: Profile, selection: Selection, path: str | None = None) -> int:

@@ -63,14 +63,14 @@ def find_launches(activity: Activity, host: HostActivity, programs: Sequence[str
     return Launches(time, eager, starts, ends)
 
 
-def marked_steps(launches: Launches, host: HostActivity) -> Ints | None:
-    """Each run's step, or None if the user marked none that launched any work."""
+def marked_steps(launches: Launches, host: HostActivity) -> tuple[Ints, list[int]]:
+    """Each run's step, and each step's number among the marks. A mark with no work is no step."""
     marks = host.of_kind("step")
     marks = marks.take(outermost(marks.start, marks.end))
     times = np.where(launches.time == UNKNOWN, launches.start, launches.time)
     mark = containing(marks.start, marks.end, times)
     used = np.unique(mark[mark >= 0])
-    return np.where(mark >= 0, np.searchsorted(used, mark), NO_STEP) if len(used) else None
+    return np.where(mark >= 0, np.searchsorted(used, mark), NO_STEP), used.tolist()
 
 
 def steps_by_runs(launches: Launches, program: Ints, call: Ints, busy: Floats) -> Ints:

@@ -26,7 +26,10 @@ _BUDGET_OPS = 2_000_000
 _FEWEST_MODULES = 30
 _MOST_CHOICES = 32  # Of one filter.
 # The views that a filter sends back to the capture's files, and for how many of its choices.
-_REREAD = {"program": ("graph", "memory"), "host": ("timeline", "graph", "memory")}
+_REREAD = {
+    "program": ("graph", "memory", "sharding"),
+    "host": ("timeline", "graph", "memory", "sharding"),
+}
 _MOST_REREAD = 4
 # There is no server to ask for more, so a file's timeline is many screens wide.
 _TIMELINE_PIXELS = 100_000
@@ -117,7 +120,7 @@ def _further_requests(capture: Capture, filters: Query) -> Iterator[tuple[str, Q
     """What the browser may ask for after the first screen, most useful first."""
     if filters:
         yield "modules", {}
-    yield from ((name, {}) for name in ("graph", "memory", "timeline"))
+    yield from ((name, {}) for name in ("graph", "memory", "sharding", "timeline"))
     panels = ((name, {"path": path}) for path in _slowest(capture) for name in ("details", "ir"))
     yield from itertools.islice(panels, 2 * _FEWEST_MODULES)
 

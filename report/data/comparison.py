@@ -49,4 +49,8 @@ def _module_data(row: ModuleChange) -> dict[str, Any]:
         "after_params": row.after_params,
         "before_peak_bytes": row.before_peak_bytes,
         "after_peak_bytes": row.after_peak_bytes,
+        "before_collective_bytes": row.before_collective_bytes,
+        "after_collective_bytes": row.after_collective_bytes,
+        "before_specs": row.before_specs,
+        "after_specs": row.after_specs,
     }

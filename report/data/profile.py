@@ -1,10 +1,13 @@
 """A profile as JSON, and as flat rows for CSV."""
 
 from collections.abc import Iterable
+from dataclasses import asdict
 from typing import Any
 
 from nnxprof.processing.errors import Notice
 from nnxprof.processing.paths import PHASES
+from nnxprof.processing.profile.communication import collectives
+from nnxprof.processing.profile.loops import loops
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.modules import Module, module_stats
 from nnxprof.processing.profile.ops import op_stats
@@ -12,6 +15,7 @@ from nnxprof.processing.profile.programs import program_runs
 from nnxprof.processing.profile.selection import EVERYTHING, Selection
 from nnxprof.processing.profile.series import device_times, step_times
 from nnxprof.processing.profile.summary import summary
+from nnxprof.processing.profile.throughput import throughput
 from nnxprof.report.wording.findings import findings
 
 SCHEMA = 1
@@ -34,16 +38,23 @@ def report_data(
         "compile_ms": whole.compile_ms,
         "compile_device_ms": whole.compile_device_ms,
         "coverage": whole.coverage,
+        **throughput(profile, selection, whole)._asdict(),
         "modules": [module_data(row) for row in module_stats(profile, selection, depth)],
         "programs": [
             {"name": name, "runs": runs, "busy_ms": ms}
             for name, runs, ms in program_runs(profile, selection)
         ],
+        "collectives": collectives_data(profile, selection),
+        "loops": list(map(asdict, loops(profile, selection))),
         "device_times": devices_data(profile, selection),
         "step_ms": list(step_times(profile, selection).values()),
         "warnings": warnings_data(profile.warnings),
         "findings": findings_data(profile, selection),
     }
+
+
+def collectives_data(profile: Profile, selection: Selection) -> list[dict[str, Any]]:
+    return list(map(asdict, collectives(profile, selection)))
 
 
 def warnings_data(warnings: Iterable[Notice]) -> list[dict[str, Any]]:
@@ -88,6 +99,9 @@ def module_data(row: Module) -> dict[str, Any]:
         "model_utilization": row.model_utilization,
         "estimated_flops": row.estimated_flops,
         "estimated_bytes": row.estimated_bytes,
+        "bytes_per_s": row.bytes_per_s,
+        "bandwidth_utilization": row.bandwidth_utilization,
+        "weights": None if row.weights is None else list(map(asdict, row.weights)),
     }
 
 
@@ -134,6 +148,10 @@ def flat_rows(rows: list[Module]) -> list[dict[str, Any]]:
         for key, value in module_data(row).items():
             if key == "phases":
                 record |= {f"{phase}_ms": value.get(phase, 0.0) for phase in PHASES}
+            elif key == "weights":
+                record[key] = (
+                    value and "; ".join(f"{x['name']} {x['spec'] or x['shape']}" for x in value)
+                ) or None
             else:
                 record[key] = " ".join(value) if isinstance(value, list) else value
         flat.append(record)

@@ -10,7 +10,13 @@ from nnxprof.processing.text import printable
 from nnxprof.report.terminal.lines import indented, table, warning_lines
 from nnxprof.report.wording import units
 from nnxprof.report.wording.units import figure
-from nnxprof.report.wording.verdicts import comparison_facts, headline, signed_text, verdict_text
+from nnxprof.report.wording.verdicts import (
+    comparison_facts,
+    headline,
+    sharding_text,
+    signed_text,
+    verdict_text,
+)
 
 _PHASE_TITLES: dict[Phase, str] = {"forward": "fwd", "backward": "bwd", "recompute": "remat"}
 _STYLES = {"slower": "red", "added": "red", "faster": "blue", "removed": "blue"}
@@ -58,6 +64,11 @@ def comparison_cells(
         "FLOPs": [_both(row.before_flops, row.after_flops, units.count) for row in rows],
         "params": [_both(row.before_params, row.after_params, units.count) for row in rows],
         "memory": [_both(row.before_peak_bytes, row.after_peak_bytes, units.size) for row in rows],
+        "collectives": [
+            _both(row.before_collective_bytes, row.after_collective_bytes, units.size)
+            for row in rows
+        ],
+        "sharding": [sharding_text(row) for row in rows],
     }
     columns = always | {title: cells for title, cells in if_any.items() if any(cells)}
     return list(columns), [list(cells) for cells in zip(*columns.values(), strict=True)]

@@ -7,7 +7,7 @@ from nnxprof.report.terminal.lines import indented
 from nnxprof.report.wording.units import UNKNOWN, percent, size
 
 _BUFFERS_IN_TEXT = 10
-_HEADINGS = {"parameters": "params", "optimizer_state": "optimizer"}
+_HEADINGS = {"parameters": "params", "optimizer_state": "optimizer", "kv_cache": "KV cache"}
 _BARS = "▁▂▃▄▅▆▇█"
 _COURSE_WIDTH = 60
 

@@ -7,13 +7,15 @@ from typing import NamedTuple
 from rich.text import Text
 
 from nnxprof.processing.paths import SPECIAL_ROWS, Phase, depth_of, name_of
+from nnxprof.processing.profile.loops import loops
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.modules import Module, is_estimate, module_stats
 from nnxprof.processing.profile.ops import OpStats, op_stats
-from nnxprof.processing.profile.programs import program_runs
+from nnxprof.processing.profile.programs import program_runs, programs_apart
 from nnxprof.processing.profile.selection import EVERYTHING, Selection, device_names
 from nnxprof.processing.profile.series import device_times, host_times
 from nnxprof.processing.profile.summary import Summary, summary
+from nnxprof.processing.profile.throughput import Throughput, throughput
 from nnxprof.processing.text import printable
 from nnxprof.report.terminal.lines import table, warning_lines
 from nnxprof.report.wording import units
@@ -21,6 +23,7 @@ from nnxprof.report.wording.findings import findings
 from nnxprof.report.wording.units import duration, figure, percent, plural
 
 _BAR_WIDTH = 10
+_LONG_LOOP = 0.75  # Of the busy time.
 
 
 class _Column(NamedTuple):
@@ -33,11 +36,20 @@ def report_lines(
     profile: Profile, selection: Selection = EVERYTHING, depth: int | None = None
 ) -> list[Text]:
     """The whole report."""
-    whole, rows = summary(profile, selection), shown_rows(profile, selection, depth)
     lines: list[Text] = []
-    if rows:
-        lines += [*heading(profile, selection, whole), Text(), *table(*module_cells(rows, whole))]
-        lines += [Text(note, "dim") for note in legend(rows)]
+    shown: list[Module] = []
+    apart = programs_apart(profile, selection)
+    if apart:
+        lines += heading(profile, selection, summary(profile, selection), per_step=False)
+    for part in [replace(selection, program=number) for number in apart] or [selection]:
+        whole, rows = summary(profile, part), shown_rows(profile, part, depth)
+        if part.program in apart and part.program is not None:
+            lines += [Text(), Text(printable(profile.programs[part.program].name), "bold")]
+        if rows:
+            lines += [*heading(profile, part, whole), Text(), *table(*module_cells(rows, whole))]
+            shown += rows
+    if shown:
+        lines += [Text(note, "dim") for note in legend(shown)]
     elif profile.modules:
         lines.append(Text("No op ran in this selection."))
     for finding in findings(profile, selection):
@@ -82,12 +94,16 @@ def _in_flight(op: OpStats, whole: Summary) -> tuple[str, str]:
     return figure(whole.per_step(op.in_flight_ms)), units.count(op.bytes_per_s)
 
 
-def heading(profile: Profile, selection: Selection, whole: Summary) -> Iterator[Text]:
+def heading(
+    profile: Profile, selection: Selection, whole: Summary, *, per_step: bool = True
+) -> Iterator[Text]:
+    """Without `per_step`, it is for programs that make no step together."""
     facts = [plural(whole.devices, f"{whole.device_model or profile.backend.upper()} device")]
     if whole.hosts > 1:
         facts.append(plural(whole.hosts, "host"))
-    facts.append(plural(whole.steps, "step"))
-    facts.append(f"step {duration(whole.wall_ms / max(whole.steps, 1))}")
+    if per_step:
+        facts.append(plural(whole.steps, "step"))
+        facts.append(f"step {duration(whole.wall_ms / max(whole.steps, 1))}")
     if whole.wall_ms:
         facts.append(f"busy {percent(whole.busy_ms / whole.wall_ms / whole.devices)}")
     facts.append(f"coverage {percent(whole.coverage)}")
@@ -97,6 +113,8 @@ def heading(profile: Profile, selection: Selection, whole: Summary) -> Iterator[
         )
         facts.append(f"compiling {duration(whole.compile_ms)} in all{tuning}")
     yield Text(printable(" | ".join(facts)), "bold")
+    if rates := _rates(throughput(profile, selection, whole)):
+        yield Text(" | ".join(rates), "bold")
 
     programs = program_runs(profile, selection)
     if len(programs) > 1 and whole.busy_ms:
@@ -104,11 +122,34 @@ def heading(profile: Profile, selection: Selection, whole: Summary) -> Iterator[
         shown = [f"{name} {percent(ms / busy)}" for name, _, ms in programs[:4]]
         more = f" and {len(programs) - 4} more" if len(programs) > 4 else ""
         yield Text(printable(f"programs: {', '.join(shown)}{more}"))
+    if not per_step:
+        return
+    yield from _long_loops(profile, selection)
     devices = device_times(profile, selection)
     names = device_names(profile) if whole.hosts > 1 else [each.name for each in profile.devices]
     yield from _spread("device", names, devices.tolist(), whole)
     hosts = host_times(profile, selection)
     yield from _spread("host", [host.name for host in profile.hosts], hosts.tolist(), whole)
+
+
+def _rates(found: Throughput) -> list[str]:
+    counted = {"tokens/s": found.tokens_per_s, "examples/s": found.examples_per_s}
+    shares = {"MFU": found.mfu, "HFU": found.hfu}
+    return [
+        *(f"{units.count(rate)} {unit}" for unit, rate in counted.items() if rate is not None),
+        *(f"{name} {percent(share)}" for name, share in shares.items() if share is not None),
+    ]
+
+
+def _long_loops(profile: Profile, selection: Selection) -> Iterator[Text]:
+    """One that is most of the time, as a sampler's is."""
+    if selection.step is None and selection.phase is None:
+        for loop in loops(profile, selection)[:1]:
+            whole = summary(profile, selection)
+            count, ms = loop.iterations or 0, loop.ms_per_iteration or 0
+            if count * ms > _LONG_LOOP * whole.busy_ms:
+                each = f"{whole.per_step(count):,.4g} iterations a step, {duration(ms)} each"
+                yield Text(printable(f"loop in {loop.path}: {each}"))
 
 
 def _spread(noun: str, names: list[str], times: list[float], whole: Summary) -> Iterator[Text]:
@@ -161,7 +202,8 @@ def module_cells(
         _Column("params", lambda row: units.count(row.params)),
         _Column("FLOPs", flops),
         _Column("FLOP/s", lambda row: units.count(row.flops_per_s)),
-        _Column("of peak", lambda row: percent(row.utilization)),
+        _Column("B/s", lambda row: units.count(row.bytes_per_s) if row.bound == "memory" else ""),
+        _Column("of peak", lambda row: percent(_of_peak(row))),
         _Column("bound", lambda row: row.bound or units.UNKNOWN, left=True),
         _Column("model", model_flops),
         _Column("MFU", lambda row: percent(row.model_utilization)),
@@ -174,6 +216,11 @@ def module_cells(
         list(zip(*(cells[column] for column in columns), strict=True)),
         {number for number, column in enumerate(columns) if column.left},
     )
+
+
+def _of_peak(row: Module) -> float | None:
+    """Of whichever rate bounds it."""
+    return row.bandwidth_utilization if row.bound == "memory" else row.utilization
 
 
 def _mark(estimated: float | None, whole: float | None) -> str:
@@ -202,6 +249,8 @@ def legend(rows: list[Module]) -> Iterator[str]:
         yield "est.: the part of a time that is estimated, as in a fusion across modules (~: most)."
     if any(row.flops_per_s for row in rows):
         yield "FLOPs and their rates: what ran, with recomputation and what the compiler added."
+    if any(row.bound == "memory" for row in rows):
+        yield "of peak: of the bandwidth where a row is bound by memory, and else of the FLOP/s."
     if any(row.model_flops is not None for row in rows):
         share = ", and MFU their rate of peak" if any(x.model_utilization for x in rows) else ""
         yield f"model: the FLOPs of the code as written{share}."

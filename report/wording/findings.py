@@ -9,13 +9,18 @@ from nnxprof.processing.findings.model import (
     HostWork,
     Laggard,
     LargeShare,
+    NoDonation,
     Problem,
     Recompilation,
+    ReplicatedWeight,
+    Resharding,
     SlowSibling,
+    WideDtype,
 )
+from nnxprof.processing.paths import OPTIMIZER, TRANSFERS
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.selection import EVERYTHING, Selection
-from nnxprof.report.wording.units import duration, plural
+from nnxprof.report.wording.units import duration, plural, size
 
 FindingCode = Literal[
     HostWork,
@@ -26,6 +31,11 @@ FindingCode = Literal[
     "transfers",
     "slow-device",
     "slow-host",
+    "slow-optimizer",
+    "replicated-weights",
+    "resharding",
+    "no-donation",
+    "wide-dtype",
 ]
 
 _WAITS: dict[HostWork, tuple[str, str]] = {
@@ -58,8 +68,13 @@ _SHARES = {
     ),
     "collectives": (
         "Communication between devices",
-        "Give each device a larger batch, or shard so that fewer arrays are gathered. The ops show "
-        "which collectives these are.",
+        "Give each device a larger batch, or shard so that fewer arrays are gathered. "
+        "`nnxprof report --collectives` lists them.",
+    ),
+    "slow-optimizer": (
+        "The optimizer",
+        "Its time does not grow with the batch, so use a larger one or accumulate gradients. Or "
+        "shard its state, or keep less of it, as Adafactor does.",
     ),
     "transfers": (
         "Copying to and from the device",
@@ -101,6 +116,14 @@ def _describe(problem: Problem) -> tuple[FindingCode, str, str | None]:
         case Laggard():
             code: FindingCode = "slow-host" if problem.unit == "host" else "slow-device"
             return code, _laggard(problem), problem.path
+        case ReplicatedWeight():
+            return "replicated-weights", _replicated(problem), problem.path
+        case Resharding():
+            return "resharding", _resharding(problem), problem.path
+        case NoDonation():
+            return "no-donation", _no_donation(problem), None
+        case WideDtype():
+            return "wide-dtype", _wide_dtype(problem), problem.path
 
 
 def _wait(wait: HostWait) -> str:
@@ -144,7 +167,17 @@ def _sibling(found: SlowSibling) -> str:
 
 def _share(found: LargeShare) -> str:
     subject, advice = _SHARES[found.of]
-    where = f", mostly in {found.path}" if found.path and found.path != "[transfers]" else ""
+    where = (
+        f", mostly in {found.path}"
+        if found.path and found.path not in (TRANSFERS, OPTIMIZER)
+        else ""
+    )
+    if found.exposed_ms is not None:
+        along = f" along {found.axes}" if found.axes else ""
+        where = (
+            f". No computation hides {duration(found.exposed_ms)} a step of it, most of that"
+            f"{along} in {', '.join(found.modules)}"
+        )
     return (
         f"{subject} takes {found.share:.0%} of the busy time "
         f"({duration(found.at_stake_ms)} a step){where}. {advice}"
@@ -157,4 +190,44 @@ def _laggard(found: Laggard) -> str:
         f"{found.unit.capitalize()} {found.name} works for {duration(found.ms)} a step where the "
         f"others work for {duration(found.usual_ms)} (+{duration(found.at_stake_ms)}){where}. "
         "Check that data and work are sharded evenly, and that it is neither throttled nor shared."
+    )
+
+
+def _replicated(found: ReplicatedWeight) -> str:
+    others = (
+        f", and so {'is' if found.others == 1 else 'are'} {found.others:,} more"
+        if found.others
+        else ""
+    )
+    return (
+        f"The {found.name} of {found.path} ({size(found.bytes)}) is whole on each of "
+        f"{found.devices:,} devices{others}, while the other large weights are sharded. Give it a "
+        "PartitionSpec like theirs, and its gradient and optimizer state will shrink with it."
+    )
+
+
+def _resharding(found: Resharding) -> str:
+    along = f" along {found.axes}" if found.axes else ""
+    source = f" ({found.source})" if found.source else ""
+    return (
+        f"{found.path} needs a resharding that the siblings of {found.layer} do not: {found.kind} "
+        f"of {size(found.bytes)}{along}{source}, for {duration(found.at_stake_ms)} a step. Compare "
+        "its weights' PartitionSpecs and its sharding constraints with theirs."
+    )
+
+
+def _no_donation(found: NoDonation) -> str:
+    return (
+        f"{found.program} holds {size(found.bytes)} of state twice, as an argument and as a result "
+        f"({found.share:.0%} of its memory). Pass `donate_argnums` to jit for the arguments that "
+        "it replaces, such as the model, the optimizer or the KV cache."
+    )
+
+
+def _wide_dtype(found: WideDtype) -> str:
+    others = f" (with {plural(found.others, 'other layer')})" if found.others else ""
+    return (
+        f"{found.path}{others} multiplies in {found.dtype} where most layers use "
+        f"{found.usual_dtype}, at half their rate or less on a GPU. Give it their `dtype=`, and "
+        "check that nothing before it casts its input up."
     )

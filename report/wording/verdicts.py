@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from nnxprof.processing.comparison.model import Change, ComparisonResult
+from nnxprof.processing.comparison.model import Change, ComparisonResult, ModuleChange
 from nnxprof.report.wording.units import duration, plural
 
 _NOTABLE_MACHINE = 1.1
@@ -65,3 +65,10 @@ def _net(change: Change) -> str:
 def signed_text(value: float, spell: Callable[[float], str]) -> str:
     size = spell(abs(value))
     return size if not value or size.startswith("<") else f"{'+' if value > 0 else '-'}{size}"
+
+
+def sharding_text(row: ModuleChange) -> str:
+    """The weights whose PartitionSpec changed: `kernel P() → P('fsdp')`."""
+    before, after = row.before_specs, row.after_specs
+    changed = [name for name in before if after.get(name, before[name]) != before[name]]
+    return "; ".join(f"{name} {before[name]} → {after[name]}" for name in changed)

@@ -17,11 +17,13 @@ from nnxprof.processing.version import VERSION as __version__
 __all__ = [
     "Buffer",
     "Change",
+    "Collective",
     "Comparison",
     "Edge",
     "Finding",
     "Graph",
     "Inspection",
+    "Loop",
     "MemoryReport",
     "Module",
     "ModuleChange",
@@ -33,6 +35,7 @@ __all__ = [
     "Notice",
     "Profile",
     "Recording",
+    "Weight",
     "__version__",
     "diff",
     "disable",
@@ -56,7 +59,10 @@ if TYPE_CHECKING:
     from nnxprof.processing.by_module.memory.peak import Buffer, Moment
     from nnxprof.processing.by_module.memory.summary import ModuleMemory
     from nnxprof.processing.comparison.model import Change, ModuleChange
+    from nnxprof.processing.profile.communication import Collective
+    from nnxprof.processing.profile.loops import Loop
     from nnxprof.processing.profile.modules import Module
+    from nnxprof.processing.profile.weights import Weight
     from nnxprof.report.wording.findings import Finding
 
 if "jax" in sys.modules:
@@ -75,7 +81,10 @@ _HOMES = {
     "processing.by_module.memory.peak": ("Buffer", "Moment"),
     "processing.by_module.memory.summary": ("ModuleMemory",),
     "processing.comparison.model": ("Change", "ModuleChange"),
+    "processing.profile.communication": ("Collective",),
+    "processing.profile.loops": ("Loop",),
     "processing.profile.modules": ("Module",),
+    "processing.profile.weights": ("Weight",),
     "report.wording.findings": ("Finding",),
 }
 

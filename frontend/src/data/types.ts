@@ -58,6 +58,8 @@ export interface Row {
   model_utilization: number | null;
   intensity: number | null;
   utilization: number | null;
+  bytes_per_s: number | null;
+  bandwidth_utilization: number | null;
   bound: string | null;
   peak_bytes: number | null;
   source?: string | null;
@@ -80,6 +82,10 @@ export interface Modules {
   coverage: number | null;
   compile_ms: number;
   compile_device_ms: number;
+  tokens_per_s: number | null;
+  examples_per_s: number | null;
+  mfu: number | null;
+  hfu: number | null;
   peak_flops_per_s: number | null;
   peak_bytes_per_s: number | null;
   /** Parents first. */
@@ -237,6 +243,52 @@ export interface Comparison {
   warnings: Note[];
 }
 
+/** The sum of some collectives, per step and device. */
+export interface Traffic {
+  bytes: number;
+  ms: number;
+  exposed_ms: number;
+}
+
+export interface ShardingRow extends Traffic {
+  path: string;
+  axes: Record<string, Traffic>;
+}
+
+export interface MeshAxis {
+  name: string;
+  size: number;
+}
+
+export interface Weight {
+  path: string;
+  name: string;
+  shape: string;
+  spec: string | null;
+  /** The mesh axes that split each axis of the array. Those at the end may be left out. */
+  axes: string[][] | null;
+  shard_bytes: number | null;
+}
+
+export interface Collective extends Traffic {
+  path: string;
+  phase: Phase;
+  kind: string;
+  axes: string[] | null;
+  count: number;
+  bus_bytes_per_s: number | null;
+  source: string | null;
+}
+
+export interface Sharding {
+  mesh: MeshAxis[] | null;
+  axes: Record<string, Traffic>;
+  modules: ShardingRow[];
+  weights: Weight[];
+  /** Here `bytes` is for one execution. */
+  collectives: Collective[];
+}
+
 export interface Views {
   overview: Overview;
   modules: Modules;
@@ -245,5 +297,6 @@ export interface Views {
   timeline: Timeline;
   graph: Graph;
   memory: Memory;
+  sharding: Sharding;
   compare: Comparison;
 }

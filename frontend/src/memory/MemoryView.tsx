@@ -13,6 +13,7 @@ const MOST_BUFFERS = 100;
 const MEANINGS: Record<string, string> = {
   parameters: "The model's weights.",
   optimizer_state: "What the optimizer keeps between steps, such as Adam's moments.",
+  kv_cache: "The keys and values that attention keeps while decoding.",
   gradients: "Gradients that are waiting for the optimizer.",
   activations: "Results of the forward pass that are kept for the backward pass. Remat frees them.",
   temporaries: "Short-lived results.",

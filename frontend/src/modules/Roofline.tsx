@@ -138,7 +138,11 @@ function Plot({ points, matches, width, height }: PlotProps) {
 
 function describe(row: Row): string {
   const rate = `${metric(row.flops_per_s, "FLOP/s")} at ${metric(row.intensity)} FLOPs per byte`;
-  const use = row.bound ? `\n${percent(row.utilization)} of the peak, ${row.bound}-bound` : "";
+  const share =
+    row.bound === "memory"
+      ? `${percent(row.bandwidth_utilization)} of the bandwidth`
+      : `${percent(row.utilization)} of the peak`;
+  const use = row.bound ? `\n${share}, ${row.bound}-bound` : "";
   const model = row.model_flops_per_s
     ? `\n${metric(row.model_flops_per_s, "FLOP/s")} of the model as written`
     : "";

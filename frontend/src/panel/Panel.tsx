@@ -35,6 +35,20 @@ export function Panel({ row }: { row: Row }) {
 
 const AS_WRITTEN = "Counts the code as written, without recomputation.";
 
+/** The share of whichever rate bounds the row. */
+function ofPeak(row: Row): Fact[] {
+  if (row.bound === "memory") {
+    return [
+      ["Bytes/s", metric(row.bytes_per_s)],
+      ["Of bandwidth", percent(row.bandwidth_utilization), "Bound by memory."],
+    ];
+  }
+  if (row.utilization === null) return [["Calls", count(row.calls)]];
+  return [
+    ["Of peak", percent(row.utilization), (row.bound ? "Bound by compute. " : "") + EXECUTED],
+  ];
+}
+
 function Figures({ row }: { row: Row }) {
   const figures: Fact[] = [
     ["Total", time(row.total_ms)],
@@ -44,13 +58,7 @@ function Figures({ row }: { row: Row }) {
     ["FLOPs", marked(row, metric(row.flops)), EXECUTED],
     ["FLOP/s", marked(row, metric(row.flops_per_s)), EXECUTED],
     ["FLOP/byte", (row.flops_estimated || row.bytes_estimated ? "~ " : "") + metric(row.intensity)],
-    row.utilization === null
-      ? ["Calls", count(row.calls)]
-      : [
-          "Of peak",
-          percent(row.utilization),
-          row.bound ? `Bound by ${row.bound}. ${EXECUTED}` : EXECUTED,
-        ],
+    ...ofPeak(row),
   ];
   if (row.model_flops !== null) {
     figures.push(

@@ -19,6 +19,7 @@ from nnxprof.processing.program.opcodes import MOVES
 Kind = Literal[
     "parameters",
     "optimizer_state",
+    "kv_cache",
     "gradients",
     "activations",
     "temporaries",
@@ -33,6 +34,7 @@ _SEARCHED = 48  # Arrays, from any one argument.
 
 _STATE_NAME = re.compile(r"^(opt|optim|tx)(?![a-z])|optimi[sz]er|opt_?state", re.IGNORECASE)
 _GRADIENT_NAME = re.compile(r"^(grads?|gradients?|updates)(?![a-z])", re.IGNORECASE)
+_CACHE_NAME = re.compile(r"(?<![a-z])(caches?|kv|cached_(key|value))(?![a-z])", re.IGNORECASE)
 _MODEL_NAME = re.compile(r"(?<![a-z])(model|params|parameters)(?![a-z_])", re.IGNORECASE)
 
 # An argument's name and role, where the caller knows better than the program does.
@@ -68,6 +70,8 @@ class Arguments:
         self.labels = labels
         reaches = {argument: self._reach(argument) for argument in arguments}
         kinds = {value: _kind(value, *labels[value], reach) for value, reach in reaches.items()}
+        caches = [x for x in arguments if self._is_cache(x, labels[x][0], reaches[x])]
+        kinds.update(dict.fromkeys(caches, "kv_cache"))
         users = {
             argument: attributor.weights.reader_of(argument.op) or reach.model.path
             for argument, reach in reaches.items()
@@ -82,9 +86,29 @@ class Arguments:
                 self.owners[argument] = ArgumentOwner(path, kind)
                 self.updates.update(dict.fromkeys(self._update_of(argument), path))
         for argument, kind in kinds.items():
-            if kind != "parameters":
+            if kind == "kv_cache":
+                reader = reaches[argument].model
+                self.owners[argument] = ArgumentOwner(reader.path if reader else OUTSIDE, kind)
+            elif kind != "parameters":
                 path = OUTSIDE if kind == "inputs" else self._join(argument)
                 self.owners[argument] = ArgumentOwner(path, kind)
+
+    def _is_cache(self, argument: Value, name: str, reach: _Reach) -> bool:
+        """By its name, or because a module writes a slice into it and computes with the whole."""
+        shape = argument.shape
+        if not shape or len(shape.dims) < 3 or reach.optimizer or not reach.model:
+            return False
+        values = [argument]
+        for value in values:
+            for result in self._results(value):
+                op = result.op
+                if op.opcode == "dynamic-update-slice" and op.operands[0].shapes == (shape,):
+                    return self._attributor.owner(op).phase == "forward" and op.operands[
+                        1
+                    ].shapes != (shape,)
+                if op.opcode == "copy" and len(values) < _SEARCHED:
+                    values.append(result)
+        return bool(_CACHE_NAME.search(name))
 
     def _reach(self, argument: Value) -> _Reach:
         owners: list[Owner] = []

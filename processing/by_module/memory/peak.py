@@ -32,6 +32,7 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 
 _BACKWARD = ("backward", "recompute")
 _CONTRACTIONS = frozenset({"convolution", "custom-call", "dot", "ragged-dot", "scatter"})
+_STATE = ("parameters", "optimizer_state", "kv_cache")
 _SEARCHED = 32  # Arrays, from any one buffer.
 
 
@@ -98,12 +99,51 @@ class PeakMemory:
             attributor,
             argument_labels(program, labels),
         )
+        self._has_caches = any(x.kind == "kv_cache" for x in self._arguments.owners.values())
         self._paths = [self._path(held) for held in self._held]
         own: Counter[str] = Counter()
         for held, path in zip(self._held, self._paths, strict=True):
             own[path] += held.bytes
         # By module path, without the children's.
         self.own_bytes: dict[str, int] = dict(own)
+
+    @property
+    def undonated_bytes(self) -> int:
+        """The state that the program is given, and returns anew in buffers of its own."""
+        owners, totals = self._arguments.owners, self.totals
+        state = sum(
+            held.bytes
+            for held in self._held
+            if held.role == "argument" and held.value and owners[held.value].kind in _STATE
+        )
+        fresh = sum(
+            held.bytes
+            for held in self._held
+            if held.role == "output" and held.value and self._renews_state(held.value)
+        )
+        return (
+            max(min(state - totals.alias_bytes, totals.output_bytes - totals.alias_bytes), 0)
+            if fresh
+            else 0
+        )
+
+    def _renews_state(self, output: Value) -> bool:
+        source = self._source(output)
+        if source in self._arguments.owners:
+            return self._arguments.owners[source].kind in _STATE
+        return source in self._arguments.updates or self._cache_behind(output) is not None
+
+    def _cache_behind(self, value: Value) -> Value | None:
+        """The KV cache that `value` is a copy of, with or without new entries."""
+        passed: set[Op] = set()
+        while self._has_caches and len(passed) < _SEARCHED:
+            value = self._flow.origin(value, but=passed)
+            if value.op.opcode not in ("copy", "dynamic-update-slice") or value.op in passed:
+                owner = self._arguments.owners.get(value)
+                return value if owner and owner.kind == "kv_cache" else None
+            passed.add(value.op)
+            value = Value(value.op.operands[0])
+        return None
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -136,7 +176,7 @@ class PeakMemory:
             return UNATTRIBUTED
         if held.role == "argument":
             return self._arguments.owners[held.value].path
-        source = self._source(held.value)
+        source = self._cache_behind(held.value) or self._source(held.value)
         if source in self._arguments.owners:
             return self._arguments.owners[source].path
         if source.op.opcode == "tuple":  # A tuple's own buffer holds only pointers.
@@ -185,13 +225,16 @@ class PeakMemory:
         shape = None if value.shape is None else str(value.shape)
         if held.role == "argument":
             name, _ = self._arguments.labels[value]
+            name = self._attributor.weight_names.get(name, name) if ".states[" in name else name
             return Buffer(held.bytes, self._arguments.owners[value].kind, path, shape, name, None)
         source = self._source(value)
         is_made = source not in self._arguments.owners and value.shape is not None
         phase = self._attributor.owner_of(source).phase if is_made else None
         is_update = source in self._arguments.updates
         kind: Kind
-        if phase == "backward" and not is_update and self._feeds_update(value):
+        if self._cache_behind(value):
+            kind = "kv_cache"
+        elif phase == "backward" and not is_update and self._feeds_update(value):
             kind = "gradients"
         elif held.role == "output":
             kind = "outputs"

@@ -8,6 +8,12 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
+from nnxprof.processing.program.hlo.groups import (
+    iota_groups,
+    listed_groups,
+    mesh_groups,
+    sharding_text,
+)
 from nnxprof.processing.program.hlo.schema import (
     DTYPES,
     TUPLE,
@@ -65,7 +71,7 @@ class Attributes(Mapping[str, Any]):
             try:
                 details = DetailsMessage.FromString(self._instruction.SerializeToString())
                 self._decoded = dict(_read(self._instruction.opcode, details, self._payloads))
-            except DecodeError:
+            except (DecodeError, ValueError, ZeroDivisionError):
                 self._decoded = {}
         return self._decoded
 
@@ -81,6 +87,20 @@ def _read(opcode: str, details: Any, payloads: Sequence[bytes]) -> Iterator[tupl
                 yield field.name, tuple(value)
             case "feature_group_count" | "batch_group_count" if value > 1:
                 yield field.name, value
+            case "channel_id":
+                yield field.name, value
+            case "replica_groups":
+                yield "replica_groups", listed_groups(value)
+            case "listed_groups":
+                yield "replica_groups", listed_groups(value.groups)
+            case "iota_groups":
+                yield "replica_groups", iota_groups(value)
+            case "mesh_groups":
+                yield "replica_groups", mesh_groups(value)
+            case "pairs":
+                yield "source_target_pairs", tuple((x.source, x.target) for x in value)
+            case "sharding" if text := sharding_text(value):
+                yield "sharding", text
             case "dot":
                 yield from _dot(value)
             case "ragged_dot":

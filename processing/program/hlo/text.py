@@ -24,6 +24,7 @@ _SCALARS = {
     "k": "k",
     "fusion_kind": "kind",
     "trip_count": "trip_count",
+    "sharding": "sharding",
 }
 _LISTED = 8  # A loop's tuple can hold every weight of a model.
 
@@ -55,6 +56,10 @@ def _attributes(op: Op, attributes: dict[str, Any]) -> Iterator[str]:
     for name in _LISTS:
         if name in attributes:
             yield f"{name}={{{','.join(map(str, attributes[name]))}}}"
+    for name in ("replica_groups", "source_target_pairs"):
+        if name in attributes:
+            groups = [f"{{{_abridged(list(map(str, ids)))}}}" for ids in attributes[name]]
+            yield f"{name}={{{_abridged(groups)}}}".replace(", ", ",")
     if "slice" in attributes:
         yield f"slice={{[{'], ['.join(_triples(attributes['slice'], ':', usual=1))}]}}"
     if "padding" in attributes:

@@ -4,7 +4,15 @@ import json
 
 from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.loading.capture import Capture
-from nnxprof.report.dashboard.views import compare, details, modules, overview, programs, timeline
+from nnxprof.report.dashboard.views import (
+    compare,
+    details,
+    modules,
+    overview,
+    programs,
+    sharding,
+    timeline,
+)
 from nnxprof.report.dashboard.views.query import Query
 
 _VIEWS = {
@@ -15,6 +23,7 @@ _VIEWS = {
     "timeline": timeline.timeline,
     "graph": programs.graph,
     "memory": programs.memory,
+    "sharding": sharding.sharding,
 }
 
 

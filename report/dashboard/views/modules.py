@@ -14,6 +14,7 @@ from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.modules import Module, combined, is_estimate, module_stats
 from nnxprof.processing.profile.selection import Selection
 from nnxprof.processing.profile.summary import Summary, summary
+from nnxprof.processing.profile.throughput import throughput
 from nnxprof.report.dashboard.views.query import Json, Query, selection_of
 
 _NUMBERED = re.compile(r"(.*?)[._]?\d+")
@@ -33,6 +34,7 @@ def modules(capture: Capture, query: Query) -> Json:
         "coverage": whole.coverage,
         "compile_ms": whole.compile_ms,
         "compile_device_ms": whole.compile_device_ms,
+        **throughput(capture.profile, selection, whole)._asdict(),
         "peak_flops_per_s": whole.peak_flops_per_s,
         "peak_bytes_per_s": whole.peak_bytes_per_s,
         "rows": [_module(row, whole) for row in stats],
@@ -64,6 +66,8 @@ def _module(row: Module, whole: Summary) -> Json:
         "model_utilization": row.model_utilization,
         "intensity": row.flops_per_byte,
         "utilization": row.utilization,
+        "bytes_per_s": row.bytes_per_s,
+        "bandwidth_utilization": row.bandwidth_utilization,
         "bound": row.bound,
         "peak_bytes": row.peak_bytes,
         "source": row.source,

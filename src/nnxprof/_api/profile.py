@@ -12,11 +12,14 @@ from nnxprof.processing.errors import NnxprofError, Notice
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.loading.recorded import open_capture
 from nnxprof.processing.paths import ByPath, known_path
+from nnxprof.processing.profile.communication import Collective, collectives
+from nnxprof.processing.profile.loops import Loop, loops
 from nnxprof.processing.profile.model import with_peaks
 from nnxprof.processing.profile.modules import Module, module_stats
 from nnxprof.processing.profile.programs import program_runs
 from nnxprof.processing.profile.selection import EVERYTHING, Selection, select
 from nnxprof.processing.profile.summary import Summary, summary
+from nnxprof.processing.profile.throughput import Throughput, throughput
 from nnxprof.report.data.profile import flat_rows, report_data
 from nnxprof.report.terminal.progress import progress_bar
 from nnxprof.report.wording.findings import Finding, findings
@@ -86,6 +89,35 @@ class Profile:
     def coverage(self) -> float | None:
         """The part of `busy_ms` that is not `[unattributed]`."""
         return self._summary.coverage
+
+    @property
+    def tokens_per_s(self) -> float | None:
+        """From `recording.step(tokens=)`, over `wall_ms`."""
+        return self._throughput.tokens_per_s
+
+    @property
+    def examples_per_s(self) -> float | None:
+        return self._throughput.examples_per_s
+
+    @property
+    def mfu(self) -> float | None:
+        """The model's FLOPs as a part of what the devices could do in `wall_ms`."""
+        return self._throughput.mfu
+
+    @property
+    def hfu(self) -> float | None:
+        """The same for every FLOP that ran."""
+        return self._throughput.hfu
+
+    @property
+    def collectives(self) -> list[Collective]:
+        """A row for each collective and module, over all steps. Most exposed time comes first."""
+        return collectives(self._data, self._selection)
+
+    @property
+    def loops(self) -> list[Loop]:
+        """Each `while_loop` or `scan` that ran, over all steps, longest first."""
+        return loops(self._data, self._selection)
 
     @property
     def programs(self) -> list[str]:
@@ -170,6 +202,10 @@ class Profile:
         from nnxprof.report.terminal.profile import report_lines
 
         return plain(report_lines(self._data, self._selection))
+
+    @cached_property
+    def _throughput(self) -> Throughput:
+        return throughput(self._data, self._selection, self._summary)
 
     @cached_property
     def _summary(self) -> Summary:

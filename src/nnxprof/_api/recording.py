@@ -26,9 +26,12 @@ class Recording:
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
 
-    def step(self) -> None:
-        """Ends a step. Call it at the end of each pass through the loop."""
-        self._schedule.step()
+    def step(self, *, tokens: int | None = None, examples: int | None = None) -> None:
+        """Ends a step. Call it at the end of each pass through the loop.
+
+        `tokens` and `examples` are what the step processed, on all hosts together.
+        """
+        self._schedule.step({"tokens": tokens, "examples": examples})
 
     @cached_property
     def profile(self) -> "Profile":

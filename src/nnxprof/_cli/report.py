@@ -17,10 +17,12 @@ from nnxprof.processing.paths import PHASES
 from nnxprof.processing.profile.modules import module_stats
 from nnxprof.processing.profile.selection import Selection, select
 from nnxprof.report.data.csv_text import to_csv
-from nnxprof.report.data.profile import flat_rows, ops_data, report_data
+from nnxprof.report.data.profile import collectives_data, flat_rows, ops_data, report_data
+from nnxprof.report.terminal.collectives import collective_lines
 from nnxprof.report.terminal.profile import ops_lines, report_lines
 
 _MOST_OPS = 30
+_MOST_COLLECTIVES = 60
 
 _Render = Callable[[Capture, Selection, argparse.Namespace], str | bytes | Sequence[Text]]
 
@@ -28,6 +30,8 @@ _Render = Callable[[Capture, Selection, argparse.Namespace], str | bytes | Seque
 def _text(capture: Capture, selection: Selection, arguments: argparse.Namespace) -> Sequence[Text]:
     if arguments.ops is not None:
         return ops_lines(capture.profile, arguments.ops or None, selection, _MOST_OPS)
+    if arguments.collectives:
+        return collective_lines(capture.profile, selection, _MOST_COLLECTIVES)
     return report_lines(capture.profile, selection, arguments.depth)
 
 
@@ -41,6 +45,9 @@ def _json(capture: Capture, selection: Selection, arguments: argparse.Namespace)
 def _csv(capture: Capture, selection: Selection, arguments: argparse.Namespace) -> str:
     if arguments.ops is not None:
         return to_csv(ops_data(capture.profile, arguments.ops or None, selection))
+    if arguments.collectives:
+        found = collectives_data(capture.profile, selection)
+        return to_csv([row | {"axes": row["axes"] and " ".join(row["axes"])} for row in found])
     rows = module_stats(capture.profile, selection, arguments.depth)
     return to_csv(flat_rows(rows))
 
@@ -68,8 +75,9 @@ def _html(capture: Capture, selection: Selection, arguments: argparse.Namespace)
 
 
 def _export(capture: Capture, selection: Selection, arguments: argparse.Namespace) -> str | bytes:
-    if arguments.ops is not None:
-        raise NnxprofError("--ops goes with the formats text, json and csv. Choose one of them.")
+    if arguments.ops is not None or arguments.collectives:
+        flag = "--collectives" if arguments.collectives else "--ops"
+        raise NnxprofError(f"{flag} goes with the formats text, json and csv. Choose one of them.")
     module = importlib.import_module(f"nnxprof.report.exports.{arguments.format}")
     result: str | bytes = module.export(capture, selection, arguments.depth)
     return result
@@ -95,6 +103,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--ops", nargs="?", const="", metavar="MODULE", help="list the ops, or those of one module"
     )
     view.add_argument("--memory", action="store_true", help="show who holds memory at the peak")
+    view.add_argument(
+        "--collectives", action="store_true", help="list what each module communicates"
+    )
     part = parser.add_argument_group("a part of the capture")
     part.add_argument("--program", metavar="NAME", help="a jitted function, such as eval_step")
     part.add_argument("--step", type=int, metavar="N", help="from 0; -1 is the last")
@@ -122,7 +133,8 @@ def run(arguments: argparse.Namespace) -> int:
     selection = select(capture.profile, **{part: getattr(arguments, part) for part in parts})
     render = _memory if arguments.memory else _FORMATS[arguments.format]
     write(render(capture, selection, arguments), arguments.output)
-    is_table = arguments.format == "text" and arguments.ops is None and not arguments.memory
+    is_other_view = arguments.ops is not None or arguments.memory or arguments.collectives
+    is_table = arguments.format == "text" and not is_other_view
     if arguments.format not in ("json", "markdown") and not is_table:
         warn(capture.profile.warnings)  # These formats have no place for them.
     return 0

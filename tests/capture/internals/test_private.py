@@ -126,13 +126,13 @@ def test_waiting_for_a_device_finishes_its_work():
 def test_the_lowering_hook_sees_the_jaxpr_and_renames_the_arguments(install):
     seen = []
 
-    def rename(jaxpr, names, devices):
-        seen.append((len(jaxpr.eqns), list(names), devices))
+    def rename(jaxpr, names, shardings, devices):
+        seen.append((len(jaxpr.eqns), list(names), len(shardings), devices))
         return [f"{name}_renamed" for name in names]
 
     install(*private_jax.lowering_hook(rename))
     lowered = jax.jit(lambda a, unused, b: a + b).lower(X, X, X)
 
-    assert seen == [(1, ["a", "b"], 1)]
+    assert seen == [(1, ["a", "b"], 2, 1)]
     assert "b_renamed" in lowered.as_text(debug_info=True)
     assert private_jax.platform_of(lowered) == jax.default_backend().replace("gpu", "cuda")

@@ -1,0 +1,32 @@
+"""The loops that the user wrote, as `while_loop`, `fori_loop` or `scan`."""
+
+from collections.abc import Container, Iterator
+
+from nnxprof.processing.attribution.ops import OpAttributor
+from nnxprof.processing.profile.model import LoopRow
+from nnxprof.processing.program.model import Op, Program
+from nnxprof.processing.program.opcodes import CONTROL_FLOW
+
+_MARKERS = 5
+
+
+def loops_of(program: Program, attributor: OpAttributor, ran: Container[str]) -> Iterator[LoopRow]:
+    """`ran` names the ops that left events."""
+    for op in program.walk():
+        # XLA makes loops of a scatter and the like, and JAX one of its random numbers.
+        is_written = op.op_name.endswith("/while") and "threefry" not in op.op_name
+        if op.opcode == "while" and op.calls and is_written:
+            inside = [each.name for each in (op, *_below(op)) if each.name in ran]
+            markers = [each.name for each in op.calls[0].ops if each.name in ran][:_MARKERS]
+            if inside:
+                path, trips = attributor.owner(op).path, op.attributes.get("trip_count")
+                yield LoopRow(op.name, path, trips, markers, inside)
+
+
+def _below(op: Op) -> Iterator[Op]:
+    bodies = list(op.calls)
+    for body in bodies:
+        for part in body.ops:
+            yield part
+            if part.opcode in CONTROL_FLOW or part.opcode == "async-start":
+                bodies += [inner for inner in part.calls if inner not in bodies]

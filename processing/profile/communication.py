@@ -1,0 +1,87 @@
+"""What each module communicates. Like single ops, collectives are summed over all steps."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nnxprof.processing.paths import Phase
+from nnxprof.processing.profile.model import CollectiveRow, Profile
+from nnxprof.processing.profile.ops import OpTotals, op_totals
+from nnxprof.processing.profile.selection import EVERYTHING, Selection
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One module's part of one collective. Counts and times are totals over steps and devices."""
+
+    path: str
+    phase: Phase
+    kind: str  # Such as "all-reduce".
+    axes: list[str] | None  # Of the mesh.
+    group_size: int | None
+    bytes: int  # The larger of operand and result, for one execution on one device.
+    count: int
+    ms: float  # From its start to its end.
+    exposed_ms: float  # With no computation beside it on its device.
+    bus_bytes_per_s: float | None  # As NCCL's tests define it.
+    source: str | None
+
+
+class Traffic(NamedTuple):
+    """The sum of some collectives."""
+
+    bytes: int
+    ms: float
+    exposed_ms: float
+
+
+def collectives(profile: Profile, selection: Selection = EVERYTHING) -> list[Collective]:
+    """Those with most exposed time first."""
+    if not any(program.collectives for program in profile.programs):
+        return []
+    totals = op_totals(profile, selection)
+    rows = [
+        _collective(row, ran)
+        for number, program in enumerate(profile.programs)
+        for row in program.collectives
+        if selection.phase in (None, row.phase)
+        if (ran := [totals[number, op] for op in row.ops if (number, op) in totals])
+    ]
+    return sorted(rows, key=lambda row: -row.exposed_ms)
+
+
+def traffic(rows: Sequence[Collective]) -> Traffic:
+    moved = sum(row.bytes * row.count for row in rows)
+    return Traffic(moved, sum(row.ms for row in rows), sum(row.exposed_ms for row in rows))
+
+
+def by_axes(rows: Sequence[Collective]) -> dict[str | None, list[Collective]]:
+    """Under "data" or "data, tp", those with most exposed time first. None is unknown."""
+    groups: dict[str | None, list[Collective]] = defaultdict(list)
+    for row in rows:
+        groups[", ".join(row.axes) if row.axes else None].append(row)
+    return dict(sorted(groups.items(), key=lambda item: -traffic(item[1]).exposed_ms))
+
+
+def _collective(row: CollectiveRow, ran: list[OpTotals]) -> Collective:
+    count, size = round(ran[0].executions), row.group_size
+    ms = max(ran[0].in_flight_ms or 0, sum(op.op_ms for op in ran)) * row.fraction
+    factor = None
+    if row.kind in ("collective-permute", "collective-broadcast"):
+        factor = 1.0
+    elif size:  # Each device sends all but its own part, and twice in an all-reduce.
+        factor = (size - 1) / size * (2 if row.kind == "all-reduce" else 1)
+    return Collective(
+        path=row.path,
+        phase=row.phase,
+        kind=row.kind,
+        axes=None if row.axes is None else list(row.axes),
+        group_size=size,
+        bytes=row.bytes,
+        count=count,
+        ms=ms,
+        exposed_ms=sum(op.exposed_ms for op in ran) * row.fraction,
+        bus_bytes_per_s=row.bytes * count * factor / ms * 1e3 if factor and ms else None,
+        source=row.source,
+    )

@@ -1,0 +1,37 @@
+"""The loops that ran. Like single ops, they are summed over all steps."""
+
+import statistics
+from dataclasses import dataclass
+
+from nnxprof.processing.profile.model import Profile
+from nnxprof.processing.profile.ops import op_totals
+from nnxprof.processing.profile.selection import EVERYTHING, Selection
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A `while_loop`, `fori_loop` or `scan`. Unknown is `None`."""
+
+    path: str
+    program: str
+    iterations: int | None  # Over all steps and devices.
+    ms_per_iteration: float | None  # Of busy time.
+
+
+def loops(profile: Profile, selection: Selection = EVERYTHING) -> list[Loop]:
+    """Those with most time first."""
+    if not any(program.loops for program in profile.programs):
+        return []
+    totals, found = op_totals(profile, selection), []
+    for number, program in enumerate(profile.programs):
+        for row in program.loops:
+            ran = {op: totals[number, op] for op in row.inside if (number, op) in totals}
+            counts = [ran[op].executions for op in row.markers if op in ran]
+            if not counts and row.trips is not None and row.op in ran:  # It ran as one kernel.
+                counts = [ran[row.op].executions * row.trips]
+            count = round(statistics.median(counts)) if counts else None
+            if ms := sum(op.ms for op in ran.values()):
+                found.append(
+                    (ms, Loop(row.path, program.name, count, ms / count if count else None))
+                )
+    return [loop for _, loop in sorted(found, key=lambda pair: -pair[0])]

@@ -1,0 +1,52 @@
+"""The Sharding view: the mesh, what each module communicates, and how its weights are split."""
+
+from collections import defaultdict
+from dataclasses import asdict, replace
+
+from nnxprof.processing.loading.capture import Capture
+from nnxprof.processing.paths import lineage
+from nnxprof.processing.profile.communication import Collective, by_axes, collectives, traffic
+from nnxprof.processing.profile.summary import summary
+from nnxprof.processing.profile.weights import Weight, selected_programs, weights_by_module
+from nnxprof.report.dashboard.views.query import Json, Query, selection_of
+
+_MOST_COLLECTIVES = 2000
+
+
+def sharding(capture: Capture, query: Query) -> Json:
+    """Figures are for one step on one device."""
+    profile, selection = capture.profile, replace(selection_of(capture, query), step=None)
+    whole, rows = summary(profile, selection), collectives(profile, selection)
+    mesh = next((x.mesh for x in selected_programs(profile, selection) if x.mesh), None)
+    weights = weights_by_module(profile, selection)
+    below: dict[str, list[Collective]] = defaultdict(list)
+    for row in rows:
+        for path in lineage(row.path):
+            below[path].append(row)
+    shown = {*below, *(above for path in weights for above in lineage(path))}
+
+    def sums(members: list[Collective]) -> Json:
+        return {key: whole.per_step(value) for key, value in traffic(members)._asdict().items()}
+
+    def along(members: list[Collective]) -> Json:
+        return {axes or "unknown": sums(each) for axes, each in by_axes(members).items()}
+
+    return {
+        "mesh": mesh and [{"name": name, "size": size} for name, size in mesh.items()],
+        "axes": along(rows),
+        "modules": [
+            {"path": module.path, **sums(below[module.path]), "axes": along(below[module.path])}
+            for module in profile.modules
+            if module.path in shown
+        ],
+        "weights": [
+            {"path": path, "axes": row.axes, **asdict(Weight.of(row))}
+            for path, own in weights.items()
+            for row in own
+        ],
+        "collectives": [
+            asdict(row)
+            | {key: whole.per_step(getattr(row, key)) for key in ("count", "ms", "exposed_ms")}
+            for row in rows[:_MOST_COLLECTIVES]
+        ],
+    }
