@@ -1,6 +1,6 @@
 """Records demo_logs/ again, with nothing in it about this machine.
 
-python examples/record_demo_logs.py
+python examples/record_demo_logs.py [RUN ...]
 """
 
 import os
@@ -16,6 +16,7 @@ EXAMPLES = Path(__file__).parent
 RUNS = {
     "cnn_nnx": [EXAMPLES / "cnn_nnx.py"],
     "cnn_linen": [EXAMPLES / "cnn_linen.py"],
+    "sharded": [EXAMPLES / "sharding_tutorial.py"],
     "transformer": [
         "-c",
         "import sys; from nnxprof._cli import main; sys.exit(main())",
@@ -30,7 +31,7 @@ def record(arguments, run):
     environment = {**os.environ, "JAX_HLO_SOURCE_FILE_CANONICALIZATION_REGEX": FOLDERS}
     with tempfile.TemporaryDirectory() as logdir:
         subprocess.run([sys.executable, *arguments, logdir], env=environment, check=True)
-        (file,) = Path(logdir).rglob("*.xplane.pb")
+        file = max(Path(logdir).rglob("*.xplane.pb"))  # Of the tutorial's two, the wrong one.
         space = XSpace.FromString(file.read_bytes())
     space.hostnames[:] = ["demo"]
     shutil.rmtree(run, ignore_errors=True)
@@ -40,5 +41,5 @@ def record(arguments, run):
 
 
 if __name__ == "__main__":
-    for name, arguments in RUNS.items():
-        record(arguments, EXAMPLES.parent / "demo_logs" / name)
+    for name in sys.argv[1:] or RUNS:
+        record(RUNS[name], EXAMPLES.parent / "demo_logs" / name)

@@ -44,7 +44,7 @@ def describe(
     for op in parameters:
         op.attributes = {key: x for key, x in op.attributes.items() if key != "role"}
     weights = weights_among(
-        {op: given.get(op.op_name) for op in parameters}, only, modules, devices
+        {op: given.get(op.op_name) for op in parameters}, only, attributor.rows, devices
     )
     return ProgramRecord(
         devices,

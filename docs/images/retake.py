@@ -4,6 +4,7 @@ python docs/images/retake.py
 """
 
 import io
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -22,6 +23,8 @@ sys.path.insert(0, str(HERE.parents[1] / "tests"))
 from support.browser import chromium, open_tab, tensorboard  # noqa: E402
 from support.dashboard import button, tab  # noqa: E402
 from support.models import tokens  # noqa: E402
+
+WRONG = "Model/blocks.2"
 
 
 def record(logdir: Path, hidden: int) -> str:
@@ -49,12 +52,15 @@ def open_roofline(frame) -> None:
 def main(logdir: Path) -> None:
     before = record(logdir / "transformer", 4 * demo_model.WIDTH)
     after = record(logdir / "wider_mlp", 16 * demo_model.WIDTH)
+    shutil.copytree(HERE.parents[1] / "demo_logs/sharded", logdir / "sharded")
+    sharded = f"sharded/{next(logdir.glob('sharded/plugins/profile/*')).name}"
     shots = {
         "modules": ("light", {}, None),
         "roofline": ("dark", {"module": "GPT/blocks.1/mlp/up"}, open_roofline),
         "timeline": ("dark", {"view": "timeline", "capture": after}, None),
         "graph": ("light", {"view": "graph", "module": "GPT/blocks.1/attn/query"}, None),
         "memory": ("light", {"view": "memory"}, None),
+        "sharding": ("light", {"view": "sharding", "capture": sharded, "module": WRONG}, None),
         "compare": ("light", {"view": "compare", "capture": after, "baseline": before}, None),
     }
     with tensorboard("--logdir", logdir) as address, chromium() as browser:

@@ -18,9 +18,12 @@ def loops_of(program: Program, attributor: OpAttributor, ran: Container[str]) ->
         if op.opcode == "while" and op.calls and is_written:
             inside = [each.name for each in (op, *_below(op)) if each.name in ran]
             markers = [each.name for each in op.calls[0].ops if each.name in ran][:_MARKERS]
+            # The CPU wraps a small loop in a call, and runs that as one kernel.
+            callers = program.callers.get(program.computation_of[op], ())
+            inside = inside or [x.name for x in callers if x.opcode == "call" and x.name in ran]
             if inside:
                 path, trips = attributor.owner(op).path, op.attributes.get("trip_count")
-                yield LoopRow(op.name, path, trips, markers, inside)
+                yield LoopRow(path, trips, markers, inside)
 
 
 def _below(op: Op) -> Iterator[Op]:

@@ -27,8 +27,8 @@ def loops(profile: Profile, selection: Selection = EVERYTHING) -> list[Loop]:
         for row in program.loops:
             ran = {op: totals[number, op] for op in row.inside if (number, op) in totals}
             counts = [ran[op].executions for op in row.markers if op in ran]
-            if not counts and row.trips is not None and row.op in ran:  # It ran as one kernel.
-                counts = [ran[row.op].executions * row.trips]
+            if not counts and row.trips is not None and ran:  # It ran as one kernel.
+                counts = [next(iter(ran.values())).executions * row.trips]
             count = round(statistics.median(counts)) if counts else None
             if ms := sum(op.ms for op in ran.values()):
                 found.append(

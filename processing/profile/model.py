@@ -76,7 +76,6 @@ class CollectiveRow(NamedTuple):
 
 
 class LoopRow(NamedTuple):
-    op: str
     path: str
     trips: int | None
     markers: Sequence[str]  # Some ops that run once in each iteration.

@@ -174,9 +174,8 @@ def _share(found: LargeShare) -> str:
     )
     if found.exposed_ms is not None:
         along = f" along {found.axes}" if found.axes else ""
-        where = (
-            f". No computation hides {duration(found.exposed_ms)} a step of it, most of that"
-            f"{along} in {', '.join(found.modules)}"
+        where = f", and {duration(found.exposed_ms)} of it is exposed: most{along} in " + ", ".join(
+            found.modules
         )
     return (
         f"{subject} takes {found.share:.0%} of the busy time "

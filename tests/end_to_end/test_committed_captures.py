@@ -15,7 +15,7 @@ FORMAT_1 = ROOT / "tests/fixtures/format-1/demo.xplane.pb"
 
 
 def test_the_demo_logs_are_small():
-    assert len(DEMO_LOGS) == 3
+    assert len(DEMO_LOGS) == 4
     assert sum(file.stat().st_size for file in DEMO_LOGS) < 3_000_000
 
 

@@ -14,6 +14,7 @@ from nnxprof.processing.program.collectives import is_collective
 from nnxprof.processing.program.hlo.read import read_hlo
 from support import compilers, corpus, simulation, workloads
 from support.heap import our_peak, totals_of, xlas_peak
+from support.sharded import sent
 from support.traces import moved, own, profile_of, warning_codes
 
 every_program = pytest.mark.parametrize("name", corpus.NAMES)
@@ -153,6 +154,36 @@ def test_a_scanned_layer_has_its_weight_and_the_collectives_that_move_it(name, t
     for layer, size in {"attn/query": 1, "attn/key": 1, "attn/out": 1, "mlp/up": 4}.items():
         assert weights[f"Scanned/blocks/{layer}"] == 3 * size * 1024**2 * 4 // compiled.devices
         assert profile.modules[f"Scanned/blocks/{layer}"].collective_ms > 0
+
+
+@pytest.mark.parametrize("name", [x for x in corpus.NAMES if x.endswith(".fsdp")])
+def test_under_fsdp_a_kernel_is_gathered_twice_and_its_gradient_scattered_once(name):
+    profile, sizes = labelled(name), Counter()
+    for (path, phase, kind), size in sent(profile).items():
+        sizes[path, phase == "forward", kind] += size
+
+    layers = dict.fromkeys(("attn/query", "attn/key", "attn/value", "attn/out"), 1)
+    for layer, width in (layers | {"mlp/up": 4, "mlp/down": 4}).items():
+        path, size = f"blocks/{layer}", 3 * width * 1024**2 * 2
+        assert sizes[path, True, "all-gather"] == sizes[path, False, "all-gather"] == size
+        padding = 0.125 if name.startswith("v5e") else 0
+        assert size <= sizes[path, False, "reduce-scatter"] <= size * (1 + padding)
+    devices = corpus.read(name).devices
+    assert {(*row.axes, row.group_size) for row in profile.collectives} == {("fsdp", devices)}
+    assert [loop.iterations for loop in profile.loops] == [3 * profile.steps] * 2
+
+
+@pytest.mark.parametrize("name", [x for x in corpus.NAMES if x.endswith(".tensor")])
+def test_under_tensor_parallelism_each_half_of_a_block_reduces_once_a_pass(name):
+    sizes = {
+        (path.split("/")[1], *rest): size for (path, *rest), size in sent(labelled(name)).items()
+    }
+
+    assert sizes == {
+        (half, phase, "all-reduce"): 8 * 512 * 1024 * 2
+        for half in ("attn", "mlp")
+        for phase in ("forward", "backward")
+    }
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ import pytest
 import nnxprof
 from support.folders import TESTS
 from support.layers import leaves
+from support.sharded import sent
 
 NET = {"Net/layers.0/fc", "Net/layers.1/fc"}
 ENVIRONMENT = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
@@ -62,13 +63,69 @@ def test_the_processes_of_a_distributed_run_land_in_one_capture(tmp_path):
     assert len(nnxprof.load(tmp_path / "logs-alone")._data.hosts) == 1
 
 
+LOOPBACK = """
+import fcntl, socket, struct
+with socket.socket() as control:  # A new namespace's loopback is down: SIOCSIFFLAGS, IFF_UP.
+    fcntl.ioctl(control, 0x8914, struct.pack("16sH22x", b"lo", 1))
+socket.sethostname("127.0.0.1")
+"""
+
+
+@pytest.fixture
+def python_alone():
+    """Runs code with loopback as its only network, for servers that choose their own interface."""
+    alone = ["unshare", "--map-root-user", "--net", "--uts"]
+    if not shutil.which("unshare") or subprocess.run([*alone, "true"]).returncode:
+        pytest.skip("no network namespace here to keep JAX's servers on 127.0.0.1")
+
+    def run(code, *arguments):
+        command = [*alone, sys.executable, "-c", LOOPBACK + code, *arguments]
+        subprocess.run(command, env=ENVIRONMENT, check=True, timeout=180)
+
+    return run
+
+
+SHARDED_WORKER = """
+import sys, jax
+jax.config.update("jax_num_cpu_devices", 2)
+address = "127.0.0.1:9011"
+jax.distributed.initialize(
+    address, 2, int(sys.argv[1]), coordinator_bind_address=address,
+    cluster_detection_method="deactivate",
+)
+from support.sharded import batch, mesh, network, train
+with mesh():
+    train(sys.argv[2], network("data"), batch("data"))
+"""
+BOTH_WORKERS = """
+import subprocess, sys
+workers = [subprocess.Popen([sys.executable, "-c", sys.argv[1], x, sys.argv[2]]) for x in "01"]
+try:
+    assert [worker.wait(timeout=150) for worker in workers] == [0, 0]
+finally:
+    for worker in workers:
+        worker.kill()
+"""
+
+
+def test_collectives_between_processes_belong_to_their_layers(python_alone, tmp_path):
+    python_alone(BOTH_WORKERS, SHARDED_WORKER, tmp_path)
+
+    profile = nnxprof.load(tmp_path)
+    assert (profile.hosts, profile.devices) == (2, 4)
+    assert sent(profile) == {
+        (f"layers.{n}/{name}", "backward", "all-reduce"): 64 * 128 * 4
+        for n in range(3)
+        for name in ("up", "down")
+    }
+    assert {(*row.axes, row.group_size) for row in profile.collectives} == {("x", 4)}
+
+
 SERVED = """
-import fcntl, socket, struct, sys, threading, jax, nnxprof
+import sys, threading, jax, nnxprof
 from jax.collect_profile import collect_profile
 from support.layers import Net, X, forward_step
 
-with socket.socket() as control:  # A new namespace's loopback is down: SIOCSIFFLAGS, IFF_UP.
-    fcntl.ioctl(control, 0x8914, struct.pack("16sH22x", b"lo", 1))
 nnxprof.enable()
 net, step = Net(), forward_step()
 step(net, X)
@@ -82,14 +139,8 @@ while client.is_alive():
 """
 
 
-def test_a_remote_capture_has_module_names_after_enable(tmp_path):
-    # JAX's profiler server listens on every interface, so it gets a network with loopback alone.
-    alone = ["unshare", "--map-root-user", "--net"]
-    if not shutil.which("unshare") or subprocess.run([*alone, "true"]).returncode:
-        pytest.skip("no network namespace here to keep JAX's profiler server on 127.0.0.1")
-
-    command = [*alone, sys.executable, "-c", SERVED, tmp_path]
-    subprocess.run(command, env=ENVIRONMENT, check=True, timeout=120)
+def test_a_remote_capture_has_module_names_after_enable(python_alone, tmp_path):
+    python_alone(SERVED, tmp_path)
 
     profile = nnxprof.load(tmp_path)
     assert set(leaves(profile)) == NET

@@ -8,12 +8,7 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from nnxprof.processing.program.hlo.groups import (
-    iota_groups,
-    listed_groups,
-    mesh_groups,
-    sharding_text,
-)
+from nnxprof.processing.program.hlo.groups import iota_groups, listed_groups, mesh_groups
 from nnxprof.processing.program.hlo.schema import (
     DTYPES,
     TUPLE,
@@ -99,8 +94,6 @@ def _read(opcode: str, details: Any, payloads: Sequence[bytes]) -> Iterator[tupl
                 yield "replica_groups", mesh_groups(value)
             case "pairs":
                 yield "source_target_pairs", tuple((x.source, x.target) for x in value)
-            case "sharding" if text := sharding_text(value):
-                yield "sharding", text
             case "dot":
                 yield from _dot(value)
             case "ragged_dot":

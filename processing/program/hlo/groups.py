@@ -15,7 +15,6 @@ from nnxprof.processing.tables import Ints
 Groups = tuple[tuple[int, ...], ...]
 
 _MOST_DEVICES = 1 << 20
-_REPLICATED, _TILED = 0, 3
 
 
 def listed_groups(groups: Sequence[Any]) -> Groups:
@@ -44,18 +43,6 @@ def mesh_groups(message: Any) -> Groups:
     others = [axis for axis in range(len(dims)) if axis not in spanned]
     ordered = ids.reshape(dims).transpose(others + spanned)
     return _rows(ordered.reshape(-1, math.prod(dims[axis] for axis in spanned)))
-
-
-def sharding_text(message: Any) -> str | None:
-    """As XLA prints it. None for a tuple's, and for the rare kinds."""
-    if message.kind != _TILED:
-        return "{replicated}" if message.kind == _REPLICATED and message.ByteSize() < 4 else None
-    tiles, ids, dims, order = (
-        ",".join(map(str, x)) for x in (message.tiles, message.ids, message.dims, message.order)
-    )
-    transposed = f"T({order})" if list(message.order) != sorted(message.order) else ""
-    last = " last_tile_dim_replicate" if message.replicates_last else ""
-    return f"{{devices=[{tiles}]{ids or f'<=[{dims}]{transposed}'}{last}}}"
 
 
 def _iota(dims: Sequence[int], order: Sequence[int]) -> Ints:

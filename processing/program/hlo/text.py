@@ -24,7 +24,6 @@ _SCALARS = {
     "k": "k",
     "fusion_kind": "kind",
     "trip_count": "trip_count",
-    "sharding": "sharding",
 }
 _LISTED = 8  # A loop's tuple can hold every weight of a model.
 
