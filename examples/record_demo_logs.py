@@ -10,9 +10,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from nnxprof.processing.xplane.schema import XSpace
-
 EXAMPLES = Path(__file__).parent
+sys.path.insert(0, str(EXAMPLES.parent / "tests"))
+
+from support.scrubbing import FOLDERS, scrubbed  # noqa: E402
+
 RUNS = {
     "cnn_nnx": [EXAMPLES / "cnn_nnx.py"],
     "cnn_linen": [EXAMPLES / "cnn_linen.py"],
@@ -23,8 +25,6 @@ RUNS = {
         *("demo", "--no-serve", "--logdir"),
     ],
 }
-# A library's file keeps its path from "site-packages" on, and any other only its name.
-FOLDERS = r"^.*/(?=site-packages/)|^/.*/"
 
 
 def record(arguments, run):
@@ -32,12 +32,11 @@ def record(arguments, run):
     with tempfile.TemporaryDirectory() as logdir:
         subprocess.run([sys.executable, *arguments, logdir], env=environment, check=True)
         file = max(Path(logdir).rglob("*.xplane.pb"))  # Of the tutorial's two, the wrong one.
-        space = XSpace.FromString(file.read_bytes())
-    space.hostnames[:] = ["demo"]
+        xplane = scrubbed(file.read_bytes(), "demo")
     shutil.rmtree(run, ignore_errors=True)
     folder = run / "plugins/profile" / file.parent.name
     folder.mkdir(parents=True)
-    (folder / "demo.xplane.pb").write_bytes(space.SerializeToString())
+    (folder / "demo.xplane.pb").write_bytes(xplane)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 // The frame around the views: the picker, the summary, the tabs and the side panel.
 import type { ComponentType } from "preact";
-import { useMemo } from "preact/hooks";
+import { useLayoutEffect, useMemo } from "preact/hooks";
 import { classColours } from "./colours";
 import { CompareView } from "./compare/CompareView";
 import { filtersOf, type Shown, ShownContext, useSession, useView } from "./context";
@@ -78,6 +78,10 @@ function Opened() {
 function Filtered({ overview }: { overview: Overview }) {
   const { urlState, go } = useSession();
   const modules = useView("modules", filtersOf(urlState));
+  useLayoutEffect(() => {
+    const isFiltered = FILTERS.some((filter) => urlState[filter] !== undefined);
+    if (overview.first_program && !isFiltered) go({ program: overview.first_program });
+  }, []);
   const clear = FILTERS.some((filter) => urlState[filter] !== undefined) && (
     <button onClick={() => go(NO_FILTERS)}>Clear the filters</button>
   );

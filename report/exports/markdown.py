@@ -7,7 +7,8 @@ from nnxprof.processing.profile.modules import Module
 from nnxprof.processing.profile.selection import Selection
 from nnxprof.processing.profile.summary import Summary, summary
 from nnxprof.report.terminal.comparison import LEGEND, comparison_cells, timed_rows
-from nnxprof.report.terminal.profile import heading, legend, module_cells, shown_rows
+from nnxprof.report.terminal.heading import heading
+from nnxprof.report.terminal.profile import legend, module_cells, shown_rows
 from nnxprof.report.wording import markdown
 from nnxprof.report.wording.findings import findings
 from nnxprof.report.wording.verdicts import comparison_facts, headline

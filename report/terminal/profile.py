@@ -7,23 +7,20 @@ from typing import NamedTuple
 from rich.text import Text
 
 from nnxprof.processing.paths import SPECIAL_ROWS, Phase, depth_of, name_of
-from nnxprof.processing.profile.loops import loops
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.modules import Module, is_estimate, module_stats
 from nnxprof.processing.profile.ops import OpStats, op_stats
-from nnxprof.processing.profile.programs import program_runs, programs_apart
-from nnxprof.processing.profile.selection import EVERYTHING, Selection, device_names
-from nnxprof.processing.profile.series import device_times, host_times
+from nnxprof.processing.profile.programs import programs_apart
+from nnxprof.processing.profile.selection import EVERYTHING, Selection
 from nnxprof.processing.profile.summary import Summary, summary
-from nnxprof.processing.profile.throughput import Throughput, throughput
 from nnxprof.processing.text import printable
+from nnxprof.report.terminal.heading import heading
 from nnxprof.report.terminal.lines import table, warning_lines
 from nnxprof.report.wording import units
 from nnxprof.report.wording.findings import findings
-from nnxprof.report.wording.units import duration, figure, percent, plural
+from nnxprof.report.wording.units import figure, percent
 
 _BAR_WIDTH = 10
-_LONG_LOOP = 0.75  # Of the busy time.
 
 
 class _Column(NamedTuple):
@@ -92,72 +89,6 @@ def _in_flight(op: OpStats, whole: Summary) -> tuple[str, str]:
     if op.in_flight_ms is None:
         return "", ""
     return figure(whole.per_step(op.in_flight_ms)), units.count(op.bytes_per_s)
-
-
-def heading(
-    profile: Profile, selection: Selection, whole: Summary, *, per_step: bool = True
-) -> Iterator[Text]:
-    """Without `per_step`, it is for programs that make no step together."""
-    facts = [plural(whole.devices, f"{whole.device_model or profile.backend.upper()} device")]
-    if whole.hosts > 1:
-        facts.append(plural(whole.hosts, "host"))
-    if per_step:
-        facts.append(plural(whole.steps, "step"))
-        facts.append(f"step {duration(whole.wall_ms / max(whole.steps, 1))}")
-    if whole.wall_ms:
-        facts.append(f"busy {percent(whole.busy_ms / whole.wall_ms / whole.devices)}")
-    facts.append(f"coverage {percent(whole.coverage)}")
-    if whole.compile_ms:
-        tuning = (
-            f", {duration(whole.compile_device_ms)} on device" if whole.compile_device_ms else ""
-        )
-        facts.append(f"compiling {duration(whole.compile_ms)} in all{tuning}")
-    yield Text(printable(" | ".join(facts)), "bold")
-    if rates := _rates(throughput(profile, selection, whole)):
-        yield Text(" | ".join(rates), "bold")
-
-    programs = program_runs(profile, selection)
-    if len(programs) > 1 and whole.busy_ms:
-        busy = sum(ms for _, _, ms in programs) or 1
-        shown = [f"{name} {percent(ms / busy)}" for name, _, ms in programs[:4]]
-        more = f" and {len(programs) - 4} more" if len(programs) > 4 else ""
-        yield Text(printable(f"programs: {', '.join(shown)}{more}"))
-    if not per_step:
-        return
-    yield from _long_loops(profile, selection)
-    devices = device_times(profile, selection)
-    names = device_names(profile) if whole.hosts > 1 else [each.name for each in profile.devices]
-    yield from _spread("device", names, devices.tolist(), whole)
-    hosts = host_times(profile, selection)
-    yield from _spread("host", [host.name for host in profile.hosts], hosts.tolist(), whole)
-
-
-def _rates(found: Throughput) -> list[str]:
-    counted = {"tokens/s": found.tokens_per_s, "examples/s": found.examples_per_s}
-    shares = {"MFU": found.mfu, "HFU": found.hfu}
-    return [
-        *(f"{units.count(rate)} {unit}" for unit, rate in counted.items() if rate is not None),
-        *(f"{name} {percent(share)}" for name, share in shares.items() if share is not None),
-    ]
-
-
-def _long_loops(profile: Profile, selection: Selection) -> Iterator[Text]:
-    """One that is most of the time, as a sampler's is."""
-    if selection.step is None and selection.phase is None:
-        for loop in loops(profile, selection)[:1]:
-            whole = summary(profile, selection)
-            count, ms = loop.iterations or 0, loop.ms_per_iteration or 0
-            if count * ms > _LONG_LOOP * whole.busy_ms:
-                each = f"{whole.per_step(count):,.4g} iterations a step, {duration(ms)} each"
-                yield Text(printable(f"loop in {loop.path}: {each}"))
-
-
-def _spread(noun: str, names: list[str], times: list[float], whole: Summary) -> Iterator[Text]:
-    busy = [(ms / max(whole.steps, 1), name) for ms, name in zip(times, names, strict=True) if ms]
-    if len(busy) > 1:
-        (least, _), (most, name) = min(busy), max(busy)
-        span = f"{duration(least)} to {duration(most)}"
-        yield Text(printable(f"{noun}s: busy {span} a step, longest on {name}"))
 
 
 def module_cells(

@@ -33,7 +33,12 @@ def test_a_committed_capture_says_nothing_of_the_machine(file):
 
 @pytest.mark.parametrize(
     ("run", "path"),
-    [("cnn_nnx", "CNN/conv2"), ("cnn_linen", "CNN/Conv_1"), ("transformer", "GPT/blocks.2/mlp")],
+    [
+        ("cnn_nnx", "CNN/conv2"),
+        ("cnn_linen", "CNN/Conv_1"),
+        ("transformer", "GPT/blocks.2/mlp"),
+        ("sharded", "Model/blocks.2/up"),
+    ],
 )
 def test_a_demo_log_opens_with_no_warning(run, path):
     profile = nnxprof.load(ROOT / "demo_logs" / run)
@@ -58,6 +63,26 @@ def test_a_capture_of_format_1_opens_whole():
     )
     assert (layers.calls, layers.repeats) == (3, 3)
     assert (layers.inputs, layers.outputs) == (["f32[40,48]"], ["f32[40,48]"])
+
+
+def test_what_format_1_did_not_record_is_unknown():
+    profile = nnxprof.load(FORMAT_1, peak_flops=1e12)
+    head = profile.modules["student/head"]
+
+    assert (profile.mfu, profile.tokens_per_s, head.model_flops, head.weights) == (None,) * 4
+    assert profile.hfu > 0
+
+
+def test_a_capture_of_format_2_opens_whole():
+    """Never record this file again either."""
+    profile = nnxprof.load(ROOT / "tests/fixtures/format-2/demo.xplane.pb.gz")
+    down = profile.modules["Model/blocks.2/down"]
+
+    assert (profile.steps, profile.devices, profile.coverage, profile.warnings) == (5, 4, 1, [])
+    assert profile.tokens_per_s == pytest.approx(5 * 1024 / profile.wall_ms * 1e3)
+    assert down.model_flops == 5 * 6 * 1024 * 1024 * 256
+    assert down.weights == [nnxprof.Weight("kernel", "f32[1024,256]", "P(None, 'tp')", 2**19)]
+    assert {tuple(row.axes) for row in profile.collectives} == {("data",), ("tp",)}
 
 
 def test_ops_have_the_models_source_line_though_folders_were_dropped(capsys):

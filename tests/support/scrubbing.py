@@ -14,8 +14,12 @@ _MACHINE_PATH = re.compile(rb"/(home|root|opt|tmp|usr|work|Users)/[\w.-]+/")
 
 def fit_to_commit(xplane):
     """The gzipped trace, without the host's name and the programs that did not run."""
+    return gzip.compress(scrubbed(xplane), mtime=0)
+
+
+def scrubbed(xplane, host="host"):
     space = XSpace.FromString(xplane)
-    space.hostnames[:] = ["host"]
+    space.hostnames[:] = [host]
     events = [plane for plane in space.planes if plane.name != "/host:metadata"]
     ran = {number for plane in events for number in _program_ids(plane)}
     for plane in space.planes:
@@ -23,7 +27,7 @@ def fit_to_commit(xplane):
             entries = [x for x in plane.event_metadata if _id_in(x.value.name) in ran]
             del plane.event_metadata[:]
             plane.event_metadata.extend(entries)
-    return gzip.compress(check_for_paths(space.SerializeToString()), mtime=0)
+    return check_for_paths(space.SerializeToString())
 
 
 def check_for_paths(data):

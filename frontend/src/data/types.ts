@@ -25,6 +25,8 @@ export interface Overview {
   device_model: string | null;
   /** Heaviest first. */
   programs: string[];
+  /** The one to open on, where a mean of them all would mean nothing. */
+  first_program: string | null;
   steps: number[];
   phases: Phase[];
   warnings: Note[];

@@ -19,13 +19,13 @@ from nnxprof.processing.program.opcodes import MOVES
 Kind = Literal[
     "parameters",
     "optimizer_state",
-    "kv_cache",
     "gradients",
     "activations",
     "temporaries",
     "inputs",
     "outputs",
     "unused",
+    "kv_cache",
 ]
 
 MODEL_PHASES = ("forward", "backward", "recompute")
@@ -117,7 +117,7 @@ class Arguments:
             for result in self._results(value):
                 if result.op.opcode not in MOVES:
                     owners.append(self._attributor.owner(result.op))
-                elif len(values) < _SEARCHED:
+                elif result not in values and len(values) < _SEARCHED:
                     values.append(result)
         in_model = [owner for owner in owners if owner.phase in MODEL_PHASES]
         return _Reach(

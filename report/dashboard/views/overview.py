@@ -5,7 +5,7 @@ import numpy as np
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.paths import PHASES
 from nnxprof.processing.profile.model import NO_STEP
-from nnxprof.processing.profile.programs import program_runs
+from nnxprof.processing.profile.programs import program_runs, programs_apart
 from nnxprof.processing.profile.selection import EVERYTHING, device_names
 from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.tables import distinct
@@ -15,12 +15,14 @@ from nnxprof.report.data.profile import findings_data, warnings_data
 
 def overview(capture: Capture, query: Query) -> Json:
     profile = capture.profile
+    apart = programs_apart(profile, EVERYTHING)
     return {
         "backend": profile.backend,
         "hosts": [host.name for host in profile.hosts],
         "devices": device_names(profile),
         "device_model": summary(profile).device_model,
         "programs": [name for name, _, _ in program_runs(profile, EVERYTHING)],
+        "first_program": next((profile.programs[x].name for x in apart), None),
         "steps": np.setdiff1d(profile.runs.step, [NO_STEP]).tolist(),
         "phases": [PHASES[phase] for phase in distinct(profile.module_times.phase).tolist()],
         "warnings": warnings_data(profile.warnings),

@@ -37,6 +37,29 @@ def test_the_demo_is_one_small_file_with_every_view(page, tmp_path):
     assert file.stat().st_size < 5_000_000
 
 
+def test_the_sharding_view_has_the_mesh_the_bytes_and_each_weights_shards(page, tmp_path):
+    report(page, tmp_path, ROOT / "demo_logs" / "sharded")
+
+    tab(page, "Sharding").click()
+    expect(page.get_by_role("heading", name="Mesh data 2 × tp 2")).to_be_visible()
+    page.get_by_role("row").filter(has_text="blocks.2").first.click()
+    expect(page.get_by_role("row", selected=True)).to_contain_text("7.00 MiB")
+    chosen = page.get_by_label("Weights and collectives")
+    expect(chosen.get_by_label("1 by 2 shards")).to_have_count(2)
+    expect(chosen).to_contain_text("all-gather of 2.00 MiB along tp")
+
+
+def test_prefill_and_decode_open_on_one_of_them(page, tmp_path):
+    prefill = op("add.1", "Net", at=0, ms=9, program="prefill")
+    decode = [op("add.1", "Net", at=10 + n, program="decode", run=n) for n in range(3)]
+    report(page, tmp_path, save(tpu_trace(prefill, *decode), tmp_path / "logs"))
+
+    expect(page.get_by_label("Filter by program")).to_have_value("jit_prefill")
+    expect(row(page, "Net").locator("b")).to_have_text("9.000")
+    page.get_by_label("Filter by program").select_option("")
+    expect(row(page, "Net").locator("b")).to_have_text("12.00")
+
+
 def test_a_file_opens_on_the_part_that_was_asked_for_and_holds_each_filter(page, tmp_path, logdir):
     file = report(page, tmp_path, logdir / "uneven", "--phase=backward", "--device=1")
 

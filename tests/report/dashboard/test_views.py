@@ -131,7 +131,7 @@ def test_every_view_of_every_real_trace_answers_or_says_why(shared_traces):
     for file in shared_traces.glob("*/*.xplane.pb"):
         view = viewer(file)
         panels = [{"path": row["id"]} for row in view("modules")["rows"][:3]]
-        requests = [(name, {}) for name in ("overview", "timeline", "graph", "memory")]
+        requests = [(name, {}) for name in ("overview", "timeline", "graph", "memory", "sharding")]
         for name, query in requests + [(name, q) for q in panels for name in ("details", "ir")]:
             try:
                 view(name, **query)
