@@ -4,7 +4,7 @@ Paths are plain strings, since users see and type them. Only this file takes one
 """
 
 import difflib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Generic, Literal, TypeVar
 
@@ -58,6 +58,12 @@ def lineage(path: str) -> list[str]:
 def is_within(path: str, ancestor: str | None) -> bool:
     """Whether `path` is `ancestor` or below it. Everything is within None."""
     return ancestor is None or path == ancestor or path.startswith(f"{ancestor}/")
+
+
+def common_ancestor(paths: Sequence[str]) -> str | None:
+    """The deepest row that holds all of `paths`, itself being one of them or not."""
+    shared = (x for x in lineage(paths[0]) if all(is_within(path, x) for path in paths))
+    return max(shared, key=len, default=None)
 
 
 def is_within_depth(path: str, depth: int | None) -> bool:

@@ -39,7 +39,7 @@ def _from_dump(lowered: jax.stages.Lowered, backend: str, options: dict[str, Any
     """A GPU's or TPU's plugin never hands JAX the buffer assignment, but it does dump it."""
     # An executable from the persistent cache would leave no dump.
     with tempfile.TemporaryDirectory() as folder, private_jax.without_storing_executables():
-        dump = {
+        dump: dict[str, Any] = {
             "xla_dump_to": folder,
             "xla_dump_hlo_as_proto": True,
             "xla_dump_hlo_module_re": "^jit_",

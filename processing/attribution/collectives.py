@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from nnxprof.processing.attribution.scopes import Owner
 from nnxprof.processing.attribution.weights import WeightEvidence
-from nnxprof.processing.paths import SPECIAL_ROWS, is_within, lineage
+from nnxprof.processing.paths import SPECIAL_ROWS, common_ancestor
 from nnxprof.processing.program.collectives import REDUCTIONS, collective_kind, is_combined
 from nnxprof.processing.program.cost.time import is_product
 from nnxprof.processing.program.dataflow import Dataflow, Value
@@ -71,8 +71,7 @@ class CollectiveEvidence:
         is_slice = operand.shape and operand.shape.size < product.shapes[0].size
         if is_slice and (module := self._weights.module_of_gradient(result)):
             return module
-        shared = (x for x in lineage(modules[0]) if all(is_within(path, x) for path in modules))
-        return max(shared, key=len, default=modules[0])
+        return common_ancestor(modules) or modules[0]
 
     def _is_like(self, operand: Op, op: Op) -> bool:
         """Whether it is a computed array of the op's size."""

@@ -14,7 +14,7 @@ from nnxprof.processing.attribution.scopes import Owner, ScopeResolver
 from nnxprof.processing.attribution.weights import WeightEvidence
 from nnxprof.processing.format.record import ModuleRecord, ProgramRecord
 from nnxprof.processing.format.scope_syntax import OpName
-from nnxprof.processing.paths import OPTIMIZER, OUTSIDE, UNATTRIBUTED
+from nnxprof.processing.paths import OPTIMIZER, OUTSIDE, UNATTRIBUTED, common_ancestor
 from nnxprof.processing.program.collectives import STARTED, is_collective, is_combined, unwrapped
 from nnxprof.processing.program.cost.flops import cost, own_flops
 from nnxprof.processing.program.cost.time import PRICES, arithmetic_price, is_product
@@ -31,6 +31,7 @@ _NEIGHBOURS_SEARCHED = 64
 _MAY_BE_PRODUCTS = frozenset({"convolution", "custom-call", "dot", "multiply", "reduce"})
 # An op with no name of its own gets that of the call that XLA inlines it from.
 _CALL_NAMES = ("/closed_call", "/eval_jaxpr", "/shard_map", "/while")
+_REWRITTEN = ("convolution", "dot", "reduce", "reduce-window")
 # A product that XLA folds one of these into may get its name, and so that of another module.
 _MOVE_NAMES = ("/convert_element_type", "/reshape", "/squeeze", "/transpose")
 
@@ -249,6 +250,8 @@ class OpAttributor:
                     self._by_weight[op] = self._from_weights(op, owners)
             if found := self._by_weight[op]:
                 return found
+        if op.opcode in _REWRITTEN and op.op_name.endswith(_CALL_NAMES):
+            return None  # Such as attention's products at batch 1. Its neighbours tell better.
         if owners not in self._in_names:
             self._in_names[owners] = _equally(owners, Evidence.NAME)
         return self._in_names[owners]
@@ -275,7 +278,7 @@ class OpAttributor:
     def _from_weights(self, op: Op, named: tuple[Owner, ...]) -> _Found | None:
         if not named or op.op_name.endswith(_CALL_NAMES):
             owner = self.weights.of_unnamed(op)
-            return _equally([owner] if owner else [], Evidence.WEIGHT)
+            return _equally([owner], Evidence.WEIGHT) if owner else self._between_neighbours(op)
         if op.opcode in ("convolution", "dot") and op.op_name.endswith(_MOVE_NAMES):
             module = self.weights.module_read_by(op)
             if module and module != named[0].path:
@@ -289,11 +292,28 @@ class OpAttributor:
             {Owner(path, named[0].phase): x for path, x in sizes.items()}, Evidence.WEIGHT
         )
 
+    def _between_neighbours(self, op: Op) -> _Found | None:
+        """A product with no name and no weight, as attention's, is in what holds both its ends."""
+        if op.opcode not in ("convolution", "dot"):
+            return None
+        users = self._program.users
+        after = self._nearest(op, lambda x: users.get(x, ()))
+        before = self._nearest(op, lambda x: x.operands)
+        if not after or not before:
+            return None
+        path = common_ancestor([after.heaviest.path, before.heaviest.path])
+        return _equally([Owner(path, after.heaviest.phase)] if path else [], Evidence.NEIGHBOUR)
+
     def _nearest(self, start: Op, neighbours: Callable[[Op], Sequence[Op]]) -> _Found | None:
         queue, seen = deque([start]), {start}
         while queue:
             op = queue.popleft()
-            if found := self._by_names(op):
+            found = self._by_names(op)
+            if found and not (
+                found.heaviest == _NO_MODULE
+                and op.op_name.endswith(_CALL_NAMES)
+                and op.opcode not in CONTROL_FLOW
+            ):
                 return _equally([found.heaviest], Evidence.NEIGHBOUR)
             new = [x for x in neighbours(op)[: _NEIGHBOURS_SEARCHED - len(seen)] if x not in seen]
             # A tuple bundles unrelated values, so the search goes on only to a loop that takes it.

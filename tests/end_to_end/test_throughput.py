@@ -59,6 +59,8 @@ def test_a_sampler_has_its_iterations_its_cache_and_the_bandwidth_that_bounds_it
     assert 0 < loop.ms_per_iteration * loop.iterations <= profile.busy_ms
     cache = SIZES.length * SIZES.width * 2
     assert profile.memory().modules["Transformer/blocks.1/attn"].kinds["kv_cache"] >= 2 * cache
+    attention = profile.modules["Transformer/blocks.1/attn"]
+    assert attention.flops == pytest.approx(attention.model_flops, rel=0.02)
     row = profile.modules["Transformer/head"]
     assert row.bound == "memory"
     assert row.bandwidth_utilization == pytest.approx(row.bytes_moved / row.total_ms * 1e3 / 1e10)
