@@ -9,6 +9,7 @@ from flax import nnx
 
 import nnxprof
 from nnxprof.processing.attribution.fusions import parts_inside
+from nnxprof.processing.paths import SPECIAL_ROWS
 from nnxprof.processing.profile.ops import op_stats
 from nnxprof.processing.program.collectives import is_collective
 from nnxprof.processing.program.hlo.read import read_hlo
@@ -29,10 +30,10 @@ def labelled(name):
 
 @functools.cache
 def inspected(workload):
-    """The FLOPs of each module in one step, by `inspect`."""
+    """The FLOPs of each module in one step, by `inspect`. The loss's depend on the libraries."""
     step, arguments = workloads.WORKLOADS[workload][:2]
     rows = nnxprof.inspect(step, *nnx.eval_shape(lambda: arguments(workloads.Sizes()))).modules
-    return {path: row.flops for path, row in rows.items()}
+    return {path: row.flops for path, row in rows.items() if path not in SPECIAL_ROWS}
 
 
 def expansion(compiled, path):
@@ -87,7 +88,7 @@ def test_model_flops_are_inspects(name):
     expected = inspected(corpus.read(name).workload)
     calls = profile.steps / corpus.read(name).devices  # The trace has one of the devices.
 
-    assert len(expected) > 8
+    assert len(expected) > 7
     assert {path: profile.modules[path].model_flops / calls for path in expected} == pytest.approx(
         expected, rel=0.01
     )
