@@ -92,7 +92,8 @@ class WeightEvidence:
                 module = self._module(op) or module
             position = value.element[-1] if value.element and is_combined(op) else 0
             # A scan stacks anew the weights that it hands on.
-            value = Value(op.operands[1 if op.opcode == "dynamic-update-slice" else position])
+            operand = op.operands[1 if op.opcode == "dynamic-update-slice" else position]
+            value = Value(operand, value.element if op.opcode == "all-gather-done" else ())
         return value, module
 
     def module_of_weight(self, value: Value) -> str | None:

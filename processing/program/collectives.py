@@ -62,7 +62,8 @@ def is_collective_kernel(name: str) -> bool:
 
 def is_combined(op: Op) -> bool:
     """Whether XLA made one collective of several, so that each result has its own operand."""
-    has_pairs = len(op.operands) > 1 and len(op.shapes) == len(op.operands)
+    each = 2 if op.opcode == "all-gather-start" else 1  # It returns its operands too.
+    has_pairs = len(op.operands) > 1 and len(op.shapes) == each * len(op.operands)
     return has_pairs and collective_kind(op.opcode) in _COMBINABLE
 
 

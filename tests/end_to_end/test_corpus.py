@@ -4,6 +4,7 @@ import functools
 import re
 from collections import Counter
 
+import jax
 import pytest
 from flax import nnx
 
@@ -54,10 +55,14 @@ def check_executed_flops(compiled, profile):
     assert all(row.flops_complete for row in profile.modules.values())
 
 
-def check_memory(compiled):
+def check_memory(compiled, counts_gaps_twice=False):
     totals = totals_of(compiled.hlo_proto)
+    expected = dict(compiled.memory)
+    if counts_gaps_twice:
+        gaps = totals.temp_bytes - xlas_peak(compiled.hlo_proto)
+        expected["temp_bytes"] = pytest.approx(expected["temp_bytes"] - gaps, abs=2**15)
 
-    assert {key: getattr(totals, key) for key in compiled.memory} == compiled.memory
+    assert {key: getattr(totals, key) for key in expected} == expected
     # This one's heap trace lacks 9 MB of buffers, mostly its sparse cores' scratch space.
     untraced = 9e6 if compiled.name == "tpu7x.fsdp" else 0
     theirs = xlas_peak(compiled.hlo_proto)
@@ -199,7 +204,8 @@ def test_todays_compilers_still_agree(real_compilers, tmp_path):
 
     for compiled in (corpus.read(name, tmp_path) for name in names):
         check_executed_flops(compiled, profile_of(simulation.trace_of(compiled)))
-        check_memory(compiled)
+        # As the libtpu of JAX 0.10 does in `memory_analysis()`.
+        check_memory(compiled, not compiled.is_gpu and jax.__version_info__ < (0, 11))
         if compiled.is_gpu:
             check_graphs(compiled, "as compiled")
 

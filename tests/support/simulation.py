@@ -18,7 +18,10 @@ PROGRAM_ID = 7
 TRIPS = {"fsdp": 3, "decode": 4}  # A TPU's loops do not say.
 
 _SILENT = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier")
-_THUNK = re.compile(r"( *)(?:\d+: k(\w+)|(condition|body):)(?:.*kernel=(\w+), \w+=([^,]+))?")
+# Older releases give a kernel's name alone, before its grid.
+_THUNK = re.compile(
+    r"( *)(?:\d+: k(\w+)|(condition|body):)(?:.*kernel=(\w+), \w+=([^,]+)|.* (\w+) grid:)?"
+)
 _LIBRARIES = {
     "CublasLtMatmul": ["Memset 0", "nvjet_sm90_tst_128x128_64x6_2x1_v_bz_NNT"],
     "Convolution": ["Memset 3", "sm90_xmma_implicit_gemm_bf16bf16_bf16f32_f32_nhwckrsc_nhwc"],
@@ -58,7 +61,10 @@ def thunks_of(compiled):
     open_thunks = [(-1, top)]
     for line in compiled.thunks.splitlines():
         if match := _THUNK.match(line):
-            indent, thunk = len(match[1]), Thunk(match[2] or match[3], match[4], match[5])
+            indent, thunk = (
+                len(match[1]),
+                Thunk(match[2] or match[3], match[4] or match[6], match[5]),
+            )
             if match[3]:  # The dump indents these at random.
                 while open_thunks[-1][1].kind != "While":
                     open_thunks.pop()
@@ -89,11 +95,13 @@ def kernels_of(compiled, *, second_kernel=None):
                 for _ in range(op.attributes["trip_count"]):
                     yield from run(thunk.inside[1].inside, _launching(op.calls[0]), graph)
             elif thunk.kind == "AsyncStart":
-                inner = op.calls[0].root
+                inner = op.calls[0].root if op.opcode == "async-start" else op
                 while thunk.inside:
                     (thunk,) = thunk.inside
                 yield from launch(thunk, inner if inner.opcode == "fusion" else op, graph, 1)
             else:
+                while thunk.inside:  # A fusion that is only a copy.
+                    (thunk,) = thunk.inside
                 assert thunk.instruction in (None, op.name)
                 yield from launch(thunk, op, graph, stream)
 
@@ -116,7 +124,9 @@ def kernels_of(compiled, *, second_kernel=None):
 
 
 def _launching(computation):
-    return [op for op in computation.ops if op.opcode not in (*_SILENT, "async-done")]
+    return [
+        op for op in computation.ops if op.opcode not in _SILENT and not op.opcode.endswith("-done")
+    ]
 
 
 def gpu_trace(compiled, graphs="off", *, runs=2, tuning=0, **options):
