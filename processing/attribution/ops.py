@@ -98,10 +98,7 @@ class OpAttributor:
             self.flow, self.weights, self._in_name, self._sure_owner
         )
         self._pieces: dict[Op, list[Owner | None]] = {}
-        # A parameter's path and name, by the name of its argument.
-        self.weight_names = {
-            x.argument: f"{x.module}.{x.name}" for x in (record.weights if record else ())
-        }
+        self.weight_by_argument = {x.argument: x for x in (record.weights if record else ())}
         self._named: dict[Op, _Found | None] = {}
         self._in_names: dict[tuple[Owner, ...], _Found | None] = {}
         self._by_weight: dict[Op, _Found | None] = {}

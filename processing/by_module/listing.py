@@ -7,6 +7,8 @@ from typing import NamedTuple
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.attribution.scopes import Owner
 from nnxprof.processing.paths import is_within
+from nnxprof.processing.profile.weights import spec_text
+from nnxprof.processing.program.arguments import argument_name
 from nnxprof.processing.program.hlo.text import instruction_text
 from nnxprof.processing.program.model import Computation, Op, Program
 from nnxprof.processing.program.opcodes import CONTROL_FLOW, PLUMBING
@@ -146,6 +148,11 @@ class _Slicer:
 
     def _line(self, op: Op, depth: int) -> Line:
         text = op.attributes["text"] if "text" in op.attributes else instruction_text(op)
+        if op.opcode == "parameter":
+            # Compiled HLO has only one device's shard, and no longer says of what.
+            weight = self._attributor.weight_by_argument.get(argument_name(op))
+            if weight and weight.axes is not None:
+                text += f" /* {weight.name}: {weight.shape}, {spec_text(weight.axes)} */"
         if op.opcode in PLUMBING:
             return Line(depth, str(text), op.name, ms=self._times.get(op.name))
         path, phase, _ = self._attributor.owner(op)

@@ -21,7 +21,7 @@ class Weight:
     @classmethod
     def of(cls, row: WeightRow) -> "Weight":
         return cls(
-            row.name, row.shape, None if row.axes is None else _spec(row.axes), row.shard_bytes
+            row.name, row.shape, None if row.axes is None else spec_text(row.axes), row.shard_bytes
         )
 
 
@@ -43,6 +43,6 @@ def weights_by_module(profile: Profile, selection: Selection) -> dict[str, list[
     return modules
 
 
-def _spec(axes: Sequence[Sequence[str]]) -> str:
+def spec_text(axes: Sequence[Sequence[str]]) -> str:
     entries = (repr(names[0] if len(names) == 1 else tuple(names) or None) for names in axes)
     return f"P({', '.join(entries)})"

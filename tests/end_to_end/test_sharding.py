@@ -115,6 +115,7 @@ def test_weights_have_their_names_specs_and_bytes_on_a_device(tmp_path, nnxprof_
     assert profile.modules["Sequential/layers.1"].weights == []
     assert "Sequential/layers.1/down.kernel" in {buffer.op for buffer in profile.memory().buffers}
     assert "replica_groups={{0,1,2,3}}" in profile.ir("Sequential/layers.1/down")
+    assert "/* kernel: f32[64,128], P(None, 'x') */" in profile.ir("Sequential/layers.1/up")
     table = nnxprof_command("report", tmp_path, "--collectives")[1]
     assert table.startswith("mesh: x 4\nalong x: 640 KiB a step in ")
     rows = csv.DictReader(

@@ -225,7 +225,8 @@ class PeakMemory:
         shape = None if value.shape is None else str(value.shape)
         if held.role == "argument":
             name, _ = self._arguments.labels[value]
-            name = self._attributor.weight_names.get(name, name) if ".states[" in name else name
+            if ".states[" in name and (weight := self._attributor.weight_by_argument.get(name)):
+                name = f"{weight.module}.{weight.name}"
             return Buffer(held.bytes, self._arguments.owners[value].kind, path, shape, name, None)
         source = self._source(value)
         is_made = source not in self._arguments.owners and value.shape is not None
