@@ -1,7 +1,7 @@
 """Each module's own weights, and how they are sharded."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from nnxprof.processing.profile.model import Profile, ProgramRow, WeightRow
@@ -29,6 +29,11 @@ def selected_programs(profile: Profile, selection: Selection) -> list[ProgramRow
     """Heaviest first."""
     by_name = {program.name: program for program in profile.programs}
     return [by_name[name] for name, _, _ in program_runs(profile, selection)]
+
+
+def selected_mesh(profile: Profile, selection: Selection) -> Mapping[str, int] | None:
+    """That of the heaviest program that has one."""
+    return next((x.mesh for x in selected_programs(profile, selection) if x.mesh), None)
 
 
 def weights_by_module(profile: Profile, selection: Selection) -> dict[str, list[WeightRow]]:

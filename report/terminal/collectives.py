@@ -8,7 +8,7 @@ from nnxprof.processing.profile.communication import by_axes, collectives, traff
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.selection import Selection
 from nnxprof.processing.profile.summary import summary
-from nnxprof.processing.profile.weights import selected_programs
+from nnxprof.processing.profile.weights import selected_mesh
 from nnxprof.processing.text import printable
 from nnxprof.report.terminal.lines import table
 from nnxprof.report.wording.units import UNKNOWN, count, duration, figure, size
@@ -19,7 +19,7 @@ def collective_lines(profile: Profile, selection: Selection, most: int) -> list[
     if not rows:
         return [Text("No collective ran in this selection, or the trace lacks its program.")]
     lines = []
-    if mesh := next((x.mesh for x in selected_programs(profile, selection) if x.mesh), None):
+    if mesh := selected_mesh(profile, selection):
         axes = " × ".join(f"{name} {length}" for name, length in mesh.items())
         lines.append(Text(printable(f"mesh: {axes}"), "bold"))
     for name, along in by_axes(rows).items():

@@ -9,7 +9,7 @@ from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.programs import program_runs
 from nnxprof.processing.profile.selection import Selection, device_names
 from nnxprof.processing.profile.series import device_times, host_times
-from nnxprof.processing.profile.summary import Summary, summary
+from nnxprof.processing.profile.summary import Summary
 from nnxprof.processing.profile.throughput import Throughput, throughput
 from nnxprof.processing.text import printable
 from nnxprof.report.wording import units
@@ -48,7 +48,7 @@ def heading(
         yield Text(printable(f"programs: {', '.join(shown)}{more}"))
     if not per_step:
         return
-    yield from _long_loops(profile, selection)
+    yield from _long_loops(profile, selection, whole)
     devices = device_times(profile, selection)
     names = device_names(profile) if whole.hosts > 1 else [each.name for each in profile.devices]
     yield from _spread("device", names, devices.tolist(), whole)
@@ -65,11 +65,10 @@ def _rates(found: Throughput) -> list[str]:
     ]
 
 
-def _long_loops(profile: Profile, selection: Selection) -> Iterator[Text]:
+def _long_loops(profile: Profile, selection: Selection, whole: Summary) -> Iterator[Text]:
     """One that is most of the time, as a sampler's is."""
     if selection.step is None and selection.phase is None:
         for loop in loops(profile, selection)[:1]:
-            whole = summary(profile, selection)
             count, ms = loop.iterations or 0, loop.ms_per_iteration or 0
             if count * ms > _LONG_LOOP * whole.busy_ms:
                 each = f"{whole.per_step(count):,.4g} iterations a step, {duration(ms)} each"

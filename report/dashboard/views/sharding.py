@@ -7,7 +7,7 @@ from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.paths import lineage
 from nnxprof.processing.profile.communication import Collective, by_axes, collectives, traffic
 from nnxprof.processing.profile.summary import summary
-from nnxprof.processing.profile.weights import Weight, selected_programs, weights_by_module
+from nnxprof.processing.profile.weights import Weight, selected_mesh, weights_by_module
 from nnxprof.report.dashboard.views.query import Json, Query, selection_of
 
 _MOST_COLLECTIVES = 2000
@@ -17,7 +17,7 @@ def sharding(capture: Capture, query: Query) -> Json:
     """Figures are for one step on one device."""
     profile, selection = capture.profile, replace(selection_of(capture, query), step=None)
     whole, rows = summary(profile, selection), collectives(profile, selection)
-    mesh = next((x.mesh for x in selected_programs(profile, selection) if x.mesh), None)
+    mesh = selected_mesh(profile, selection)
     weights = weights_by_module(profile, selection)
     below: dict[str, list[Collective]] = defaultdict(list)
     for row in rows:
