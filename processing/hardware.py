@@ -17,6 +17,9 @@ class Chip(NamedTuple):
     terabytes_per_s: float | None
     # The rate at each precision, over that at 16 bits. One that is absent is unknown.
     speedups: Mapping[str, float]
+    vector_tflops: float | None = None  # For elementwise ops.
+    cache_bytes: int | None = None  # Its largest cache. What a TPU keeps on the chip, XLA places.
+    clock_ghz: float | None = None
 
 
 def _speedups(*ratios: float | None) -> dict[str, float]:
@@ -68,12 +71,25 @@ _NVIDIA_CORES = {
     (10, 0): (8192, _BLACKWELL),
     (10, 3): (8192, _BLACKWELL_ULTRA),
 }
+# The largest cache in MiB, of any card with that compute capability.
+_NVIDIA_CACHES = {(6, 1): 3, (7, 0): 6, (7, 5): 6, (8, 0): 40, (8, 6): 6, (8, 9): 96, (9, 0): 50}
+_BLACKWELL_CACHE, _CDNA_CACHE = 130, 256
+
+
+def _tpu(
+    name: str, tflops: float, terabytes: float, ghz: float, cores: int, *ratios: float | None
+) -> Chip:
+    """Each core has 8 × 128 lanes of 4 vector units."""
+    speedups = _speedups(None, 1, 1, *ratios)
+    return Chip(name, tflops, terabytes, speedups, 4096 * cores * ghz / 1e3, 0, ghz)
+
+
 _TPUS = {
-    r"v4": Chip("TPU v4", 275, 1.23, _speedups(None, 1, 1, 1, 1, None)),
-    r"v5 ?(lite|e)": Chip("TPU v5e", 197, 0.82, _speedups(None, 1, 1, 1, 2, 4)),
-    r"v5p?": Chip("TPU v5p", 459, 2.765, _speedups(None, 1, 1, 1, 2, 4)),
-    r"v6 ?(lite|e)": Chip("TPU v6e", 918, 1.638, _speedups(None, 1, 1, 1, 2, 4)),
-    r"7x": Chip("TPU7x", 2307 / 2, 7.38 / 2, _speedups(None, 1, 1, 2, None, None)),  # Half a chip.
+    r"v4": _tpu("TPU v4", 275, 1.23, 1.05, 2, 1, 1, None),
+    r"v5 ?(lite|e)": _tpu("TPU v5e", 197, 0.82, 1.5, 1, 1, 2, 4),
+    r"v5p?": _tpu("TPU v5p", 459, 2.765, 1.75, 2, 1, 2, 4),
+    r"v6 ?(lite|e)": _tpu("TPU v6e", 918, 1.638, 1.75, 1, 1, 2, 4),
+    r"7x": _tpu("TPU7x", 2307 / 2, 7.38 / 2, 2.2, 1, 2, None, None),  # Half a chip.
 }
 
 
@@ -89,6 +105,26 @@ class GpuFacts(NamedTuple):
 
 def nvidia(gpu: GpuFacts) -> Chip:
     """Its bandwidth is left out, as the trace has it."""
+    lanes = 64 if gpu.capability in ((7, 0), (7, 5), (8, 0)) else 128
+    return _with_cores(
+        _nvidia_rates(gpu), gpu, lanes, _NVIDIA_CACHES.get(gpu.capability, _BLACKWELL_CACHE)
+    )
+
+
+def amd(gpu: GpuFacts) -> Chip:
+    """AMD's traces have no name, and understate the bandwidth."""
+    return _with_cores(_amd_rates(gpu), gpu, 128, _CDNA_CACHE)
+
+
+def _with_cores(chip: Chip, gpu: GpuFacts, lanes: int, cache_mib: int) -> Chip:
+    return chip._replace(
+        vector_tflops=lanes * gpu.cores * gpu.clock_hz / 1e12 or None,
+        cache_bytes=cache_mib << 20,
+        clock_ghz=gpu.clock_hz / 1e9 or None,
+    )
+
+
+def _nvidia_rates(gpu: GpuFacts) -> Chip:
     name = gpu.name or ""
     for pattern, (tflops, speedups) in _NVIDIA.items():
         if re.search(rf"\b{pattern}\b", name) and "MIG" not in name:  # A slice has fewer cores.
@@ -97,8 +133,7 @@ def nvidia(gpu: GpuFacts) -> Chip:
     return Chip(gpu.name, per_cycle * gpu.cores * gpu.clock_hz / 1e12 or None, None, speedups)
 
 
-def amd(gpu: GpuFacts) -> Chip:
-    """AMD's traces have no name, and understate the bandwidth."""
+def _amd_rates(gpu: GpuFacts) -> Chip:
     match (*gpu.capability, gpu.cores):
         case 9, 4, 304 if gpu.memory_bytes > 230e9:
             return Chip("AMD Instinct MI325X", 1307, 6.0, _CDNA3)
@@ -118,4 +153,4 @@ def tpu(name: str | None) -> Chip:
     known = (
         chip for pattern, chip in _TPUS.items() if re.search(rf"{pattern}\b", name or "", re.I)
     )
-    return next(known, Chip(name, None, None, _speedups(None, 1, 1, None, None, None)))
+    return next(known, Chip(name, None, None, _speedups(None, 1, 1, None, None, None), None, 0))

@@ -85,7 +85,11 @@ def program_memory(capture: Capture, selection: Selection) -> MemorySummary:
             "function, or measure other code with `nnxprof.memory`."
         )
     opened, name = _open(capture, number, selection), capture.profile.programs[number].name
-    return summarise_memory(name, opened.hlo_proto, opened.program, opened.attributor)
+    memory = summarise_memory(
+        name, opened.hlo_proto, opened.program, opened.attributor, opened.labels
+    )
+    plan = capture.profile.plan
+    return replace(memory, planned_for=plan.target if plan else None)
 
 
 def _open(capture: Capture, number: int, selection: Selection) -> OpenedProgram:

@@ -1,6 +1,8 @@
 """Compiles a program for its optimised HLO and its buffer assignment."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,19 +38,37 @@ def compile_with_buffers(lowered: jax.stages.Lowered) -> Compilation:
 
 
 def _from_dump(lowered: jax.stages.Lowered, backend: str, options: dict[str, Any]) -> Compilation:
+    with dumping() as dump:
+        return Compilation(lowered.compile(options | dump.options), backend, dump.hlo_proto())
+
+
+class Dump(NamedTuple):
     """A GPU's or TPU's plugin never hands JAX the buffer assignment, but it does dump it."""
-    # An executable from the persistent cache would leave no dump.
-    with tempfile.TemporaryDirectory() as folder, private_jax.without_storing_executables():
-        dump: dict[str, Any] = {
-            "xla_dump_to": folder,
+
+    folder: str
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {
+            "xla_dump_to": self.folder,
             "xla_dump_hlo_as_proto": True,
             "xla_dump_hlo_module_re": "^jit_",
         }
-        executable = lowered.compile(options | dump)
-        files = sorted(Path(folder).glob("*after_optimizations.hlo.pb"))
-        if not files:
+
+    def files(self) -> list[Path]:
+        return sorted(Path(self.folder).glob("*after_optimizations.hlo.pb"))
+
+    def hlo_proto(self) -> bytes:
+        if not (files := self.files()):
             raise NnxprofError(
                 "The compiler dumped no program, so its memory and HLO are unknown. Remove any "
                 "--xla_dump flags from XLA_FLAGS, and try again."
             )
-        return Compilation(executable, backend, files[0].read_bytes())
+        return files[0].read_bytes()
+
+
+@contextmanager
+def dumping() -> Iterator[Dump]:
+    # An executable from the persistent cache would leave no dump.
+    with tempfile.TemporaryDirectory() as folder, private_jax.without_storing_executables():
+        yield Dump(folder)

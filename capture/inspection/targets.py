@@ -24,7 +24,7 @@ Method = str | Callable[..., Any] | None
 
 
 @dataclass(frozen=True)
-class Target:
+class CallTarget:
     name: str
     function: Callable[..., Any]
     inputs: Inputs
@@ -37,7 +37,7 @@ class Target:
 
 def as_target(
     model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], method: Method, variables: Any
-) -> Target:
+) -> CallTarget:
     while isinstance(model, functools.partial):
         model, args, kwargs = model.func, (*model.args, *args), {**model.keywords, **kwargs}
     owner = getattr(model, "__self__", None)
@@ -54,10 +54,10 @@ def as_target(
     if isinstance(model, nnx.Module) or is_pytree or method is not None:
         function = _method(model, method)
         inputs = Inputs(function, (model, *args), kwargs, "model")
-        return Target(type(model).__name__, function, inputs)
+        return CallTarget(type(model).__name__, function, inputs)
     name = getattr(model, "__name__", type(model).__name__)
     function, reached = lift_models(model)
-    return Target(name, function, Inputs(function, args, kwargs | reached))
+    return CallTarget(name, function, Inputs(function, args, kwargs | reached))
 
 
 def _check(model: Any, method: Method, variables: Any) -> None:
@@ -109,7 +109,7 @@ def _unbound(method: Any) -> Any:
 
 def _linen(
     module: linen.Module, args: Any, kwargs: dict[str, Any], method: Method, variables: Any
-) -> Target:
+) -> CallTarget:
     if module.scope is not None:
         module, bound = module.unbind()
         variables = bound if variables is None else variables
@@ -127,12 +127,14 @@ def _linen(
     }
     kwargs = {name: value for name, value in kwargs.items() if name != "mutable"} | {"rngs": rngs}
 
-    def staged(action: Callable[..., Any], held: Any) -> Target:
+    def staged(action: Callable[..., Any], held: Any) -> CallTarget:
         @functools.wraps(method)
         def call(held: Any, /, *args: Any, **kwargs: Any) -> Any:
             return action(held, *args, method=method, **kwargs)
 
-        return Target(type(module).__name__, call, Inputs(call, (held, *args), kwargs, "variables"))
+        return CallTarget(
+            type(module).__name__, call, Inputs(call, (held, *args), kwargs, "variables")
+        )
 
     def initialise(_: None, *args: Any, rngs: Any, **kwargs: Any) -> Any:
         return module.init(rngs, *args, **kwargs)

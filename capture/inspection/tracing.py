@@ -14,7 +14,7 @@ import jax
 from jax.extend.core import jaxpr_as_fun
 
 from nnxprof.capture.inspection.compiling import Compilation, compile_with_buffers
-from nnxprof.capture.inspection.targets import Method, as_target
+from nnxprof.capture.inspection.targets import CallTarget
 from nnxprof.capture.internals import private_jax
 from nnxprof.capture.jaxprs.describe import describe
 from nnxprof.capture.jaxprs.primitives import shape_of
@@ -35,11 +35,12 @@ class _Settings:
     def __init__(self) -> None:
         self._x64 = jax.enable_x64.value
         self._mesh = None if private_jax.is_staging() else jax.sharding.get_mesh()
+        self._abstract_mesh = jax.sharding.get_abstract_mesh()
 
     @contextmanager
     def restored(self) -> Iterator[None]:
         mesh = nullcontext() if self._mesh is None else jax.set_mesh(self._mesh)
-        with jax.enable_x64(self._x64), mesh:
+        with jax.enable_x64(self._x64), mesh, jax.sharding.use_abstract_mesh(self._abstract_mesh):
             yield
 
 
@@ -151,11 +152,7 @@ def _named(function: Any, name: str, arguments: list[Argument]) -> Callable[...,
     return function  # type: ignore[no-any-return]
 
 
-def trace(
-    model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], method: Method, variables: Any
-) -> Traced:
-    target = as_target(model, args, kwargs, method, variables)
-
+def trace_target(target: CallTarget) -> Traced:
     def flat(*arrays: Any) -> Any:
         result, changed = target.call(arrays)
         return [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)], changed

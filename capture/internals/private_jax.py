@@ -2,15 +2,27 @@
 
 import contextlib
 import functools
+import importlib
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax._src import config, core, distributed, profiler, traceback_util
+from jax._src import (
+    config,
+    core,
+    dispatch,
+    distributed,
+    lib,
+    profiler,
+    shard_map,
+    traceback_util,
+    xla_bridge,
+)
 from jax._src.interpreters import mlir, partial_eval
 from jax.extend import source_info_util
 from jaxlib import xla_client
@@ -233,6 +245,62 @@ def platform_of(lowered: Any) -> str:
 def without_storing_executables() -> contextlib.AbstractContextManager[Any]:
     """Keeps this thread's compilations out of the persistent cache."""
     return config.persistent_cache_min_compile_time_secs(math.inf)  # type: ignore[no-any-return]
+
+
+def register_cuda_plugin() -> None:
+    """JAX gives up on the plugin if CUDA's runtime is missing. Compiling needs none."""
+    xla_bridge._discover_and_register_pjrt_plugins()  # type: ignore[no-untyped-call]
+    if "cuda" not in xla_bridge._topology_factories:
+        name = next(x for x in ("xla_cuda13", "xla_cuda12") if find_spec(f"jax_plugins.{x}"))
+        importlib.import_module(f"jax_plugins.{name}").initialize()
+        for callback in xla_bridge._plugin_callbacks:  # Such as that of `custom_partitioning`.
+            callback(c_api=xla_bridge._backend_factories["cuda"].c_api)
+
+
+def single_device_sharding(device: Any) -> Any:
+    make = getattr(jax.sharding, "make_single_device_sharding", None)
+    return (make or jax.sharding.SingleDeviceSharding)(device)
+
+
+def cuda_queries(
+    capability: tuple[int, int], cuda: tuple[int, int], cudnn: tuple[int, int]
+) -> list[tuple[Any, str, Callable[..., Any]]]:
+    """The functions with which JAX's attention asks the GPU what it is, and these answers."""
+    from jax._src.cudnn import fused_attention_stablehlo as attention
+
+    def asked(text: str) -> tuple[int, ...]:
+        return tuple(map(int, text.split(".")))
+
+    queries: list[tuple[Any, str, Callable[..., Any]]] = [
+        (attention, "check_cudnn_version", lambda: cudnn[0] * 10_000 + cudnn[1] * 100),
+        (attention, "check_compute_capability", lambda text: capability >= asked(text)),
+        (attention, "is_cuda_compute_capability_equal", lambda text: capability == asked(text)),
+    ]
+    if lib.cuda_versions:
+        queries += [
+            (lib.cuda_versions, "cuda_runtime_get_version", lambda: cuda[0] * 1000 + cuda[1] * 10)
+        ]
+    return queries
+
+
+def foreign_mesh_hooks(applies: Callable[[], bool]) -> list[Hook]:
+    """Lets a function name a mesh of other devices, whose shape is that of the mesh in force."""
+
+    def in_force(mesh: Any) -> Any:
+        current = jax.sharding.get_abstract_mesh()
+        is_alike = applies() and mesh is not None and mesh.shape_tuple == current.shape_tuple
+        return current if is_alike else mesh
+
+    def without_devices(intermediate_shardings: Any) -> Any:
+        return lambda jaxpr: [] if applies() else intermediate_shardings(jaxpr)
+
+    def on_target(checks: Any) -> Any:
+        return lambda mesh, *args, **kwargs: checks(in_force(mesh), *args, **kwargs)
+
+    return [
+        (dispatch, "get_intermediate_shardings", without_devices),
+        (shard_map, "_shmap_checks", on_target),
+    ]
 
 
 hide_from_tracebacks(__file__)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from nnxprof.capture.jaxprs.read import Argument, read_jaxpr
@@ -32,17 +33,45 @@ def describe(
     attributor = OpAttributor(program, ScopeResolver(modules))
     if not attributor.rows:
         return None
+    for op in _parameters(program):  # So that the names decide.
+        op.attributes = {key: x for key, x in op.attributes.items() if key != "role"}
+    return _record(program, attributor, names, devices, shardings)
+
+
+def describe_known(
+    jaxpr: Any,
+    arguments: Sequence[Argument],
+    devices: int,
+    modules: Mapping[str, ModuleRecord],
+    shardings: Sequence[Any],
+) -> ProgramRecord:
+    """The same for a call that we traced ourselves, so that its arguments' roles are known."""
+    program = read_jaxpr(jaxpr, "", arguments, len(jaxpr.outvars))
+    attributor, names = OpAttributor(program, ScopeResolver(modules)), [x.name for x in arguments]
+    record = _record(program, attributor, names, devices, shardings)
+    return replace(record, roles=tuple(argument.role for argument in arguments))
+
+
+def _parameters(program: Program) -> list[Op]:
+    return [op for op in program.entry.ops if op.opcode == "parameter" and op.op_name]
+
+
+def _record(
+    program: Program,
+    attributor: OpAttributor,
+    names: Sequence[str],
+    devices: int,
+    shardings: Sequence[Any],
+) -> ProgramRecord:
     counted = tally(program, attributor)
     flops: dict[str, dict[str, int]] = {}
     for (path, phase), count in counted.own.items():
         if phase != "recompute":
             flops.setdefault(path, {})[phase] = count
-    parameters = [op for op in program.entry.ops if op.opcode == "parameter" and op.op_name]
+    parameters = _parameters(program)
     readers = {op.op_name: _readers(op, attributor) for op in parameters}
     only = {name: paths.pop() for name, paths in readers.items() if len(paths) == 1}
     given = dict(zip(names, shardings, strict=False))
-    for op in parameters:
-        op.attributes = {key: x for key, x in op.attributes.items() if key != "role"}
     weights = weights_among(
         {op: given.get(op.op_name) for op in parameters}, only, attributor.rows, devices
     )

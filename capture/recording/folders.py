@@ -1,8 +1,10 @@
 """Writing files so that a failure costs nothing already saved. This file imports no JAX."""
 
 import contextlib
+import itertools
 import os
 import sys
+import time
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,7 +14,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from nnxprof.processing.errors import NnxprofError
-from nnxprof.processing.storage import is_url, normalise
+from nnxprof.processing.storage import is_url, normalise, open_file, reporting
 
 
 def say(message: str) -> None:
@@ -75,3 +77,26 @@ def writable_logdir(location: str) -> Folder:
     with contextlib.suppress(Exception):  # A bucket may allow writing but not deleting.
         captures.files.rm_file((captures / probe).path)
     return logdir
+
+
+def unused_name(captures: Folder) -> str:
+    """For a capture that starts now."""
+    stamp = time.strftime("%Y_%m_%d_%H_%M_%S")
+    names = (stamp if n == 1 else f"{stamp}_{n}" for n in itertools.count(1))
+    return next(x for x in names if not captures.files.exists((captures / x).path))
+
+
+def copy_capture(files: Iterable[str], location: str) -> str:
+    """Returns the new capture's folder."""
+    captures = writable_logdir(location) / "plugins/profile"
+    folder = captures / unused_name(captures)
+    for file in files:
+        with reporting(file), open_file(file) as stream:
+            data = stream.read()
+        try:
+            folder.write(os.path.basename(file), [data])
+        except Exception as error:  # Each file system has its own kinds.
+            raise NnxprofError(
+                f"Cannot write to {folder}: {error}. Give another logdir."
+            ) from error
+    return str(folder)

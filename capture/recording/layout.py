@@ -4,12 +4,11 @@ import re
 import socket
 import time
 from collections import Counter
-from itertools import count
 
 import jax
 
 from nnxprof.capture.internals import private_jax
-from nnxprof.capture.recording.folders import Folder
+from nnxprof.capture.recording.folders import Folder, unused_name
 
 # Processes that start a capture within this time of one another are taking the same one.
 _TOGETHER_S = 120
@@ -21,9 +20,7 @@ def capture_folder(logdir: Folder, session_id: str = "") -> Folder:
     captures = logdir / "plugins/profile"
     if session_id:
         return captures / session_id
-    stamp = time.strftime("%Y_%m_%d_%H_%M_%S")
-    names = (stamp if n == 1 else f"{stamp}_{n}" for n in count(1))
-    name = next(x for x in names if not logdir.files.exists((captures / x).path))
+    name = unused_name(captures)
     # No collective and no barrier, since often only some of the processes record.
     while jax.process_count() > 1:
         _joined[str(logdir)] += 1

@@ -118,12 +118,16 @@ class Session:
         known = self._registry.programs
         return record.Record(
             modules=self._registry.modules(variants_in(xplane)),
-            versions={"nnxprof": VERSION, "jax": jax.__version__, "flax": private_flax.VERSION},
+            versions=versions(),
             warnings=(*warnings, *self._registry.take_warnings()),
             persistent_cache=bool(jax.config.values["jax_compilation_cache_dir"]),
             programs={tag: known[tag] for tag in sorted(tags_in(xplane)) if tag in known},
             counts=tuple(self.counts) if any(self.counts) else (),
         )
+
+
+def versions() -> dict[str, str]:
+    return {"nnxprof": VERSION, "jax": jax.__version__, "flax": private_flax.VERSION}
 
 
 def wait_for_devices() -> None:

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,43 +12,57 @@ from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.attribution.scopes import Owner
 from nnxprof.processing.by_module.listing import source_line
 from nnxprof.processing.profile.model import CollectiveRow
-from nnxprof.processing.program.collectives import STARTED, collective_kind, is_collective
+from nnxprof.processing.program.collectives import (
+    STARTED,
+    collective_kind,
+    is_collective,
+    started_by,
+)
 from nnxprof.processing.program.model import Op
-from nnxprof.processing.program.opcodes import COMPLETIONS
+
+
+class Exchange(NamedTuple):
+    """One collective, whatever ops XLA wrapped it in."""
+
+    ops: list[Op]  # The one that starts it, then those that wait for it.
+    core: Op  # The instruction that has its operands and its groups of devices.
+    kind: str
+
+
+def exchanges(ran: Iterable[Op]) -> Iterator[Exchange]:
+    """`ran` is in the program's order."""
+    halves: dict[Hashable, list[tuple[Op, Op]]] = defaultdict(list)
+    for op in filter(is_collective, ran):
+        start = started_by(op)
+        parts = parts_inside(start) if wraps(start) else [start]
+        # A TPU repeats the instruction in the fusions that start and end it.
+        is_repeated = start.name.startswith("async-collective")
+        for core in (part for part in parts if part.opcode in STARTED):
+            key = core.attributes.get("channel_id", core) if is_repeated else core
+            halves[key].append((op, core))
+    for pairs in halves.values():
+        first, core = pairs[0]
+        kind = (collective_kind(core.opcode) or "").removeprefix("ragged-")
+        parts = parts_inside(first) if first.opcode == "fusion" else []
+        if kind == "all-reduce" and any(part.opcode == "dynamic-slice" for part in parts):
+            kind = "reduce-scatter"  # As a TPU writes one.
+        yield Exchange([op for op, _ in pairs], core, kind)
 
 
 def collectives_of(
     ran: Sequence[Op], attributor: OpAttributor, mesh: Mapping[str, int]
 ) -> Iterator[CollectiveRow]:
     """`ran` has the ops that left events, in the program's order."""
-    halves: dict[Hashable, list[tuple[Op, Op]]] = defaultdict(list)
-    for op in filter(is_collective, ran):
-        start = op
-        while start.opcode in COMPLETIONS and start.operands:
-            start = start.operands[0]
-        for core in (
-            x for x in (parts_inside(start) if wraps(start) else [start]) if x.opcode in STARTED
-        ):
-            # A TPU repeats the instruction in the fusions that start and end it.
-            is_repeated = start.name.startswith("async-collective")
-            halves[core.attributes.get("channel_id", core) if is_repeated else core].append(
-                (op, core)
-            )
-    for pairs in halves.values():
-        first, core = pairs[0]
-        kind = (collective_kind(core.opcode) or "").removeprefix("ragged-")
-        parts = parts_inside(first) if first.opcode == "fusion" else ()
-        if kind == "all-reduce" and any(part.opcode == "dynamic-slice" for part in parts):
-            kind = "reduce-scatter"  # As a TPU writes one.
+    for ops, core, kind in exchanges(ran):
         axes, size = _span(core, mesh)
-        sizes = _bytes_by_owner(core, attributor, size)
+        sizes = bytes_by_owner(core, attributor, size)
+        names, source = [op.name for op in ops], source_line(core) or source_line(ops[0])
         for (path, phase, *_), moved in sizes.items():
-            names, fraction = [op.name for op, _ in pairs], moved / sizes.total()
-            source = source_line(core) or source_line(first)
+            fraction = moved / sizes.total()
             yield CollectiveRow(names, path, phase, kind, axes, size, moved, fraction, source)
 
 
-def _bytes_by_owner(core: Op, attributor: OpAttributor, group_size: int | None) -> Counter[Owner]:
+def bytes_by_owner(core: Op, attributor: OpAttributor, group_size: int | None) -> Counter[Owner]:
     """The larger of each operand and its result."""
     sizes = [sum(shape.bytes for shape in operand.shapes) for operand in core.operands]
     if core.opcode.startswith("all-gather"):

@@ -33,6 +33,7 @@ class GraphData:
     # Nodes that only pass one array on, such as an activation between two layers. They give a
     # collapsed module's result its shape, and are left out where they would be seen.
     minor: frozenset[str] = frozenset()
+    title: str | None = None  # A plan's says that it is one.
 
 
 def module_node(path: str) -> Node:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from nnxprof.processing.findings.compilation import recompilations
+from nnxprof.processing.findings.fit import too_large
 from nnxprof.processing.findings.imbalance import laggards, slow_siblings
 from nnxprof.processing.findings.model import Problem
 from nnxprof.processing.findings.settings import undonated_state, wide_dtypes
@@ -25,7 +26,7 @@ def find(profile: Profile, selection: Selection = EVERYTHING) -> list[Problem]:
     whole = summary(profile, selection)
     if not whole.busy_ms:
         return []
-    checks: list[_Check] = [slow_siblings, large_shares, laggards]
+    checks: list[_Check] = [too_large, slow_siblings, large_shares, laggards]
     checks += [replicated_weights, reshardings, undonated_state, wide_dtypes]
     # Without jit, the device waits and ops compile for that one reason, which has its own warning.
     if all(notice.code != "eager" for notice in profile.warnings):

@@ -5,6 +5,8 @@
 
 from typing import Literal, NamedTuple
 
+from nnxprof.processing.profile.model import Plan
+
 HostWork = Literal["nnx-traversal", "input-pipeline", "blocking-read", "dispatch"]
 
 
@@ -92,8 +94,18 @@ class Laggard(NamedTuple):
     path: str | None  # The deepest row that holds most of the excess.
 
 
+class TooLarge(NamedTuple):
+    """A plan that does not fit. Bytes are those of one device."""
+
+    at_stake_ms: float
+    plan: Plan
+    modules: tuple[tuple[str, int], ...]  # Those that hold most, equal layers together.
+    undonated_bytes: int
+
+
 Problem = (
-    HostWait
+    TooLarge
+    | HostWait
     | Recompilation
     | SlowSibling
     | LargeShare

@@ -72,6 +72,25 @@ class ProgramRecord:
     weights: tuple[WeightRecord, ...] = ()
     # For each module with products of its own in the forward pass, the widest of their operands.
     dtypes: Mapping[str, str] = field(default_factory=dict)
+    # "input", "weight" or "state" for each of `arguments`, where more is known than their names.
+    roles: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class PlanRecord:
+    """Marks a capture as a plan: one program, compiled for hardware on which it never ran.
+
+    Its file has no events. They are predicted whenever it is read, so that two plans are always
+    compared under one model. The program's record is under the tag "".
+    """
+
+    target: str  # "8xH100"
+    places: tuple[tuple[int, ...], ...]  # Of the program's devices; see `targets.Switched`.
+    usable_bytes: int  # Of each device.
+    refused: bool  # Whether the compiler itself found that it does not fit.
+    argument_bytes: Mapping[str, int]  # Of the whole arrays, by name.
+    # A TPU compiler's estimate for each op, by name. It makes them only for a program that fits.
+    cycles: Mapping[str, int]
 
 
 @dataclass(frozen=True)
@@ -87,6 +106,7 @@ class Record:
     programs: Mapping[str, ProgramRecord] = field(default_factory=dict)
     # For each `recording.step()`, in order, what the user counted: {"tokens": 8192}.
     counts: tuple[Mapping[str, int], ...] = ()
+    plan: PlanRecord | None = None
 
 
 def encode(record: Record) -> bytes:
@@ -122,6 +142,7 @@ def decode(text: str) -> Record:
                 {unit: _number(count) for unit, count in step.items()}
                 for step in data.get("counts", ())
             ),
+            plan=_plan(data["plan"]) if data.get("plan") else None,
         )
     except (
         ValueError,
@@ -160,6 +181,18 @@ def _program(entry: Mapping[str, Any]) -> ProgramRecord:
         mesh={name: max(_number(size), 1) for name, size in entry.get("mesh", {}).items()},
         weights=tuple(map(_weight, entry.get("weights", ()))),
         dtypes={path: str(dtype) for path, dtype in entry.get("dtypes", {}).items()},
+        roles=tuple(map(str, entry.get("roles", ()))),
+    )
+
+
+def _plan(entry: Mapping[str, Any]) -> PlanRecord:
+    return PlanRecord(
+        str(entry["target"]),
+        tuple(tuple(map(_number, place)) for place in entry["places"]),
+        _number(entry["usable_bytes"]),
+        bool(entry["refused"]),
+        {name: _number(size) for name, size in entry["argument_bytes"].items()},
+        {name: _number(count) for name, count in entry["cycles"].items()},
     )
 
 

@@ -26,6 +26,7 @@ from nnxprof.processing.profile.model import (
     ModuleTimes,
     OpRow,
     OpTimes,
+    Plan,
     Profile,
     ProgramRow,
     Runs,
@@ -121,6 +122,7 @@ def _profile(head: dict[str, Any], arrays: Any) -> Profile:
         head[name] = tuple(map(make, head[name]))
     for name, table in _TABLES.items():
         head[name] = table(*(arrays[f"{name}.{column.name}"] for column in fields(table)))
+    head["plan"] = head["plan"] and Plan(**head["plan"])
     return Profile(**head)
 
 

@@ -75,7 +75,7 @@ def _with_ops(row: ProgramRow, opened: OpenedProgram, ran: Set[str]) -> ProgramR
 
 
 def _with_memory(row: ProgramRow, opened: OpenedProgram) -> ProgramRow:
-    peak = peak_memory(opened.hlo_proto, opened.program, opened.attributor)
+    peak = peak_memory(opened.hlo_proto, opened.program, opened.attributor, opened.labels)
     if peak is None:
         return row
     return replace(row, peak_bytes=dict(peak.own_bytes), undonated_bytes=peak.undonated_bytes)

@@ -10,6 +10,7 @@ from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.format.record import Record
 from nnxprof.processing.intervals import covered, overlap, share_equally
 from nnxprof.processing.loading.discovery import host_name
+from nnxprof.processing.loading.plans import as_plan
 from nnxprof.processing.loading.program_rows import program_rows
 from nnxprof.processing.loading.warnings import diagnose
 from nnxprof.processing.paths import PHASES
@@ -50,7 +51,8 @@ def _analyse(space: Space, file: str) -> Profile:
         profile = _summarise(trace, file)
     except NnxprofError as error:
         raise NnxprofError(f"Cannot read {file}: {error}") from error
-    return replace(profile, warnings=diagnose(space, trace, profile))
+    profile = replace(profile, warnings=diagnose(space, trace, profile))
+    return as_plan(profile, trace) if trace.record and trace.record.plan else profile
 
 
 def _summarise(trace: HostTrace, file: str) -> Profile:
@@ -149,13 +151,14 @@ def _shares(ops: list[AttributedOp], module_rows: Mapping[str, int]) -> Shares:
             share.estimated_flops,
             attributed.precision,
             share.complete,
+            attributed.unskipped,
         )
         for op, attributed in enumerate(ops)
         for share in attributed.shares
     ]
-    columns = np.array(rows, np.float64).reshape(-1, 11).T.copy()
+    columns = np.array(rows, np.float64).reshape(-1, 12).T.copy()
     op, module, phase, kind = columns[:4].astype(np.int32)
-    fraction, flops, moved, estimated, guessed, precision, complete = columns[4:]
+    fraction, flops, moved, estimated, guessed, precision, complete, unskipped = columns[4:]
     return Shares(
         op,
         module,
@@ -168,6 +171,7 @@ def _shares(ops: list[AttributedOp], module_rows: Mapping[str, int]) -> Shares:
         guessed,
         precision.astype(np.int8),
         complete == 0,
+        unskipped,
     )
 
 

@@ -64,14 +64,17 @@ def by_axes(rows: Sequence[Collective]) -> dict[str | None, list[Collective]]:
     return dict(sorted(groups.items(), key=lambda item: -traffic(item[1]).exposed_ms))
 
 
+def sent_per_byte(kind: str, group_size: int | None) -> float | None:
+    """Each device sends all but its own part, and twice in an all-reduce."""
+    if kind in ("collective-permute", "collective-broadcast"):
+        return 1.0
+    return (1 - 1 / group_size) * (2 if kind == "all-reduce" else 1) if group_size else None
+
+
 def _collective(row: CollectiveRow, ran: list[OpTotals]) -> Collective:
     count, size = round(ran[0].executions), row.group_size
     ms = max(ran[0].in_flight_ms or 0, sum(op.op_ms for op in ran)) * row.fraction
-    factor = None
-    if row.kind in ("collective-permute", "collective-broadcast"):
-        factor = 1.0
-    elif size:  # Each device sends all but its own part, and twice in an all-reduce.
-        factor = (size - 1) / size * (2 if row.kind == "all-reduce" else 1)
+    factor = sent_per_byte(row.kind, size)
     return Collective(
         path=row.path,
         phase=row.phase,

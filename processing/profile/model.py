@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from nnxprof.processing.errors import Notice
 from nnxprof.processing.format.record import ModuleRecord
+from nnxprof.processing.hardware import Chip
 from nnxprof.processing.paths import Phase
 from nnxprof.processing.tables import Bools, Floats, Ints, Table
 
@@ -50,6 +51,19 @@ class Device:
     peak_bytes_per_s: float | None = None
     # The rate at each of `hardware.PRECISIONS`, over that. None is the same rate for all.
     speedups: Mapping[str, float] | None = None
+    # See `hardware.Chip`.
+    vector_flops_per_s: float | None = None
+    cache_bytes: int | None = None
+    clock_hz: float | None = None
+
+    @classmethod
+    def of(cls, name: str, chip: Chip) -> "Device":
+        def scaled(figure: float | None, unit: float) -> float | None:
+            return figure and figure * unit
+
+        flops, moved = scaled(chip.tflops, 1e12), scaled(chip.terabytes_per_s, 1e12)
+        vector, clock = scaled(chip.vector_tflops, 1e12), scaled(chip.clock_ghz, 1e9)
+        return cls(0, name, chip.name, flops, moved, chip.speedups, vector, chip.cache_bytes, clock)
 
 
 @dataclass(frozen=True)
@@ -133,6 +147,7 @@ class Shares(Table):
     estimated_flops: Floats  # The part of `flops` that no name gave this module.
     precision: Ints  # Of its products, into `hardware.PRECISIONS`. -1 if it has none.
     uncounted: Bools  # Its FLOPs are unknown, or only a lower bound.
+    unskipped: Floats  # The part of `flops` that its kernel must do. A mask lets it skip some.
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,6 +211,27 @@ class HostSpans(Table):
     end_ms: Floats
 
 
+@dataclass(frozen=True)
+class Plan:
+    """What only a predicted profile has. Bytes are those of one device."""
+
+    target: str  # "8 × H100"
+    needed_bytes: int
+    usable_bytes: int
+    memory_bytes: int
+    refused: bool  # See `PlanRecord`.
+    kinds: Mapping[str, int]  # Of `needed_bytes`.
+    unsharded_state_bytes: int  # The optimizer state that sharding over all devices would free.
+
+    @property
+    def headroom_bytes(self) -> int:
+        return self.usable_bytes - self.needed_bytes
+
+    @property
+    def fits(self) -> bool:
+        return self.headroom_bytes >= 0 and not self.refused
+
+
 @dataclass(frozen=True, eq=False)
 class Profile:
     backend: str  # "cpu", "gpu" or "tpu"
@@ -214,6 +250,7 @@ class Profile:
     versions: Mapping[str, str]
     warnings: tuple[Notice, ...]
     counts: tuple[Mapping[str, int], ...] = ()  # By step; see `Record.counts`.
+    plan: Plan | None = None  # If there is one, every time is predicted.
 
 
 def with_peaks(profile: Profile, flops_per_s: float | None, bytes_per_s: float | None) -> Profile:

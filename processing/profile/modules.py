@@ -9,6 +9,7 @@ import numpy as np
 
 from nnxprof.processing.format.record import ModuleRecord
 from nnxprof.processing.paths import PHASES, Phase, is_within, is_within_depth
+from nnxprof.processing.profile.floor import Floors
 from nnxprof.processing.profile.model import (
     COLLECTIVE,
     NO_PROGRAM,
@@ -64,6 +65,7 @@ class Module:
     bytes_per_s: float | None = None
     bandwidth_utilization: float | None = None
     weights: list[Weight] | None = None  # Its own.
+    floor_ms: float | None = None
 
 
 _Number = TypeVar("_Number", int, float)
@@ -121,6 +123,7 @@ def module_stats(
     ).by_module()
     written = model_flops(profile, selection).tolist()
     weights = weights_by_module(profile, selection)
+    floors = Floors(profile, selection).by_module()
 
     rows = []
     for row, module in enumerate(profile.modules):
@@ -157,6 +160,7 @@ def module_stats(
                 outputs=None if record.outputs is None else list(record.outputs),
                 source=record.source,
                 weights=_weights(module.record, weights.get(module.path, [])),
+                floor_ms=floors[row] if known else None,
                 model_flops=model,
                 estimated_flops=round(sums["estimated_flops"][row]) if known else None,
                 estimated_bytes=round(sums["estimated_bytes"][row])
@@ -207,6 +211,7 @@ def combined(members: Sequence[Module], whole: Summary) -> Module:
         peak_bytes=_sum([row.peak_bytes for row in outer]),
         calls=_sum([row.calls for row in members]),
         repeats=None,
+        floor_ms=_sum([row.floor_ms for row in outer]),
         weights=common([row.weights for row in members]),
         model_flops=model,
         estimated_flops=sum(row.estimated_flops or 0 for row in counted) if counted else None,

@@ -81,6 +81,10 @@ def op_stats(
     keep = in_subtree(profile, path, shares.module) & np.isin(shares.op, times.op)
     if selection.phase is not None:
         keep &= shares.phase == PHASES.index(selection.phase)
+    unlisted = ("precision", "unskipped")
+    columns = [
+        x.tolist() for name, x in shares.take(keep).columns().items() if name not in unlisted
+    ]
     rows = [
         OpStats(
             name=profile.ops[op].name,
@@ -106,8 +110,8 @@ def op_stats(
             if moved and flight_ms[op]
             else None,
         )
-        for op, module, phase, kind, fraction, flops, moved, estimated, guess, _, uncounted in zip(
-            *(column.tolist() for column in shares.take(keep).columns().values()), strict=True
+        for op, module, phase, kind, fraction, flops, moved, estimated, guess, uncounted in zip(
+            *columns, strict=True
         )
         if selection.program in (None, profile.ops[op].program)
     ]

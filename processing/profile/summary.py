@@ -34,6 +34,7 @@ class Summary:
     device_model: str | None  # If all the capture's devices are of one.
     peak_flops_per_s: float | None  # Of one device, for the precisions of the products that ran.
     peak_bytes_per_s: float | None
+    predicted: bool
 
     def per_step(self, value: float) -> float:
         """A total, for one step on one device."""
@@ -62,6 +63,7 @@ def summary(profile: Profile, selection: Selection = EVERYTHING) -> Summary:
         device_model=common([device.model for device in profile.devices]),
         peak_flops_per_s=PeakRates(profile, selection, devices).overall,
         peak_bytes_per_s=common([device.peak_bytes_per_s for device in devices]),
+        predicted=profile.plan is not None,
     )
 
 

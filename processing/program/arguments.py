@@ -44,13 +44,13 @@ def argument_name(op: Op) -> str:
     return op.op_name.replace("\\'", "'") or op.name
 
 
-def restore_names(program: Program, names: Sequence[str]) -> None:
+def restore_names(program: Program, names: Sequence[str], *, every: bool = False) -> None:
     """A TPU's compiler names an argument that goes straight into a loop after that loop."""
     parameters = [op for op in program.entry.ops if op.opcode == "parameter"]
     parameters.sort(key=lambda op: op.attributes["parameter_number"])
     if len(parameters) >= len(names):  # Arrays that the function closes over come first.
         for op, name in zip(reversed(parameters), reversed(names), strict=False):
-            if op.op_name.startswith(("jit(", "pmap(")):
+            if every or op.op_name.startswith(("jit(", "pmap(")):
                 op.op_name = name
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from nnxprof.processing.program.model import Op
+from nnxprof.processing.program.opcodes import COMPLETIONS
 
 REDUCTIONS = ("all-reduce", "reduce-scatter")
 # The opcodes that begin or are a collective.
@@ -75,3 +76,10 @@ def unwrapped(op: Op) -> Op:
     while not op.calls and op.operands and op.opcode.startswith("async-"):
         op = op.operands[0]
     return op.calls[0].root if op.calls else op
+
+
+def started_by(op: Op) -> Op:
+    """The first half of an asynchronous op. Any other op is itself."""
+    while op.opcode in COMPLETIONS and op.operands:
+        op = op.operands[0]
+    return op

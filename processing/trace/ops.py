@@ -10,6 +10,7 @@ from nnxprof.processing.by_module.listing import source_line
 from nnxprof.processing.paths import OUTSIDE, SPECIAL_ROWS, TRANSFERS, UNATTRIBUTED
 from nnxprof.processing.profile.model import COLLECTIVE, COMPUTE, TRANSFER, OpRow
 from nnxprof.processing.program.collectives import is_collective, unwrapped
+from nnxprof.processing.program.cost.library_calls import unskipped
 from nnxprof.processing.program.cost.time import is_product, precision_of
 from nnxprof.processing.program.model import Op
 from nnxprof.processing.trace.programs import Programs
@@ -23,6 +24,7 @@ class AttributedOp(NamedTuple):
     kind: int
     shares: tuple[Share, ...]
     precision: int = -1  # Of its products; see `Shares.precision`.
+    unskipped: float = 1.0  # See `Shares.unskipped`.
 
 
 def attribute_ops(keys: Sequence[OpKey], programs: Programs) -> list[AttributedOp]:
@@ -62,8 +64,9 @@ def _attribute(key: OpKey, programs: Programs, ran: set[tuple[int, str]]) -> Att
         kind = key.kind or _kind(op)
         parts = parts_inside(op) if wraps(op) else [op]
         precision = next((precision_of(part) for part in parts if is_product(part)), -1)
+        least = unskipped(op).least
     else:
-        kind, precision = key.kind, -1
+        kind, precision, least = key.kind, -1, 1.0
         shares = _by_event_alone(programs.resolver.owners(key.event_name), kind)
         row = OpRow(key.program, key.name, "", key.event_name, None)
     if kind == TRANSFER and all(share.owner.path in SPECIAL_ROWS[1:] for share in shares):
@@ -71,7 +74,7 @@ def _attribute(key: OpKey, programs: Programs, ran: set[tuple[int, str]]) -> Att
         shares = (Share(Owner(TRANSFERS, "other"), Evidence.NONE, bytes=moved),)
     if key.guessed:
         shares = tuple(share._replace(estimated=share.owner != NOWHERE) for share in shares)
-    return AttributedOp(row, kind, shares, precision)
+    return AttributedOp(row, kind, shares, precision, least)
 
 
 def _by_event_alone(owners: Sequence[Owner], kind: int) -> tuple[Share, ...]:

@@ -4,14 +4,15 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Self, cast
 
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.attribution.scopes import ScopeResolver
+from nnxprof.processing.by_module.memory.arguments import ArgumentLabel
 from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.format.record import ProgramRecord, Record
 from nnxprof.processing.profile.model import NO_PROGRAM
-from nnxprof.processing.program.arguments import restore_names
+from nnxprof.processing.program.arguments import Role, restore_names
 from nnxprof.processing.program.hlo.read import read_hlo
 from nnxprof.processing.program.model import Computation, Op, Program
 from nnxprof.processing.program.opcodes import CONTROL_FLOW
@@ -35,9 +36,15 @@ class OpenedProgram:
         program = read_hlo(hlo_proto)
         described = record.programs.get(program.tag or "")
         if described:
-            restore_names(program, described.arguments)
+            restore_names(program, described.arguments, every=bool(described.roles))
         attributor = OpAttributor(program, resolver, backend, described)
         return cls(program, attributor, hlo_proto, described)
+
+    @property
+    def labels(self) -> list[ArgumentLabel]:
+        """Each argument's name and role, if the record has them."""
+        pairs = zip(self.record.arguments, self.record.roles, strict=False) if self.record else ()
+        return [(name, cast(Role, role)) for name, role in pairs]
 
     @cached_property
     def executions(self) -> dict[Op, float]:

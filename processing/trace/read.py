@@ -14,6 +14,7 @@ from nnxprof.processing.format import record as records
 from nnxprof.processing.format.scope_syntax import OpName, parse_scopes
 from nnxprof.processing.paths import SPECIAL_ROWS
 from nnxprof.processing.tables import Lookup, group
+from nnxprof.processing.targets import find_target
 from nnxprof.processing.trace.ops import AttributedOp, attribute_eagerly, attribute_ops
 from nnxprof.processing.trace.programs import Programs
 from nnxprof.processing.trace.readers import host as hosts
@@ -21,6 +22,7 @@ from nnxprof.processing.trace.readers.activity import Activity, Reader
 from nnxprof.processing.trace.readers.cpu import CpuReader
 from nnxprof.processing.trace.readers.devices import accelerator_planes
 from nnxprof.processing.trace.readers.gpu import GpuReader
+from nnxprof.processing.trace.readers.plan import PlanReader
 from nnxprof.processing.trace.readers.threads import host_threads
 from nnxprof.processing.trace.readers.tpu import TpuReader
 from nnxprof.processing.trace.steps import Launches, find_launches
@@ -69,9 +71,15 @@ class HostTrace:
 def read_host(space: Space) -> HostTrace:
     record = read_record(space)
     planes = accelerator_planes(space)
-    backend = "cpu" if not planes else "gpu" if "GPU" in planes[0].name else "tpu"
-    programs = Programs(space, record, backend)
-    reader, host_reader = _READERS[backend](programs, planes), hosts.HostReader()
+    reader: Reader
+    if record and record.plan:
+        programs = Programs(space, record, find_target(record.plan.target).backend)
+        reader = PlanReader(programs, record.plan)
+    else:
+        backend = "cpu" if not planes else "gpu" if "GPU" in planes[0].name else "tpu"
+        programs = Programs(space, record, backend)
+        reader = _READERS[backend](programs, planes)
+    host_reader = hosts.HostReader()
     for thread in host_threads(space, hosts.NUMBERS + reader.numbers, reader.texts):
         reader.add(thread)
         host_reader.add(thread)

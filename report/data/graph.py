@@ -8,6 +8,7 @@ from nnxprof.processing.by_module.graph import GraphData
 def graph_data(graph: GraphData) -> dict[str, Any]:
     """For a collapsed graph, which has no minor nodes."""
     return {
+        **({"title": graph.title} if graph.title else {}),
         "nodes": [
             {"id": x.id, "kind": x.kind, "label": x.label, "path": x.path} for x in graph.nodes
         ],

@@ -7,6 +7,7 @@ from typing import Any
 from nnxprof.processing.errors import Notice
 from nnxprof.processing.paths import PHASES
 from nnxprof.processing.profile.communication import collectives
+from nnxprof.processing.profile.floor import floor_ms
 from nnxprof.processing.profile.loops import loops
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.modules import Module, module_stats
@@ -39,6 +40,8 @@ def report_data(
         "compile_device_ms": whole.compile_device_ms,
         "coverage": whole.coverage,
         **throughput(profile, selection, whole)._asdict(),
+        **plan_data(profile),
+        "floor_ms": floor_ms(profile, selection, whole),
         "modules": [module_data(row) for row in module_stats(profile, selection, depth)],
         "programs": [
             {"name": name, "runs": runs, "busy_ms": ms}
@@ -51,6 +54,22 @@ def report_data(
         "warnings": warnings_data(profile.warnings),
         "findings": findings_data(profile, selection),
     }
+
+
+def plan_data(profile: Profile) -> dict[str, Any]:
+    plan = profile.plan
+    return {
+        "predicted": plan is not None,
+        "target": plan.target if plan else None,
+        "fits": plan.fits if plan else None,
+        "headroom_bytes": plan.headroom_bytes if plan else None,
+        "usable_bytes": plan.usable_bytes if plan else None,
+    }
+
+
+def marked_rows(rows: list[dict[str, Any]], profile: Profile) -> list[dict[str, Any]]:
+    """A table has no heading to say that it is a plan's, so a plan's gets a column."""
+    return [row | {"predicted": True} for row in rows] if profile.plan else rows
 
 
 def collectives_data(profile: Profile, selection: Selection) -> list[dict[str, Any]]:
@@ -102,6 +121,7 @@ def module_data(row: Module) -> dict[str, Any]:
         "bytes_per_s": row.bytes_per_s,
         "bandwidth_utilization": row.bandwidth_utilization,
         "weights": None if row.weights is None else list(map(asdict, row.weights)),
+        "floor_ms": row.floor_ms,
     }
 
 

@@ -39,6 +39,7 @@ def to_dot(graph: GraphData) -> str:
 
     lines = [
         'graph [fontname="sans-serif", labeljust=l, style=rounded, color=gray];',
+        *([f"label={_dot_string(graph.title)};"] if graph.title else []),
         'node [fontname="sans-serif"];',
         'edge [fontname="monospace", fontsize=10];',
         *_nested(graph, draw, frame),
@@ -68,7 +69,8 @@ def to_mermaid(graph: GraphData) -> str:
             for edge in graph.edges
         ),
     ]
-    return "\n".join(["flowchart TD", *(f"  {line}" for line in lines)])
+    title = ["---", f"title: {_mermaid_string(graph.title)}", "---"] if graph.title else []
+    return "\n".join([*title, "flowchart TD", *(f"  {line}" for line in lines)])
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Nested module spans for Perfetto: a process for each host, and a track for each stream."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -14,6 +15,7 @@ from nnxprof.processing.protos import declare
 from nnxprof.processing.tables import Floats, Ints, Numbering, split
 from nnxprof.processing.text import printable
 from nnxprof.processing.trace.timeline import ModuleSpans, Timeline, module_spans
+from nnxprof.report.wording.plans import predicted_for
 
 # The numbers are those of perfetto_trace.proto in google/perfetto.
 _MESSAGES = declare(
@@ -63,10 +65,12 @@ class _Writer:
 def export(capture: Capture, selection: Selection, depth: int | None) -> bytes:
     profile = capture.profile
     writer, runs = _Writer(), select_runs(profile, selection)
+    if profile.plan:  # Every device does the same, and the timeline has the first one's.
+        runs = select_runs(profile, replace(selection, host=None, device=0))
     hosts = np.array([device.host for device in profile.devices], np.int64)
     for rows in split(hosts[runs.device]):
         host = int(hosts[runs.device[rows[0]]])
-        name = printable(profile.hosts[host].name)
+        name = predicted_for(profile.plan) if profile.plan else printable(profile.hosts[host].name)
         process = writer.track(process={"pid": host + 1, "process_name": name})
         if selection.step is None and selection.program is None:
             _add_host_spans(writer, process, profile, host)

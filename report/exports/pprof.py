@@ -31,17 +31,16 @@ _LARGEST = 2**63 - 1
 
 def export(capture: Capture, selection: Selection, depth: int | None) -> bytes:
     stacks, strings = module_stacks(capture.profile, selection, depth), Numbering[str]()
+    time = "predicted_time" if capture.profile.plan else "time"
     unnamed = strings[""]  # The format requires it to come first.
-    message = _Profile(
-        default_sample_type=strings["time"], comment=[strings["One step on one device"]]
-    )
+    message = _Profile(default_sample_type=strings[time], comment=[strings[stacks.title]])
     columns = {
-        ("time", "nanoseconds"): [sample.ms * 1e6 for sample in stacks.samples],
+        (time, "nanoseconds"): [sample.ms * 1e6 for sample in stacks.samples],
         ("flops", "count"): [sample.flops for sample in stacks.samples],
         ("moved", "bytes"): [sample.bytes for sample in stacks.samples],
     }
     # The format has no word for unknown, so what was not counted at all is left out.
-    columns = {kind: values for kind, values in columns.items() if any(values) or kind[0] == "time"}
+    columns = {kind: values for kind, values in columns.items() if any(values) or kind[0] == time}
     for name, unit in columns:
         message.sample_type.add(type=strings[name], unit=strings[unit])
     # Without a mapping that has its names, pprof looks for a binary to take them from.

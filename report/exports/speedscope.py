@@ -21,7 +21,7 @@ def export(capture: Capture, selection: Selection, depth: int | None) -> str:
         {
             "$schema": _SCHEMA,
             "exporter": f"nnxprof@{VERSION}",
-            "name": "One step on one device",
+            "name": stacks.title,
             "activeProfileIndex": 0,
             "shared": {"frames": list(map(_frame, stacks.frames))},
             "profiles": [_profile("step", stacks.samples), *(parts if len(parts) > 1 else ())],

@@ -10,6 +10,7 @@ from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.selection import Selection, select_times
 from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.tables import group, total
+from nnxprof.report.wording.plans import predicted_for
 
 
 class StackFrame(NamedTuple):
@@ -30,6 +31,7 @@ class StackSample(NamedTuple):
 
 @dataclass(frozen=True)
 class Stacks:
+    title: str
     frames: list[StackFrame]
     samples: list[StackSample]  # In the order of the tree.
 
@@ -59,4 +61,5 @@ def module_stacks(profile: Profile, selection: Selection, depth: int | None) -> 
         StackSample(stacks[module], PHASES[phase], ms, flops, moved)
         for module, phase, ms, flops, moved in zip(*places, *sums, strict=True)
     ]
-    return Stacks(frames, samples)
+    title = "One step on one device" + (f". {predicted_for(profile.plan)}" if profile.plan else "")
+    return Stacks(title, frames, samples)

@@ -11,6 +11,7 @@ from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.profile.weights import selected_mesh
 from nnxprof.processing.text import printable
 from nnxprof.report.terminal.lines import table
+from nnxprof.report.wording.plans import predicted_for
 from nnxprof.report.wording.units import UNKNOWN, count, duration, figure, size
 
 
@@ -18,7 +19,7 @@ def collective_lines(profile: Profile, selection: Selection, most: int) -> list[
     rows, whole = collectives(profile, selection), summary(profile, replace(selection, step=None))
     if not rows:
         return [Text("No collective ran in this selection, or the trace lacks its program.")]
-    lines = []
+    lines = [Text(predicted_for(profile.plan), "bold")] if profile.plan else []
     if mesh := selected_mesh(profile, selection):
         axes = " × ".join(f"{name} {length}" for name, length in mesh.items())
         lines.append(Text(printable(f"mesh: {axes}"), "bold"))

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
+from nnxprof.processing.profile.floor import floor_ms
 from nnxprof.processing.profile.loops import loops
-from nnxprof.processing.profile.model import Profile
+from nnxprof.processing.profile.model import Plan, Profile
 from nnxprof.processing.profile.programs import program_runs
 from nnxprof.processing.profile.selection import Selection, device_names
 from nnxprof.processing.profile.series import device_times, host_times
@@ -13,6 +14,7 @@ from nnxprof.processing.profile.summary import Summary
 from nnxprof.processing.profile.throughput import Throughput, throughput
 from nnxprof.processing.text import printable
 from nnxprof.report.wording import units
+from nnxprof.report.wording.plans import fit, limit, predicted_for
 from nnxprof.report.wording.units import duration, percent, plural
 
 _LONG_LOOP = 0.75  # Of the busy time.
@@ -22,6 +24,9 @@ def heading(
     profile: Profile, selection: Selection, whole: Summary, *, per_step: bool = True
 ) -> Iterator[Text]:
     """Without `per_step`, it is for programs that make no step together."""
+    if profile.plan:
+        yield from _plan_heading(profile, profile.plan, selection, whole)
+        return
     facts = [plural(whole.devices, f"{whole.device_model or profile.backend.upper()} device")]
     if whole.hosts > 1:
         facts.append(plural(whole.hosts, "host"))
@@ -54,6 +59,17 @@ def heading(
     yield from _spread("device", names, devices.tolist(), whole)
     hosts = host_times(profile, selection)
     yield from _spread("host", [host.name for host in profile.hosts], hosts.tolist(), whole)
+
+
+def _plan_heading(
+    profile: Profile, plan: Plan, selection: Selection, whole: Summary
+) -> Iterator[Text]:
+    floor, mfu = floor_ms(profile, selection, whole), throughput(profile, selection, whole).mfu
+    step = f"step ≈ {duration(whole.wall_ms)}" + (f", at least {duration(floor)}" if floor else "")
+    facts = [predicted_for(plan), fit(plan), step, *([] if mfu is None else [f"MFU ≈ {mfu:.0%}"])]
+    yield Text(" | ".join(facts), "bold")
+    yield Text(limit(plan, profile.backend))
+    yield from _long_loops(profile, selection, whole)
 
 
 def _rates(found: Throughput) -> list[str]:

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 
 from nnxprof.processing.by_module.listing import Line
+from nnxprof.processing.profile.model import Plan
 from nnxprof.processing.program_queries import Listing
 from nnxprof.processing.text import printable
+from nnxprof.report.wording.plans import predicted_for
 
 _WIDEST_ALIGNED = 88  # Notes line up after instructions that are no longer than this.
 
 
-def listings_text(listings: Sequence[Listing]) -> str:
-    return "\n\n".join(
+def listings_text(listings: Sequence[Listing], plan: Plan | None = None) -> str:
+    return (f"// {predicted_for(plan)}\n" if plan else "") + "\n\n".join(
         f"// {printable(program)}: {ms:.3f} ms per step and device\n{ir_text(lines)}"
         for program, ms, lines in listings
     )

@@ -32,6 +32,13 @@ def _headline(memory: MemorySummary) -> list[str]:
         )
     if totals.host_bytes:
         lines.append(f"and {size(totals.host_bytes)} in the host's memory")
+    if memory.is_default_backend:
+        lines.append(
+            f"as compiled for this machine's {memory.planned_for}. For other hardware, use "
+            '`nnxprof.plan(..., on="8xH100").memory()`.'
+        )
+    elif memory.planned_for:
+        lines.insert(0, f"Predicted for {memory.planned_for}")
     return lines
 
 

@@ -80,9 +80,13 @@ def ops_lines(profile: Profile, path: str | None, selection: Selection, most: in
         for op in ops[:most]
     ]
     flights = ["in flight", "bytes/s"] if has_flights else []
-    titles = ["op", "module", "phase", "ms/step", "FLOPs", *flights, "source"]
+    titles = ["op", "module", "phase", time_title(whole), "FLOPs", *flights, "source"]
     lines = table(titles, rows, left={0, 1, 2, len(titles) - 1})
     return lines + ([Text(f"and {len(ops) - most:,} more", "dim")] if len(ops) > most else [])
+
+
+def time_title(whole: Summary) -> str:
+    return "predicted ms" if whole.predicted else "ms/step"
 
 
 def _in_flight(op: OpStats, whole: Summary) -> tuple[str, str]:
@@ -118,7 +122,9 @@ def module_cells(
 
     always = [
         _Column("module", _label, left=True),
-        _Column("ms/step", lambda row: _mark(row.estimated_ms, row.total_ms) + ms(row.total_ms)),
+        _Column(
+            time_title(whole), lambda row: _mark(row.estimated_ms, row.total_ms) + ms(row.total_ms)
+        ),
         _Column("share", lambda row: percent(share(row))),
         _Column("", lambda row: _bar(share(row)), left=True),
         _Column("self", lambda row: ms(row.self_ms)),
@@ -127,8 +133,9 @@ def module_cells(
         *([phase("fwd", "forward")] if any("backward" in row.phases for row in rows) else []),
         phase("bwd", "backward"),
         phase("remat", "recompute"),
+        _Column("floor", lambda row: ms(row.floor_ms) if row.floor_ms else ""),
         _Column("collective", lambda row: ms(row.collective_ms) if row.collective_ms else ""),
-        *([_Column("by device", on_devices)] if whole.devices > 1 else []),
+        *([_Column("by device", on_devices)] if whole.devices > 1 and not whole.predicted else []),
         _Column("est.", _estimated_part),
         _Column("params", lambda row: units.count(row.params)),
         _Column("FLOPs", flops),
@@ -178,6 +185,8 @@ def _estimated_part(row: Module) -> str:
 def legend(rows: list[Module]) -> Iterator[str]:
     if any(row.estimated_ms for row in rows):
         yield "est.: the part of a time that is estimated, as in a fusion across modules (~: most)."
+    if any(row.floor_ms for row in rows):
+        yield "floor: the time that the device's peak rates allow for the ops as compiled."
     if any(row.flops_per_s for row in rows):
         yield "FLOPs and their rates: what ran, with recomputation and what the compiler added."
     if any(row.bound == "memory" for row in rows):

@@ -15,11 +15,13 @@ from nnxprof.processing.findings.model import (
     ReplicatedWeight,
     Resharding,
     SlowSibling,
+    TooLarge,
     WideDtype,
 )
 from nnxprof.processing.paths import OPTIMIZER, TRANSFERS
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.selection import EVERYTHING, Selection
+from nnxprof.report.wording.plans import too_large_message
 from nnxprof.report.wording.units import duration, plural, size
 
 FindingCode = Literal[
@@ -36,6 +38,7 @@ FindingCode = Literal[
     "resharding",
     "no-donation",
     "wide-dtype",
+    "does-not-fit",
 ]
 
 _WAITS: dict[HostWork, tuple[str, str]] = {
@@ -105,6 +108,8 @@ def findings(profile: Profile, selection: Selection = EVERYTHING) -> list[Findin
 
 def _describe(problem: Problem) -> tuple[FindingCode, str, str | None]:
     match problem:
+        case TooLarge():
+            return "does-not-fit", too_large_message(problem), None
         case HostWait():
             return problem.work, _wait(problem), None
         case Recompilation():

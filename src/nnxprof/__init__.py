@@ -37,12 +37,15 @@ __all__ = [
     "Recording",
     "Weight",
     "__version__",
+    "devices",
     "diff",
     "disable",
     "enable",
     "inspect",
+    "largest",
     "load",
     "memory",
+    "plan",
     "scopes",
     "trace",
 ]
@@ -53,6 +56,7 @@ if TYPE_CHECKING:
     from nnxprof._api.graph import Graph
     from nnxprof._api.inspection import Inspection, ModuleInfo, inspect
     from nnxprof._api.memory_report import MemoryReport
+    from nnxprof._api.planning import devices, largest, plan
     from nnxprof._api.profile import Profile, load
     from nnxprof._api.recording import Recording, disable, enable, scopes, trace
     from nnxprof.processing.by_module.graph import Edge, Node
@@ -65,6 +69,8 @@ if TYPE_CHECKING:
     from nnxprof.processing.profile.weights import Weight
     from nnxprof.report.wording.findings import Finding
 
+importlib.import_module("nnxprof.capture.planning.environment").prepare_for_jax()
+
 if "jax" in sys.modules:
     # Before the user warms anything up, since this makes warm functions compile once more.
     importlib.import_module("nnxprof.capture.naming.context")
@@ -75,6 +81,7 @@ _HOMES = {
     "_api.graph": ("Graph",),
     "_api.inspection": ("Inspection", "ModuleInfo", "inspect"),
     "_api.memory_report": ("MemoryReport",),
+    "_api.planning": ("devices", "largest", "plan"),
     "_api.profile": ("Profile", "load"),
     "_api.recording": ("Recording", "disable", "enable", "scopes", "trace"),
     "processing.by_module.graph": ("Edge", "Node"),

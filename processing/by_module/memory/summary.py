@@ -33,6 +33,8 @@ class MemorySummary:
     modules: Mapping[str, ModuleMemory]  # Depth first, the largest sibling first.
     buffers: tuple[Buffer, ...]  # Largest first.
     course: tuple[Moment, ...]
+    planned_for: str | None = None  # The hardware, if the program has not run.
+    is_default_backend: bool = False  # Whether that was merely what the machine has.
 
     def to_depth(self, depth: int | None) -> list[ModuleMemory]:
         return [module for path, module in self.modules.items() if is_within_depth(path, depth)]

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from nnxprof.processing.program.cost.contractions import convolve, grouped_product, product
 from nnxprof.processing.program.model import Op
@@ -35,6 +35,8 @@ _NO_ARITHMETIC = (
 
 
 _SPLASH = re.compile(r"splash_m[hq]a_(fwd|dq|dkv)\w*\)*/pallas_call$")
+# JAX's own flash attention kernels for GPU.
+_PALLAS_ATTENTION = re.compile(r"XXXX")
 _PRODUCTS = (
     "__cublas$gemm",
     "__cublas$lt$",
@@ -74,6 +76,31 @@ def library_flops(op: Op) -> int | None:
     if target == "__onednn$matmul":
         return _onednn_matmul(op, config["onednn_matmul_config"])
     return 0 if target.startswith(_NO_ARITHMETIC) else None
+
+
+class Unskipped(NamedTuple):
+    """The part of an op's counted FLOPs that its kernel does."""
+
+    likely: float
+    least: float
+
+
+def unskipped(op: Op) -> Unskipped:
+    """An attention kernel skips the blocks that its mask hides."""
+    if op.opcode != "custom-call":
+        return Unskipped(1, 1)
+    if _PALLAS_ATTENTION.search(op.op_name) or _SPLASH.search(op.op_name):
+        return Unskipped(0.5, 0)  # Its mask is inside the kernel, and most often causal.
+    target: str = op.attributes.get("custom_call_target", "")
+    if target.startswith("te_fused_attn_"):
+        return Unskipped(0.5, 0)
+    config = op.attributes.get("backend_config", {})
+    config = config.get("cudnn_fmha_backend_config", config)
+    if not target.startswith("__cudnn$fmha") or not isinstance(config, dict):
+        return Unskipped(1, 1)
+    mask = str(config.get("mask_type", ""))
+    part = 0.5 if "CAUSAL" in mask else 1.0
+    return Unskipped(part, 0 if "PADDING" in mask or config.get("sliding_window_length") else part)
 
 
 def cost_estimate(op: Op) -> Mapping[str, Any] | None:

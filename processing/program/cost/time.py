@@ -1,26 +1,42 @@
-"""What an op's work costs in time on each backend, up to a common factor."""
+"""What an op's work costs in time. It splits a fusion among modules, and predicts a plan's ops.
 
+docs/time-model.md explains it.
+"""
+
+import math
 from typing import NamedTuple
 
 from nnxprof.processing.hardware import PRECISIONS
+from nnxprof.processing.profile.model import Device
 from nnxprof.processing.program.cost.flops import own_flops
 from nnxprof.processing.program.cost.library_calls import is_product_call
 from nnxprof.processing.program.dtypes import bits
 from nnxprof.processing.program.model import Op
+from nnxprof.processing.targets import find_target
 
 _PRODUCTS = ("convolution", "dot", "ragged-dot", "scaled-dot")
 
 
 class Prices(NamedTuple):
-    product_flop: float
+    """Seconds, at a device's peak rates."""
+
+    product_flop: float  # In 16 bits.
     other_flop: float
     byte: float  # To or from main memory.
 
+    @classmethod
+    def of(cls, device: Device) -> "Prices":
+        rates = device.peak_flops_per_s, device.vector_flops_per_s, device.peak_bytes_per_s
+        return cls(*(1 / rate if rate else math.nan for rate in rates))
 
-# Picoseconds on an H100 and a TPU v6e. Other generations have much the same proportions.
+    def arithmetic(self, op: Op) -> float:
+        return (own_flops(op) or 0) * (self.product_flop if is_product(op) else self.other_flop)
+
+
+# For splitting fusions. Other generations have much the same proportions.
 PRICES = {
-    "gpu": Prices(1 / 989, 1 / 34, 1 / 3.35),
-    "tpu": Prices(1 / 918, 1 / 7, 1 / 1.64),
+    target.backend: Prices.of(Device.of("", target.chip))
+    for target in map(find_target, ("H100", "v6e-1"))
 }
 # A CPU's caches hide what is read from memory, so there each element that an op touches has a
 # price, in elementwise operations. These two were fitted on convolutional models.
@@ -50,9 +66,9 @@ def precision_of(product: Op) -> int:
 
 def arithmetic_price(op: Op, backend: str) -> float:
     """Of an op inside a fusion. On an accelerator the fusion's bytes come on top."""
-    flops = own_flops(op) or 0
     if prices := PRICES.get(backend):
-        return flops * (prices.product_flop if is_product(op) else prices.other_flop)
+        return prices.arithmetic(op)
+    flops = own_flops(op) or 0
     if op.opcode in ("dot", "convolution"):
         elements = sum(shape.size for each in (op, *op.operands) for shape in each.shapes)
         return flops * _CPU_PRODUCT_FLOP + elements * _CPU_ELEMENT

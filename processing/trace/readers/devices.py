@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 
 from nnxprof.processing import hardware
 from nnxprof.processing.profile.model import Device
@@ -29,13 +30,9 @@ def gpu(plane: Plane) -> Device:
     model = name if isinstance(name, str) and name else None
     facts = hardware.GpuFacts(model, (major, minor), cores, kilohertz * 1e3, memory)
     if str(plane.stats.get("device_vendor")).upper() == "AMD":
-        chip = hardware.amd(facts)
-        bandwidth = chip.terabytes_per_s and chip.terabytes_per_s * 1e12
-    else:
-        chip, bandwidth = hardware.nvidia(facts), _rate(plane, "memory_bandwidth", 1)
-    return Device(
-        0, _name(plane), chip.name, chip.tflops and chip.tflops * 1e12, bandwidth, chip.speedups
-    )
+        return Device.of(_name(plane), hardware.amd(facts))
+    device = Device.of(_name(plane), hardware.nvidia(facts))
+    return replace(device, peak_bytes_per_s=_rate(plane, "memory_bandwidth", 1))
 
 
 def tpu(plane: Plane) -> Device:
@@ -44,8 +41,9 @@ def tpu(plane: Plane) -> Device:
     chip = hardware.tpu(model)
     rate = _rate(plane, "peak_teraflops_per_second", 1) or chip.tflops
     bandwidth = _rate(plane, "peak_hbm_bw_gigabytes_per_second", 1e-3) or chip.terabytes_per_s
-    peaks = (rate and rate * 1e12, bandwidth and bandwidth * 1e12)
-    return Device(0, _name(plane), model, *peaks, chip.speedups)
+    return Device.of(
+        _name(plane), chip._replace(name=model, tflops=rate, terabytes_per_s=bandwidth)
+    )
 
 
 def _name(plane: Plane) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from nnxprof.processing.findings.outliers import LayerTimes, SlowLayer
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.paths import name_of, parent_of, parts_of
+from nnxprof.processing.profile.floor import floor_ms
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.modules import Module, combined, is_estimate, module_stats
 from nnxprof.processing.profile.selection import Selection
@@ -25,10 +26,12 @@ def modules(capture: Capture, query: Query) -> Json:
     selection = selection_of(capture, query)
     whole = summary(capture.profile, selection)
     stats = module_stats(capture.profile, selection)
+    floor = floor_ms(capture.profile, selection, whole)
     capacity_ms = whole.wall_ms * whole.devices
     return {
         "per": "step" if whole.steps else "capture",
         "step_ms": whole.wall_ms / whole.steps if whole.steps else None,
+        "floor_ms": floor and floor / max(whole.steps, 1),
         "busy_ms": whole.per_step(whole.busy_ms),
         "busy_fraction": whole.busy_ms / capacity_ms if capacity_ms else None,
         "coverage": whole.coverage,
@@ -52,6 +55,7 @@ def _module(row: Module, whole: Summary) -> Json:
         "total_ms": whole.per_step(row.total_ms),
         "self_ms": whole.per_step(row.self_ms),
         "estimated_ms": whole.per_step(row.estimated_ms),
+        "floor_ms": row.floor_ms and whole.per_step(row.floor_ms),
         "is_estimate": is_estimate(row.estimated_ms, row.total_ms),
         "phases": {phase: whole.per_step(ms) for phase, ms in row.phases.items()},
         "calls": row.calls,

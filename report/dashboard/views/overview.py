@@ -4,13 +4,14 @@ import numpy as np
 
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.paths import PHASES
-from nnxprof.processing.profile.model import NO_STEP
+from nnxprof.processing.profile.model import NO_STEP, Profile
 from nnxprof.processing.profile.programs import program_runs, programs_apart
 from nnxprof.processing.profile.selection import EVERYTHING, device_names
 from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.tables import distinct
 from nnxprof.report.dashboard.views.query import Json, Query
 from nnxprof.report.data.profile import findings_data, warnings_data
+from nnxprof.report.wording.plans import limit, predicted_for
 
 
 def overview(capture: Capture, query: Query) -> Json:
@@ -25,6 +26,19 @@ def overview(capture: Capture, query: Query) -> Json:
         "first_program": next((profile.programs[x].name for x in apart), None),
         "steps": np.setdiff1d(profile.runs.step, [NO_STEP]).tolist(),
         "phases": [PHASES[phase] for phase in distinct(profile.module_times.phase).tolist()],
+        "plan": _plan(profile),
         "warnings": warnings_data(profile.warnings),
         "findings": findings_data(profile, EVERYTHING),
+    }
+
+
+def _plan(profile: Profile) -> Json | None:
+    if not (plan := profile.plan):
+        return None
+    return {
+        "title": predicted_for(plan),
+        "fits": plan.fits,
+        "needed_bytes": plan.needed_bytes,
+        "usable_bytes": plan.usable_bytes,
+        "limit": limit(plan, profile.backend),
     }

@@ -1,6 +1,7 @@
 """The public face of a connectivity graph."""
 
 import json
+from dataclasses import replace
 
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.by_module import graph
@@ -42,14 +43,18 @@ class Graph:
 
 
 def build_graph(
-    program: Program, attributor: OpAttributor, depth: int | None, ops: str | None
+    program: Program,
+    attributor: OpAttributor,
+    depth: int | None,
+    ops: str | None,
+    title: str | None = None,
 ) -> Graph:
     if ops is not None:
         if depth is not None:
             raise NnxprofError("A graph of one module's ops has no depth. Give one or the other.")
-        return Graph(op_graph(program, attributor, ops))
+        return Graph(replace(op_graph(program, attributor, ops), title=title))
     if depth is not None and (not isinstance(depth, int) or depth < 0):
         raise NnxprofError(
             f"The depth is {depth!r}. Give a whole number: 0 for the roots, 1 for their children."
         )
-    return Graph(graph.to_depth(module_graph(program, attributor), depth))
+    return Graph(replace(graph.to_depth(module_graph(program, attributor), depth), title=title))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -9,8 +10,8 @@ from typing import Any, Literal
 from nnxprof._api.graph import Graph, build_graph
 from nnxprof._api.memory_report import MemoryReport
 from nnxprof.capture.inspection.counts import Counts
-from nnxprof.capture.inspection.targets import Method
-from nnxprof.capture.inspection.tracing import Traced, trace
+from nnxprof.capture.inspection.targets import Method, as_target
+from nnxprof.capture.inspection.tracing import Traced, trace_target
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.attribution.scopes import ScopeResolver
 from nnxprof.processing.by_module.flops import WHOLE
@@ -44,7 +45,7 @@ def inspect(
         method: The module's method to call, or its name, if that is not `__call__`.
         variables: A Linen module's. By default they are initialised, as shapes only.
     """
-    return Inspection(trace(model, args, kwargs, method, variables))
+    return Inspection(trace_target(as_target(model, args, kwargs, method, variables)))
 
 
 class ModuleInfo:
@@ -161,8 +162,9 @@ class Inspection:
         traced = self._traced
         buffers = traced.compiled.hlo_proto
         attributor = self._attributor(traced.hlo)
+        memory = summarise_memory(traced.name, buffers, traced.hlo, attributor, traced.arguments)
         return MemoryReport(
-            summarise_memory(traced.name, buffers, traced.hlo, attributor, traced.arguments)
+            replace(memory, planned_for=traced.compiled.backend.upper(), is_default_backend=True)
         )
 
     def _attributor(self, program: Program) -> OpAttributor:

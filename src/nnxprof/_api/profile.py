@@ -13,6 +13,7 @@ from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.loading.recorded import open_capture
 from nnxprof.processing.paths import ByPath, known_path
 from nnxprof.processing.profile.communication import Collective, collectives
+from nnxprof.processing.profile.floor import floor_ms
 from nnxprof.processing.profile.loops import Loop, loops
 from nnxprof.processing.profile.model import with_peaks
 from nnxprof.processing.profile.modules import Module, module_stats
@@ -20,9 +21,10 @@ from nnxprof.processing.profile.programs import program_runs
 from nnxprof.processing.profile.selection import EVERYTHING, Selection, select
 from nnxprof.processing.profile.summary import Summary, summary
 from nnxprof.processing.profile.throughput import Throughput, throughput
-from nnxprof.report.data.profile import flat_rows, report_data
+from nnxprof.report.data.profile import flat_rows, marked_rows, report_data
 from nnxprof.report.terminal.progress import progress_bar
 from nnxprof.report.wording.findings import Finding, findings
+from nnxprof.report.wording.plans import predicted_for
 
 if TYPE_CHECKING:
     from nnxprof._api.graph import Graph
@@ -110,6 +112,26 @@ class Profile:
         return self._throughput.hfu
 
     @property
+    def floor_ms(self) -> float | None:
+        """The least `wall_ms` that the devices' peak rates allow. None where those are unknown."""
+        return floor_ms(self._data, self._selection, self._summary)
+
+    @property
+    def predicted(self) -> bool:
+        """Whether this is a plan, none of whose times was measured."""
+        return self._data.plan is not None
+
+    @property
+    def fits(self) -> bool | None:
+        """Whether a plan's program fits in what JAX lets it use. None for a measured capture."""
+        return self._data.plan.fits if self._data.plan else None
+
+    @property
+    def headroom_bytes(self) -> int | None:
+        """What a plan leaves free on each device. It is negative if it does not fit."""
+        return self._data.plan.headroom_bytes if self._data.plan else None
+
+    @property
     def collectives(self) -> list[Collective]:
         """A row for each collective and module, over all steps. Most exposed time comes first."""
         return collectives(self._data, self._selection)
@@ -153,7 +175,9 @@ class Profile:
         from nnxprof.processing.program_queries import listings
         from nnxprof.report.terminal.ir import listings_text
 
-        return listings_text(listings(self._capture, self._known(path), self._selection))
+        return listings_text(
+            listings(self._capture, self._known(path), self._selection), self._data.plan
+        )
 
     def graph(self, depth: int | None = None, *, ops: str | None = None) -> "Graph":
         """The dataflow of the forward pass, `depth` levels below the root.
@@ -166,7 +190,8 @@ class Profile:
 
         path = self._known(ops)
         _, opened = program_to_draw(self._capture, self._selection, path)
-        return build_graph(opened.program, opened.attributor, depth, path)
+        title = predicted_for(self._data.plan) if self._data.plan else None
+        return build_graph(opened.program, opened.attributor, depth, path, title)
 
     def _known(self, path: str | None) -> str | None:
         return None if path is None else known_path(path, [row.path for row in self._data.modules])
@@ -178,6 +203,14 @@ class Profile:
 
         return MemoryReport(program_memory(self._capture, self._selection))
 
+    def save(self, log_dir: str | os.PathLike[str]) -> str:
+        """Adds the whole plan or capture to a logdir, local or a URL, and returns its folder."""
+        from nnxprof.capture.recording.folders import copy_capture
+
+        return copy_capture(
+            dict.fromkeys(host.file for host in self._data.hosts), os.fspath(log_dir)
+        )
+
     def to_dict(self) -> dict[str, Any]:
         """What `nnxprof report --format json` prints."""
         return report_data(self._data, self._selection)
@@ -188,7 +221,7 @@ class Profile:
             import pandas
         except ImportError as error:
             raise NnxprofError("to_dataframe needs pandas: `pip install pandas`.") from error
-        return pandas.DataFrame(flat_rows(list(self.modules.values())))
+        return pandas.DataFrame(marked_rows(flat_rows(list(self.modules.values())), self._data))
 
     def to_html(self) -> str:
         """The dashboard as one page that opens offline. As a notebook cell's value it is shown."""

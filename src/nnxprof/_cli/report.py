@@ -17,7 +17,13 @@ from nnxprof.processing.paths import PHASES
 from nnxprof.processing.profile.modules import module_stats
 from nnxprof.processing.profile.selection import Selection, select
 from nnxprof.report.data.csv_text import to_csv
-from nnxprof.report.data.profile import collectives_data, flat_rows, ops_data, report_data
+from nnxprof.report.data.profile import (
+    collectives_data,
+    flat_rows,
+    marked_rows,
+    ops_data,
+    report_data,
+)
 from nnxprof.report.terminal.collectives import collective_lines
 from nnxprof.report.terminal.profile import ops_lines, report_lines
 
@@ -43,13 +49,15 @@ def _json(capture: Capture, selection: Selection, arguments: argparse.Namespace)
 
 
 def _csv(capture: Capture, selection: Selection, arguments: argparse.Namespace) -> str:
+    profile = capture.profile
     if arguments.ops is not None:
-        return to_csv(ops_data(capture.profile, arguments.ops or None, selection))
-    if arguments.collectives:
-        found = collectives_data(capture.profile, selection)
-        return to_csv([row | {"axes": row["axes"] and " ".join(row["axes"])} for row in found])
-    rows = module_stats(capture.profile, selection, arguments.depth)
-    return to_csv(flat_rows(rows))
+        rows = ops_data(profile, arguments.ops or None, selection)
+    elif arguments.collectives:
+        found = collectives_data(profile, selection)
+        rows = [row | {"axes": row["axes"] and " ".join(row["axes"])} for row in found]
+    else:
+        rows = flat_rows(module_stats(profile, selection, arguments.depth))
+    return to_csv(marked_rows(rows, profile))
 
 
 def _memory(capture: Capture, selection: Selection, arguments: argparse.Namespace) -> str:
@@ -64,7 +72,7 @@ def _memory(capture: Capture, selection: Selection, arguments: argparse.Namespac
         report = report_data(capture.profile, selection, depth)
         return json.dumps({**report, "memory": memory_data(peak, depth)}, indent=1)
     if arguments.format == "csv":
-        return to_csv(memory_rows(peak, depth))
+        return to_csv(marked_rows(memory_rows(peak, depth), capture.profile))
     return memory_text(peak, depth)
 
 

@@ -1,0 +1,1 @@
+"""Compiling a function for hardware that is not here."""

@@ -1,0 +1,100 @@
+"""Devices that can be compiled for and cannot run anything. JAX's own list never has them."""
+
+import functools
+import math
+import sys
+from typing import Any
+
+from jax.experimental import topologies
+
+from nnxprof.capture.internals import private_jax
+from nnxprof.capture.planning.environment import compiler_variables, has_compiler
+from nnxprof.capture.planning.logs import without_xla_logs
+from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.targets import Switched, Target, find_target
+
+CUDNN_VERSION = (9, 12)
+CUDA_VERSION = (12, 9)
+
+
+def target_devices(target: Target) -> list[Any]:
+    return list(_devices(target.name))
+
+
+def place_of(device: Any, target: Target) -> tuple[int, ...]:
+    """See `targets.Switched` and `targets.Torus`."""
+    if isinstance(target.links, Switched):
+        return divmod(int(device.id), target.links.domain)
+    return tuple(device.coords[: len(target.links.extents)])
+
+
+@functools.cache  # So that meshes made from `nnxprof.devices` have the very devices of the plan.
+def _devices(name: str) -> tuple[Any, ...]:
+    target = find_target(name)
+    if not sys.platform.startswith("linux"):
+        raise NnxprofError(
+            f"XLA's GPU and TPU compilers exist only for Linux, and this is {sys.platform}. Plan "
+            "on a Linux machine, in a container or in WSL. It needs no accelerator."
+        )
+    if not has_compiler(target.backend):
+        raise NnxprofError(
+            f"Planning for {target.title} needs XLA's {target.backend.upper()} compiler. Install "
+            f"it with `pip install 'nnxprof[plan-{target.backend}]'`, then start Python again."
+        )
+    with compiler_variables(target.backend), without_xla_logs():
+        try:
+            return tuple(_gpus(target) if target.backend == "gpu" else _tpus(target))
+        except (RuntimeError, NotImplementedError) as error:
+            reason = str(error).strip().partition("\n")[0].rstrip(".")
+            raise NnxprofError(
+                f"XLA's compiler cannot be set up for {target.title}: {reason}. "
+                f"`pip install 'nnxprof[plan-{target.backend}]'` gets the one that matches JAX."
+            ) from error
+
+
+def _tpus(target: Target) -> list[Any]:
+    one_chip = {"chips_per_host_bounds": (1, 1, 1)} if target.devices_per_host < 4 else {}
+    return topologies.get_topology_desc(target.topology, "tpu", **one_chip).devices
+
+
+def _gpus(target: Target) -> list[Any]:
+    assert isinstance(target.links, Switched)
+    private_jax.register_cuda_plugin()
+    per_host = target.devices_per_host
+    hosts = target.devices // per_host
+    # XLA tunes its collectives by the NVLink domains, which it calls partitions.
+    together = math.gcd(hosts, max(target.links.domain // per_host, 1))
+    layout = f"{hosts // together}x{together}x{per_host}"
+    config = _target_config(target)
+    return topologies.get_topology_desc(
+        target.name, "cuda", target_config=config, topology=layout
+    ).devices
+
+
+def _target_config(target: Target) -> str:
+    """XLA's `GpuTargetConfigProto`, as text."""
+    gpu, chip = target.gpu, target.chip
+    assert gpu
+    major, minor = gpu.capability
+    is_ampere = major < 9
+    return f"""
+        gpu_device_info {{
+          threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
+          block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+          registers_per_core_limit: 65536 registers_per_block_limit: 65536
+          shared_memory_per_block: 49152
+          shared_memory_per_block_optin: {166912 if is_ampere else 232448}
+          shared_memory_per_core: {167936 if is_ampere else 233472}
+          core_count: {gpu.cores} fpus_per_core: {64 if is_ampere else 128}
+          clock_rate_ghz: {gpu.clock_hz / 1e9}
+          memory_bandwidth: {round((chip.terabytes_per_s or 0) * 1e12)}
+          l2_cache_size: {chip.cache_bytes} device_memory_size: {gpu.memory_bytes}
+          cuda_compute_capability {{
+            major: {major} minor: {minor}
+            feature_extension: {"NONE" if is_ampere else "ACCELERATED_FEATURES"}
+          }}
+        }}
+        platform_name: "CUDA" device_description_str: "{gpu.name}"
+        dnn_version_info {{ major: {CUDNN_VERSION[0]} minor: {CUDNN_VERSION[1]} }}
+        runtime_version {{ major: {CUDA_VERSION[0]} minor: {CUDA_VERSION[1]} }}
+    """

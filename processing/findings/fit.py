@@ -1,0 +1,24 @@
+"""Finds who holds the memory of a plan that does not fit."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from nnxprof.processing.findings.model import TooLarge
+from nnxprof.processing.paths import parts_of
+from nnxprof.processing.profile.model import Profile
+from nnxprof.processing.profile.selection import Selection
+from nnxprof.processing.profile.summary import Summary
+
+_NAMED = 3
+
+
+def too_large(profile: Profile, selection: Selection, whole: Summary) -> Iterator[TooLarge]:
+    """The whole step is at stake."""
+    if profile.plan and not profile.plan.fits:
+        (program,) = profile.programs
+        held: Counter[str] = Counter()
+        for path, size in (program.peak_bytes or {}).items():
+            held[re.sub(r"(?<=[._])\d+(?=/|$)", "*", "/".join(parts_of(path)[:3]))] += size
+        largest = tuple(held.most_common(_NAMED))
+        yield TooLarge(whole.wall_ms, profile.plan, largest, program.undonated_bytes or 0)

@@ -1,0 +1,146 @@
+"""Plays a program's schedule through on one device, to find when each op would run.
+
+Ops run one after another. An asynchronous op only queues its work, on the links or on the copy
+engine, and its second half waits for whatever is left of that:
+
+    all-gather-start   0 ms   its transfer takes from 0 to 5
+    fusion             3 ms   from 0 to 3
+    all-gather-done    2 ms   from 3 to 5: the exposed part
+
+Copies share main memory with the ops, so they advance only while those leave it idle.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from nnxprof.processing.attribution.ops import OpAttributor
+from nnxprof.processing.by_module.communication import exchanges
+from nnxprof.processing.prediction.kernels import KernelTimes
+from nnxprof.processing.prediction.links import LinkTimes
+from nnxprof.processing.prediction.trips import trip_count
+from nnxprof.processing.program.collectives import started_by
+from nnxprof.processing.program.model import Computation, Op, Program
+from nnxprof.processing.program.opcodes import COMPLETIONS, CONTROL_FLOW, PLUMBING
+from nnxprof.processing.tables import Floats, Ints, Numbering, Table
+
+# A longer loop is drawn with fewer and longer iterations. Its totals stay the same.
+_MOST_EVENTS_IN_A_LOOP = 100_000
+
+
+@dataclass(frozen=True, eq=False)
+class Events(Table):
+    op: Ints
+    start_s: Floats
+    length_s: Floats
+    flight_s: Floats  # Of the work that it starts, in one execution.
+    executions: Floats
+
+
+class _Played(NamedTuple):
+    events: Events
+    seconds: float
+
+
+class _Queue:
+    """Work that goes on beside the ops, one piece at a time."""
+
+    def __init__(self) -> None:
+        self._clock = self._free = 0.0
+        self._ends: dict[Op, float] = {}
+
+    def add(self, start: Op, seconds: float) -> None:
+        self._ends[start] = self._free = max(self._clock, self._free) + seconds
+
+    def run(self, seconds: float) -> None:
+        self._clock += seconds
+
+    def wait_for(self, start: Op) -> float:
+        return max(self._ends.get(start, 0) - self._clock, 0)
+
+
+class Schedule:
+    """`events` refer to `ops`."""
+
+    def __init__(
+        self, program: Program, attributor: OpAttributor, kernels: KernelTimes, links: LinkTimes
+    ) -> None:
+        self._attributor, self._kernels, self._links = attributor, kernels, links
+        self._ops = Numbering[Op]()
+        self._played: dict[Computation, _Played] = {}
+        self.endless: list[Op] = []  # Loops of unknown length, which are played once.
+        self.events, self.seconds = self._play(program.entry)
+        self.ops = self._ops.all
+
+    def _play(self, computation: Computation) -> _Played:
+        if computation not in self._played:
+            self._played[computation] = self._play_anew(computation)
+        return self._played[computation]
+
+    def _play_anew(self, computation: Computation) -> _Played:
+        transfers, starts = self._transfers(computation)
+        awaited = set(starts.values())
+        links, copies = _Queue(), _Queue()
+        rows, inner, now = [], [], 0.0
+        for op in (op for op in computation.ops if op.opcode not in PLUMBING):
+            seconds = flight = memory_s = 0.0
+            if op.opcode in CONTROL_FLOW:
+                events, seconds = self._control_flow(op)
+                inner.append(replace(events, start_s=events.start_s + now))
+            elif op in starts or op.opcode in COMPLETIONS:
+                start = starts.get(op) or started_by(op)
+                if op.opcode != "async-update":
+                    seconds = max(links.wait_for(start), copies.wait_for(start))
+            elif op in awaited:
+                links.add(op, flight := transfers[op])
+            elif op in transfers:
+                links.add(op, transfers[op])
+                seconds = links.wait_for(op)
+            elif op.opcode.endswith("-start"):
+                copies.add(op, flight := self._kernels.work(op).seconds)
+            else:
+                seconds, memory_s = self._kernels.work(op)
+            if op.opcode not in CONTROL_FLOW:
+                rows.append((self._ops[op], now, seconds, flight, 1.0))
+            now += seconds
+            links.run(seconds)
+            copies.run(seconds - memory_s)
+        op_column, *columns = np.array(rows, np.float64).reshape(-1, 5).T
+        own = Events(op_column.astype(np.int64), *columns)
+        return _Played(Events.concatenate([own, *inner]), now)
+
+    def _transfers(self, computation: Computation) -> tuple[dict[Op, float], dict[Op, Op]]:
+        """The time of the collectives that each op starts, and the start that others wait for."""
+        seconds: dict[Op, float] = {}
+        starts: dict[Op, Op] = {}
+        for exchange in exchanges(computation.ops):
+            first, *others = exchange.ops
+            seconds[first] = seconds.get(first, 0) + self._links.seconds(exchange, self._attributor)
+            starts |= dict.fromkeys(others, first)
+        return seconds, starts
+
+    def _control_flow(self, op: Op) -> _Played:
+        bodies = [self._play(body) for body in op.calls]
+        if op.opcode != "while":  # A conditional takes its dearest branch.
+            return max(bodies, key=lambda body: body.seconds)
+        trips = trip_count(op, self._attributor.flow)
+        if trips is None:
+            self.endless.append(op)
+        # With a known length, the condition is too short to matter, and a GPU leaves it out.
+        return _repeated(bodies[0], 1 if trips is None else trips)
+
+
+def _repeated(body: _Played, trips: int) -> _Played:
+    events, seconds = body
+    drawn = min(trips, max(_MOST_EVENTS_IN_A_LOOP // max(len(events), 1), 1))
+    stretch = trips / max(drawn, 1)
+    trip, row = np.divmod(np.arange(drawn * len(events)), max(len(events), 1))
+    events = events.take(row)
+    stretched = replace(
+        events,
+        start_s=(events.start_s + trip * seconds) * stretch,
+        length_s=events.length_s * stretch,
+        executions=events.executions * stretch,
+    )
+    return _Played(stretched, seconds * trips)

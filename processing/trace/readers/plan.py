@@ -1,0 +1,99 @@
+"""A plan has no events, so this predicts those of its first device. The others do the same."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from nnxprof.processing.errors import NnxprofError, Notice
+from nnxprof.processing.format.plan_file import PROGRAM_ID
+from nnxprof.processing.format.record import PlanRecord
+from nnxprof.processing.prediction.kernels import KernelTimes
+from nnxprof.processing.prediction.links import LinkTimes
+from nnxprof.processing.prediction.schedule import Schedule
+from nnxprof.processing.profile.model import Device
+from nnxprof.processing.program.cost.flops import cost
+from nnxprof.processing.program.dataflow import DAMAGED
+from nnxprof.processing.program.model import Op
+from nnxprof.processing.tables import Floats, Ints
+from nnxprof.processing.targets import find_target
+from nnxprof.processing.trace.programs import OpenedProgram, Programs
+from nnxprof.processing.trace.readers.activity import (
+    UNKNOWN,
+    Activity,
+    Flights,
+    OpKey,
+    RawRuns,
+    Slices,
+    Track,
+)
+from nnxprof.processing.trace.readers.threads import Thread
+
+_PS_PER_S = 1e12
+_LONGEST_S = 1e6
+
+
+class PlanReader:
+    numbers = ()
+    texts = ()
+
+    def __init__(self, programs: Programs, plan: PlanRecord) -> None:
+        self._programs, self._plan = programs, plan
+
+    def add(self, thread: Thread) -> None:
+        """A plan has no threads."""
+
+    def finish(self) -> Activity:
+        target, number = find_target(self._plan.target), self._programs.number(PROGRAM_ID)
+        opened = self._programs.open(number)
+        device = Device.of(f"{target.backend.upper()}:0", target.chip)
+        try:
+            if not opened or not 0 < len(self._plan.places) <= target.devices:
+                raise ValueError("it has no program, or no devices")
+            kernels, links = (
+                KernelTimes(target.backend, device, self._plan.cycles),
+                LinkTimes(target.links, self._plan.places),
+            )
+            schedule = Schedule(opened.program, opened.attributor, kernels, links)
+        except DAMAGED as error:
+            raise NnxprofError("this plan is damaged. Plan and save it again.") from error
+        if schedule.seconds > _LONGEST_S:
+            raise NnxprofError("one step would take more than 10 days. Plan fewer iterations.")
+        events, first = schedule.events, np.zeros(1, np.int64)
+        starts, ends = _ps(events.start_s), _ps(events.start_s + events.length_s)
+        zeros = np.zeros(len(events), np.int32)
+        flights = Flights(events.op, zeros, starts, starts + _ps(events.flight_s))
+        runs = RawRuns(first + number, first, first, first + UNKNOWN)
+        return Activity(
+            target.backend,
+            [device],
+            [Track(0, "(predicted)")],
+            [OpKey(number, op.name) for op in schedule.ops],
+            Slices(events.op, zeros, zeros, starts, ends, events.executions),
+            runs.take(slice(None if len(events) else 0)),
+            tuple(_doubts(schedule, opened)),
+            flights.take(events.flight_s > 0),
+        )
+
+
+def _ps(seconds: Floats) -> Ints:
+    return np.rint(seconds * _PS_PER_S).astype(np.int64)
+
+
+def _doubts(schedule: Schedule, opened: OpenedProgram) -> Iterator[Notice]:
+    def where(ops: list[Op]) -> str:
+        first, *others = dict.fromkeys(opened.attributor.owner(op).path for op in ops)
+        return first + (f" and {len(others)} more" if others else "")
+
+    if schedule.endless:
+        yield Notice(
+            "unknown-length",
+            f"A loop in {where(schedule.endless)} has no fixed length, so it counts as one "
+            "iteration. Give `fori_loop` constant bounds, or use `scan`, to plan all of them.",
+        )
+    calls = [op for op in schedule.ops if op.opcode == "custom-call" and not cost(op).complete]
+    if calls:
+        yield Notice(
+            "opaque-kernels",
+            f"A kernel in {where(calls)} has unknown FLOPs, so its time is only that of its memory "
+            "traffic. A Pallas kernel can state them with `cost_estimate=`.",
+        )

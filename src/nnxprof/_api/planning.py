@@ -1,0 +1,101 @@
+"""`nnxprof.plan`: a profile of a run that has not happened, from the real compiler."""
+
+import numbers
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from nnxprof._api.profile import Profile
+from nnxprof.capture.inspection.targets import Method, as_target
+from nnxprof.capture.planning.devices import target_devices
+from nnxprof.capture.planning.plan import compile_plan
+from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.format import plan_file
+from nnxprof.processing.largest import greatest_fitting
+from nnxprof.processing.loading.recorded import open_capture
+from nnxprof.processing.targets import find_target
+from nnxprof.report.terminal.progress import elapsed_time
+
+
+def plan(
+    step: Any, /, *args: Any, on: str, method: Method = None, variables: Any = None, **kwargs: Any
+) -> Profile:
+    """Compiles a call for hardware that need not be here, and predicts its memory and time.
+
+        plan = nnxprof.plan(train_step, model, optimizer, batch, on="8xH100")
+        print(plan)
+        plan.fits, plan.headroom_bytes, plan.wall_ms
+
+    It takes what `inspect` takes, and runs nothing. Shardings over an `AbstractMesh`, or over any
+    mesh of as many devices, move to the target.
+
+    Args:
+        on: Such as "1xA100", "64xH100" or "v6e-16". docs/planning.md lists them.
+    """
+    target = find_target(on)
+    with elapsed_time(f"for {target.title}") as on_stage:
+        data = compile_plan(
+            lambda: as_target(step, args, kwargs, method, variables),
+            (step, args, kwargs, variables),
+            target,
+            on_stage,
+        )
+    # Read back as any capture is, so that a saved plan cannot differ from this one.
+    folder = tempfile.mkdtemp(prefix="nnxprof-")
+    file = Path(folder, "plan", plan_file.FILE_NAME)
+    try:
+        file.parent.mkdir()
+        file.write_bytes(data)
+        capture = open_capture(file, use_disk_cache=False)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    weakref.finalize(capture, shutil.rmtree, folder, ignore_errors=True)
+    return Profile(capture)
+
+
+def largest(plan_of: Callable[[int], Profile], /, *, multiple_of: int = 1) -> int | None:
+    """The greatest batch, length or depth `n` whose plan fits, or None if not even the least does.
+
+        nnxprof.largest(lambda n: nnxprof.plan(step, model, batch_of(n), on="H100"), multiple_of=8)
+
+    That `n` was planned and fits, and the next multiple was planned and does not.
+    """
+    if not isinstance(multiple_of, numbers.Integral) or multiple_of < 1:
+        raise NnxprofError(
+            f"multiple_of={multiple_of!r} is not usable. Give a whole number from 1."
+        )
+    seen: list[int] = []
+
+    def headroom(multiple: int) -> int:
+        n = multiple * int(multiple_of)
+        planned = plan_of(n) if callable(plan_of) else plan_of
+        if (
+            not callable(plan_of)
+            or not isinstance(planned, Profile)
+            or planned.headroom_bytes is None
+        ):
+            raise NnxprofError(
+                "`largest` takes a function from a number to a plan, as in "
+                '`lambda n: nnxprof.plan(step, model, batch_of(n), on="H100")`.'
+            )
+        seen.append(planned.headroom_bytes)
+        if planned.fits and len(seen) > 3 and len(set(seen)) == 1:
+            raise NnxprofError(
+                f"The plans need the same memory for every n up to {n:,}. Make their shapes "
+                "depend on n."
+            )
+        return planned.headroom_bytes if planned.fits else min(planned.headroom_bytes, -1)
+
+    return greatest_fitting(headroom) * int(multiple_of) or None
+
+
+def devices(on: str) -> list[Any]:
+    """The devices of a target, for code that builds its own mesh. They cannot hold arrays.
+
+    mesh = jax.make_mesh((2, 4), ("data", "tp"), devices=nnxprof.devices("8xH100"))
+    """
+    return target_devices(find_target(on))

@@ -1,0 +1,46 @@
+"""Predicts the programs of a real trace from their HLO, beside what they took."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nnxprof.processing.loading.recorded import open_capture
+from nnxprof.processing.prediction.kernels import KernelTimes
+from nnxprof.processing.prediction.links import LinkTimes
+from nnxprof.processing.prediction.schedule import Schedule
+from nnxprof.processing.profile.floor import Floors
+from nnxprof.processing.profile.selection import Selection
+from nnxprof.processing.targets import find_target
+
+
+class Score(NamedTuple):
+    """For one run on one device."""
+
+    program: str
+    measured_ms: float  # The median run's busy time.
+    floor_ms: float
+    estimate_ms: float
+    total_ms: float  # Measured, in the whole trace.
+
+    @property
+    def error(self):
+        return self.estimate_ms / self.measured_ms - 1
+
+
+def scores(path):
+    """Heaviest first."""
+    capture = open_capture(path, use_disk_cache=False)
+    profile, found = capture.profile, []
+    kernels = KernelTimes(profile.backend, profile.devices[0], {})
+    if profile.backend == "tpu":
+        links = LinkTimes(find_target("v6e-4").links, [(0, 0), (0, 1), (1, 1), (1, 0)])
+    else:
+        links = LinkTimes(find_target("8xH100").links, [(0, number) for number in range(8)])
+    for number, row in enumerate(profile.programs):
+        busy = profile.runs.busy_ms[profile.runs.program == number]
+        if row.checksum is not None and busy.any():
+            opened = capture.program(number)
+            seconds = Schedule(opened.program, opened.attributor, kernels, links).seconds
+            floor = Floors(profile, Selection(program=number)).overall / len(busy)
+            found.append(Score(row.name, float(np.median(busy)), floor, seconds * 1e3, busy.sum()))
+    return sorted(found, key=lambda each: -each.total_ms)
