@@ -1,8 +1,13 @@
 """The search for the greatest size that fits, in few trials, as each is a compilation.
 
 Memory is close to linear in a batch or a depth, and to quadratic in a length. So each trial is
-where a curve through the nearest ones so far runs out of room. The search ends when a size fits
-and the next does not, which a good guess and its neighbour show.
+where a curve through earlier ones runs out of room. The search ends when a size fits and the next
+does not, which a good guess and its neighbour show:
+
+    n          1      8     24    25     26
+    headroom  41.6   29.4   1.3   1.7   -0.8
+
+Here memory stopped growing at 25, because a GPU's compiler recomputes arrays near its limit.
 """
 
 import math
@@ -10,35 +15,49 @@ from collections.abc import Callable
 
 import numpy as np
 
+_SECOND_TRIAL = 8  # Far enough from 1 for the slope to show.
 _MOST_GROWTH = 4096  # From one trial to the next.
-_GUESSES = 8  # After these, memory is taken to follow no curve, and the search halves its range.
-LARGEST = 1 << 31
+_GUESSES = 6  # After these, memory is taken to follow no curve.
+_LARGEST = 1 << 31
 
 
 def greatest_fitting(headroom: Callable[[int], int]) -> int:
-    """The greatest `n` up to LARGEST whose headroom is not negative, or 0 if 1 does not fit."""
+    """The greatest `n` whose headroom is not negative, or 0 if not even 1 fits."""
     tried: dict[int, int] = {}
-    low, high, n = 0, LARGEST + 1, 1
+    low, high, n = 0, _LARGEST, 1
     while high - low > 1:
         tried[n] = headroom(n)
         low, high = (n, high) if tried[n] >= 0 else (low, n)
-        n = min(max(_guess(tried, low, high), low + 1), high - 1)
+        guess = _between(tried, low, high) if high < _LARGEST else _beyond(tried, low)
+        n = min(max(guess, low + 1), high - 1)
     return low
 
 
-def _guess(tried: dict[int, int], low: int, high: int) -> int:
-    is_open = high > LARGEST
+def _beyond(tried: dict[int, int], low: int) -> int:
+    """While everything has fitted, the most careful of the curves."""
     if len(tried) == 1:
-        return 8  # Far enough from 1 for the slope to show.
-    if len(tried) >= _GUESSES and not is_open:
-        return (low + high) // 2 if high < 4 * low else math.isqrt(low * high)
-    nearest = sorted(tried, key=lambda n: abs(tried[n]))
-    ends = nearest[:2] if is_open else [low, high]
-    third = [n for n in nearest if n not in ends][:1]
-    for sizes in (ends + third, ends):
-        curve = np.polynomial.Polynomial.fit(sizes, [tried[n] for n in sizes], len(sizes) - 1)
-        found = np.asarray(curve.trim().roots(), complex)
-        roots = [x for x in (found.real[found.imag == 0] + 1e-6).tolist() if low <= x < high]
-        if roots:
-            return min(int(min(roots)), low * _MOST_GROWTH)
-    return low * 16 if is_open else (low + high) // 2
+        return _SECOND_TRIAL
+    sizes = sorted(tried)
+    curves = (sizes[-3:], sizes[-2:], [sizes[0], low])
+    guess = min(
+        filter(None, (_root(tried, each, low, math.inf) for each in curves)), default=16 * low
+    )
+    least = low + (1 << max(len(tried) - _GUESSES + 1, 0))
+    return min(max(guess, least), low * _MOST_GROWTH)
+
+
+def _between(tried: dict[int, int], low: int, high: int) -> int:
+    if not low or len(tried) > _GUESSES + 1:
+        return (low + high) // 2
+    third = sorted(tried.keys() - {low, high}, key=lambda n: abs(tried[n]))[:1]
+    return (
+        _root(tried, [low, high, *third], low, high) or _root(tried, [low, high], low, high) or low
+    )
+
+
+def _root(tried: dict[int, int], sizes: list[int], low: int, high: float) -> int | None:
+    """The last size in the range at which the polynomial through these trials still fits."""
+    curve = np.polynomial.Polynomial.fit(sizes, [tried[n] for n in sizes], len(sizes) - 1)
+    roots = np.asarray(curve.trim(1e-3).roots(), complex)
+    inside = [x for x in (roots.real[roots.imag == 0] + 1e-6).tolist() if low <= x < high]
+    return int(min(inside)) if inside else None

@@ -1,6 +1,7 @@
 """Traces and compiles a call for the target, and gives the file that holds the plan."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -119,9 +120,14 @@ def _compile(traced: Traced, target: Target) -> _Compiled:
 
 
 def _options(traced: Traced, target: Target) -> dict[str, Any]:
-    options = {}
+    options: dict[str, Any] = {}
     if target.gpu and target.gpu.capability >= (9, 0):  # XLA has no tables for earlier ones.
         options["xla_gpu_collect_cost_model_stats"] = True
+        # That flag also starts a second, slower estimate of the same ops.
+        disabled = re.findall(r"--xla_disable_hlo_passes=(\S+)", os.environ.get("XLA_FLAGS", ""))
+        options["xla_disable_hlo_passes"] = ",".join(
+            [*disabled[-1:], "sol-gpu-cost-model-stats-collection"]
+        )
     targets = (op.attributes.get("custom_call_target", "") for op in traced.jaxpr.walk())
     if target.gpu and any(name.startswith(_CUDNN_ATTENTION) for name in targets):
         options["xla_gpu_experimental_disable_binary_libraries"] = True

@@ -11,8 +11,9 @@ export function Filters({ offered }: { offered: readonly Filter[] }) {
     program: overview.programs,
     step: overview.steps.map(String),
     phase: overview.phases,
-    host: overview.hosts,
-    device: overview.devices,
+    // In a plan, every device does the same.
+    host: overview.plan ? [] : overview.hosts,
+    device: overview.plan ? [] : overview.devices,
   };
   // A file holds each filter on its own, and not their combinations.
   const choose = (name: Filter, value: string) =>

@@ -1,12 +1,12 @@
 import { useState } from "preact/hooks";
 import { useSession, useShown } from "./context";
-import { metric, percent, plural, time } from "./format";
+import { bytes, metric, percent, plural, time } from "./format";
 import { type Fact, Facts } from "./widgets/controls";
 
 export function Summary() {
   const { traceViewer, capture, urlState } = useSession();
   const { overview, modules } = useShown();
-  const { backend, device_model, devices, hosts, steps } = overview;
+  const { backend, device_model, devices, hosts, steps, plan } = overview;
   const hardware = [
     devices.length > 0 && `${devices.length} × ${device_model ?? backend.toUpperCase()}`,
     hosts.length > 1 && plural(hosts.length, "host"),
@@ -15,7 +15,7 @@ export function Summary() {
   const tuning = modules.compile_device_ms
     ? `\nA device spent ${time(modules.compile_device_ms)} of it on trying out kernels.`
     : "";
-  const figures: Fact[] = [
+  const measured: Fact[] = [
     ["Step", time(modules.step_ms), "The time that a step takes, waiting included."],
     ["Busy", percent(modules.busy_fraction), "How much of the time the devices were running ops."],
     ["Coverage", percent(modules.coverage), "How much of the busy time has a known owner."],
@@ -25,6 +25,19 @@ export function Summary() {
       `Compilation in the capture. It belongs to no module.${tuning}`,
     ],
   ];
+  const figures: Fact[] = plan
+    ? [
+        ["Step", `≈ ${time(modules.step_ms)}`, "Estimated from the compiled program. Nothing ran."],
+        ["At least", time(modules.floor_ms), "What the peak rates allow. No run can beat it."],
+        [
+          plan.fits ? "Fits" : "Does not fit",
+          <span class={plan.fits ? "" : "slower"}>
+            {bytes(plan.needed_bytes)} of {bytes(plan.usable_bytes)}
+          </span>,
+          plan.limit.replaceAll("`", ""),
+        ],
+      ]
+    : measured;
   const rates: [string, number | null, (value: number) => string, string][] = [
     ["Tokens/s", modules.tokens_per_s, metric, "On all hosts together."],
     ["Examples/s", modules.examples_per_s, metric, "On all hosts together."],
@@ -32,13 +45,15 @@ export function Summary() {
     ["HFU", modules.hfu, percent, "Every FLOP that ran, as a share of the devices' peak."],
   ];
   for (const [name, value, write, tip] of rates) {
-    if (value !== null) figures.push([name, write(value), tip]);
+    if (value !== null) figures.push([name, (plan ? "≈ " : "") + write(value), tip]);
   }
   return (
     <header class="summary">
       <Facts facts={figures} />
-      <span class="muted clipped">{hardware.filter(Boolean).join(" · ")}</span>
-      {traceViewer && (
+      <span class="muted clipped">
+        {plan ? <b class="badge warning">{plan.title}</b> : hardware.filter(Boolean).join(" · ")}
+      </span>
+      {traceViewer && !plan && (
         <a class="button" target="_blank" href={traceViewer(capture, urlState.host ?? hosts[0])}>
           Trace viewer ↗
         </a>

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from nnxprof.processing.comparison.culprit import main_cause
+from nnxprof.processing.comparison.exact import judge_exactly
 from nnxprof.processing.comparison.judgement import Judgement, Verdicts, judge
 from nnxprof.processing.comparison.model import (
     LEAST_STEPS,
@@ -40,7 +41,11 @@ def compare(
     tree = build_tree([*new.rows, *old.rows], {})
     samples = take_samples(old, new, tree)
     steps = len(samples[0].idle_ms), len(samples[1].idle_ms)
-    judged = judge(*samples, tree) if min(steps) >= LEAST_STEPS else None
+    plans, judged = (before.plan, after.plan), None
+    if any(plans) and min(steps):
+        judged = judge_exactly(*samples, tree, both_predicted=all(plans))
+    elif min(steps) >= LEAST_STEPS:
+        judged = judge(*samples, tree)
     sent = _collective_bytes(old), _collective_bytes(new)
     modules = tuple(
         replace(
@@ -60,6 +65,7 @@ def compare(
         culprit=main_cause(tree, modules, judged, 1) if judged else None,
         improved=main_cause(tree, modules, judged, -1) if judged else None,
         warnings=(*_warnings(old, new, steps), *(_disturbed(judged) if judged else ())),
+        plans=plans,
     )
 
 
@@ -139,7 +145,8 @@ def _main_phase(gains: Floats) -> Phase | None:
 
 
 def _warnings(old: Side, new: Side, steps: tuple[int, int]) -> Iterator[Notice]:
-    if min(steps) < LEAST_STEPS:
+    plans = old.profile.plan, new.profile.plan
+    if min(steps) < (1 if any(plans) else LEAST_STEPS):
         yield Notice(
             "too-few-steps",
             f"With {steps[0]} and {steps[1]} steps, a change cannot be told from noise, so no time "
@@ -151,7 +158,7 @@ def _warnings(old: Side, new: Side, steps: tuple[int, int]) -> Iterator[Notice]:
             "Both sides are the same capture. A logdir stands for its newest one, so give the "
             "folder of the earlier capture, under plugins/profile.",
         )
-    if min(steps) and _hardware(old) != _hardware(new):
+    if min(steps) and not all(plans) and _hardware(old) != _hardware(new):
         yield Notice(
             "different-hardware",
             f"The captures ran on different hardware: {_hardware(old)}, then {_hardware(new)}. "
@@ -163,7 +170,7 @@ def _warnings(old: Side, new: Side, steps: tuple[int, int]) -> Iterator[Notice]:
         for name in ("jax", "flax")
         if name in versions[0] and name in versions[1] and versions[0][name] != versions[1][name]
     ]
-    if changed:
+    if changed and not any(plans):
         yield Notice(
             "different-versions",
             f"The captures ran on different versions: {'; '.join(changed)}. If that changed all "

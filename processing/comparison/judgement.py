@@ -167,7 +167,7 @@ def _modules(sums: _Sums, least_ms: float, proven_ms: Floats | float = 0) -> Ver
     real = noise.beyond_noise(noise.difference(old, new, least_ms / 4, tested), spread, risk)
     real |= _follows(new.ms - old.ms, proven_ms)
     least = np.maximum(least_ms, _LEAST_CHANGE * np.minimum(old.ms, new.ms))
-    return _verdicts(old.ms, new.ms, real & (np.abs(new.ms - old.ms) > least))
+    return verdicts_of(old.ms, new.ms, real & (np.abs(new.ms - old.ms) > least))
 
 
 def _step(pieces: _Pieces, old_idle_ms: Floats, new_idle_ms: Floats, proven_ms: float) -> Verdicts:
@@ -188,9 +188,9 @@ def _step(pieces: _Pieces, old_idle_ms: Floats, new_idle_ms: Floats, proven_ms: 
     spread = (1 - idle_share) * busy.spread + idle_share * idle_spread
     real = noise.beyond_noise(noise.difference(old, new, floors), spread, risk)
     real |= _follows(new.ms - old.ms, np.array([proven_ms, 0]))
-    return _verdicts(old.ms, new.ms, real)
+    return verdicts_of(old.ms, new.ms, real)
 
 
-def _verdicts(old_ms: Floats, new_ms: Floats, real: Bools) -> Verdicts:
+def verdicts_of(old_ms: Floats, new_ms: Floats, real: Bools) -> Verdicts:
     ratio = np.divide(new_ms, old_ms, out=np.full(len(old_ms), np.nan), where=old_ms > 0)
     return Verdicts(np.sign(new_ms - old_ms).astype(np.int64) * real, ratio, new_ms - old_ms)

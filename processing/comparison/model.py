@@ -6,6 +6,7 @@ from typing import Literal
 
 from nnxprof.processing.errors import Notice
 from nnxprof.processing.paths import Phase
+from nnxprof.processing.profile.model import Plan
 
 Verdict = Literal["slower", "faster", "same", "added", "removed"]
 
@@ -56,10 +57,11 @@ class ComparisonResult:
     culprit: ModuleChange | None  # Of a slowdown.
     improved: ModuleChange | None  # The same for a speed-up.
     warnings: tuple[Notice, ...]
+    plans: tuple[Plan | None, Plan | None]  # Before and after. None is a measured capture.
 
     @property
     def has_enough_steps(self) -> bool:
-        return min(self.before_steps, self.after_steps) >= LEAST_STEPS
+        return min(self.before_steps, self.after_steps) >= (1 if any(self.plans) else LEAST_STEPS)
 
     def is_slower_by(self, percent: float) -> bool:
         """Whether the step is slower by more than `percent`, and beyond noise."""

@@ -18,6 +18,8 @@ def comparison_data(comparison: ComparisonResult, depth: int | None = None) -> d
         "step": _change_data(comparison.step),
         "idle": _change_data(comparison.idle),
         "machine_ratio": comparison.machine,
+        "before_predicted": comparison.plans[0] is not None,
+        "after_predicted": comparison.plans[1] is not None,
         "modules": [
             _module_data(row) for row in comparison.modules if is_within_depth(row.path, depth)
         ],

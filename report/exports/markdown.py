@@ -6,7 +6,7 @@ from nnxprof.processing.paths import depth_of
 from nnxprof.processing.profile.modules import Module
 from nnxprof.processing.profile.selection import Selection
 from nnxprof.processing.profile.summary import Summary, summary
-from nnxprof.report.terminal.comparison import LEGEND, comparison_cells, timed_rows
+from nnxprof.report.terminal.comparison import comparison_cells, comparison_legend, timed_rows
 from nnxprof.report.terminal.heading import heading
 from nnxprof.report.terminal.profile import legend, module_cells, shown_rows
 from nnxprof.report.wording import markdown
@@ -60,6 +60,9 @@ def comparison_markdown(comparison: ComparisonResult, depth: int | None = None) 
         blocks.append(markdown.table(*comparison_cells(changed, str), left={0, 4}))
     if rows:
         whole = markdown.table(*comparison_cells(rows, str), left={0, 4})
-        blocks += [markdown.folded("All modules", whole), markdown.text(LEGEND)]
+        blocks += [
+            markdown.folded("All modules", whole),
+            markdown.text(comparison_legend(comparison)),
+        ]
     blocks += [f"**Warning:** {markdown.prose(notice.message)}" for notice in comparison.warnings]
     return "\n\n".join(blocks)

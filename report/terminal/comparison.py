@@ -20,10 +20,15 @@ from nnxprof.report.wording.verdicts import (
 
 _PHASE_TITLES: dict[Phase, str] = {"forward": "fwd", "backward": "bwd", "recompute": "remat"}
 _STYLES = {"slower": "red", "added": "red", "faster": "blue", "removed": "blue"}
-LEGEND = (
-    "Times are mean ms for one step on one device. Verdicts compare the quicker steps, and allow "
-    "for noise and the machine's speed."
-)
+
+
+def comparison_legend(comparison: ComparisonResult) -> str:
+    if any(comparison.plans):
+        return "Times are ms for one step on one device. A plan's are predicted."
+    return (
+        "Times are mean ms for one step on one device. Verdicts compare the quicker steps, and "
+        "allow for noise and the machine's speed."
+    )
 
 
 def comparison_lines(comparison: ComparisonResult, depth: int | None = None) -> list[Text]:
@@ -36,7 +41,7 @@ def comparison_lines(comparison: ComparisonResult, depth: int | None = None) -> 
         heading, *body = table(titles, cells, left={0, 4})
         for line, row in zip(body, rows, strict=True):
             line.style = _STYLES.get(row.verdict, "")
-        lines += [Text(), heading, *body, Text(LEGEND, "dim")]
+        lines += [Text(), heading, *body, Text(comparison_legend(comparison), "dim")]
     return [*lines, *warning_lines(comparison.warnings)]
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 
 from nnxprof.processing.comparison.model import Change, ComparisonResult, ModuleChange
-from nnxprof.report.wording.units import duration, plural
+from nnxprof.report.wording.plans import fit, predicted_for
+from nnxprof.report.wording.units import duration, plural, size
 
 _NOTABLE_MACHINE = 1.1
 
@@ -13,6 +14,8 @@ def headline(comparison: ComparisonResult) -> str:
     step, idle = comparison.step, comparison.idle
     if not comparison.has_enough_steps:
         return "Too few steps to tell a change from noise"
+    if any(comparison.plans):
+        return _between_plans(comparison) if all(comparison.plans) else _against_plan(comparison)
     if cause := comparison.culprit or comparison.improved:
         if cause.verdict in ("added", "removed"):
             return f"{cause.path} was {cause.verdict} ({_net(cause)})"
@@ -29,11 +32,57 @@ def headline(comparison: ComparisonResult) -> str:
     return f"No module changed beyond noise{f': {machine}' if machine else ''}"
 
 
+def _between_plans(comparison: ComparisonResult) -> str:
+    step, (before, after) = comparison.step, comparison.plans
+    assert before
+    assert after
+    grown = after.needed_bytes - before.needed_bytes
+    memory = f"{size(abs(grown))} {'more' if grown > 0 else 'less'}" if grown else "the same"
+    if before.fits != after.fits:
+        memory += " memory, and now fits" if after.fits else " memory, and no longer fits"
+    else:
+        memory += " memory"
+    if step.verdict == "same":
+        return f"Predicted: it needs {memory}. The step takes as long"
+    cause = comparison.culprit or comparison.improved
+    where = f", mostly in {cause.path}" if cause else ""
+    return f"Predicted: it needs {memory}. The step is {verdict_text(step)} ({_net(step)}){where}"
+
+
+def _against_plan(comparison: ComparisonResult) -> str:
+    """Whichever side the plan is on."""
+    step, idle = comparison.step, comparison.idle
+    sign = 1 if comparison.plans[0] else -1
+    excess = sign * (step.net_ms or 0)
+    if step.verdict == "same" or not step.ratio:
+        return f"The run's step is within 10% of the plan's ({signed_text(excess, duration)})"
+    pace = f"{_times(step.ratio)} {'slower' if excess > 0 else 'faster'}"
+    said = f"The run is {pace} than the plan ({signed_text(excess, duration)} a step)"
+    if sign * (idle.net_ms or 0) > excess / 2 > 0:
+        return f"{said}: the device waits for the host, which a plan leaves out"
+    cause = comparison.culprit or comparison.improved
+    return f"{said}, mostly in {cause.path}" if cause else f"{said}, across its modules"
+
+
+def sides(comparison: ComparisonResult) -> str | None:
+    """Which side is predicted, if any is."""
+    if not any(comparison.plans):
+        return None
+    return " → ".join(
+        f"{predicted_for(plan)} ({fit(plan)})" if plan else "Measured" for plan in comparison.plans
+    )
+
+
 def comparison_facts(comparison: ComparisonResult) -> Iterator[str]:
     def both(change: Change) -> str:
         verdict = f" ({verdict_text(change)})" if comparison.has_enough_steps else ""
         return f"{duration(change.before_ms)} → {duration(change.after_ms)}{verdict}"
 
+    if described := sides(comparison):
+        yield described
+        waits = "" if all(comparison.plans) else f" | idle {both(comparison.idle)}"
+        yield f"step {both(comparison.step)}{waits}"
+        return
     steps = f"{comparison.before_steps:,} → {plural(comparison.after_steps, 'step')}"
     yield f"step {both(comparison.step)} | idle {both(comparison.idle)} | {steps}"
     if machine := _machine(comparison):

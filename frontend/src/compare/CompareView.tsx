@@ -60,11 +60,11 @@ function Compared({ baseline }: { baseline: string }) {
 
 function Changes({ comparison }: { comparison: Comparison }) {
   const { overview, chosen, select } = useShown();
-  const { summary, culprit, step, idle, machine_ratio, modules, warnings } = comparison;
+  const { summary, culprit, step, idle, machine_ratio, sides, modules, warnings } = comparison;
   const [search, setSearch] = useState("");
   const [changedOnly, setChangedOnly] = useState(false);
   const tree = useMemo(() => treeOfPaths(modules), [modules]);
-  const columns = useMemo(() => changeColumns(modules), [modules]);
+  const columns = useMemo(() => changeColumns(modules, !!sides), [modules]);
   const matches = useMemo(() => {
     const named = matcher(search);
     if (!named && !changedOnly) return undefined;
@@ -80,13 +80,14 @@ function Changes({ comparison }: { comparison: Comparison }) {
   const facts: Fact[] = [
     ["Step", both(step), "From the end of one step to the end of the next."],
     ["Idle", both(idle), "The part of a step in which the device ran nothing."],
-    ["Steps", `${comparison.before_steps} → ${comparison.after_steps}`],
   ];
+  if (!sides) facts.push(["Steps", `${comparison.before_steps} → ${comparison.after_steps}`]);
   return (
     <>
       <div class="verdict">
         <h2>{summary}</h2>
         <Facts facts={facts} />
+        {sides && <p>{sides}</p>}
         {machine_ratio !== null &&
           Math.abs(Math.log(machine_ratio)) > Math.log(NOTABLE_MACHINE) && (
             <p>

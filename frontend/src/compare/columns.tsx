@@ -78,7 +78,7 @@ function amount(
   };
 }
 
-export function changeColumns(rows: ModuleChange[]): Column<ModuleChange>[] {
+export function changeColumns(rows: ModuleChange[], hasPlan: boolean): Column<ModuleChange>[] {
   const most = (size: (row: ModuleChange) => number) =>
     rows.reduce((largest, row) => Math.max(largest, size(row)), 0);
   const longest = most((row) => Math.max(row.before_ms ?? 0, row.after_ms ?? 0));
@@ -110,7 +110,9 @@ export function changeColumns(rows: ModuleChange[]): Column<ModuleChange>[] {
     },
     {
       title: "Verdict",
-      tip: "Whether typical steps differ beyond the noise between steps and the machine's own speed.",
+      tip: hasPlan
+        ? "Whether the change is large enough to matter."
+        : "Whether typical steps differ beyond the noise between steps and the machine's own speed.",
       width: "106px",
       left: true,
       value: (row) => row.ratio,

@@ -29,6 +29,14 @@ export interface Overview {
   first_program: string | null;
   steps: number[];
   phases: Phase[];
+  /** If there is one, every time is predicted. */
+  plan: {
+    title: string;
+    fits: boolean;
+    needed_bytes: number;
+    usable_bytes: number;
+    limit: string;
+  } | null;
   warnings: Note[];
   findings: (Note & { path: string | null })[];
 }
@@ -43,6 +51,8 @@ export interface Row {
   total_ms: number;
   self_ms: number;
   estimated_ms: number;
+  /** What the device's peak rates allow. */
+  floor_ms: number | null;
   /** Whether so much of the time is estimated that the row is marked. */
   is_estimate: boolean;
   phases: PhaseTimes;
@@ -79,6 +89,7 @@ export interface Modules {
   /** "step", or "capture" when there are no steps to divide by. */
   per: string;
   step_ms: number | null;
+  floor_ms: number | null;
   busy_ms: number;
   busy_fraction: number | null;
   coverage: number | null;
@@ -241,6 +252,8 @@ export interface Comparison {
   step: Change;
   idle: Change;
   machine_ratio: number | null;
+  /** Which side is a plan, if any is. */
+  sides: string | null;
   modules: ModuleChange[];
   warnings: Note[];
 }

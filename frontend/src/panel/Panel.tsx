@@ -60,6 +60,9 @@ function Figures({ row }: { row: Row }) {
     ["FLOP/byte", (row.flops_estimated || row.bytes_estimated ? "~ " : "") + metric(row.intensity)],
     ...ofPeak(row),
   ];
+  if (row.floor_ms) {
+    figures.push(["Floor", time(row.floor_ms), "The time that the peak rates allow for its ops."]);
+  }
   if (row.model_flops !== null) {
     figures.push(
       ["Model FLOPs", metric(row.model_flops), AS_WRITTEN],

@@ -44,7 +44,7 @@ function useDetail(whole: Timeline, range: Range, width: number) {
 
 function Chart({ whole }: { whole: Timeline }) {
   const { traceViewer, capture, dark, go } = useSession();
-  const { chosen, select, colourOf } = useShown();
+  const { overview, chosen, select, colourOf } = useShown();
   const [ref, { width, height }] = useSize<HTMLDivElement>();
   const canvas = useRef<HTMLCanvasElement>(null);
   const [range, setRange] = useState(whole.first_ms);
@@ -86,7 +86,7 @@ function Chart({ whole }: { whole: Timeline }) {
           {error ?? "Scroll to zoom, drag to pan, double-click a span to fit it."}
         </span>
         <span class="spacer" />
-        {traceViewer && (
+        {traceViewer && !overview.plan && (
           <a class="button" target="_blank" href={traceViewer(capture, whole.host, range)}>
             This range in the trace viewer ↗
           </a>

@@ -90,6 +90,13 @@ def _doubts(schedule: Schedule, opened: OpenedProgram) -> Iterator[Notice]:
             f"A loop in {where(schedule.endless)} has no fixed length, so it counts as one "
             "iteration. Give `fori_loop` constant bounds, or use `scan`, to plan all of them.",
         )
+    if again := [op for op in schedule.ops if ".remat" in op.name]:
+        yield Notice(
+            "compiler-remat",
+            f"Being short of memory, XLA computes arrays of {where(again)} again by itself. "
+            "That time is in their usual phases. Choosing what to recompute with remat is often "
+            "faster.",
+        )
     calls = [op for op in schedule.ops if op.opcode == "custom-call" and not cost(op).complete]
     if calls:
         yield Notice(

@@ -4,8 +4,10 @@ from nnxprof.processing.comparison.compare import compare as compare_profiles
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.report.dashboard.views.query import Json, Query, selection_of
 from nnxprof.report.data.comparison import comparison_data
+from nnxprof.report.wording.verdicts import sides
 
 
 def compare(baseline: Capture, capture: Capture, query: Query) -> Json:
     selections = selection_of(baseline, query), selection_of(capture, query)
-    return comparison_data(compare_profiles(baseline.profile, capture.profile, *selections))
+    comparison = compare_profiles(baseline.profile, capture.profile, *selections)
+    return comparison_data(comparison) | {"sides": sides(comparison)}
