@@ -13,7 +13,7 @@ from flax import nnx
 from nnxprof.capture.frameworks.known import FRAMEWORKS
 from nnxprof.capture.internals import private_jax
 from nnxprof.capture.internals.hooks import installed
-from nnxprof.capture.jaxprs.describe import describe
+from nnxprof.capture.jaxprs.describe import describe, has_scopes
 from nnxprof.capture.naming.context import NAMING
 from nnxprof.capture.naming.host_marks import wait_hook
 from nnxprof.capture.naming.registry import ModuleRegistry
@@ -148,7 +148,7 @@ def _describe(
     # Without a description a few figures are unknown, so a failure is passed over.
     with contextlib.suppress(Exception):
         registry = active_registry()
-        if registry and registry.for_traces:
+        if registry and registry.for_traces and has_scopes(jaxpr):
             program = describe(jaxpr, names, devices, registry.modules(), shardings)
-            return tagged(names, registry.add_program(program)) if program else names
+            return tagged(names, registry.add_program(program))
     return names

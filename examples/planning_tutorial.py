@@ -3,7 +3,7 @@
 docs/planning.md goes through it.
 
     pip install '.[plan-gpu]'
-    python examples/planning_tutorial.py logs
+    python examples/planning_tutorial.py logs [--largest]
 """
 
 import sys
@@ -133,15 +133,19 @@ def plan(config, batch, *, fsdp):
     return nnxprof.plan(train_step, *arguments(config, mesh, batch, fsdp=fsdp), on="8xH100")
 
 
+def largest_batch():
+    return nnxprof.largest(lambda n: plan(Config(remat=True), n, fsdp=True), multiple_of=8)
+
+
 def main(logdir):
     first = plan(Config(), 16, fsdp=False)
     print(first)
     fitting = plan(Config(remat=True), 16, fsdp=True)
     print(nnxprof.diff(first, fitting))
     fitting.save(Path(logdir))
-    batch = nnxprof.largest(lambda n: plan(Config(remat=True), n, fsdp=True), multiple_of=8)
-    print(f"The largest batch that fits is {batch}.")
 
 
 if __name__ == "__main__":
     main(sys.argv[1] if sys.argv[1:] else "logs")
+    if "--largest" in sys.argv[2:]:
+        print(f"The largest batch that fits is {largest_batch()}.")

@@ -3,6 +3,7 @@
 python examples/record_demo_logs.py [RUN ...]
 """
 
+import gzip
 import os
 import shutil
 import subprocess
@@ -13,7 +14,8 @@ from pathlib import Path
 EXAMPLES = Path(__file__).parent
 sys.path.insert(0, str(EXAMPLES.parent / "tests"))
 
-from support.scrubbing import FOLDERS, scrubbed  # noqa: E402
+from support import compilers  # noqa: E402
+from support.scrubbing import FOLDERS, check_for_paths, scrubbed  # noqa: E402
 
 RUNS = {
     "cnn_nnx": [EXAMPLES / "cnn_nnx.py"],
@@ -39,6 +41,23 @@ def record(arguments, run):
     (folder / "demo.xplane.pb").write_bytes(xplane)
 
 
+def plan(run):
+    """It needs `make compilers`. The trace viewer has no use for it, so it can be compressed."""
+    os.environ["JAX_HLO_SOURCE_FILE_CANONICALIZATION_REGEX"] = FOLDERS
+    with tempfile.TemporaryDirectory() as logdir:
+        compilers.run(EXAMPLES / "planning_tutorial.py", logdir)
+        (file,) = Path(logdir).rglob("*.xplane.pb")
+        packed = gzip.compress(check_for_paths(file.read_bytes()), mtime=0)
+    shutil.rmtree(run, ignore_errors=True)
+    folder = run / "plugins/profile" / file.parent.name
+    folder.mkdir(parents=True)
+    (folder / f"{file.name}.gz").write_bytes(packed)
+
+
 if __name__ == "__main__":
-    for name in sys.argv[1:] or RUNS:
-        record(RUNS[name], EXAMPLES.parent / "demo_logs" / name)
+    for name in sys.argv[1:] or [*RUNS, "plan"]:
+        run = EXAMPLES.parent / "demo_logs" / name
+        if name == "plan":
+            plan(run)
+        else:
+            record(RUNS[name], run)

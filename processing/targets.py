@@ -206,10 +206,10 @@ def _slice_advice(generation: str) -> str:
 
 
 def _nearest(text: str) -> str:
-    counts = re.findall(r"(?<![A-Za-z0-9])[0-9]{1,5}(?=[xX×]|$)", text)
-    count = int(counts[0]) if counts else 8
+    counted = r"^[0-9]{1,5}[x×]|[-x×][0-9]{1,5}$"
+    count = next((int(each.strip("-x×")) for each in re.findall(counted, text.lower())), 8)
     names = [f"{count}x{model}" for model in _GPUS] + [f"{name}-{count}" for name in _TPUS]
     models = {name.lower(): full for name, full in zip([*_GPUS, *_TPUS], names, strict=True)}
-    word = re.sub(r"^[0-9]+[x×]|[-x×][0-9]+$", "", text.lower())
+    word = re.sub(counted, "", text.lower())
     close = difflib.get_close_matches(word, models, n=2, cutoff=0.5)
     return f" Did you mean {' or '.join(repr(models[x]) for x in close)}?" if close else ""

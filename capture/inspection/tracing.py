@@ -108,7 +108,7 @@ class Traced:
         return read_hlo(self.compiled.hlo_proto)
 
     @cached_property
-    def described(self) -> ProgramRecord | None:
+    def described(self) -> ProgramRecord:
         """Under the names that the HLO gives the arguments."""
         names = _parameter_names(self.arguments)
         return describe(self.closed_jaxpr.jaxpr, names, 1, self.modules)

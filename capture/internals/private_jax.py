@@ -18,6 +18,7 @@ from jax._src import (
     dispatch,
     distributed,
     lib,
+    pjit,
     profiler,
     shard_map,
     traceback_util,
@@ -29,6 +30,7 @@ from jaxlib import xla_client
 
 from nnxprof.capture.internals.hooks import Hook
 
+CUDNN_QUERY = "check_cudnn_version"  # Every use of cuDNN's attention calls it.
 _CALLBACK_MODULES = ("jax._src.buffer_callback", "jax._src.callback", "jax._src.debugging")
 
 
@@ -272,7 +274,7 @@ def cuda_queries(
         return tuple(map(int, text.split(".")))
 
     queries: list[tuple[Any, str, Callable[..., Any]]] = [
-        (attention, "check_cudnn_version", lambda: cudnn[0] * 10_000 + cudnn[1] * 100),
+        (attention, CUDNN_QUERY, lambda: cudnn[0] * 10_000 + cudnn[1] * 100),
         (attention, "check_compute_capability", lambda text: capability >= asked(text)),
         (attention, "is_cuda_compute_capability_equal", lambda text: capability == asked(text)),
     ]
@@ -297,7 +299,23 @@ def foreign_mesh_hooks(applies: Callable[[], bool]) -> list[Hook]:
     def on_target(checks: Any) -> Any:
         return lambda mesh, *args, **kwargs: checks(in_force(mesh), *args, **kwargs)
 
+    def moved(sharding: Any) -> Any:
+        current = jax.sharding.get_mesh()
+        is_named = isinstance(sharding, jax.NamedSharding)
+        if is_named and sharding.mesh.shape_tuple == current.shape_tuple:
+            return sharding.update(mesh=current)
+        return sharding
+
+    def with_moved_shardings(lower: Any) -> Any:
+        def hooked(*args: Any, **params: Any) -> Any:
+            for name in ("in_shardings", "out_shardings") if applies() else ():
+                params[name] = tuple(map(moved, params[name]))
+            return lower(*args, **params)
+
+        return hooked
+
     return [
+        (pjit, "_resolve_and_lower", with_moved_shardings),
         (dispatch, "get_intermediate_shardings", without_devices),
         (shard_map, "_shmap_checks", on_target),
     ]

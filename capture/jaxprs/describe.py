@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
+
+from jax.extend.core import jaxprs_in_params
 
 from nnxprof.capture.jaxprs.read import Argument, read_jaxpr
 from nnxprof.capture.jaxprs.weights import mesh_of, weights_among
@@ -12,6 +13,7 @@ from nnxprof.processing.attribution.scopes import ScopeResolver
 from nnxprof.processing.by_module.flops import tally
 from nnxprof.processing.format.record import ModuleRecord, ProgramRecord
 from nnxprof.processing.paths import SPECIAL_ROWS
+from nnxprof.processing.program.arguments import Role
 from nnxprof.processing.program.cost.time import is_product
 from nnxprof.processing.program.dataflow import Value
 from nnxprof.processing.program.dtypes import bits
@@ -26,49 +28,21 @@ def describe(
     devices: int,
     modules: Mapping[str, ModuleRecord],
     shardings: Sequence[Any] = (),
-) -> ProgramRecord | None:
-    """`names` and `shardings` are those of the jaxpr's arguments. None if it has no module."""
-    arguments = [Argument(name, "input") for name in names]
+    roles: Sequence[Role] = (),
+) -> ProgramRecord:
+    """`names`, `shardings` and `roles` are its arguments'. Without roles, their names decide."""
+    given_roles: Sequence[Role] = roles or ["input"] * len(names)
+    arguments = list(map(Argument, names, given_roles))
     program = read_jaxpr(jaxpr, "", arguments, len(jaxpr.outvars))
     attributor = OpAttributor(program, ScopeResolver(modules))
-    if not attributor.rows:
-        return None
-    for op in _parameters(program):  # So that the names decide.
+    parameters = [op for op in program.entry.ops if op.opcode == "parameter" and op.op_name]
+    for op in () if roles else parameters:
         op.attributes = {key: x for key, x in op.attributes.items() if key != "role"}
-    return _record(program, attributor, names, devices, shardings)
-
-
-def describe_known(
-    jaxpr: Any,
-    arguments: Sequence[Argument],
-    devices: int,
-    modules: Mapping[str, ModuleRecord],
-    shardings: Sequence[Any],
-) -> ProgramRecord:
-    """The same for a call that we traced ourselves, so that its arguments' roles are known."""
-    program = read_jaxpr(jaxpr, "", arguments, len(jaxpr.outvars))
-    attributor, names = OpAttributor(program, ScopeResolver(modules)), [x.name for x in arguments]
-    record = _record(program, attributor, names, devices, shardings)
-    return replace(record, roles=tuple(argument.role for argument in arguments))
-
-
-def _parameters(program: Program) -> list[Op]:
-    return [op for op in program.entry.ops if op.opcode == "parameter" and op.op_name]
-
-
-def _record(
-    program: Program,
-    attributor: OpAttributor,
-    names: Sequence[str],
-    devices: int,
-    shardings: Sequence[Any],
-) -> ProgramRecord:
     counted = tally(program, attributor)
     flops: dict[str, dict[str, int]] = {}
     for (path, phase), count in counted.own.items():
         if phase != "recompute":
             flops.setdefault(path, {})[phase] = count
-    parameters = _parameters(program)
     readers = {op.op_name: _readers(op, attributor) for op in parameters}
     only = {name: paths.pop() for name, paths in readers.items() if len(paths) == 1}
     given = dict(zip(names, shardings, strict=False))
@@ -78,12 +52,13 @@ def _record(
     return ProgramRecord(
         devices,
         flops,
-        tuple(sorted(counted.varying)),
+        tuple(sorted(counted.varying | {path for path, _ in counted.gaps})),
         only,
         tuple(names),
         mesh_of(shardings) if devices > 1 else {},
         tuple(weights),
         _dtypes(program, attributor),
+        tuple(roles),
     )
 
 
@@ -108,3 +83,17 @@ def _readers(argument: Op, attributor: OpAttributor) -> set[str]:
             elif path not in SPECIAL_ROWS:
                 paths.add(path)
     return paths
+
+
+def has_scopes(jaxpr: Any) -> bool:
+    """Whether any of its ops has a module or a named scope."""
+    resolver, seen = ScopeResolver({}), set()
+    waiting = [jaxpr]
+    while waiting:
+        for eqn in waiting.pop().eqns:
+            if (name := str(eqn.source_info.name_stack)) not in seen:
+                seen.add(name)
+                if resolver.rows(resolver.names(f"jit(f)/{name}/op")):
+                    return True
+            waiting += jaxprs_in_params(eqn.params)
+    return False

@@ -10,19 +10,18 @@ import jax
 
 from nnxprof.capture.inspection.compiling import dumping
 from nnxprof.capture.inspection.targets import CallTarget
-from nnxprof.capture.inspection.tracing import Traced, trace_target
+from nnxprof.capture.inspection.tracing import trace_target
 from nnxprof.capture.internals import private_jax
-from nnxprof.capture.jaxprs.describe import describe_known
-from nnxprof.capture.jaxprs.primitives import shape_of
 from nnxprof.capture.planning.devices import place_of, target_devices
 from nnxprof.capture.planning.environment import compiler_variables
 from nnxprof.capture.planning.logs import without_xla_logs
+from nnxprof.capture.planning.lowering import lower
 from nnxprof.capture.planning.meshes import Placement, mesh_among, mesh_inside
 from nnxprof.capture.planning.pretence import as_if_on
 from nnxprof.capture.recording.session import versions
 from nnxprof.processing.errors import NnxprofError, Notice
 from nnxprof.processing.format.plan_file import encode_plan
-from nnxprof.processing.format.record import PlanRecord, ProgramRecord, Record
+from nnxprof.processing.format.record import PlanRecord, Record
 from nnxprof.processing.prediction.kernels import estimated_cycles
 from nnxprof.processing.program.hlo.read import as_hlo_proto, read_hlo
 from nnxprof.processing.program.opcodes import PLUMBING
@@ -30,7 +29,6 @@ from nnxprof.processing.targets import Target, default_usable_bytes
 
 private_jax.hide_from_tracebacks(__file__)
 
-_CUDNN_ATTENTION = "__cudnn$fmha"
 _STAND_IN = Notice(
     "stand-in",
     "cuDNN builds its attention kernels on the device, so each is an opaque op here, with the same "
@@ -44,31 +42,29 @@ def compile_plan(
 ) -> bytes:
     """`call` makes what is to be traced of the values in `given`."""
     target_devices(target)  # A missing compiler is the first thing to hear of.
-    with as_if_on(target):
+    with as_if_on(target) as asked, compiler_variables(target.backend), without_xla_logs():
         on_stage("Tracing")
         placement = Placement(mesh_among(given) or _hidden_mesh(call, target), target)
         with placement.in_force():
-            traced = _trace(call(), placement)
-            on_stage(f"Compiling {traced.name}")
-            with compiler_variables(target.backend), without_xla_logs():
-                hlo_proto, refused, cycles = _compile(traced, target)
-            program = _describe(traced, len(placement.devices))
-    warnings = [*traced.warnings, *([_STAND_IN] if _CUDNN_ATTENTION.encode() in hlo_proto else [])]
+            called = call()
+            lowering = lower(called, placement)
+            on_stage(f"Compiling {called.name}")
+            uses_cudnn = private_jax.CUDNN_QUERY in asked
+            compiled = _compile(lowering.lowered, _options(target, uses_cudnn), called.name, target)
+    warnings = [*lowering.warnings, *([_STAND_IN] if uses_cudnn else [])]
     if len(placement.devices) < target.devices:
         warnings.append(_unsharded(target))
     plan = PlanRecord(
         target.name,
         tuple(place_of(device, target) for device in placement.devices),
         _usable_bytes(target),
-        refused,
-        {
-            x.name: shape_of(array).bytes
-            for x, array in zip(traced.arguments, traced.arrays, strict=True)
-        },
-        cycles,
+        compiled.refused,
+        lowering.argument_bytes,
+        compiled.cycles,
     )
-    record = Record(traced.modules, versions(), tuple(warnings), programs={"": program}, plan=plan)
-    return encode_plan(f"jit_{traced.name}", hlo_proto, record)
+    programs = {"": lowering.program}
+    record = Record(lowering.modules, versions(), tuple(warnings), programs=programs, plan=plan)
+    return encode_plan(f"jit_{called.name}", compiled.hlo_proto, record)
 
 
 def _hidden_mesh(call: Callable[[], CallTarget], target: Target) -> Any:
@@ -82,36 +78,23 @@ def _hidden_mesh(call: Callable[[], CallTarget], target: Target) -> Any:
     return None
 
 
-def _trace(called: CallTarget, placement: Placement) -> Traced:
-    inputs = called.inputs
-    if not inputs.arrays:
-        raise NnxprofError(
-            f"{called.name} is given no array, so nothing ties it to the hardware. Pass its inputs "
-            "as arguments, such as `jax.ShapeDtypeStruct((8, 512), jnp.int32)`."
-        )
-    pairs = zip(inputs.arrays, inputs.arguments, strict=True)
-    inputs.arrays = [placement.move(array, argument.name) for array, argument in pairs]
-    return trace_target(called)
-
-
 class _Compiled(NamedTuple):
     hlo_proto: bytes
     refused: bool = False  # See `PlanRecord`.
     cycles: Mapping[str, int] = {}
 
 
-def _compile(traced: Traced, target: Target) -> _Compiled:
-    lowered = traced.lowered
+def _compile(lowered: Any, options: dict[str, Any], name: str, target: Target) -> _Compiled:
     with dumping() as dump:
         try:
-            executable = lowered.compile(_options(traced, target) | dump.options)
+            executable = lowered.compile(options | dump.options)
         except jax.errors.JaxRuntimeError as error:
             # A TPU's compiler has assigned the buffers by the time it finds that they do not fit.
             if "RESOURCE_EXHAUSTED" in str(error) and "hbm" in str(error).lower() and dump.files():
                 return _Compiled(dump.hlo_proto(), refused=True)
             reason = str(error).strip().splitlines()[0][:600].rstrip(".")
             raise NnxprofError(
-                f"XLA cannot compile {traced.name} for {target.title}: {reason}. If a real device "
+                f"XLA cannot compile {name} for {target.title}: {reason}. If a real device "
                 "would compile it, the cause is a kernel that needs one. Plan without that."
             ) from error
         return _Compiled(
@@ -119,7 +102,7 @@ def _compile(traced: Traced, target: Target) -> _Compiled:
         )
 
 
-def _options(traced: Traced, target: Target) -> dict[str, Any]:
+def _options(target: Target, uses_cudnn: bool) -> dict[str, Any]:
     options: dict[str, Any] = {}
     if target.gpu and target.gpu.capability >= (9, 0):  # XLA has no tables for earlier ones.
         options["xla_gpu_collect_cost_model_stats"] = True
@@ -128,8 +111,7 @@ def _options(traced: Traced, target: Target) -> dict[str, Any]:
         options["xla_disable_hlo_passes"] = ",".join(
             [*disabled[-1:], "sol-gpu-cost-model-stats-collection"]
         )
-    targets = (op.attributes.get("custom_call_target", "") for op in traced.jaxpr.walk())
-    if target.gpu and any(name.startswith(_CUDNN_ATTENTION) for name in targets):
+    if uses_cudnn:  # Or XLA would ask the device to build its kernels.
         options["xla_gpu_experimental_disable_binary_libraries"] = True
     return options
 
@@ -139,13 +121,6 @@ def _cycles(executable: jax.stages.Compiled) -> dict[str, int]:
     program = read_hlo(as_hlo_proto(private_jax.hlo_module_proto(executable)))
     ops = (op for op in program.walk() if op.opcode not in PLUMBING)
     return {op.name: cycles for op in ops if (cycles := estimated_cycles(op))}
-
-
-def _describe(traced: Traced, devices: int) -> ProgramRecord:
-    shardings = [array.sharding for array in traced.arrays]
-    return describe_known(
-        traced.closed_jaxpr.jaxpr, traced.arguments, devices, traced.modules, shardings
-    )
 
 
 def _usable_bytes(target: Target) -> int:

@@ -20,22 +20,28 @@ _one_at_a_time = threading.RLock()
 
 
 @contextmanager
-def as_if_on(target: Target) -> Iterator[None]:
-    planner = threading.get_ident()
+def as_if_on(target: Target) -> Iterator[set[str]]:
+    """Yields the names of the questions that have been asked."""
+    planner, asked = threading.get_ident(), set()
 
-    def answering(answer: Callable[..., Any]) -> Callable[[Any], Any]:
+    def answering(name: str, answer: Callable[..., Any]) -> Callable[[Any], Any]:
         def replace(original: Any) -> Any:
             def either(*args: Any, **kwargs: Any) -> Any:
-                return (answer if threading.get_ident() == planner else original)(*args, **kwargs)
+                if threading.get_ident() != planner:
+                    return original(*args, **kwargs)
+                asked.add(name)
+                return answer(*args, **kwargs)
 
             return either
 
         return replace
 
-    hooks: list[Hook] = [(jax, "default_backend", answering(lambda: target.backend))]
-    hooks += private_jax.foreign_mesh_hooks(lambda: threading.get_ident() == planner)
+    queries: list[tuple[Any, str, Callable[..., Any]]] = [
+        (jax, "default_backend", lambda: target.backend)
+    ]
     if target.gpu:
-        queries = private_jax.cuda_queries(target.gpu.capability, CUDA_VERSION, CUDNN_VERSION)
-        hooks += [(owner, name, answering(answer)) for owner, name, answer in queries]
+        queries += private_jax.cuda_queries(target.gpu.capability, CUDA_VERSION, CUDNN_VERSION)
+    hooks: list[Hook] = [(owner, name, answering(name, answer)) for owner, name, answer in queries]
+    hooks += private_jax.foreign_mesh_hooks(lambda: threading.get_ident() == planner)
     with _one_at_a_time, installed(hooks):
-        yield
+        yield asked

@@ -63,7 +63,8 @@ class ProgramRecord:
     devices: int  # That run it together.
     # Each module's own FLOPs by phase, in one call, on all those devices, without recomputation.
     flops: Mapping[str, Mapping[str, int]]
-    # The modules under a conditional or a loop of unknown length, whose FLOPs vary between calls.
+    # The modules whose FLOPs the jaxpr does not tell: those under a conditional or a loop of
+    # unknown length, and those with an opaque op.
     varying: tuple[str, ...]
     # For each argument that only one module computes with, by its name: that module.
     readers: Mapping[str, str]

@@ -17,7 +17,7 @@ _LAUNCH_S = 5e-6
 _NEAR_HOP_S, _FAR_HOP_S = 1e-6, 5e-6  # Over NVLink or between TPUs, and over a network.
 
 
-class _Route(NamedTuple):
+class Route(NamedTuple):
     bytes_per_s: float  # What each device can send.
     latency_s: float
 
@@ -37,28 +37,28 @@ class LinkTimes:
         sent = bytes_by_owner(exchange.core, attributor, size).total() * (
             sent_per_byte(kind, size) or 0
         )
-        routes = {self._route(kind, [self._places[x] for x in group]) for group in groups}
+        routes = {self.route(kind, [self._places[x] for x in group]) for group in groups}
         return _LAUNCH_S + max(sent / (rate * _EFFICIENCY) + latency for rate, latency in routes)
 
-    def _route(self, kind: str, group: list[Place]) -> _Route:
+    def route(self, kind: str, group: list[Place]) -> Route:
         if isinstance(self._links, Switched):
             return _through_switches(self._links, kind, group)
         return _across_torus(self._links, kind, group)
 
 
-def _through_switches(links: Switched, kind: str, group: list[Place]) -> _Route:
+def _through_switches(links: Switched, kind: str, group: list[Place]) -> Route:
     domains = Counter(place[0] for place in group)
     near, size = min(domains.values()), len(group)
     if len(domains) == 1:
-        return _Route(links.nvlink, _NEAR_HOP_S * (size - 1))
+        return Route(links.nvlink, _NEAR_HOP_S * (size - 1))
     if kind == "all-to-all":  # What goes to other domains leaves through each GPU's own port.
-        return _Route(min(links.nvlink, links.network * (size - 1) / (size - near)), _FAR_HOP_S)
+        return Route(min(links.nvlink, links.network * (size - 1) / (size - near)), _FAR_HOP_S)
     # NCCL runs a ring through the port of each of the group's GPUs in a domain.
     latency = _NEAR_HOP_S * (size - len(domains)) + _FAR_HOP_S * (len(domains) - 1)
-    return _Route(min(links.nvlink, links.network * near), latency)
+    return Route(min(links.nvlink, links.network * near), latency)
 
 
-def _across_torus(links: Torus, kind: str, group: list[Place]) -> _Route:
+def _across_torus(links: Torus, kind: str, group: list[Place]) -> Route:
     rates, lengths, hops = [], [], 0
     for axis, (extent, wraps) in enumerate(zip(links.extents, links.wraps, strict=True)):
         along = sorted({place[axis] for place in group})
@@ -74,12 +74,12 @@ def _across_torus(links: Torus, kind: str, group: list[Place]) -> _Route:
             lengths.append(len(along))
             hops += (len(along) - 1) * stride
     if not rates:  # Two halves of one chip.
-        return _Route(math.inf, _NEAR_HOP_S)
+        return Route(math.inf, _NEAR_HOP_S)
     # A chip's devices share its links, unless they are in one group.
     sharing = links.devices_per_chip * len(set(group)) / len(group)
     if kind == "all-to-all":  # A quarter of all bytes cross the middle of the longest axis.
         rate = min(each * min(4 / length, 1) for each, length in zip(rates, lengths, strict=True))
-        return _Route(rate / links.devices_per_chip, _NEAR_HOP_S * hops)
-    return _Route(
+        return Route(rate / links.devices_per_chip, _NEAR_HOP_S * hops)
+    return Route(
         (min(rates) if kind == "collective-permute" else sum(rates)) / sharing, _NEAR_HOP_S * hops
     )

@@ -49,13 +49,16 @@ def _own_floors(profile: Profile, selection: Selection) -> Floats | None:
     computing = (
         shares.flops * shares.unskipped / speedup[shares.precision] / device.peak_flops_per_s
     )
-    moved = total(shares.op, shares.bytes, len(profile.ops))[shares.op].clip(1)
-    uncached = (1 - device.cache_bytes / moved).clip(0)
-    moving = shares.bytes * uncached / device.peak_bytes_per_s * (shares.kind != COLLECTIVE)
+    computing, moved = (
+        total(shares.op, x, len(profile.ops))[shares.op] for x in (computing, shares.bytes)
+    )
+    moving = (
+        (moved - device.cache_bytes).clip(0) / device.peak_bytes_per_s * (shares.kind != COLLECTIVE)
+    )
     in_turn = np.array([not op.opcode.endswith(_ASYNCHRONOUS) for op in profile.ops], bool)
     serial = np.maximum(computing, moving) * (in_turn[shares.op] & (shares.kind == COMPUTE))
     executions = total(times.op, times.executions, len(profile.ops)) * _selected(profile, selection)
-    count = executions[shares.op] * 1e3
+    count = executions[shares.op] * shares.fraction * 1e3  # A fusion's divides as its time does.
     if selection.phase is not None:
         count *= shares.phase == PHASES.index(selection.phase)
     bounds = [total(shares.module, each * count, len(profile.modules)) for each in (serial, moving)]

@@ -17,7 +17,7 @@ FOLDER = Path(sys.prefix, "compilers")
 # libtpu is made for a cloud, and must find no network to look for one in.
 _WITHOUT_NETWORK = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"])]
 _TPU = {
-    "TPU_SKIP_MDS_QUERY": "1",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     "TPU_WORKER_HOSTNAMES": "localhost",
     "TPU_WORKER_ID": "0",
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
@@ -41,21 +41,33 @@ def why_unusable():
 
 
 def run_python(*arguments):
-    """Returns the output. JAX finds both compilers on the path, so both get the precautions."""
+    """Returns the output."""
+    return run(*arguments).stdout
+
+
+def run(*arguments, as_installed=False):
+    """JAX finds both compilers on the path, so both get the precautions.
+
+    With `as_installed` nothing else is set, as for a user who has only installed the extras.
+    """
     with tempfile.TemporaryDirectory() as logs:
-        environment = {
-            **os.environ,
+        settings = {
             **_TPU,
-            "TPU_LOG_DIR": logs,
             "JAX_PLATFORMS": "cpu",
-            "PYTHONPATH": os.pathsep.join([str(TESTS), str(FOLDER)]),
             "XLA_FLAGS": f"--xla_gpu_cuda_data_dir={FOLDER / 'nvidia/cuda_nvcc'}",
+        }
+        environment = {
+            **{name: value for name, value in os.environ.items() if name not in settings},
+            **({} if as_installed else settings),
+            "TPU_SKIP_MDS_QUERY": "1",
+            "TPU_LOG_DIR": logs,
+            "PYTHONPATH": os.pathsep.join([str(TESTS), str(FOLDER)]),
         }
         command = [*_WITHOUT_NETWORK, sys.executable, *map(str, arguments)]
         done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stderr[-5000:])
-    return done.stdout
+    return done
 
 
 if __name__ == "__main__":

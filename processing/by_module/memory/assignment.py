@@ -79,6 +79,9 @@ class Assignment:
         self._flow = flow
         self._locations = {buffer.id: buffer.defined_at for buffer in message.buffers}
         groups = _grouped(message.allocations, program)
+        slots = (slot for allocation in groups["temporary"] for slot in allocation.slots)
+        if _is_tpu(program) and not any(self._value(slot).shape for slot in slots):
+            groups["temporary"] = []  # It has only tuples' pointers, and libtpu reports none.
         sizes = {name: sum(_checked(a.size) for a in group) for name, group in groups.items()}
         if _is_tpu(program):
             sizes["temporary"] += -sizes["temporary"] % _TPU_PAGE

@@ -1,11 +1,11 @@
 """The FLOPs of the custom calls that are understood. ROCm's use cuBLAS's and cuDNN's names."""
 
 import math
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from nnxprof.processing.program.cost.contractions import convolve, grouped_product, product
+from nnxprof.processing.program.cost.pallas_attention import attention_kernel, pallas_attention
 from nnxprof.processing.program.model import Op
 
 _NO_ARITHMETIC = (
@@ -34,9 +34,6 @@ _NO_ARITHMETIC = (
 )
 
 
-_SPLASH = re.compile(r"splash_m[hq]a_(fwd|dq|dkv)\w*\)*/pallas_call$")
-# JAX's own flash attention kernels for GPU.
-_PALLAS_ATTENTION = re.compile(r"XXXX")
 _PRODUCTS = (
     "__cublas$gemm",
     "__cublas$lt$",
@@ -50,7 +47,7 @@ _PRODUCTS = (
 
 def is_product_call(op: Op) -> bool:
     target: str = op.attributes.get("custom_call_target", "")
-    return target.startswith(_PRODUCTS) or bool(_SPLASH.search(op.op_name))
+    return target.startswith(_PRODUCTS) or attention_kernel(op) is not None
 
 
 def library_flops(op: Op) -> int | None:
@@ -67,8 +64,8 @@ def library_flops(op: Op) -> int | None:
         return product(op.operands[0].shapes[0], [-1], op.shapes[0])
     if target.startswith("te_fused_attn_"):
         return _transformer_engine_attention(op, target)
-    if kernel := _SPLASH.search(op.op_name):
-        return _splash_attention(op, kernel[1])
+    if kernel := attention_kernel(op):
+        return pallas_attention(op, kernel)
     if target.startswith("__cudnn$conv"):
         return _cudnn_convolution(op, target, config.get("cudnn_conv_backend_config", config))
     if target.startswith("__cudnn$fmha"):
@@ -89,7 +86,7 @@ def unskipped(op: Op) -> Unskipped:
     """An attention kernel skips the blocks that its mask hides."""
     if op.opcode != "custom-call":
         return Unskipped(1, 1)
-    if _PALLAS_ATTENTION.search(op.op_name) or _SPLASH.search(op.op_name):
+    if attention_kernel(op):
         return Unskipped(0.5, 0)  # Its mask is inside the kernel, and most often causal.
     target: str = op.attributes.get("custom_call_target", "")
     if target.startswith("te_fused_attn_"):
@@ -165,23 +162,6 @@ def _transformer_engine_attention(op: Op, target: str) -> int:
     scores = math.prod(batch) * heads * length * keys
     value_width = value.dims[-1] if value.size else width
     return _attention_products(scores, width, value_width, backward="backward" in target)
-
-
-def _splash_attention(op: Op, kernel: str) -> int:
-    """Masked blocks count, as elsewhere, though the kernel skips them."""
-    floats = [x.shapes[0] for x in op.operands if x.shapes and x.shapes[0].is_float]
-    query, key, value = floats[:3]
-    scores = math.prod(query.dims[:-1]) * key.dims[-2]
-    of_query, of_value = 2 * scores * query.dims[-1], 2 * scores * value.dims[-1]
-    if kernel == "fwd":
-        return of_query + of_value
-    if kernel == "dq":  # The scores, their gradient, and that of the query.
-        return 2 * of_query + of_value
-    # The same for the keys, and the values' gradient. A fused kernel returns the query's too.
-    gradients = sum(
-        shape.dtype == query.dtype and len(shape.dims) >= len(key.dims) for shape in op.shapes
-    )
-    return (3 if gradients > 2 else 2) * of_query + 2 * of_value
 
 
 def _grouped_gemm(op: Op, config: Mapping[str, Any]) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 
 from nnxprof._api.profile import Profile
 from nnxprof.capture.inspection.targets import Method, as_target
+from nnxprof.capture.internals import private_jax
 from nnxprof.capture.planning.devices import target_devices
 from nnxprof.capture.planning.plan import compile_plan
 from nnxprof.processing.errors import NnxprofError
@@ -18,6 +19,8 @@ from nnxprof.processing.largest import greatest_fitting
 from nnxprof.processing.loading.recorded import open_capture
 from nnxprof.processing.targets import find_target
 from nnxprof.report.terminal.progress import elapsed_time
+
+private_jax.hide_from_tracebacks(__file__)
 
 
 def plan(
