@@ -14,7 +14,7 @@ from nnxprof.processing.profile.model import Device
 from nnxprof.processing.program.cost.flops import cost
 from nnxprof.processing.program.dataflow import DAMAGED
 from nnxprof.processing.program.model import Op
-from nnxprof.processing.tables import Floats, Ints
+from nnxprof.processing.tables import Floats, Ints, total
 from nnxprof.processing.targets import find_target
 from nnxprof.processing.trace.programs import OpenedProgram, Programs
 from nnxprof.processing.trace.readers.activity import (
@@ -30,6 +30,7 @@ from nnxprof.processing.trace.readers.threads import Thread
 
 _PS_PER_S = 1e12
 _LONGEST_S = 1e6
+_NOTABLE = 0.01  # Of the step.
 
 
 class PlanReader:
@@ -90,7 +91,10 @@ def _doubts(schedule: Schedule, opened: OpenedProgram) -> Iterator[Notice]:
             f"A loop in {where(schedule.endless)} has no fixed length, so it counts as one "
             "iteration. Give `fori_loop` constant bounds, or use `scan`, to plan all of them.",
         )
-    if again := [op for op in schedule.ops if ".remat" in op.name]:
+    seconds = total(schedule.events.op, schedule.events.length_s, len(schedule.ops))
+    is_again = np.array([".remat" in op.name for op in schedule.ops], bool)
+    if seconds[is_again].sum() > _NOTABLE * schedule.seconds:
+        again = [schedule.ops[row] for row in np.argsort(-seconds).tolist() if is_again[row]]
         yield Notice(
             "compiler-remat",
             f"Being short of memory, XLA computes arrays of {where(again)} again by itself. "

@@ -6,6 +6,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 from playwright.sync_api import expect
 
+import nnxprof
 from support.browser import link, open_tab, tensorboard
 from support.dashboard import (
     AWKWARD_RUN,
@@ -17,6 +18,7 @@ from support.dashboard import (
     stack_trace,
     tab,
 )
+from support.folders import ROOT
 from support.traces import save
 
 GPT = "deep/gpt/first"
@@ -246,3 +248,23 @@ def test_an_empty_logdir_says_how_to_record_and_reloads_under_a_path_prefix(page
         page.goto("about:blank")
     # TensorBoard itself asks for its fonts outside the prefix.
     page.problems = [text for text in page.problems if "/font-roboto/" not in text]
+
+
+def test_a_plan_is_marked_as_predicted_and_its_figures_are_the_terminals(page, browser):
+    plan = nnxprof.load(ROOT / "demo_logs/plan")
+    (folder,) = (ROOT / "demo_logs/plan/plugins/profile").iterdir()
+    with tensorboard("--logdir", ROOT / "demo_logs") as address:
+        frame = open_tab(page, address, capture=f"plan/{folder.name}", module="LM/blocks/mlp")
+        summary = frame.locator(".summary")
+
+        expect(summary).to_contain_text(f"≈ {plan.wall_ms:.0f} ms")
+        expect(summary).to_contain_text(f"At least{plan.floor_ms:.0f} ms")
+        expect(summary).to_contain_text("Fits20.2 GiB of 59.3 GiB")
+        expect(panel(frame)).to_contain_text(
+            f"Floor{plan.modules['LM/blocks/mlp'].floor_ms / 8:.0f} ms"
+        )
+        for view, shown in {"Timeline": "canvas", "Graph": "svg", "Memory": ".peak"}.items():
+            tab(frame, view).click()
+            expect(frame.locator(f".view {shown}").first).to_be_visible()
+            expect(summary).to_contain_text("Predicted for 8 × H100")
+        expect(frame.get_by_role("link", name="Trace viewer")).to_have_count(0)
