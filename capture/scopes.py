@@ -4,6 +4,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,14 +13,20 @@ from flax import nnx
 
 from nnxprof.capture.frameworks.known import FRAMEWORKS
 from nnxprof.capture.internals import private_jax
-from nnxprof.capture.internals.hooks import installed
-from nnxprof.capture.jaxprs.describe import describe, has_scopes
+from nnxprof.capture.internals.hooks import (
+    Patches,
+    around_user_code,
+    finish_despite_interrupts,
+)
+from nnxprof.capture.jaxprs.describe import describe, scopes_in
 from nnxprof.capture.naming.context import NAMING
 from nnxprof.capture.naming.host_marks import wait_hook
-from nnxprof.capture.naming.registry import ModuleRegistry
-from nnxprof.capture.naming.stack import active_registry, staging
+from nnxprof.capture.naming.methods import MethodWrappers
+from nnxprof.capture.naming.registry import ModuleRegistry, RootScope, keyed_modules
+from nnxprof.capture.naming.stack import active_registry, staging, thread_state
+from nnxprof.capture.naming.user_scopes import user_scope_hooks
 from nnxprof.processing.errors import NnxprofError
-from nnxprof.processing.format.scope_syntax import tagged
+from nnxprof.processing.format.scope_syntax import program_ending, tagged
 
 Models = Mapping[str, Any]
 
@@ -36,14 +43,16 @@ class _Active:
 
 
 _lock = threading.RLock()
-_users = 0
-_undo = contextlib.ExitStack()
 # One registry, and so one compilation, for each choice of names.
 _registries: dict[tuple[tuple[str, int], ...], ModuleRegistry] = {}
 _active: list[_Active] = []
+_users: set[object] = set()  # One for each open block.
+_patches = Patches()
+_methods = MethodWrappers(FRAMEWORKS)
+_metadata_was_in_key: list[bool] = []
 
 
-@contextlib.contextmanager
+@around_user_code
 def naming(models: Models | None = None) -> Iterator[ModuleRegistry]:
     """Names modules in this thread, with a registry of its own. Every function is traced anew."""
     registry = ModuleRegistry(FRAMEWORKS, for_traces=False)
@@ -52,26 +61,28 @@ def naming(models: Models | None = None) -> Iterator[ModuleRegistry]:
         yield registry
 
 
-@contextlib.contextmanager
+@around_user_code
 def naming_everywhere(models: Models | None = None) -> Iterator[ModuleRegistry]:
     """Names modules in all threads. A function is compiled for it once, however often it is on."""
     models = checked(models)
     with _installed():
         with _lock:
-            if models or not _active:
-                entry = _Active(_registry_for(models), models)
-            else:
-                entry = replace(_active[-1])
-            entry.registry.meet(entry.models)
-            _active.append(entry)
-            NAMING.set_global((entry.registry, None))
+            inherits = _active and not models
+            entry = replace(_active[-1]) if inherits else _Active(_registry_for(models), models)
+
+        def leave() -> None:
+            with _lock:  # `enable` and `disable` need not nest with a `with` block.
+                _active[:] = [each for each in _active if each is not entry]
+                NAMING.set_global((_active[-1].registry, None) if _active else None)
+
         try:
+            with _lock:
+                entry.registry.meet(entry.models)
+                _active.append(entry)
+                NAMING.set_global((entry.registry, None))
             yield entry.registry
         finally:
-            with _lock:
-                # `enable` and `disable` need not nest with a `with` block.
-                _active.remove(entry)
-                NAMING.set_global((_active[-1].registry, None) if _active else None)
+            finish_despite_interrupts(leave)
 
 
 def checked(models: Models | None) -> Models:
@@ -109,46 +120,64 @@ def _registry_for(models: Models) -> ModuleRegistry:
     return _registries[key]
 
 
-@contextlib.contextmanager
+@around_user_code
 def _installed() -> Iterator[None]:
-    global _users
-    with _lock:
-        if not _users:
-            _undo.enter_context(_hooks())
-            _undo.callback(
-                jax.config.update, _METADATA_IN_KEY, getattr(jax.config, _METADATA_IN_KEY)
-            )
-            jax.config.update(_METADATA_IN_KEY, True)  # type: ignore[no-untyped-call]
-        _users += 1
+    user = object()
+
+    def leave() -> None:
+        with _lock:
+            _users.discard(user)
+            if not _users:
+                _uninstall()
+
     try:
+        with _lock:
+            _users.add(user)
+            if len(_users) == 1:
+                _install()
         yield
     finally:
-        with _lock:
-            _users -= 1
-            if not _users:
-                _undo.close()
+        finish_despite_interrupts(leave)
 
 
-@contextlib.contextmanager
-def _hooks() -> Iterator[None]:
-    hooks = [private_jax.staging_hook(staging), private_jax.lowering_hook(_describe), wait_hook()]
-    with (
-        installed(hooks),
-        contextlib.ExitStack() as undo,
-    ):
-        for framework in FRAMEWORKS:
-            undo.enter_context(framework.hooks())
-        yield
+def _install() -> None:
+    _metadata_was_in_key.append(getattr(jax.config, _METADATA_IN_KEY))
+    jax.config.update(_METADATA_IN_KEY, True)  # type: ignore[no-untyped-call]
+    _patches.install([private_jax.staging_hook(_staging), private_jax.lowering_hook(_describe)])
+    _patches.install([wait_hook(), *user_scope_hooks()])
+    for framework in FRAMEWORKS:
+        _patches.install(framework.hooks())
+    _methods.start()
 
 
-def _describe(
-    jaxpr: Any, names: Sequence[str], shardings: Sequence[Any], devices: int
-) -> Sequence[str]:
-    """Records a program that is being lowered, and returns names for its arguments."""
+def _uninstall() -> None:
+    _methods.undo()
+    _patches.undo()
+    if _metadata_was_in_key:
+        jax.config.update(_METADATA_IN_KEY, _metadata_was_in_key[0])  # type: ignore[no-untyped-call]
+        _metadata_was_in_key.clear()
+
+
+def _staging(function: private_jax.Staged) -> AbstractContextManager[None]:
+    if not thread_state.stages:
+        _methods.refresh()
+    return staging(function)
+
+
+def _describe(lowered: private_jax.Lowered) -> tuple[Sequence[str], str]:
+    """Records a program that is being lowered, and ties it to that record by a tag."""
+    jaxpr, names, shardings, devices = lowered
     # Without a description a few figures are unknown, so a failure is passed over.
     with contextlib.suppress(Exception):
         registry = active_registry()
-        if registry and registry.for_traces and has_scopes(jaxpr):
-            program = describe(jaxpr, names, devices, registry.modules(), shardings)
-            return tagged(names, registry.add_program(program))
-    return names
+        if registry and registry.for_traces and (scopes := scopes_in(jaxpr)):
+            models = [x.records for x in scopes if isinstance(x, RootScope) and x.records]
+            modules = keyed_modules(models)
+            program = describe(jaxpr, names, devices, registry.modules() | modules, shardings)
+            instances = {each.name: each.instance for each in models if each.instance}
+            program = replace(program, modules=modules, instances=instances)
+            tag = registry.add_program(program, [str(each.aval) for each in jaxpr.invars])
+            # After a hit in the persistent cache, events have only the name to tell programs apart.
+            is_cached = jax.config.values["jax_compilation_cache_dir"]
+            return tagged(names, tag), program_ending(tag) if is_cached else ""
+    return names, ""

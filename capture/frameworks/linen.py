@@ -1,15 +1,15 @@
 """Flax Linen. It opens its own scopes, and only a root's is replaced by ours."""
 
 import contextlib
+import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 from flax import linen
 
 from nnxprof.capture.internals import private_flax, private_jax
-from nnxprof.capture.internals.hooks import installed
+from nnxprof.capture.internals.hooks import Hook
 from nnxprof.capture.naming.fingerprints import ModelFingerprint
 from nnxprof.capture.naming.framework import Framework, Members, size_of, weights_of
 from nnxprof.capture.naming.registry import ModuleRegistry
@@ -18,14 +18,16 @@ from nnxprof.capture.naming.stack import (
     active_registry,
     entered,
     is_staging,
+    lend_weights,
     mark_stages,
     note_call,
     open_model,
+    root_scope_of,
     runs_since,
     thread_state,
 )
 from nnxprof.capture.naming.tree import TreeNode
-from nnxprof.processing.format.scope_syntax import module_scope, root_scope
+from nnxprof.processing.format.scope_syntax import module_scope
 
 private_jax.hide_from_tracebacks(__file__)
 
@@ -34,10 +36,13 @@ class Linen(Framework):
     name = "Linen"
     holds_state = False
 
-    def hooks(self) -> AbstractContextManager[None]:
-        return installed(
-            [private_flax.linen_call_hook(_call_method), private_flax.linen_scope_hook(_scope_of)]
-        )
+    def hooks(self) -> list[Hook]:
+        if not private_flax.FEATURES.has("linen"):
+            return []
+        return [
+            private_flax.linen_call_hook(_call_method),
+            private_flax.linen_scope_hook(_scope_of),
+        ]
 
     def is_module(self, cls: type) -> bool:
         return issubclass(cls, linen.Module)
@@ -96,13 +101,14 @@ def _locate(
         # Outside jit, new weights are as likely the next step's as another model's.
         seen = ModelFingerprint.of_weights(LINEN, module, structure, weights if staged else ())
         with registry.lock:
-            name = registry.instances.name_of(seen)
+            name = registry.instances.identify(seen).name
         model = open_model(
             registry, name, (structure, (method, registry.shapes(arguments))), None, staged
         )
-        scope = root_scope(name, class_name, method, model.records.variant)
+        scope = root_scope_of(model, class_name, method)
         root = TreeNode(None, (), class_name, "")
-        return Call(module, model, root, root, [], scope, staged, len(thread_state.stages)), True
+        stages = len(thread_state.stages)
+        return Call(module, model, root, root, [], scope, staged, stages, framework=LINEN), True
     is_itself = isinstance(caller.module, linen.Module) and caller.module.path == module.path
     name = module.name or class_name
     if is_itself and name == (caller.module.name or type(caller.module).__name__):
@@ -113,27 +119,39 @@ def _locate(
     # Scopes opened outside a jit do not reach its ops, so they are opened again.
     scopes = [caller.span] if staged and not caller.staged and node is not caller.node else []
     call = Call(module, caller.model, node, node, scopes, span, staged, len(thread_state.stages))
-    call.runs = runs_since(caller)
+    call.runs, call.framework = runs_since(caller), LINEN
     return call, node is not caller.node and not private_flax.in_linen_trial_run()
 
 
 def _describe(call: Call, result: Any) -> None:
     """After the call, when a module that is being initialised has its parameters too."""
     module = call.module
-    own = size_of(weights_of(LINEN, module))
+    own = size_of(LINEN, weights_of(LINEN, module))
     # Under `nn.scan` a module sees one layer's slice of what its root holds.
     roots = [x.module for x in thread_state.calls if isinstance(x.module, linen.Module)]
     root = next(x for x in reversed(roots) if not x.path or x is roots[0])
-    whole = size_of(_weights_below(root, module.path[len(root.path) :])) or own
+    weights = _weights_below(root, module.path[len(root.path) :])
+    whole = sum(math.prod(private_jax.unbatched_shape(weight)) for weight in weights) or own
     parent = thread_state.calls[-2] if len(thread_state.calls) > 1 else None
     stacked = whole // own if own else 1
-    top_of_stack = stacked > 1 and parent is not None and len(thread_state.stages) > parent.stages
+    top_of_stack = stacked > 1 and (parent is None or len(thread_state.stages) > parent.stages)
+    if parent and not _is_child(module, parent.module):
+        lend_weights(LINEN, module)
+    # While it is being initialised, a module gets its own weights only after its children's calls.
+    own_ids = {id(private_jax.origin(weight)) for weight in weights_of(LINEN, module)}
+    call.borrowed = {key: size for key, size in call.borrowed.items() if key not in own_ids}
     call.model.records.note(
         call.node.path,
         class_name=type(module).__name__,
-        params=whole,
+        params=whole + sum(call.borrowed.values()),
         outputs=call.model.registry.shapes(result),
         repeats=stacked if top_of_stack else None,
+    )
+
+
+def _is_child(module: linen.Module, caller: Any) -> bool:
+    return (
+        isinstance(caller, linen.Module) and module.path[:-1] == caller.path and bool(module.path)
     )
 
 

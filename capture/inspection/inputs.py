@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 from jax.tree_util import keystr
 
+from nnxprof.capture.inspection.opaque import opaque_inputs
 from nnxprof.capture.jaxprs.primitives import shape_of
 from nnxprof.capture.jaxprs.read import Argument
 from nnxprof.processing.program.arguments import model_arguments, role
@@ -40,6 +41,7 @@ class Inputs:
         self._plain = [number for number, leaf in enumerate(leaves) if _is_array(leaf)]
         self._objects = [number for number, leaf in enumerate(leaves) if _is_nnx(leaf)]
         self._static = [None if _is_array(x) or _is_nnx(x) else x for x in leaves]
+        self.warnings = opaque_inputs([x for x in self._static if not isinstance(x, np.ndarray)])
         # Split together, so that what they share stays shared.
         self._graphdef, state = nnx.split([leaves[number] for number in self._objects], graph=True)
         held, self._state = jax.tree.flatten(state)

@@ -14,6 +14,7 @@ import jax
 from jax.extend.core import jaxpr_as_fun
 
 from nnxprof.capture.inspection.compiling import Compilation, compile_with_buffers
+from nnxprof.capture.inspection.opaque import arrays_in, opaque_results
 from nnxprof.capture.inspection.targets import CallTarget
 from nnxprof.capture.internals import private_jax
 from nnxprof.capture.jaxprs.describe import describe
@@ -153,9 +154,12 @@ def _named(function: Any, name: str, arguments: list[Argument]) -> Callable[...,
 
 
 def trace_target(target: CallTarget) -> Traced:
+    warnings = list(target.inputs.warnings)
+
     def flat(*arrays: Any) -> Any:
         result, changed = target.call(arrays)
-        return [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)], changed
+        warnings.extend(opaque_results(result))
+        return [leaf for leaf in arrays_in(result) if isinstance(leaf, jax.Array)], changed
 
     try:
         with naming() as notes:
@@ -177,6 +181,6 @@ def trace_target(target: CallTarget) -> Traced:
         inputs.arguments,
         results,
         notes.modules(),
-        tuple(notes.take_warnings()),
+        (*notes.take_warnings(), *warnings),
         _Settings(),
     )

@@ -3,20 +3,37 @@
 import copy
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import flax
-from flax.linen import module as linen_module
-from flax.nnx.transforms import compilation
+import flax.linen
+import jax
 
 from nnxprof.capture.internals import private_jax
+from nnxprof.capture.internals.features import Features, optional_module
 from nnxprof.capture.internals.hooks import Hook
+
+linen_module = optional_module("flax.linen.module")
+compilation = optional_module("flax.nnx.transforms.compilation")
 
 FOLDER = os.path.dirname(flax.__file__) + os.sep
 VERSION = flax.__version__
 
 _TAG = "_pytree__nodes"
+
+FEATURES = Features(
+    globals(),
+    {
+        "linen": (
+            "linen_module.Module._call_wrapped_method linen_module._derive_profiling_name",
+            "Linen modules have no parameters or shapes",
+        ),
+        "nnx_jit": (
+            "compilation.JitWrapped",
+            "the time that `nnx.jit` takes in Python is not told apart",
+        ),
+    },
+)
 
 private_jax.hide_from_tracebacks(__file__)
 
@@ -48,19 +65,29 @@ def in_linen_trial_run() -> bool:
     return False
 
 
-def nnx_jit_hooks(call: Callable[..., Any]) -> list[Hook]:
-    """Sends each call of an `nnx.jit` function through `call(proceed, args, kwargs)`."""
-
-    def replace(original: Any) -> Any:
-        def hooked(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return call(original, (function, *args), kwargs)
-
-        return hooked
-
+def nnx_jit_hooks(replace: Callable[[Any], Any]) -> list[Hook]:
+    """For the `__call__` of every kind of function that `nnx.jit` returns."""
     names = ("JitWrapped", "SimpleJitWrapped")
-    return [
-        (getattr(compilation, x), "__call__", replace) for x in names if hasattr(compilation, x)
-    ]
+    return [(getattr(compilation, name, None), "__call__", replace) for name in names]
+
+
+def is_hijax_class(cls: type) -> bool:
+    return cls.__name__ == "HijaxVariable"
+
+
+def hijax_type(value: Any) -> type | None:
+    """For a hijax variable, traced or not, the class that it stands for, such as `nnx.Param`."""
+    if isinstance(value, jax.core.Tracer):
+        return getattr(value.aval, "_var_type", None)
+    return value.var_type if is_hijax_class(type(value)) else None
+
+
+def hijax_contents(value: Any) -> Sequence[Any]:
+    """The abstract arrays in a traced hijax variable. Anything else has none."""
+    if not isinstance(value, jax.core.Tracer) or not hijax_type(value):
+        return ()
+    state = getattr(getattr(value, "mutable_qdd", None), "cur_val", None)
+    return getattr(value.aval, "_leaves", None) or getattr(state, "leaf_avals", ())
 
 
 def linen_call_hook(call: Callable[..., Any]) -> Hook:
@@ -69,7 +96,7 @@ def linen_call_hook(call: Callable[..., Any]) -> Hook:
     def replace(original: Any) -> Any:
         return lambda module, function, args, kwargs: call(original, module, function, args, kwargs)
 
-    return linen_module.Module, "_call_wrapped_method", replace
+    return flax.linen.Module, "_call_wrapped_method", replace
 
 
 def linen_scope_hook(rename: Callable[[Any], str | None]) -> Hook:

@@ -2,47 +2,84 @@
 
 import contextlib
 import functools
-import importlib
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.extend.core
 import numpy as np
-from jax._src import (
-    config,
-    core,
-    dispatch,
-    distributed,
-    lib,
-    pjit,
-    profiler,
-    shard_map,
-    traceback_util,
-    xla_bridge,
-)
-from jax._src.interpreters import mlir, partial_eval
 from jax.extend import source_info_util
-from jaxlib import xla_client
 
-from nnxprof.capture.internals.hooks import Hook
+from nnxprof.capture.internals.features import Features, optional_module
+from nnxprof.capture.internals.hooks import Hook, around_user_code
 
-CUDNN_QUERY = "check_cudnn_version"  # Every use of cuDNN's attention calls it.
+config, core, distributed, profiler, traceback_util, mlir, partial_eval = (
+    optional_module(f"jax._src.{name}")
+    for name in """config core distributed profiler traceback_util interpreters.mlir
+        interpreters.partial_eval""".split()  # noqa: SIM905
+)
+xla_client = optional_module("jaxlib.xla_client")
+
+FEATURES = Features(
+    globals(),
+    {
+        "staging": (
+            "core.ensure_no_leaks partial_eval.DynamicJaxprTrace",
+            "equal layers that share one `remat` or `jit` function may all be named after the "
+            "first, and calls in loops count once",
+        ),
+        "is_staging": (
+            "core.trace_ctx partial_eval.DynamicJaxprTrace",
+            "modules that run under `grad` or `vmap` with no jit are not named",
+        ),
+        "origins": (
+            "partial_eval.DynamicJaxprTracer partial_eval.DynamicJaxprTrace core.eval_trace",
+            "two models of one class may share a row, or one have two",
+        ),
+        "lowering": (
+            "mlir.lower_jaxpr_to_module",
+            "model FLOPs, MFU and weights' shardings are unknown",
+        ),
+        "session": (
+            "profiler._profile_state profiler.clear_metadata profiler._write_perfetto_trace_file "
+            "profiler._host_perfetto_trace_file",
+            "the trace goes through JAX's public profiler, which takes longer to stop",
+        ),
+        "waiting": (
+            "xla_client.CompileOptions xla_client.DeviceAssignment xla_client.DeviceList",
+            "work whose result nobody kept may be cut off at the end of the capture",
+        ),
+        "hosts": ("distributed.global_state", "each host may save into a folder of its own"),
+        "tracebacks": ("traceback_util.register_exclusion", "errors show nnxprof's own frames"),
+        "lines": (
+            "xla_client.Traceback.code_addr2line",
+            "an inspection's ops have no line numbers",
+        ),
+        "cache": (
+            "config.persistent_cache_min_compile_time_secs",
+            "plans are stored in the persistent compilation cache",
+        ),
+    },
+)
+
+_trace_state: Callable[[], object] = jax.extend.core.get_opaque_trace_state
+_EAGER = _trace_state()
 _CALLBACK_MODULES = ("jax._src.buffer_callback", "jax._src.callback", "jax._src.debugging")
 
 
 def hide_from_tracebacks(file: str) -> None:
     """Keeps `file` out of the source lines of ops, and of JAX's error messages."""
     source_info_util.register_exclusion(file)
-    traceback_util.register_exclusion(file)
+    if FEATURES.has("tracebacks"):
+        traceback_util.register_exclusion(file)
 
 
 def origin(value: Any) -> Any:
     """The argument or array that `value` is a differentiated, batched, cast or updated form of."""
-    while isinstance(value, core.Tracer):
+    while isinstance(value, jax.core.Tracer) and FEATURES.has("origins"):
         if isinstance(value, partial_eval.DynamicJaxprTracer):
             operands = getattr(value.parent, "in_tracers", ())
             shape = getattr(value, "shape", None)
@@ -57,11 +94,13 @@ def origin(value: Any) -> Any:
 
 def level_of(value: Any) -> int | None:
     """Equal for the values of one traced function, and None for a concrete array."""
-    return id(value._trace) if isinstance(value, core.Tracer) else None
+    return id(getattr(value, "_trace", None)) if isinstance(value, jax.core.Tracer) else None
 
 
 def jit_arguments(tracers: list[Any]) -> list[Any]:
     """The arrays that the outermost jit was called with in place of `tracers`, or else nothing."""
+    if not FEATURES.has("origins"):
+        return []
     arguments = None
     frame: Any = sys._getframe()
     while frame := frame.f_back:
@@ -76,8 +115,20 @@ def jit_arguments(tracers: list[Any]) -> list[Any]:
     return [passed.get(id(getattr(tracer, "val", None))) for tracer in tracers]
 
 
+def unbatched_shape(value: Any) -> tuple[int, ...]:
+    """The shape of an array with the axes that `vmap` hides."""
+    shape = tuple(getattr(value, "shape", ()))
+    while isinstance(value, jax.core.Tracer):
+        value = getattr(value, "primal", getattr(value, "val", None))
+        if isinstance(value, jax.Array) and value.ndim > len(shape):
+            shape = value.shape
+    return shape
+
+
 def is_staging() -> bool:
     """Whether ops are now being gathered into a program, rather than run one by one."""
+    if not FEATURES.has("is_staging"):
+        return _trace_state() != _EAGER
     trace: Any = core.trace_ctx.trace
     while trace is not None and not isinstance(trace, partial_eval.DynamicJaxprTrace):
         trace = getattr(trace, "parent_trace", None)
@@ -95,15 +146,15 @@ def staging_hook(around: Callable[[Staged], contextlib.AbstractContextManager[No
     """Runs `around` around each function that JAX stages: for jit, scan, remat and the rest."""
 
     def replace(ensure_no_leaks: Any) -> Any:
-        @contextlib.contextmanager
+        @around_user_code
         def both(staged: Staged, check: Any) -> Iterator[None]:
             with check, around(staged):
                 yield
 
         def hooked(trace: Any) -> Any:
-            if not isinstance(trace, partial_eval.DynamicJaxprTrace):
+            if not FEATURES.has("staging") or not isinstance(trace, partial_eval.DynamicJaxprTrace):
                 return ensure_no_leaks(trace)
-            info = trace.frame.debug_info
+            info = getattr(getattr(trace, "frame", None), "debug_info", None)
             runs = _runs(getattr(info, "traced_for", ""))
             return both(Staged(getattr(info, "func_name", ""), runs), ensure_no_leaks(trace))
 
@@ -122,24 +173,50 @@ def _runs(traced_for: str) -> int | None:
     return length if isinstance(length, int) else None
 
 
-def lowering_hook(
-    rename: Callable[[Any, Sequence[str], Sequence[Any], int], Sequence[str]],
-) -> Hook:
-    """Lets `rename(jaxpr, names, shardings, devices)` give a program's arguments new names."""
+class Lowered(NamedTuple):
+    """A program that JAX is lowering. `names` and `shardings` are its arguments'."""
+
+    jaxpr: Any
+    names: Sequence[str]
+    shardings: Sequence[Any]
+    devices: int
+
+
+def lowering_hook(watch: Callable[[Lowered], tuple[Sequence[str], str]]) -> Hook:
+    """`watch` returns names for the program's arguments, and an ending for its own name."""
 
     def replace(lower: Any) -> Any:
-        def hooked(name: str, closed: Any, **options: Any) -> Any:
-            jaxpr, names = getattr(closed, "jaxpr", closed), options.get("arg_names")
-            if names and jaxpr.invars:
+        def hooked(*args: Any, **options: Any) -> Any:
+            closed: Any = args[1] if args[1:] else None
+            jaxpr, names, ending = getattr(closed, "jaxpr", closed), options.get("arg_names"), ""
+            if names and getattr(jaxpr, "invars", None):
                 first = len(names) - len(jaxpr.invars)  # Arrays that it closes over come before.
                 shardings = (options.get("arg_shardings") or ())[first:]
-                renamed = rename(jaxpr, names[first:], shardings, options.get("num_partitions", 1))
+                devices = options.get("num_partitions", 1)
+                renamed, ending = watch(Lowered(jaxpr, names[first:], shardings, devices))
                 options["arg_names"] = (*names[:first], *renamed)
-            return lower(name, closed, **options)
+            result = lower(*args, **options)
+            if ending:
+                with contextlib.suppress(AttributeError, KeyError):
+                    _add_to_name(result.module, ending)
+            return result
 
         return hooked
 
     return mlir, "lower_jaxpr_to_module", replace
+
+
+def _add_to_name(module: Any, ending: str) -> None:
+    attributes = module.operation.attributes
+    name = attributes["sym_name"]
+    attributes["sym_name"] = type(name).get(name.value + ending, context=module.context)
+
+
+def scopes_of(eqn: Any) -> list[str]:
+    """The very strings that were given to `jax.named_scope`."""
+    return [
+        each.name for each in eqn.source_info.name_stack.stack if type(each).__name__ == "Scope"
+    ]
 
 
 def _profiler_session() -> Any:
@@ -147,9 +224,15 @@ def _profiler_session() -> Any:
     return state.session if hasattr(state, "session") else state.profile_session
 
 
+def can_stop_trace() -> bool:
+    """Whether `stop_trace` works."""
+    names = ("session", "profile_session")
+    return FEATURES.has("session") and any(hasattr(profiler._profile_state, x) for x in names)
+
+
 def is_profiling() -> bool:
     """Whether `jax.profiler.start_trace` is in force."""
-    return _profiler_session() is not None
+    return can_stop_trace() and _profiler_session() is not None
 
 
 def stop_trace() -> tuple[bytes, Callable[[str], Path]]:
@@ -160,7 +243,7 @@ def stop_trace() -> tuple[bytes, Callable[[str], Path]]:
         try:
             xplane = raw.stop()
         finally:
-            profiler._profile_state.reset()  # type: ignore[no-untyped-call]
+            profiler._profile_state.reset()
             profiler.clear_metadata()
 
     def write_perfetto(folder: str) -> Path:
@@ -196,7 +279,7 @@ def wait_for(*devices: Any) -> None:
         [], with_tokens=True
     ).consume_token().block_until_ready()
     # Each run leaves garbage that JAX would free only at its next call, which may never come.
-    xla_client._xla.collect_garbage()  # type: ignore[attr-defined]
+    xla_client._xla.collect_garbage()
 
 
 def in_host_callback() -> bool:
@@ -209,7 +292,7 @@ def in_host_callback() -> bool:
 
 def first_proposal(key: str, value: str) -> str:
     """The first value that any process of a `jax.distributed` run gave for `key`. Never waits."""
-    client = distributed.global_state.client
+    client = distributed.global_state.client if FEATURES.has("hosts") else None
     if client is None:
         return value
     with contextlib.suppress(jax.errors.JaxRuntimeError):  # Another process was first.
@@ -232,7 +315,7 @@ def raw_frames(eqn: Any) -> Iterator[tuple[Any, int]]:
 
 
 def line_of(code: Any, offset: int) -> int:
-    return int(xla_client.Traceback.code_addr2line(code, offset))
+    return int(xla_client.Traceback.code_addr2line(code, offset)) if FEATURES.has("lines") else 0
 
 
 def hlo_module_proto(compiled: Any) -> bytes:
@@ -246,79 +329,9 @@ def platform_of(lowered: Any) -> str:
 
 def without_storing_executables() -> contextlib.AbstractContextManager[Any]:
     """Keeps this thread's compilations out of the persistent cache."""
+    if not FEATURES.has("cache"):
+        return contextlib.nullcontext()
     return config.persistent_cache_min_compile_time_secs(math.inf)  # type: ignore[no-any-return]
-
-
-def register_cuda_plugin() -> None:
-    """JAX gives up on the plugin if CUDA's runtime is missing. Compiling needs none."""
-    xla_bridge._discover_and_register_pjrt_plugins()  # type: ignore[no-untyped-call]
-    if "cuda" not in xla_bridge._topology_factories:
-        name = next(x for x in ("xla_cuda13", "xla_cuda12") if find_spec(f"jax_plugins.{x}"))
-        importlib.import_module(f"jax_plugins.{name}").initialize()
-        for callback in xla_bridge._plugin_callbacks:  # Such as that of `custom_partitioning`.
-            callback(c_api=xla_bridge._backend_factories["cuda"].c_api)
-
-
-def single_device_sharding(device: Any) -> Any:
-    make = getattr(jax.sharding, "make_single_device_sharding", None)
-    return (make or jax.sharding.SingleDeviceSharding)(device)
-
-
-def cuda_queries(
-    capability: tuple[int, int], cuda: tuple[int, int], cudnn: tuple[int, int]
-) -> list[tuple[Any, str, Callable[..., Any]]]:
-    """The functions with which JAX's attention asks the GPU what it is, and these answers."""
-    from jax._src.cudnn import fused_attention_stablehlo as attention
-
-    def asked(text: str) -> tuple[int, ...]:
-        return tuple(map(int, text.split(".")))
-
-    queries: list[tuple[Any, str, Callable[..., Any]]] = [
-        (attention, CUDNN_QUERY, lambda: cudnn[0] * 10_000 + cudnn[1] * 100),
-        (attention, "check_compute_capability", lambda text: capability >= asked(text)),
-        (attention, "is_cuda_compute_capability_equal", lambda text: capability == asked(text)),
-    ]
-    if lib.cuda_versions:
-        queries += [
-            (lib.cuda_versions, "cuda_runtime_get_version", lambda: cuda[0] * 1000 + cuda[1] * 10)
-        ]
-    return queries
-
-
-def foreign_mesh_hooks(applies: Callable[[], bool]) -> list[Hook]:
-    """Lets a function name a mesh of other devices, whose shape is that of the mesh in force."""
-
-    def in_force(mesh: Any) -> Any:
-        current = jax.sharding.get_abstract_mesh()
-        is_alike = applies() and mesh is not None and mesh.shape_tuple == current.shape_tuple
-        return current if is_alike else mesh
-
-    def without_devices(intermediate_shardings: Any) -> Any:
-        return lambda jaxpr: [] if applies() else intermediate_shardings(jaxpr)
-
-    def on_target(checks: Any) -> Any:
-        return lambda mesh, *args, **kwargs: checks(in_force(mesh), *args, **kwargs)
-
-    def moved(sharding: Any) -> Any:
-        current = jax.sharding.get_mesh()
-        is_named = isinstance(sharding, jax.NamedSharding)
-        if is_named and sharding.mesh.shape_tuple == current.shape_tuple:
-            return sharding.update(mesh=current)
-        return sharding
-
-    def with_moved_shardings(lower: Any) -> Any:
-        def hooked(*args: Any, **params: Any) -> Any:
-            for name in ("in_shardings", "out_shardings") if applies() else ():
-                params[name] = tuple(map(moved, params[name]))
-            return lower(*args, **params)
-
-        return hooked
-
-    return [
-        (pjit, "_resolve_and_lower", with_moved_shardings),
-        (dispatch, "get_intermediate_shardings", without_devices),
-        (shard_map, "_shmap_checks", on_target),
-    ]
 
 
 hide_from_tracebacks(__file__)

@@ -6,12 +6,14 @@ from typing import Any
 
 from jax.extend.core import jaxprs_in_params
 
+from nnxprof.capture.internals import private_jax
 from nnxprof.capture.jaxprs.read import Argument, read_jaxpr
 from nnxprof.capture.jaxprs.weights import mesh_of, weights_among
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.attribution.scopes import ScopeResolver
 from nnxprof.processing.by_module.flops import tally
 from nnxprof.processing.format.record import ModuleRecord, ProgramRecord
+from nnxprof.processing.format.scope_syntax import parse_scopes
 from nnxprof.processing.paths import SPECIAL_ROWS
 from nnxprof.processing.program.arguments import Role
 from nnxprof.processing.program.cost.time import is_product
@@ -85,15 +87,15 @@ def _readers(argument: Op, attributor: OpAttributor) -> set[str]:
     return paths
 
 
-def has_scopes(jaxpr: Any) -> bool:
-    """Whether any of its ops has a module or a named scope."""
-    resolver, seen = ScopeResolver({}), set()
-    waiting = [jaxpr]
+def scopes_in(jaxpr: Any) -> list[str]:
+    """The very strings that its scopes were opened with. None, if no scope makes a row."""
+    scopes: dict[int, str] = {}
+    waiting, seen = [jaxpr], set()
     while waiting:
         for eqn in waiting.pop().eqns:
-            if (name := str(eqn.source_info.name_stack)) not in seen:
-                seen.add(name)
-                if resolver.rows(resolver.names(f"jit(f)/{name}/op")):
-                    return True
+            if id(stack := eqn.source_info.name_stack) not in seen:
+                seen.add(id(stack))
+                scopes |= {id(scope): scope for scope in private_jax.scopes_of(eqn)}
             waiting += jaxprs_in_params(eqn.params)
-    return False
+    has_rows = any(parse_scopes(scope).scopes for scope in scopes.values())
+    return list(scopes.values()) if has_rows else []

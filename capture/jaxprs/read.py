@@ -76,7 +76,10 @@ class _Body:
                 return self._add("constant", (shape_of(atom.aval),), alias=LiteralText(atom))
             return values[atom]
 
+        unused = _unused_initialisers(jaxpr)
         for eqn, scopes in zip(jaxpr.eqns, _name_stacks(jaxpr.eqns), strict=True):
+            if id(eqn) in unused:
+                continue
             results = self._equation(eqn, scopes, [value(atom) for atom in eqn.invars])
             values.update(zip(eqn.outvars, results, strict=True))
         return [value(atom) for atom in jaxpr.outvars]
@@ -228,6 +231,28 @@ class _Body:
                 inputs.append(body._input(parameter, slot, variable, text))
             op.calls += (body.finish(body.read(closed.jaxpr, inputs)),)
         return op
+
+
+def _unused_initialisers(jaxpr: Any) -> set[int]:
+    """The ids of equations that compute from no data, and that nothing needs.
+
+    Flax's bridge makes a module's weights anew in each call, and then replaces them.
+    """
+    eqns = jaxpr.eqns
+    if not any(eqn.primitive.name.startswith("random_") for eqn in eqns):
+        return set()
+    given = {x for x in (*jaxpr.invars, *jaxpr.constvars) if shape_of(x.aval).size > 1}
+    given = {x for x in given if not shape_of(x.aval).dtype.startswith(("key", "u32"))}
+    for eqn in eqns:
+        if any(not isinstance(atom, Literal) and atom in given for atom in eqn.invars):
+            given.update(eqn.outvars)
+    needed, unused = {x for x in jaxpr.outvars if not isinstance(x, Literal)}, set()
+    for eqn in reversed(eqns):
+        if eqn.effects or any(x in needed or x in given for x in eqn.outvars):
+            needed.update(atom for atom in eqn.invars if not isinstance(atom, Literal))
+        else:
+            unused.add(id(eqn))
+    return unused
 
 
 def _callee(eqn: Any) -> Any:

@@ -9,12 +9,13 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any, Self, TypeVar, cast, overload
 
 import jax
 
 from nnxprof.capture.internals import private_jax
+from nnxprof.capture.internals.hooks import around_user_code
 from nnxprof.capture.memory.arguments import ArgumentError, check_count
 from nnxprof.capture.memory.history import History
 from nnxprof.capture.memory.results import MemorySnapshot, ProfileResult
@@ -73,7 +74,7 @@ class JAXMemoryProfiler:
             self._history.add_snapshot(snapshot, requested=True)
         return snapshot
 
-    @contextmanager
+    @around_user_code
     def profile_context(self, name: str = "context") -> Iterator[MemorySnapshot]:
         """Measures the `with` block, and yields the snapshot taken at its start."""
         if not isinstance(name, str):

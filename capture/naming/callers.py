@@ -1,6 +1,7 @@
 """What the Python stack knows: the modules that a function's callers hold, and their lines."""
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -15,6 +16,8 @@ from nnxprof.capture.naming.framework import Framework
 
 _FLAX = private_flax.FOLDER
 _JAX = os.path.dirname(jax.__file__) + os.sep
+_USES_LOCALS = frozenset({"eval", "exec", "locals", "vars"})
+_LIBRARY = re.compile(r"[/\\](equinox[/\\]|contextlib\.py$)")
 _WIDEST = 64  # A longer list holds data, not models.
 
 
@@ -36,14 +39,17 @@ def held_modules(framework: Framework) -> Iterator[list[Any]]:
 
 
 def source_of(function: object) -> str | None:
-    """Where a method is defined, or for one of Flax's own layers, where the user calls it."""
+    """Where a method is defined, or for a library's own layer, where the user calls it."""
     while hasattr(function, "__wrapped__"):
         function = function.__wrapped__
     code = getattr(function, "__code__", None)
-    if code and not code.co_filename.startswith(_FLAX):
+    if code and not code.co_filename.startswith(_FLAX) and not _LIBRARY.search(code.co_filename):
         return f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
     for frame in _frames():
-        if not frame.f_code.co_filename.startswith((capture.FOLDER, _FLAX, _JAX, "<frozen")):
+        file = frame.f_code.co_filename
+        if not file.startswith((capture.FOLDER, _FLAX, _JAX, "<frozen")) and not _LIBRARY.search(
+            file
+        ):
             return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
     return None
 
@@ -56,11 +62,17 @@ def _frames() -> Iterator[FrameType]:
 
 
 def _variables(frame: FrameType) -> dict[str, object]:
+    is_function = frame.f_code.co_flags & 1
+    if (
+        is_function
+        and sys.version_info < (3, 13)
+        and not _USES_LOCALS.isdisjoint(frame.f_code.co_names)
+    ):
+        return {}  # Reading `f_locals` would change the dictionary that these functions share.
     variables = frame.f_locals
     values = dict(variables)
     # Before Python 3.13, reading `f_locals` leaves a copy of the variables on the frame, which
     # would keep the user's arrays alive. It is emptied, unless the user's `locals()` holds it too.
-    is_function = frame.f_code.co_flags & 1
     if is_function and type(variables) is dict and sys.getrefcount(variables) <= 3:
         variables.clear()
     return values

@@ -5,13 +5,18 @@ from collections.abc import Callable, Iterable
 from itertools import takewhile
 from typing import Any
 
-import jax
+from jax import named_scope
 
 from nnxprof.capture.internals import private_jax
 from nnxprof.capture.naming import callers
 from nnxprof.capture.naming.context import NAMING
 from nnxprof.capture.naming.fingerprints import ModelFingerprint
-from nnxprof.capture.naming.framework import Framework, descendants, size_of, weights_of
+from nnxprof.capture.naming.framework import (
+    Framework,
+    descendants,
+    parameters_of,
+    size_of,
+)
 from nnxprof.capture.naming.registry import ModuleRegistry
 from nnxprof.capture.naming.stack import (
     Call,
@@ -20,32 +25,33 @@ from nnxprof.capture.naming.stack import (
     earlier_models,
     entered,
     is_staging,
+    lend_weights,
     mark_stages,
     note_call,
     open_model,
+    root_scope_of,
     runs_since,
     span,
     thread_state,
 )
 from nnxprof.capture.naming.tree import Tree, TreeNode, any_of
-from nnxprof.processing.format.scope_syntax import OPTIMIZER_SCOPE, module_scope, root_scope
+from nnxprof.processing.format.scope_syntax import OPTIMIZER_SCOPE, module_scope
 
 private_jax.hide_from_tracebacks(__file__)
 
 
 def call_method(
     framework: Framework,
-    method: Callable[..., Any],
     name: str,
+    jitted: bool,
+    method: Callable[..., Any],
     module: Any,
     args: Any,
     kwargs: Any,
-    *,
-    jitted: bool,
 ) -> Any:
     """`method(*args, **kwargs)` under the scopes of `module`. The method is bound to it."""
     registry = active_registry()
-    if registry is None or not framework.is_module(module.__class__):
+    if registry is None or not framework.is_module(type(module)):
         return method(*args, **kwargs)
     if (
         thread_state.calls
@@ -74,7 +80,7 @@ def call_method(
 def call_optimizer(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     if active_registry() is None:
         return method(*args, **kwargs)
-    with jax.named_scope(OPTIMIZER_SCOPE) if is_staging() else span(OPTIMIZER_SCOPE):
+    with named_scope(OPTIMIZER_SCOPE) if is_staging() else span(OPTIMIZER_SCOPE):
         return method(*args, **kwargs)
 
 
@@ -112,7 +118,9 @@ def _locate(
     else:
         scopes = chain[len(parent.row.chain) :] if parent else chain
     call = Call(module, model, node, row, scopes, "/".join(full), staged, len(thread_state.stages))
-    call.runs = runs_since(within)
+    call.runs, call.framework = runs_since(within), framework
+    if caller and not parent and not (within and within.node is node):
+        lend_weights(framework, module)
     _note_stacking(framework, call, parent, is_copy)
     return call, not (within and within.node is node)
 
@@ -120,7 +128,11 @@ def _locate(
 def _note_stacking(framework: Framework, call: Call, parent: Call | None, is_copy: bool) -> None:
     """Under scan or vmap, a module holds one layer's slice of its original's parameters."""
     above = parent.stacked if parent else 1
-    size = size_of(weights_of(framework, call.module)) if is_copy else 0
+    size = (
+        size_of(framework, parameters_of(framework, call.module))
+        if is_copy or call.model.stacked
+        else 0
+    )
     call.stacked = call.node.params // size if size and call.node.params % size == 0 else above
     if call.stacked // above > 1:
         call.model.records.note(call.row.path, repeats=call.stacked // above)
@@ -128,7 +140,7 @@ def _note_stacking(framework: Framework, call: Call, parent: Call | None, is_cop
 
 def _scope(model: Model, node: TreeNode, method: str) -> str:
     if node.parent is None:
-        return root_scope(model.records.name, node.class_name, method, model.records.variant)
+        return root_scope_of(model, node.class_name, method)
     return module_scope(node.keys, node.class_name, method)
 
 
@@ -204,9 +216,15 @@ def _enter(
     framework: Framework, registry: ModuleRegistry, root: Any, signature: Any, staged: bool
 ) -> Model:
     with registry.lock:
-        name = registry.instances.name_of(ModelFingerprint.of(framework, root))
+        name, original, is_given = registry.instances.identify(ModelFingerprint.of(framework, root))
         tree = Tree(framework, root)
+        if not tree.root.params and tree.has_other_arrays and not thread_state.calls:
+            tree = Tree(framework, root, counts_all_arrays=True)
+        is_numbered = staged and original is not None and not is_given
+        instance = registry.census.number_of(framework, original) if is_numbered else None
+    stacked = staged and tree.count_whole_stack(root, original)
     model = open_model(registry, name, (tree.root.structure, signature), tree, staged)
+    model.stacked, model.records.instance = stacked, model.records.instance or instance
     for node in tree.nodes:
         model.records.note(
             node.path, class_name=node.class_name, params=node.params, weights=node.weights

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nnxprof.capture.internals.hooks import Hook
 
 Keys = tuple[str, ...]  # From a module to one of its members: `("blocks", "1")`.
 
@@ -13,6 +16,8 @@ Keys = tuple[str, ...]  # From a module to one of its members: `("blocks", "1")`
 class Members(NamedTuple):
     children: dict[Keys, Any]
     parameters: dict[Keys, Any]
+    # Its other floating-point arrays. They count as parameters in a model that has no others.
+    others: dict[Keys, Any] = {}  # noqa: RUF012
 
 
 class Framework(Protocol):
@@ -21,8 +26,20 @@ class Framework(Protocol):
     # it is called. A Linen module is only a description, and is given its weights for each call.
     holds_state: bool
 
-    def hooks(self) -> AbstractContextManager[None]:
-        """Routes the modules' calls through `stack.entered`, for as long as it is open."""
+    def base_class(self) -> type | None:
+        """The class whose subclasses have their methods wrapped. None if it is not imported."""
+        return None
+
+    def hooks(self) -> list[Hook]:
+        """What else is replaced while names are on."""
+        return []
+
+    def is_plumbing(self, cls: type) -> bool:
+        """Whether this base of a module class has only the library's own machinery."""
+        return False
+
+    def computes(self, method: str) -> bool:
+        return True
 
     def is_module(self, cls: type) -> bool: ...
 
@@ -31,6 +48,9 @@ class Framework(Protocol):
 
     def arrays(self, parameter: Any) -> list[Any]:
         return jax.tree.leaves(parameter)
+
+    def shapes(self, parameter: Any) -> list[tuple[int, ...]]:
+        return [tuple(getattr(array, "shape", ())) for array in self.arrays(parameter)]
 
     def is_container(self, module: Any) -> bool:
         """Whether it only holds modules, whose names then include its own: `blocks.1`."""
@@ -66,8 +86,13 @@ def weights_of(framework: Framework, module: Any) -> list[Any]:
     return [array for x in parameters_of(framework, module) for array in framework.arrays(x)]
 
 
-def size_of(arrays: list[Any]) -> int:
-    return sum(math.prod(getattr(array, "shape", ())) for array in arrays)
+def size_of(framework: Framework, parameters: Iterable[Any]) -> int:
+    return sum(math.prod(shape) for each in parameters for shape in framework.shapes(each))
+
+
+def is_float_array(value: Any) -> bool:
+    is_array = isinstance(value, jax.Array | jax.ShapeDtypeStruct | np.ndarray)
+    return is_array and jnp.issubdtype(value.dtype, np.inexact)
 
 
 def _walk(framework: Framework, module: Any) -> Iterator[tuple[Any, Iterable[Any]]]:
@@ -75,6 +100,6 @@ def _walk(framework: Framework, module: Any) -> Iterator[tuple[Any, Iterable[Any
     while waiting:
         if id(module := waiting.pop()) not in seen:
             seen.add(id(module))
-            children, parameters = framework.members(module)
+            children, parameters, _ = framework.members(module)
             waiting += children.values()
             yield module, parameters.values()

@@ -24,7 +24,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -95,6 +95,34 @@ class _Instance:
             self.concrete = weakref.ref(seen.model)
 
 
+class Identity(NamedTuple):
+    name: str
+    original: Any  # The user's own object, if that is known.
+    is_given: bool
+
+
+class Census:
+    """Numbers the live models of each class, for the whole process.
+
+    Names start again with each block, while a compiled program keeps those that it was traced with.
+    These numbers show when two programs give one name to different models.
+    """
+
+    def __init__(self) -> None:
+        self._models: dict[type, dict[int, weakref.ref[Any]]] = {}
+
+    def number_of(self, framework: Framework, model: Any) -> int:
+        known = self._models.setdefault(type(model), {})
+        alive = {number: each for number, x in known.items() if (each := x()) is not None}
+        own = ModelFingerprint.of(framework, model).variables
+        for number, other in alive.items():
+            if other is model or ModelFingerprint.of(framework, other).variables == own:
+                return number
+        number = next(n for n in count(1) if n not in alive)
+        known[number] = weakref.ref(model)
+        return number
+
+
 class Instances:
     """The models met since names were turned on."""
 
@@ -123,8 +151,9 @@ class Instances:
     def given_name(self, value: object) -> str | None:
         return next((x.name for x in self._known if x.given and x.model is value), None)
 
-    def name_of(self, seen: ModelFingerprint) -> str:
-        return self._identify(seen).name
+    def identify(self, seen: ModelFingerprint) -> Identity:
+        instance = self._identify(seen)
+        return Identity(instance.name, instance.model, instance.given)
 
     def _identify(self, seen: ModelFingerprint, frames: Frames | None = None) -> _Instance:
         class_name = type(seen.model).__name__

@@ -3,19 +3,21 @@
 A function is traced once and may run in any later capture, so the records last as long as the
 process. Models that share a name but not their shapes each get their own records. The number of
 that variant is in the root's scope, so a trace says for itself which records are about it.
+Each tracing starts its variant's records anew, and its program keeps a copy of them.
 """
 
 import hashlib
 import threading
 from collections import Counter
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 
+from nnxprof.capture.internals import private_flax, private_jax
 from nnxprof.capture.naming.framework import Framework
-from nnxprof.capture.naming.instances import Instances
+from nnxprof.capture.naming.instances import Census, Instances
 from nnxprof.processing.errors import Notice
 from nnxprof.processing.format.record import ModuleRecord, ProgramRecord
 from nnxprof.processing.format.scope_syntax import root_key
@@ -32,9 +34,25 @@ class ModelRecords:
     name: str
     variant: int
     modules: dict[str, ModuleRecord] = field(default_factory=dict)
+    instance: int | None = None  # See `ProgramRecord.instances`.
 
     def note(self, path: str, **facts: Any) -> None:
         self.modules[path] = replace(self.modules.get(path, ModuleRecord()), **facts)
+
+
+class RootScope(str):
+    """A root's scope. JAX keeps this very object in the jaxpr, which ties that to its records."""
+
+    records: ModelRecords | None = None
+
+
+def keyed_modules(models: Iterable[ModelRecords]) -> dict[str, ModuleRecord]:
+    """The records by module path, as `Record.modules` holds them."""
+    return {
+        root_key(records.name, records.variant) + path: record
+        for records in models
+        for path, record in list(records.modules.items())
+    }
 
 
 class ModuleRegistry:
@@ -50,6 +68,7 @@ class ModuleRegistry:
         self._records: dict[tuple[str, Hashable], ModelRecords] = {}
         self.programs: dict[str, ProgramRecord] = {}  # By tag.
         self._variants: Counter[str] = Counter()
+        self.census = Census()
 
     def meet(self, models: Mapping[str, Any]) -> None:
         """Takes the names in `models=`, and numbers other instances from the start again."""
@@ -57,35 +76,33 @@ class ModuleRegistry:
             self.instances = Instances(models, self._frameworks)
             self._given = {name: type(model).__name__ for name, model in models.items()}
 
-    def records(self, name: str, signature: Hashable) -> ModelRecords:
+    def records(self, name: str, signature: Hashable, *, anew: bool = False) -> ModelRecords:
         key = (name, signature if self.for_traces else None)
         with self.lock:
             if key not in self._records:
                 self._variants[name] += 1
                 self._records[key] = ModelRecords(name, self._variants[name])
+            elif anew:
+                self._records[key] = ModelRecords(name, self._records[key].variant)
             return self._records[key]
 
     def modules(self, variants: Collection[int] | None = None) -> dict[str, ModuleRecord]:
-        """The records by module path, as `Record.modules` holds them."""
+        """The latest records of each variant."""
         with self.lock:
-            records_by_name = [
-                x for x in self._records.values() if variants is None or x.variant in variants
-            ]
-        return {
-            root_key(records.name, records.variant) + path: record
-            for records in records_by_name
-            for path, record in list(records.modules.items())
-        }
+            models = list(self._records.values())
+        return keyed_modules(x for x in models if variants is None or x.variant in variants)
 
-    def add_program(self, program: ProgramRecord) -> str:
+    def add_program(self, program: ProgramRecord, argument_types: Sequence[str]) -> str:
         """Returns its tag. It is the same in every process, so the persistent cache still hits."""
-        tag = hashlib.sha256(ascii(program).encode()).hexdigest()[:12]
+        tag = hashlib.sha256(ascii((program, argument_types)).encode()).hexdigest()[:12]
         self.programs[tag] = program
         return tag
 
     def take_warnings(self) -> list[Notice]:
         problems, self._problems = self._problems, {}
-        return [*problems.values(), *self._unmatched()]
+        unsupported = private_jax.FEATURES.notices(f"JAX {jax.__version__}")
+        unsupported += private_flax.FEATURES.notices(f"Flax {private_flax.VERSION}")
+        return [*unsupported, *problems.values(), *self._unmatched()]
 
     def _unmatched(self) -> list[Notice]:
         """Signs that a row with a name from `models=` holds another model's time."""

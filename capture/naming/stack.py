@@ -1,6 +1,8 @@
 """What a thread is in the middle of: the modules that it has entered, and the functions staged."""
 
 import contextlib
+import math
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -8,15 +10,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+from jax import named_scope  # The real one, whatever is hooked later.
 
 from nnxprof.capture.internals import private_jax
+from nnxprof.capture.internals.hooks import around_user_code
 from nnxprof.capture.naming.callers import source_of
 from nnxprof.capture.naming.context import NAMING
-from nnxprof.capture.naming.registry import ModelRecords, ModuleRegistry
+from nnxprof.capture.naming.framework import Framework, parameters_of
+from nnxprof.capture.naming.registry import ModelRecords, ModuleRegistry, RootScope
 from nnxprof.capture.naming.tree import Tree, TreeNode
-from nnxprof.processing.format.record import EAGER_STAT
+from nnxprof.processing.format.record import EAGER_ON_DEVICE, EAGER_STAT
+from nnxprof.processing.format.scope_syntax import root_scope
 
 private_jax.hide_from_tracebacks(__file__)
+
+_DEEP, _DEEPEST, _FRAMES_PER_CALL = 32, 1000, 5
 
 
 @dataclass(eq=False)
@@ -27,6 +35,7 @@ class Model:
     records: ModelRecords
     tree: Tree | None  # None if its framework's modules hold no state.
     staged: bool
+    stacked: bool = False  # Whether the root is one slice of an ensemble.
     calls: dict[str, int | None] = field(default_factory=dict)
     called: set[str] = field(default_factory=set)  # Through `__call__`, whose shapes we prefer.
 
@@ -58,6 +67,10 @@ class Call:
     runs: int | None = 1  # For each call of its root.
     jitted: bool = False  # It is outside jit, and its method is a program of its own.
     stacked: int = 1  # The layers that its parameters stand for.
+    # The sizes, by id, of the weights of modules that it has called and does not hold.
+    borrowed: dict[int, int] = field(default_factory=dict)
+    framework: Framework | None = None
+    device: int | None = None  # Outside jit, the one that holds its inputs.
 
 
 class _Thread(threading.local):
@@ -85,7 +98,7 @@ def is_staging() -> bool:
     return bool(thread_state.stages) or private_jax.is_staging()
 
 
-@contextlib.contextmanager
+@around_user_code
 def staging(function: private_jax.Staged) -> Iterator[None]:
     """Keeps JAX from reusing a jaxpr where the names in it would be another module's.
 
@@ -136,7 +149,7 @@ def open_model(
         return model
     program = thread_state.stages[0]
     if name not in program.records_by_name:
-        program.records_by_name[name] = registry.records(name, signature)
+        program.records_by_name[name] = registry.records(name, signature, anew=True)
     program.models.append(Model(registry, program.records_by_name[name], tree, staged))
     return program.models[-1]
 
@@ -160,6 +173,8 @@ def runs_since(caller: Call | None) -> int | None:
 def note_call(call: Call, method: str, function: Any, arguments: Any) -> bool:
     """Counts `call`, and says whether it is the one that describes its module."""
     path, calls = call.row.path, call.model.calls
+    if not call.staged:
+        call.device = _device_of(arguments)
     first = path not in calls or (method == "__call__" and path not in call.model.called)
     if method == "__call__":
         call.model.called.add(path)
@@ -174,18 +189,74 @@ def note_call(call: Call, method: str, function: Any, arguments: Any) -> bool:
     return first
 
 
-def span(name: str) -> Any:
+def _device_of(arguments: Any) -> int | None:
+    arrays = [x for x in jax.tree.leaves(arguments) if isinstance(x, jax.Array)]
+    arrays = [x for x in arrays if not isinstance(x, jax.core.Tracer) and not x.is_deleted()]
+    devices = {d for x in [x for x in arrays if x.committed] or arrays for d in x.devices()}
+    return int(devices.pop().local_hardware_id or 0) if len(devices) == 1 else None
+
+
+def root_scope_of(model: Model, class_name: str, method: str) -> RootScope:
+    scope = RootScope(root_scope(model.records.name, class_name, method, model.records.variant))
+    scope.records = model.records if model.staged else None  # Outside jit they go on changing.
+    return scope
+
+
+def lend_weights(framework: Framework, module: Any) -> None:
+    """Counts a module's parameters in those of its callers that do not hold them."""
+    lent = _sizes(framework, module)
+    for caller in thread_state.calls if lent else ():
+        if caller.framework and caller.module is not module:
+            own = _sizes(caller.framework, caller.module)
+            new = {
+                key: x for key, x in lent.items() if key not in own and key not in caller.borrowed
+            }
+            caller.borrowed |= new
+            if new and caller.framework.holds_state:  # Any other is counted when its call ends.
+                params = caller.node.params + sum(caller.borrowed.values())
+                caller.model.records.note(caller.row.path, params=params)
+
+
+def _sizes(framework: Framework, module: Any) -> dict[int, int]:
+    """Keyed by the array that a weight was made from, so that a copy of it is the same weight."""
+    return {
+        id(private_jax.origin(array)): math.prod(shape)
+        for parameter in parameters_of(framework, module)
+        for array, shape in zip(
+            framework.arrays(parameter), framework.shapes(parameter), strict=False
+        )
+    }
+
+
+@around_user_code
+def _room_for_our_frames(depth: int) -> Iterator[None]:
+    """So that a deep model reaches the recursion limit no sooner than it would without us."""
+    more = _DEEP * _FRAMES_PER_CALL if depth < _DEEPEST else 0  # Endless recursion must still end.
+    with _running_lock:
+        sys.setrecursionlimit(sys.getrecursionlimit() + more)
+    try:
+        yield
+    finally:
+        with _running_lock, contextlib.suppress(RecursionError):
+            sys.setrecursionlimit(sys.getrecursionlimit() - more)
+
+
+def span(name: str, device: int | None = None) -> Any:
     """Marks code that runs outside jit, where scopes do not reach the trace."""
-    return jax.profiler.TraceAnnotation(name, **{EAGER_STAT: 1})
+    return jax.profiler.TraceAnnotation(
+        name, **{EAGER_STAT: 1 if device is None else EAGER_ON_DEVICE + device}
+    )
 
 
-@contextlib.contextmanager
+@around_user_code
 def entered(call: Call) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for scope in call.scopes:
-            stack.enter_context(jax.named_scope(scope))
+            stack.enter_context(named_scope(scope))
         if not call.staged:
-            stack.enter_context(span(call.span))
+            stack.enter_context(span(call.span, call.device))
+        if len(thread_state.calls) % _DEEP == _DEEP - 1:
+            stack.enter_context(_room_for_our_frames(len(thread_state.calls)))
         thread_state.calls.append(call)
         stack.callback(thread_state.calls.pop)
         yield

@@ -1,5 +1,6 @@
 """An index of the modules below a root, which also finds the copies that transforms make."""
 
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Hashable
@@ -7,8 +8,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from nnxprof.capture.internals import private_jax
 from nnxprof.capture.naming.families import own_tag
-from nnxprof.capture.naming.framework import Framework, Keys, size_of
+from nnxprof.capture.naming.framework import Framework, Keys, parameters_of
 from nnxprof.processing.format.scope_syntax import ANY
 from nnxprof.processing.paths import path_part
 
@@ -39,8 +41,9 @@ class TreeNode:
 class Tree:
     """Where each module below `root` is. A shared module has several nodes."""
 
-    def __init__(self, framework: Framework, root: Any) -> None:
+    def __init__(self, framework: Framework, root: Any, *, counts_all_arrays: bool = False) -> None:
         self.framework = framework
+        self._counts_all_arrays, self.has_other_arrays = counts_all_arrays, False
         self.root = TreeNode(None, (), type(root).__name__, "")
         self.nodes: list[TreeNode] = []
         self._by_id: dict[int, tuple[weakref.ref[Any], list[TreeNode]]] = {}
@@ -57,14 +60,14 @@ class Tree:
         sizes: dict[int, int] = {}
         parts: list[Hashable] = [node.class_name]
         above = (*above, id(module))
-        children, params = self.framework.members(module)
-        for keys, param in params.items():
-            arrays = self.framework.arrays(param)
-            sizes[id(param)] = size_of(arrays)
-            if len(arrays) == 1:
-                dims = ",".join(map(str, getattr(arrays[0], "shape", ())))
-                node.weights += (f"{'.'.join(keys)} {dims}",)
-            parts.append((keys, *(getattr(array, "shape", ()) for array in arrays)))
+        children, params, others = self.framework.members(module)
+        self.has_other_arrays |= bool(others)
+        for keys, param in (others if self._counts_all_arrays else params).items():
+            shapes = self.framework.shapes(param)
+            sizes[id(param)] = sum(map(math.prod, shapes))
+            if len(shapes) == 1:
+                node.weights += (f"{'.'.join(keys)} {','.join(map(str, shapes[0]))}",)
+            parts.append((keys, *shapes))
         for keys, member in children.items():
             if id(member) not in above:
                 node.children.append(child := node.child(keys, type(member).__name__))
@@ -75,11 +78,32 @@ class Tree:
             self._equal[node.structure].append(node)
         return sizes
 
+    def count_whole_stack(self, root: Any, original: Any) -> bool:
+        """Counts every member, if a `vmap` or `scan` goes over the root, and says if one does."""
+        framework = self.framework
+        seen = parameters_of(framework, root)
+        whole = {id(x): [private_jax.unbatched_shape(a) for a in framework.arrays(x)] for x in seen}
+        if original is not None and len(theirs := parameters_of(framework, original)) == len(seen):
+            whole = {id(x): framework.shapes(other) for x, other in zip(seen, theirs, strict=True)}
+        pairs = [
+            pair for x in seen for pair in zip(framework.shapes(x), whole[id(x)], strict=False)
+        ]
+        if not any(len(full) > len(shape) for shape, full in pairs):
+            return False
+        for reference, nodes in self._by_id.values():
+            shapes = (
+                shape for x in parameters_of(framework, reference()) for shape in whole[id(x)]
+            )
+            params = sum(map(math.prod, shapes))
+            for node in nodes:
+                node.params = params
+        return True
+
     def adopt(self, copy: Any, node: TreeNode) -> None:
         """Indexes a copy of the module at `node` that was made before this index."""
         if (tag := own_tag(self.framework, copy)) is not None:
             self._by_tag[id(tag)] = (tag, [node])
-        held, _ = self.framework.members(copy)
+        held = self.framework.members(copy).children
         for child in node.children:
             if child.keys in held:
                 self.adopt(held[child.keys], child)

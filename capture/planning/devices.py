@@ -7,7 +7,7 @@ from typing import Any
 
 from jax.experimental import topologies
 
-from nnxprof.capture.internals import private_jax
+from nnxprof.capture.internals import private_aot
 from nnxprof.capture.planning.environment import compiler_variables, has_compiler
 from nnxprof.capture.planning.logs import without_xla_logs
 from nnxprof.processing.errors import NnxprofError
@@ -44,7 +44,7 @@ def _devices(name: str) -> tuple[Any, ...]:
     with compiler_variables(target.backend), without_xla_logs():
         try:
             return tuple(_gpus(target) if target.backend == "gpu" else _tpus(target))
-        except (RuntimeError, NotImplementedError) as error:
+        except (AttributeError, RuntimeError) as error:
             reason = str(error).strip().partition("\n")[0].rstrip(".")
             raise NnxprofError(
                 f"XLA's compiler cannot be set up for {target.title}: {reason}. "
@@ -59,7 +59,7 @@ def _tpus(target: Target) -> list[Any]:
 
 def _gpus(target: Target) -> list[Any]:
     assert isinstance(target.links, Switched)
-    private_jax.register_cuda_plugin()
+    private_aot.register_cuda_plugin()
     per_host = target.devices_per_host
     hosts = target.devices // per_host
     # XLA tunes its collectives by the NVLink domains, which it calls partitions.

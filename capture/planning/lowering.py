@@ -42,9 +42,9 @@ def _as_jitted(called: CallTarget, devices: int) -> Lowering:
     """Inside another jit it would lose its options, and XLA would assign other buffers."""
     seen = []
 
-    def watch(jaxpr: Any, names: Sequence[str], shardings: Sequence[Any], _: int) -> Sequence[str]:
-        seen.append((jaxpr, names, shardings))
-        return names
+    def watch(program: private_jax.Lowered) -> tuple[Sequence[str], str]:
+        seen.append(program)
+        return program.names, ""
 
     args, kwargs, _ = called.inputs.rebuild(called.inputs.arrays)
     with naming() as registry, installed([private_jax.lowering_hook(watch)]):
@@ -52,7 +52,7 @@ def _as_jitted(called: CallTarget, devices: int) -> Lowering:
     modules, warnings = registry.modules(), registry.take_warnings()
     if not seen:  # It uses none of its arguments.
         return Lowering(lowered, modules, warnings, ProgramRecord(devices, {}, (), {}), {})
-    jaxpr, names, shardings = seen[-1]
+    jaxpr, names, shardings, _ = seen[-1]
     program = describe(jaxpr, names, devices, modules, shardings)
     return Lowering(lowered, modules, warnings, program, _sizes(jaxpr, names))
 

@@ -10,7 +10,7 @@ from jax.experimental import mesh_utils
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import AbstractMesh, Mesh
 
-from nnxprof.capture.internals import private_jax
+from nnxprof.capture.internals import private_aot
 from nnxprof.capture.planning.devices import target_devices
 from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.targets import Target
@@ -48,7 +48,7 @@ class Placement:
         """One that has no sharding is left to `in_shardings=` and XLA, as it would be in a run."""
         sharding, old = None, _named_sharding(array)
         if self.mesh is None:
-            sharding = private_jax.single_device_sharding(self.devices[0])
+            sharding = private_aot.single_device_sharding(self.devices[0])
         elif old and dict(old.mesh.shape) == dict(self.mesh.shape):
             sharding = jax.NamedSharding(self.mesh, old.spec)
         elif old and old.mesh.size > 1:

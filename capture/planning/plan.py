@@ -11,7 +11,7 @@ import jax
 from nnxprof.capture.inspection.compiling import dumping
 from nnxprof.capture.inspection.targets import CallTarget
 from nnxprof.capture.inspection.tracing import trace_target
-from nnxprof.capture.internals import private_jax
+from nnxprof.capture.internals import private_aot, private_jax
 from nnxprof.capture.planning.devices import place_of, target_devices
 from nnxprof.capture.planning.environment import compiler_variables
 from nnxprof.capture.planning.logs import without_xla_logs
@@ -49,7 +49,7 @@ def compile_plan(
             called = call()
             lowering = lower(called, placement)
             on_stage(f"Compiling {called.name}")
-            uses_cudnn = private_jax.CUDNN_QUERY in asked
+            uses_cudnn = private_aot.CUDNN_QUERY in asked
             compiled = _compile(lowering.lowered, _options(target, uses_cudnn), called.name, target)
     warnings = [*lowering.warnings, *([_STAND_IN] if uses_cudnn else [])]
     if len(placement.devices) < target.devices:

@@ -6,20 +6,19 @@ its scores. Only the planning thread hears these answers.
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import jax
 
-from nnxprof.capture.internals import private_jax
-from nnxprof.capture.internals.hooks import Hook, installed
+from nnxprof.capture.internals import private_aot
+from nnxprof.capture.internals.hooks import Hook, around_user_code, installed
 from nnxprof.capture.planning.devices import CUDA_VERSION, CUDNN_VERSION
 from nnxprof.processing.targets import Target
 
 _one_at_a_time = threading.RLock()
 
 
-@contextmanager
+@around_user_code
 def as_if_on(target: Target) -> Iterator[set[str]]:
     """Yields the names of the questions that have been asked."""
     planner, asked = threading.get_ident(), set()
@@ -40,8 +39,8 @@ def as_if_on(target: Target) -> Iterator[set[str]]:
         (jax, "default_backend", lambda: target.backend)
     ]
     if target.gpu:
-        queries += private_jax.cuda_queries(target.gpu.capability, CUDA_VERSION, CUDNN_VERSION)
+        queries += private_aot.cuda_queries(target.gpu.capability, CUDA_VERSION, CUDNN_VERSION)
     hooks: list[Hook] = [(owner, name, answering(name, answer)) for owner, name, answer in queries]
-    hooks += private_jax.foreign_mesh_hooks(lambda: threading.get_ident() == planner)
+    hooks += private_aot.foreign_mesh_hooks(lambda: threading.get_ident() == planner)
     with _one_at_a_time, installed(hooks):
         yield asked

@@ -4,14 +4,15 @@ import contextlib
 import shlex
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import jax
 
 from nnxprof.capture.internals import private_flax, private_jax
+from nnxprof.capture.internals.hooks import around_user_code
 from nnxprof.capture.naming.registry import ModuleRegistry
 from nnxprof.capture.recording.folders import Folder, say
 from nnxprof.capture.recording.layout import capture_folder, host_name
@@ -24,7 +25,7 @@ from nnxprof.processing.version import VERSION
 _claim = threading.Lock()
 
 
-@contextlib.contextmanager
+@around_user_code
 def only_capture() -> Iterator[None]:
     """JAX has one profiler for the process."""
     if private_jax.is_profiling() or not _claim.acquire(blocking=False):
@@ -59,7 +60,12 @@ class Session:
             profiler.python_tracer_level = 0
         self._folder = capture_folder(logdir, profiler.session_id)
         wait_for_devices()
-        jax.profiler.start_trace(str(logdir), profiler_options=profiler)
+        self._scratch = None if private_jax.can_stop_trace() else tempfile.TemporaryDirectory()
+        if self._scratch:
+            wants_perfetto = options.perfetto_link, options.perfetto_trace
+            jax.profiler.start_trace(self._scratch.name, *wants_perfetto, profiler_options=profiler)
+        else:
+            jax.profiler.start_trace(str(logdir), profiler_options=profiler)
 
     def stop(self, warnings: tuple[Notice, ...] = ()) -> Folder | None:
         """Saves the capture and returns its folder. A failure here is said, and never raised."""
@@ -68,7 +74,12 @@ class Session:
             wait_for_devices()
         finally:  # Ctrl-C during the wait still saves what there is.
             with _attempt("The trace could not be collected"):
-                folder = self._save(*private_jax.stop_trace(), warnings)
+                stopped = (
+                    _stop_publicly(self._scratch.name)
+                    if self._scratch
+                    else private_jax.stop_trace()
+                )
+                folder = self._save(*stopped, warnings)
         return folder
 
     def _save(
@@ -111,19 +122,36 @@ class Session:
             for file in perfetto.parent.glob("*.json.gz"):
                 name = file.name if file == perfetto else f"{host_name()}.trace.json.gz"
                 folder.write(name, [file.read_bytes()])
-            if self._options.perfetto_link:
+            if self._options.perfetto_link and not self._scratch:
                 private_jax.serve_to_perfetto(perfetto)
 
     def _record(self, xplane: bytes, warnings: tuple[Notice, ...]) -> record.Record:
-        known = self._registry.programs
+        known, modules = self._registry.programs, self._registry.modules(variants_in(xplane))
+        programs = {tag: known[tag] for tag in sorted(tags_in(xplane)) if tag in known}
         return record.Record(
-            modules=self._registry.modules(variants_in(xplane)),
+            modules=modules,
             versions=versions(),
             warnings=(*warnings, *self._registry.take_warnings()),
             persistent_cache=bool(jax.config.values["jax_compilation_cache_dir"]),
-            programs={tag: known[tag] for tag in sorted(tags_in(xplane)) if tag in known},
+            programs={tag: _beyond(modules, program) for tag, program in programs.items()},
             counts=tuple(self.counts) if any(self.counts) else (),
         )
+
+
+def _beyond(
+    modules: Mapping[str, record.ModuleRecord], program: record.ProgramRecord
+) -> record.ProgramRecord:
+    """`program` without those of its modules that `modules` describes in the same way."""
+    return replace(
+        program, modules={k: x for k, x in program.modules.items() if modules.get(k) != x}
+    )
+
+
+def _stop_publicly(scratch: str) -> tuple[bytes, Callable[[str], Path]]:
+    """As `private_jax.stop_trace`, by way of the files that JAX writes."""
+    jax.profiler.stop_trace()
+    (file,) = Path(scratch).rglob("*.xplane.pb")
+    return file.read_bytes(), lambda _: file.with_name("perfetto_trace.json.gz")
 
 
 def versions() -> dict[str, str]:

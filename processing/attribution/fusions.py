@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Container, Iterator
+from typing import NamedTuple
 
 from nnxprof.processing.program.cost.traffic import fused_reads, fused_writes
 from nnxprof.processing.program.dataflow import Dataflow, Value
@@ -30,6 +31,25 @@ def parts_inside(op: Op) -> Iterator[Op]:
                 seen.update(part.calls)
             else:
                 yield part
+
+
+class Repeats(NamedTuple):
+    least: int
+    most: int
+
+
+def repeats_inside(op: Op, outer: Repeats | None = None) -> dict[Op, Repeats]:
+    """How often each of `parts_inside` runs in one execution. An unknown loop counts once."""
+    trips = int(op.attributes.get("trip_count", 1)) if op.opcode == "while" else 1
+    least, most = (count * trips for count in outer or (1, 1))
+    own = Repeats(0 if op.opcode == "conditional" else least, most)
+    counts: dict[Op, Repeats] = {}
+    for part in (part for body in op.calls for part in body.ops if part.opcode not in FREE):
+        has_parts = part.calls and (wraps(part) or part.opcode in CONTROL_FLOW)
+        for inner, count in (repeats_inside(part, own) if has_parts else {part: own}).items():
+            before = counts.get(inner, Repeats(0, 0))
+            counts[inner] = Repeats(before.least + count.least, before.most + count.most)
+    return counts
 
 
 def bytes_by_part(fusion: Op, flow: Dataflow, parts: Container[Op]) -> dict[Op, float]:

@@ -1,82 +1,56 @@
 """Which modules an instruction's time and work belong to."""
 
-import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from enum import Enum
-from functools import cached_property, lru_cache
-from typing import NamedTuple
+from functools import cached_property
 
+from nnxprof.processing.attribution.call_stacks import CallTree
 from nnxprof.processing.attribution.collectives import CollectiveEvidence
-from nnxprof.processing.attribution.fusions import FREE, bytes_by_part, parts_inside, wraps
+from nnxprof.processing.attribution.evidence import (
+    NO_MODULE,
+    NOWHERE,
+    Evidence,
+    Found,
+    Share,
+    equally,
+    fractions,
+    sum_by_owner,
+)
+from nnxprof.processing.attribution.frames import is_update
+from nnxprof.processing.attribution.fusions import (
+    FREE,
+    bytes_by_part,
+    parts_inside,
+    repeats_inside,
+    wraps,
+)
 from nnxprof.processing.attribution.scopes import Owner, ScopeResolver
 from nnxprof.processing.attribution.weights import WeightEvidence
 from nnxprof.processing.format.record import ModuleRecord, ProgramRecord
 from nnxprof.processing.format.scope_syntax import OpName
-from nnxprof.processing.paths import OPTIMIZER, OUTSIDE, UNATTRIBUTED, common_ancestor
+from nnxprof.processing.paths import (
+    OPTIMIZER,
+    OUTSIDE,
+    Phase,
+    common_ancestor,
+    parent_of,
+)
 from nnxprof.processing.program.collectives import STARTED, is_collective, is_combined, unwrapped
-from nnxprof.processing.program.cost.flops import cost, own_flops
+from nnxprof.processing.program.cost.flops import Cost, cost, own_flops
 from nnxprof.processing.program.cost.time import PRICES, arithmetic_price, is_product
 from nnxprof.processing.program.dataflow import DAMAGED, Dataflow, Value
-from nnxprof.processing.program.model import Frame, Op, Program
+from nnxprof.processing.program.model import Op, Program
 from nnxprof.processing.program.opcodes import COMPLETIONS, CONTROL_FLOW
 
-NOWHERE = Owner(UNATTRIBUTED, "other")
-
-_NO_MODULE = Owner(OUTSIDE, "other")
-_OPTIMIZER_FILE = re.compile(r"(^|[/\\])(optax[/\\]|training[/\\](train_state|optimizer)\.py$)")
-_LOSS_FILE = re.compile(r"(^|[/\\])optax[/\\]losses[/\\]")
 _NEIGHBOURS_SEARCHED = 64
+_LEAST_PRICE = 1e-15  # So that ops with no arithmetic still divide a fusion that has none.
 _MAY_BE_PRODUCTS = frozenset({"convolution", "custom-call", "dot", "multiply", "reduce"})
 # An op with no name of its own gets that of the call that XLA inlines it from.
 _CALL_NAMES = ("/closed_call", "/eval_jaxpr", "/shard_map", "/while")
 _REWRITTEN = ("convolution", "dot", "reduce", "reduce-window")
 # A product that XLA folds one of these into may get its name, and so that of another module.
 _MOVE_NAMES = ("/convert_element_type", "/reshape", "/squeeze", "/transpose")
-
-
-class Evidence(Enum):
-    """What tells an op's owner, best first."""
-
-    PARTS = "the names of the instructions inside it"
-    NAME = "its own name"
-    DATAFLOW = "what makes or needs a collective's arrays"
-    WEIGHT = "the weight that it reads or updates"
-    LAUNCH = "the un-jitted module that launched it"
-    EVENT = "the name on its event"
-    NEIGHBOUR = "the nearest named op that it feeds, or else that feeds it"
-    CALLER = "the loop or call around it"
-    NONE = "nothing"
-
-
-class Share(NamedTuple):
-    """One owner's part of an op. `flops` and `bytes` are for one execution."""
-
-    owner: Owner
-    evidence: Evidence
-    fraction: float = 1.0
-    flops: float = 0
-    bytes: float = 0
-    estimated: bool = False  # Split by cost or inferred, rather than read from a name.
-    complete: bool = True  # Whether `flops` is all of them.
-    estimated_flops: float = 0  # The part of `flops` that no name gave this owner.
-
-
-class _Found(NamedTuple):
-    weights: Mapping[Owner, float]
-    evidence: Evidence
-    is_certain: bool = True  # False if the name may stand for other owners too.
-
-    @property
-    def heaviest(self) -> Owner:
-        return max(self.weights, key=self.weights.__getitem__)
-
-    @property
-    def is_estimate(self) -> bool:
-        if self.evidence in (Evidence.PARTS, Evidence.NAME, Evidence.DATAFLOW):
-            return len(self.weights) > 1 or not self.is_certain
-        return len(self.weights) > 1 or self.heaviest not in (NOWHERE, _NO_MODULE)
 
 
 class OpAttributor:
@@ -88,10 +62,12 @@ class OpAttributor:
         resolver: ScopeResolver,
         backend: str = "cpu",
         record: ProgramRecord | None = None,
+        calls: CallTree | None = None,
     ) -> None:
         self._program = program
         self.resolver = resolver
         self._backend = backend
+        self.calls = calls
         self.flow = Dataflow(program)
         self.weights = WeightEvidence(self.flow, record.readers if record else {}, self._in_name)
         self._collectives = CollectiveEvidence(
@@ -99,9 +75,10 @@ class OpAttributor:
         )
         self._pieces: dict[Op, list[Owner | None]] = {}
         self.weight_by_argument = {x.argument: x for x in (record.weights if record else ())}
-        self._named: dict[Op, _Found | None] = {}
-        self._in_names: dict[tuple[Owner, ...], _Found | None] = {}
-        self._by_weight: dict[Op, _Found | None] = {}
+        self._guessed: set[Op] = set()  # Placed by a stack that was not whole.
+        self._named: dict[Op, Found | None] = {}
+        self._in_names: dict[tuple[tuple[Owner, ...], bool], Found | None] = {}
+        self._by_weight: dict[Op, Found | None] = {}
 
     @cached_property
     def names(self) -> list[OpName]:
@@ -112,7 +89,12 @@ class OpAttributor:
     @cached_property
     def rows(self) -> dict[str, ModuleRecord]:
         """What is known of each module that has an op in the program."""
-        return self.resolver.rows(self.names)
+        rows = self.resolver.rows(self.names)
+        if self.calls:
+            for op in self._program.walk():
+                self._in_name(op)
+            return self.calls.rows | rows
+        return rows
 
     def owner(self, op: Op) -> Owner:
         """The owner that has most of `op`."""
@@ -137,11 +119,16 @@ class OpAttributor:
     def shares(self, op: Op, event_name: str = "", *, nested: bool = False) -> tuple[Share, ...]:
         """How `op` divides. With `nested`, a loop or call has the work of its body too."""
         whole = cost(op, nested=nested)
-        found = self._by_parts(op) if nested and op.opcode in CONTROL_FLOW else None
-        found = found or self._find(op, event_name)
-        times = _fractions(found.weights)
-        flops, guessed = self._flop_fractions(op, found) if whole.flops else (times, times)
-        moved = _fractions(self._bytes_by_owner(op)) if len(times) > 1 else {}
+        is_loop = nested and op.opcode in CONTROL_FLOW
+        found = (self._by_parts(op) if is_loop else None) or self._find(op, event_name)
+        times = fractions(found.weights)
+        guessed: Mapping[Owner, float] = {}
+        if is_loop and found.evidence is Evidence.PARTS:
+            whole, flops = self._loop_flops(op, whole)
+            flops = flops or times
+        else:
+            flops, guessed = self._flop_fractions(op, found) if whole.flops else (times, times)
+        moved = fractions(self._bytes_by_owner(op)) if len(times) > 1 else {}
         return tuple(
             Share(
                 owner,
@@ -156,7 +143,25 @@ class OpAttributor:
             for owner, fraction in times.items()
         )
 
-    def _find(self, op: Op, event_name: str = "") -> _Found:
+    def parts_of(self, op: Op, owner: tuple[str, Phase]) -> dict[Op, float]:
+        """The instructions in an owner's share of `op`, each with its fraction of that."""
+        prices = {
+            part: arithmetic_price(part, self._backend) + _LEAST_PRICE * len(part.shapes)
+            for part, found in self._parts(op).items()
+            if any(each[:2] == owner for each in found.weights)
+        }
+        whole = sum(prices.values())
+        return {part: price / whole for part, price in prices.items()} if whole else {op: 1.0}
+
+    def _loop_flops(self, loop: Op, whole: Cost) -> tuple[Cost, Mapping[Owner, float]]:
+        """For one that ran as a single kernel. Which of its branches ran is not known."""
+        parts, counts = self._parts(loop), repeats_inside(loop)
+        flops = sum_by_owner(parts, lambda part: (own_flops(part) or 0) * counts[part].least)
+        if any(own_flops(part) and count.least < count.most for part, count in counts.items()):
+            whole = whole._replace(flops=round(sum(flops.values())), complete=False)
+        return whole, fractions(flops)
+
+    def _find(self, op: Op, event_name: str = "") -> Found:
         return (
             self._by_names(op)
             or self._by_event(event_name)
@@ -165,7 +170,7 @@ class OpAttributor:
             or _without_evidence(op)
         )
 
-    def _by_names(self, op: Op) -> _Found | None:
+    def _by_names(self, op: Op) -> Found | None:
         if op not in self._named:
             if op.opcode in COMPLETIONS and op.operands and is_collective(op):
                 return self._by_names(op.operands[0])
@@ -173,36 +178,40 @@ class OpAttributor:
             self._named[op] = (self._by_parts(op) if is_opened else None) or self._own(op)
         return self._named[op]
 
-    def _by_parts(self, op: Op) -> _Found | None:
+    def _by_parts(self, op: Op) -> Found | None:
         parts = self._parts(op)
         kinds = list({id(found): found for found in parts.values()}.values())
         if len(kinds) == 1 and kinds[0].evidence in (Evidence.NAME, Evidence.DATAFLOW):
             return kinds[0]._replace(evidence=Evidence.PARTS)
-        weights = _sum_by_owner(parts, lambda part: arithmetic_price(part, self._backend))
+        counts = repeats_inside(op) if op.opcode in CONTROL_FLOW else {}
+        weights = sum_by_owner(
+            parts,
+            lambda x: arithmetic_price(x, self._backend) * (counts[x].most if counts else 1),
+        )
         for owner, moved in self._bytes_by_owner(op).items():
             weights[owner] += moved * PRICES[self._backend].byte
         is_certain = not any(found.is_estimate for found in kinds)
-        return _Found(weights, Evidence.PARTS, is_certain) if weights else None
+        return Found(weights, Evidence.PARTS, is_certain) if weights else None
 
-    def _by_event(self, event_name: str) -> _Found | None:
+    def _by_event(self, event_name: str) -> Found | None:
         # A GPU event's name is often a mere prefix, so it is believed only if it has a module.
         owners = self.resolver.owners(event_name)
-        return _equally([owner for owner in owners if owner.path != OUTSIDE], Evidence.EVENT)
+        return equally([owner for owner in owners if owner.path != OUTSIDE], Evidence.EVENT)
 
-    def _by_neighbour(self, op: Op) -> _Found | None:
+    def _by_neighbour(self, op: Op) -> Found | None:
         users = self._program.users
         return self._nearest(op, lambda x: users.get(x, ())) or self._nearest(
             op, lambda x: x.operands
         )
 
-    def _by_caller(self, op: Op) -> _Found | None:
+    def _by_caller(self, op: Op) -> Found | None:
         while callers := self._program.callers.get(self._program.computation_of[op]):
             op = callers[-1]
             if found := self._by_neighbour(op):
                 return found._replace(evidence=Evidence.CALLER)
         return None
 
-    def _parts(self, op: Op) -> dict[Op, _Found]:
+    def _parts(self, op: Op) -> dict[Op, Found]:
         """The instructions inside `op` whose owners are known."""
         return {part: found for part in parts_inside(op) if (found := self._own(part))}
 
@@ -213,29 +222,29 @@ class OpAttributor:
             return {}
         parts = self._parts(fusion)
         try:
-            return _sum_by_owner(parts, bytes_by_part(fusion, self.flow, parts).__getitem__)
+            return sum_by_owner(parts, bytes_by_part(fusion, self.flow, parts).__getitem__)
         except DAMAGED:
             return {}
 
     def _flop_fractions(
-        self, op: Op, found: _Found
+        self, op: Op, found: Found
     ) -> tuple[Mapping[Owner, float], Mapping[Owner, float]]:
         """Each owner's fraction of the op's FLOPs, and the fraction that it has by a guess."""
-        times = _fractions(found.weights)
+        times = fractions(found.weights)
         if found.evidence is not Evidence.PARTS:
             return times, times if found.is_estimate else {}
         parts = self._parts(op)
         nameless = sum(own_flops(part) or 0 for part in parts_inside(op) if part not in parts)
         if not nameless and not found.is_estimate:
             return times, {}
-        named = _sum_by_owner(parts, lambda part: own_flops(part) or 0)
+        named = sum_by_owner(parts, lambda part: own_flops(part) or 0)
         certain = {part: each for part, each in parts.items() if not each.is_estimate}
-        sure = _sum_by_owner(certain, lambda part: own_flops(part) or 0)
-        flops, whole = _fractions(named) or times, sum(named.values()) + nameless or 1
+        sure = sum_by_owner(certain, lambda part: own_flops(part) or 0)
+        flops, whole = fractions(named) or times, sum(named.values()) + nameless or 1
         guessed = {owner: max(part - sure[owner] / whole, 0) for owner, part in flops.items()}
         return flops, guessed
 
-    def _own(self, op: Op) -> _Found | None:
+    def _own(self, op: Op) -> Found | None:
         """For one instruction: its name, unless a weight tells better."""
         if op.opcode in STARTED and (found := self._by_dataflow(op)):
             return found
@@ -249,47 +258,58 @@ class OpAttributor:
                 return found
         if op.opcode in _REWRITTEN and op.op_name.endswith(_CALL_NAMES):
             return None  # Such as attention's products at batch 1. Its neighbours tell better.
-        if owners not in self._in_names:
-            self._in_names[owners] = _equally(owners, Evidence.NAME)
-        return self._in_names[owners]
+        key = (owners, op not in self._guessed)
+        if key not in self._in_names:
+            found = equally(owners, Evidence.NAME)
+            self._in_names[key] = found and found._replace(is_certain=key[1])
+        return self._in_names[key]
 
     def _sure_owner(self, op: Op) -> Owner | None:
         found = self._own(op)
         return found.heaviest if found else None
 
-    def _by_dataflow(self, collective: Op) -> _Found | None:
+    def _by_dataflow(self, collective: Op) -> Found | None:
         sizes: dict[Owner, float] = defaultdict(float)
         for owner, operand in zip(
             self.operand_owners(collective), collective.operands, strict=False
         ):
             if owner:
                 sizes[owner] += sum(shape.bytes for shape in operand.shapes) or 1
-        return _Found(sizes, Evidence.DATAFLOW) if sizes else None
+        return Found(sizes, Evidence.DATAFLOW) if sizes else None
 
     def _in_name(self, op: Op) -> tuple[Owner, ...]:
         owners = self.resolver.owners(op.op_name)
-        if owners == (_NO_MODULE,) and _is_update(op.stack):
+        if len(owners) != 1:
+            return owners
+        (path, phase, _), stack = owners[0], op.stack
+        if phase == "forward" and path != OUTSIDE and not parent_of(path):
+            is_optimizer = is_update(stack, in_scope=True)
+        else:
+            is_optimizer = owners == (NO_MODULE,) and is_update(stack)
+        if is_optimizer:
             return (Owner(OPTIMIZER, "optimizer"),)
+        if self.calls and path == OUTSIDE and stack and (placed := self.calls.place(tuple(stack))):
+            if not placed.is_certain:
+                self._guessed.add(op)
+            return (Owner(placed.path, "forward" if phase == "other" else phase),)
         return owners
 
-    def _from_weights(self, op: Op, named: tuple[Owner, ...]) -> _Found | None:
+    def _from_weights(self, op: Op, named: tuple[Owner, ...]) -> Found | None:
         if not named or op.op_name.endswith(_CALL_NAMES):
             owner = self.weights.of_unnamed(op)
-            return _equally([owner], Evidence.WEIGHT) if owner else self._between_neighbours(op)
+            return equally([owner], Evidence.WEIGHT) if owner else self._between_neighbours(op)
         if op.opcode in ("convolution", "dot") and op.op_name.endswith(_MOVE_NAMES):
             module = self.weights.module_read_by(op)
             if module and module != named[0].path:
-                return _equally([Owner(module, named[0].phase)], Evidence.WEIGHT)
+                return equally([Owner(module, named[0].phase)], Evidence.WEIGHT)
         sizes = self.weights.of_merged(op) if is_product(op) else None
         if sizes is None:
             return None
         if not sizes:
-            return _Found(dict.fromkeys(named, 1.0), Evidence.NAME, is_certain=False)
-        return _Found(
-            {Owner(path, named[0].phase): x for path, x in sizes.items()}, Evidence.WEIGHT
-        )
+            return Found(dict.fromkeys(named, 1.0), Evidence.NAME, is_certain=False)
+        return Found({Owner(path, named[0].phase): x for path, x in sizes.items()}, Evidence.WEIGHT)
 
-    def _between_neighbours(self, op: Op) -> _Found | None:
+    def _between_neighbours(self, op: Op) -> Found | None:
         """A product with no name and no weight, as attention's, is in what holds both its ends."""
         if op.opcode not in ("convolution", "dot"):
             return None
@@ -299,19 +319,19 @@ class OpAttributor:
         if not after or not before:
             return None
         path = common_ancestor([after.heaviest.path, before.heaviest.path])
-        return _equally([Owner(path, after.heaviest.phase)] if path else [], Evidence.NEIGHBOUR)
+        return equally([Owner(path, after.heaviest.phase)] if path else [], Evidence.NEIGHBOUR)
 
-    def _nearest(self, start: Op, neighbours: Callable[[Op], Sequence[Op]]) -> _Found | None:
+    def _nearest(self, start: Op, neighbours: Callable[[Op], Sequence[Op]]) -> Found | None:
         queue, seen = deque([start]), {start}
         while queue:
             op = queue.popleft()
             found = self._by_names(op)
             if found and not (
-                found.heaviest == _NO_MODULE
+                found.heaviest == NO_MODULE
                 and op.op_name.endswith(_CALL_NAMES)
                 and op.opcode not in CONTROL_FLOW
             ):
-                return _equally([found.heaviest], Evidence.NEIGHBOUR)
+                return equally([found.heaviest], Evidence.NEIGHBOUR)
             new = [x for x in neighbours(op)[: _NEIGHBOURS_SEARCHED - len(seen)] if x not in seen]
             # A tuple bundles unrelated values, so the search goes on only to a loop that takes it.
             if op.opcode == "tuple" and op is not start:
@@ -321,31 +341,7 @@ class OpAttributor:
         return None
 
 
-def _equally(owners: Sequence[Owner], evidence: Evidence) -> _Found | None:
-    return _Found(dict.fromkeys(owners, 1.0), evidence) if owners else None
-
-
-def _sum_by_owner(parts: Mapping[Op, _Found], amount: Callable[[Op], float]) -> dict[Owner, float]:
-    sums: dict[Owner, float] = defaultdict(float)
-    for part, found in parts.items():
-        if value := amount(part):
-            for owner, fraction in _fractions(found.weights).items():
-                sums[owner] += value * fraction
-    return sums
-
-
-def _without_evidence(op: Op) -> _Found:
+def _without_evidence(op: Op) -> Found:
     # XLA copies an argument that is returned unchanged, as `nnx.jit` returns weights.
     is_returned = op.opcode == "copy" and [x.opcode for x in op.operands] == ["parameter"]
-    return _Found({_NO_MODULE if is_returned else NOWHERE: 1.0}, Evidence.NONE)
-
-
-@lru_cache(maxsize=1 << 12)
-def _is_update(stack: tuple[Frame, ...]) -> bool:
-    files = [frame.file for frame in stack]
-    return any(map(_OPTIMIZER_FILE.search, files)) and not any(map(_LOSS_FILE.search, files))
-
-
-def _fractions(weights: Mapping[Owner, float]) -> dict[Owner, float]:
-    whole = sum(weights.values())
-    return {owner: weight / whole for owner, weight in weights.items()}
+    return Found({NO_MODULE if is_returned else NOWHERE: 1.0}, Evidence.NONE)

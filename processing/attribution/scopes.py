@@ -142,6 +142,14 @@ class ScopeResolver:
         return key if scope.class_name or key in self._recorded else None
 
 
+def merged_rows(each: Iterable[Mapping[str, ModuleRecord]]) -> dict[str, ModuleRecord]:
+    """The earlier ones have the say."""
+    rows: dict[str, ModuleRecord] = {}
+    for path, record in (item for records in each for item in records.items()):
+        rows[path] = _merged(rows.get(path, record), record)
+    return rows
+
+
 def _merged(first: ModuleRecord, second: ModuleRecord) -> ModuleRecord:
     """One row's record from those of two programs, such as a train and an eval step."""
     record = second if first.calls is None and first.inputs is None else first

@@ -19,8 +19,10 @@ RECORD_PLANE = "/host:nnxprof"
 RECORD_STAT = "record"
 MODULE_ROWS_PLANE = "/device:CUSTOM:Modules"
 
-# A module running outside jit. The event's name is the scopes from its root, joined by "/".
+# A module running outside jit. The event's name is the scopes from its root, joined by "/". The
+# stat's value is EAGER_ON_DEVICE plus the number of the device that holds its inputs, or else 1.
 EAGER_STAT = "nnxprof_eager"
+EAGER_ON_DEVICE = 2
 # A block of `nnxprof.memory`. The event's name is the block's.
 BLOCK_STAT = "nnxprof_block"
 # Other work of the host that a finding can name, such as NNX's traversal of its graph.
@@ -75,6 +77,10 @@ class ProgramRecord:
     dtypes: Mapping[str, str] = field(default_factory=dict)
     # "input", "weight" or "state" for each of `arguments`, where more is known than their names.
     roles: tuple[str, ...] = ()
+    # Its modules as they were traced for it, where `Record.modules` says otherwise.
+    modules: Mapping[str, ModuleRecord] = field(default_factory=dict)
+    # For each root that has no given name, which of the process's models of its class it was.
+    instances: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -183,6 +189,8 @@ def _program(entry: Mapping[str, Any]) -> ProgramRecord:
         weights=tuple(map(_weight, entry.get("weights", ()))),
         dtypes={path: str(dtype) for path, dtype in entry.get("dtypes", {}).items()},
         roles=tuple(map(str, entry.get("roles", ()))),
+        modules={path: _module(each) for path, each in entry.get("modules", {}).items()},
+        instances={name: _number(each) for name, each in entry.get("instances", {}).items()},
     )
 
 

@@ -4,6 +4,7 @@
 
 Our scopes are `name[Class]` or `name[Class.method]`. A root has no name, or one after `^`. Its
 class may be followed by a variant, as in `[GPT~2]`, which says which of the record's entries apply.
+A user's scope that would be misread is escaped, and has `%` for a class.
 """
 
 import re
@@ -22,7 +23,7 @@ ANY = "*"
 
 # XLA cuts a name off at "@" and joins merged names with ";". XProf drops a name with ":", and a
 # TraceMe ends at "#". The others are syntax, JAX's or ours.
-_RESERVED = re.compile(r"""[@:/;#%()\[\].^~=,'"\\\s\x00-\x1f]""")
+_RESERVED = re.compile(r"""[@:/;#%()\[\].^~=,'"\\\s\x00-\x1f\ud800-\udfff]""")
 # A class starts with a capital, or has its first letter escaped. So "expert[a]" is a user's scope.
 _WORD = r"[^\[\].~=,'\s]"
 _OURS = re.compile(rf"(\^?)([^\[\]]*)\[([A-Z_%]{_WORD}*)(?:~(\d{{1,9}}))?(?:\.({_WORD}+))?\]")
@@ -31,6 +32,10 @@ _VARIANT = re.compile(rb"~(\d{1,9})[\].]")
 _TAG = re.compile(r"[~_]nnxprof([0-9a-f]{12})")
 _WRAPPED = re.compile(r"(\w+)\((.*)\)", re.DOTALL)
 _EINSUM = re.compile(r"[\w., ]*->[\w. ]*|(?:\.\.\.)?[A-Za-z]+(?:,(?:\.\.\.)?[A-Za-z]+)+")
+_ALTERED = re.compile(r"[@;\ud800-\udfff]")
+_NO_CLASS = "%"
+# Equinox names each layer by its class alone, which tells less than the call stack does.
+_EQUINOX = "eqx.nn."
 _BRANCH = re.compile(r"branch_\d+_fun")
 _DELIMITERS = re.compile(r"[()\[\]/;]")
 
@@ -97,6 +102,19 @@ def root_scope(name: str, class_name: str, method: str = "__call__", variant: in
     return f"{prefix}[{_class(class_name)}{_variant_suffix(variant)}{_method_suffix(method)}]"
 
 
+@_remembered
+def plain_scope(name: str) -> str:
+    """A scope with no class, written so that `parse` gives it back: `while` as `while[%]`."""
+
+    def written(part: str) -> str:
+        contexts = (f"f/{part}/op", f"f/a/{part}/b/op")
+        survives = all(Scope(part) in x.scopes for each in contexts for x in parse(each)[:1])
+        is_safe = survives and _is_balanced(part) and not _ALTERED.search(part)
+        return part if is_safe or not part else f"{escape(part)}[{_NO_CLASS}]"
+
+    return "/".join(map(written, name.split("/")))
+
+
 def root_key(name: str, variant: int) -> str:
     """A root's key in the record, with which those of its descendants start."""
     return path_part(name) + _variant_suffix(variant)
@@ -120,6 +138,11 @@ def tagged(arguments: Sequence[str], tag: str) -> list[str]:
     """
     ends = (0, len(arguments) - 1)
     return [f"{name}~nnxprof{tag}" if at in ends else name for at, name in enumerate(arguments)]
+
+
+def program_ending(tag: str) -> str:
+    """The same tag for the end of a program's name. `untagged` takes it off."""
+    return f"_nnxprof{tag}"
 
 
 def untagged(name: str) -> tuple[str, str | None]:
@@ -234,7 +257,10 @@ def _is_jax_segment(text: str, before: str, after: str) -> bool:
         return True
     if text == "cond":
         return bool(_BRANCH.fullmatch(after))
-    return text in _CALLS or bool(_BRANCH.fullmatch(text) or _EINSUM.fullmatch(text))
+    if _EINSUM.fullmatch(text):  # Its result has no letter that its operands lack.
+        operands, _, result = text.partition("->")
+        return set(result) <= {*operands, ".", " "}
+    return text in _CALLS or text.startswith(_EQUINOX) or bool(_BRANCH.fullmatch(text))
 
 
 @_remembered
@@ -243,6 +269,8 @@ def _scope(text: str) -> Scope:
     if not match:
         return Scope(text)
     marker, name, class_name, variant, method = match.groups()
+    if class_name == _NO_CLASS:
+        return Scope(unquote(name))
     return Scope(
         unquote(name or class_name),
         unquote(class_name),

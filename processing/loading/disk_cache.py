@@ -130,6 +130,7 @@ def _program(row: dict[str, Any]) -> ProgramRow:
     parts: dict[str, Any] = {"collectives": CollectiveRow, "loops": LoopRow, "weights": WeightRow}
     for name, kind in parts.items():
         row[name] = tuple(kind(*each) for each in row[name])
+    row["records"] = {path: _record(each) for path, each in row["records"].items()}
     row["varying"] = tuple(row["varying"])
     return ProgramRow(**row)
 

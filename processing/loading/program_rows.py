@@ -27,7 +27,7 @@ def program_rows(trace: HostTrace) -> tuple[ProgramRow, ...]:
         if opened := programs.open(number):
             if opened.record:
                 row = _with_record(row, opened.record)
-            elif trace.record and not opened.attributor.rows:
+            elif trace.record and (opened.attributor.calls or not opened.attributor.rows):
                 # One with no module is not described: a helper, or an op of an un-jitted model.
                 row = replace(
                     row, model_flops={}, varying=tuple(sorted(trace.paths_by_program[number]))
@@ -69,6 +69,8 @@ def _with_ops(row: ProgramRow, opened: OpenedProgram, ran: Set[str]) -> ProgramR
     return replace(
         row,
         checksum=program.checksum,
+        from_stacks=attributor.calls is not None,
+        records=attributor.rows,
         collectives=tuple(collectives_of(ops, attributor, row.mesh)),
         loops=tuple(loops_of(program, attributor, ran)),
     )

@@ -13,7 +13,7 @@ from nnxprof.processing.format.record import Record
 from nnxprof.processing.loading import disk_cache
 from nnxprof.processing.loading.discovery import CaptureFiles, resolve
 from nnxprof.processing.loading.memo import Memo
-from nnxprof.processing.profile.model import Profile
+from nnxprof.processing.profile.model import Profile, ProgramRow
 
 if TYPE_CHECKING:
     from nnxprof.processing.trace.programs import OpenedProgram
@@ -52,13 +52,13 @@ class RecordedCapture:
         copy = row.hosts.index(host) if host in row.hosts else 0
         file, stored_id = self.profile.hosts[row.hosts[copy]].file, row.ids[copy]
         key = (file, self.stamps[file], stored_id)
-        return self.cache.programs.get(key, lambda: self._read_program(row.name, file, stored_id))
+        return self.cache.programs.get(key, lambda: self._read_program(row, file, stored_id))
 
     def timeline(self, host: int) -> "Timeline":
         file = self.profile.hosts[host].file
         return self.cache.timelines.get((file, self.stamps[file]), lambda: self._read_events(file))
 
-    def _read_program(self, name: str, file: str, stored_id: int | None) -> "OpenedProgram":
+    def _read_program(self, row: ProgramRow, file: str, stored_id: int | None) -> "OpenedProgram":
         from nnxprof.processing.attribution.scopes import ScopeResolver
         from nnxprof.processing.trace.programs import OpenedProgram
         from nnxprof.processing.trace.read import without_cycle_collection
@@ -66,13 +66,17 @@ class RecordedCapture:
         stored = self.cache.files.get((file, self.stamps[file]), lambda: self._read_stored(file))
         if stored_id is None or not stored.hlo_protos.get(stored_id):
             raise NnxprofError(
-                f"This capture does not hold the HLO of {name}. Record it with `nnxprof.trace`, "
-                "and leave `enable_hlo_proto` on."
+                f"This capture does not hold the HLO of {row.name}. Record it with "
+                "`nnxprof.trace`, and leave `enable_hlo_proto` on."
             )
         with without_cycle_collection():
             resolver, backend = ScopeResolver(stored.record.modules), self.profile.backend
             return OpenedProgram.read(
-                stored.hlo_protos[stored_id], resolver, backend, stored.record
+                stored.hlo_protos[stored_id],
+                resolver,
+                backend,
+                stored.record,
+                "all" if row.from_stacks else "none",
             )
 
     def _read_stored(self, file: str) -> _StoredPrograms:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from nnxprof.processing.attribution.scopes import merged_rows
 from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.format.record import Record
 from nnxprof.processing.intervals import covered, overlap, share_equally
@@ -64,7 +65,12 @@ def _summarise(trace: HostTrace, file: str) -> Profile:
     if not marks:
         step = steps_by_runs(launches, runs.program, runs.call, busy)
     programs = program_rows(trace)
-    modules = _modules(trace, programs)
+    modules = _modules(trace, programs, total(runs.program + 1, busy, len(programs) + 1)[1:])
+    shown = {module.path: module.record for module in modules}
+    programs = tuple(
+        replace(row, records={path: x for path, x in row.records.items() if x != shown.get(path)})
+        for row in programs
+    )
     shares = _shares(trace.ops, {module.path: row for row, module in enumerate(modules)})
     op_times, module_times = _tally(trace, shares, ms, step)
     compiles = trace.host.of_kind("compile")
@@ -119,7 +125,9 @@ def _device_shares(activity: Activity) -> Floats:
     return shares
 
 
-def _modules(trace: HostTrace, programs: tuple[ProgramRow, ...]) -> tuple[ModuleNode, ...]:
+def _modules(
+    trace: HostTrace, programs: tuple[ProgramRow, ...], busy: Floats
+) -> tuple[ModuleNode, ...]:
     """Every row, siblings in the order in which they first ran."""
     slices = trace.activity.slices
     first = np.full(len(trace.ops), np.iinfo(np.int64).max)
@@ -130,7 +138,8 @@ def _modules(trace: HostTrace, programs: tuple[ProgramRow, ...]) -> tuple[Module
     for position, share in enumerate(shares):
         mark = (share.owner.phase != "forward", not share.flops, position)
         best[share.owner.path] = min(mark, best.get(share.owner.path, mark))
-    named = trace.programs.resolver.rows(trace.names())
+    heaviest_first = [programs[number].records for number in np.argsort(-busy, kind="stable")]
+    named = merged_rows([*heaviest_first, trace.programs.resolver.rows(trace.names())])
     holding = [path for row in programs for path, held in (row.peak_bytes or {}).items() if held]
     counted = [path for row in programs for path in row.model_flops or ()]
     paths = [*sorted(best, key=lambda path: best[path][2]), *named, *holding, *counted]

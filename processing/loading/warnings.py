@@ -1,12 +1,16 @@
 """What a reader of one host's numbers must be told about them."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
+import numpy as np
+
+from nnxprof.processing.attribution.call_stacks import UNKNOWN_CALLERS
 from nnxprof.processing.attribution.scopes import unknown_name_notices
 from nnxprof.processing.errors import NnxprofError, Notice
-from nnxprof.processing.paths import SPECIAL_ROWS, UNATTRIBUTED
-from nnxprof.processing.profile.model import NO_PROGRAM, NO_STEP, Profile
-from nnxprof.processing.profile.programs import main_program
+from nnxprof.processing.paths import SPECIAL_ROWS, UNATTRIBUTED, name_of
+from nnxprof.processing.profile.model import NO_PROGRAM, NO_STEP, Profile, ProgramRow
+from nnxprof.processing.profile.programs import heaviest, main_program
 from nnxprof.processing.tables import total
 from nnxprof.processing.trace.read import HostTrace
 from nnxprof.processing.xplane.files import explain
@@ -35,6 +39,7 @@ def diagnose(space: Space, trace: HostTrace, profile: Profile) -> tuple[Notice, 
     notices += trace.record.warnings if trace.record else ()
     notices += _about_names(space, trace, profile) if has_ops else [_no_ops(trace)]
     notices += unknown_name_notices(module.path for module in profile.modules)
+    notices += _shared_names(trace)
     notices += trace.activity.warnings
     notices += _about_steps(profile)
     notices += [Notice("damaged-program", text) for text in trace.programs.damage.values()]
@@ -81,6 +86,10 @@ def _about_names(space: Space, trace: HostTrace, profile: Profile) -> Iterator[N
         )
     elif trace.is_eager:
         rest = f" Ops launched outside every module, such as backward ones, are in {UNATTRIBUTED}."
+        if trace.launches.is_unsure.any():
+            rest += (
+                " Where several devices or threads launched one kind of op, its module is a guess."
+            )
         yield Notice(
             "eager",
             "Modules ran without jit, so their times are those of unfused ops launched one by "
@@ -89,6 +98,8 @@ def _about_names(space: Space, trace: HostTrace, profile: Profile) -> Iterator[N
         )
     elif all(path in SPECIAL_ROWS for path in self_ms):
         yield _no_scopes(trace, profile.programs[main].name if main >= 0 else "your step")
+    elif unscoped := _heaviest_from_stacks(profile):
+        yield _from_stacks(trace, profile, unscoped)
     elif unattributed > _NOTABLE:
         yield Notice(
             "low-coverage",
@@ -110,6 +121,53 @@ def _no_scopes(trace: HostTrace, program: str) -> Notice:
         "No module names in this trace: Flax NNX leaves none by itself. Record it with "
         "`nnxprof.trace` in place of `jax.profiler.trace`.",
     )
+
+
+def _heaviest_from_stacks(profile: Profile) -> ProgramRow | None:
+    """If such programs take a notable part of the time."""
+    runs = profile.runs
+    runs = runs.take(np.array([*(x.from_stacks for x in profile.programs), False])[runs.program])
+    is_notable = runs.busy_ms.sum() > _NOTABLE * profile.runs.busy_ms.sum()
+    return profile.programs[heaviest(runs.program, runs.busy_ms)] if is_notable else None
+
+
+def _from_stacks(trace: HostTrace, profile: Profile, program: ProgramRow) -> Notice:
+    name = program.name.removeprefix("jit_")
+    if trace.record:
+        cure = (
+            "If it was compiled ahead of time, compile it inside `with nnxprof.scopes():` to tell "
+            "them apart. Plain functions need a `jax.named_scope`."
+        )
+    else:
+        cure = "To tell them apart, record with `nnxprof.trace` in place of `jax.profiler.trace`."
+    if any(name_of(module.path) == UNKNOWN_CALLERS for module in profile.modules):
+        cure += (
+            f" {UNKNOWN_CALLERS} stands for callers that JAX cut off; "
+            "`JAX_TRACEBACK_IN_LOCATIONS_LIMIT=-1` keeps them."
+        )
+    return Notice(
+        "no-scopes",
+        f"The ops of {name} have no module names, so its rows are the classes and functions in "
+        f"Python's call stacks, and equal layers share a row. {cure}",
+    )
+
+
+def _shared_names(trace: HostTrace) -> Iterator[Notice]:
+    """See `ProgramRecord.instances`."""
+    programs: dict[str, dict[int, str]] = defaultdict(dict)
+    for number, function in enumerate(trace.programs.names):
+        opened = trace.programs.open(number)
+        for name, instance in opened.record.instances.items() if opened and opened.record else ():
+            programs[name].setdefault(instance, function.removeprefix("jit_"))
+    for name, functions in programs.items():
+        if len(functions) > 1:
+            first, second, *_ = functions.values()
+            yield Notice(
+                "shared-row",
+                f"{name} in {first} and {name} in {second} were compiled for different models, in "
+                "different blocks. If both models ran here, they share that row. To name them, "
+                'pass models={"teacher": a, "student": b}.',
+            )
 
 
 def _about_steps(profile: Profile) -> Iterator[Notice]:

@@ -122,6 +122,9 @@ class ProgramRow:
     weights: Sequence[WeightRow] = ()
     dtypes: Mapping[str, str] = field(default_factory=dict)  # See `ProgramRecord.dtypes`.
     undonated_bytes: int | None = None  # State that it holds twice, as argument and as result.
+    from_stacks: bool = False  # Whether its rows come from Python's call stacks.
+    # Its modules' records, where they differ from those of the rows: another batch, say.
+    records: Mapping[str, ModuleRecord] = field(default_factory=dict)
 
 
 class OpRow(NamedTuple):

@@ -123,6 +123,8 @@ def module_stats(
     ).by_module()
     written = model_flops(profile, selection).tolist()
     weights = weights_by_module(profile, selection)
+    main = NO_PROGRAM if selection == EVERYTHING else main_program(profile, selection)
+    records = {} if main == NO_PROGRAM else profile.programs[main].records
     floors = Floors(profile, selection).by_module()
 
     rows = []
@@ -130,7 +132,7 @@ def module_stats(
         is_absent = not sums["present"][row] and selection != EVERYTHING
         if is_absent or not is_within_depth(module.path, depth):
             continue
-        record, complete = module.record, not sums["uncounted"][row]
+        record, complete = records.get(module.path, module.record), not sums["uncounted"][row]
         ms, flops, moved = sums["ms"][row], sums["flops"][row], sums["bytes"][row]
         known = complete or flops > 0
         model = (
@@ -159,7 +161,7 @@ def module_stats(
                 inputs=None if record.inputs is None else list(record.inputs),
                 outputs=None if record.outputs is None else list(record.outputs),
                 source=record.source,
-                weights=_weights(module.record, weights.get(module.path, [])),
+                weights=_weights(record, weights.get(module.path, [])),
                 floor_ms=floors[row] if known else None,
                 model_flops=model,
                 estimated_flops=round(sums["estimated_flops"][row]) if known else None,

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from nnxprof.processing.attribution.evidence import NOWHERE, Evidence, Share
 from nnxprof.processing.attribution.fusions import parts_inside, wraps
-from nnxprof.processing.attribution.ops import NOWHERE, Evidence, Share
 from nnxprof.processing.attribution.scopes import Owner
 from nnxprof.processing.by_module.listing import source_line
 from nnxprof.processing.paths import OUTSIDE, SPECIAL_ROWS, TRANSFERS, UNATTRIBUTED
@@ -32,7 +32,9 @@ def attribute_ops(keys: Sequence[OpKey], programs: Programs) -> list[AttributedO
     return [_attribute(key, programs, ran) for key in keys]
 
 
-def attribute_eagerly(attributed: AttributedOp, module: Owner | None) -> AttributedOp:
+def attribute_eagerly(
+    attributed: AttributedOp, module: Owner | None, *, is_guess: bool = False
+) -> AttributedOp:
     """`attributed` in a capture with un-jitted modules, where `module` is the one that launched it.
 
     JAX gives such ops no scopes. One launched outside every module may be a backward op of any.
@@ -41,7 +43,10 @@ def attribute_eagerly(attributed: AttributedOp, module: Owner | None) -> Attribu
     def moved(share: Share) -> Share:
         if module and share.owner.path in (OUTSIDE, UNATTRIBUTED):
             return share._replace(
-                owner=module, evidence=Evidence.LAUNCH, estimated=False, estimated_flops=0
+                owner=module,
+                evidence=Evidence.LAUNCH,
+                estimated=is_guess,
+                estimated_flops=share.flops * is_guess,
             )
         return share._replace(owner=NOWHERE) if share.owner == Owner(OUTSIDE, "other") else share
 

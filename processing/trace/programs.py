@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self, cast
 
+from nnxprof.processing.attribution.call_stacks import StackUse, call_tree
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.attribution.scopes import ScopeResolver
 from nnxprof.processing.by_module.memory.arguments import ArgumentLabel
 from nnxprof.processing.errors import NnxprofError
-from nnxprof.processing.format.record import ProgramRecord, Record
+from nnxprof.processing.format.record import EAGER_STAT, ProgramRecord, Record
+from nnxprof.processing.format.scope_syntax import untagged
 from nnxprof.processing.profile.model import NO_PROGRAM
 from nnxprof.processing.program.arguments import Role, restore_names
 from nnxprof.processing.program.hlo.read import read_hlo
@@ -32,12 +34,17 @@ class OpenedProgram:
     record: ProgramRecord | None
 
     @classmethod
-    def read(cls, hlo_proto: bytes, resolver: ScopeResolver, backend: str, record: Record) -> Self:
+    def read(
+        cls, hlo_proto: bytes, resolver: ScopeResolver, backend: str, record: Record, use: StackUse
+    ) -> Self:
         program = read_hlo(hlo_proto)
         described = record.programs.get(program.tag or "")
         if described:
             restore_names(program, described.arguments, every=bool(described.roles))
-        attributor = OpAttributor(program, resolver, backend, described)
+            if described.modules:
+                resolver = ScopeResolver({**record.modules, **described.modules})
+        calls = None if described else call_tree(program, use)
+        attributor = OpAttributor(program, resolver, backend, described, calls)
         return cls(program, attributor, hlo_proto, described)
 
     @property
@@ -73,6 +80,7 @@ class Programs:
         self.damage: dict[int, str] = {}
         self._stale_ids = record is not None and record.persistent_cache
         self._stored = stored_programs(space)
+        self._marks_modules = any(plane.has_stat(EAGER_STAT) for plane in space.planes)
         self._namesakes: dict[str, list[Stored]] = defaultdict(list)
         for each in self._stored.values():
             self._namesakes[each.name].append(each)
@@ -85,6 +93,12 @@ class Programs:
     @property
     def any_stored(self) -> bool:
         return bool(self._stored)
+
+    @cached_property
+    def stack_use(self) -> StackUse:
+        """Beside modules that have names, a plain function is outside modules, and gets no row."""
+        ran = filter(None, map(self._find, range(len(self.names))))
+        return "classes" if self._marks_modules or any(x.has_our_scopes for x in ran) else "all"
 
     def is_users(self, program_id: int, name: str) -> bool:
         """False for the programs that XLA makes of single ops in order to time them."""
@@ -99,7 +113,7 @@ class Programs:
             name = known.name if known else f"program {program_id}"
         number = self._numbers[program_id, name]
         if number == len(self.names):
-            self.names.append(name)
+            self.names.append(untagged(name)[0])
             self._event_ids.add(program_id)
         if op and len(self._some_ops[number]) < _OPS_TO_COMPARE:
             self._some_ops[number].add(op)
@@ -117,7 +131,7 @@ class Programs:
                 stored = None if number == NO_PROGRAM else self._find(number)
                 if stored and stored.hlo_proto:
                     self._opened[number] = OpenedProgram.read(
-                        stored.hlo_proto, self.resolver, self.backend, self._record
+                        stored.hlo_proto, self.resolver, self.backend, self._record, self.stack_use
                     )
             except NnxprofError as error:
                 self.damage[number] = str(error)

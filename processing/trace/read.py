@@ -58,11 +58,10 @@ class HostTrace:
         return paths
 
     def names(self) -> Iterator[OpName]:
-        """Those in the programs that ran, on the events, and of the un-jitted modules."""
-        for number in range(len(self.programs.names)):
-            if opened := self.programs.open(number):
-                yield from opened.attributor.names
-        for event_name in dict.fromkeys(key.event_name for key in self.activity.ops):
+        """Those that no program has: on the events of missing ones, and of un-jitted modules."""
+        known = {x for x in range(len(self.programs.names)) if self.programs.open(x)}
+        keys = (key for key in self.activity.ops if key.program not in known)
+        for event_name in dict.fromkeys(key.event_name for key in keys):
             yield from self.programs.resolver.names(event_name)
         for label in dict.fromkeys(self.launches.eager[self.launches.eager >= 0].tolist()):
             yield parse_scopes(self.host.labels[label])
@@ -118,16 +117,16 @@ def _with_eager_modules(trace: HostTrace) -> HostTrace:
     """Makes one op of each pair of an op and an un-jitted module that launched it."""
     slices = trace.activity.slices
     eager = trace.launches.eager[slices.run]
-    representatives, op = group(slices.op, eager)
+    is_unsure = trace.launches.is_unsure[slices.run]
+    representatives, op = group(slices.op, eager, is_unsure.astype(np.int8))
     named = {x for x, paths in trace.paths_by_program.items() if not paths.issubset(SPECIAL_ROWS)}
     ops = []
-    for number, label in zip(
-        slices.op[representatives].tolist(), eager[representatives].tolist(), strict=True
-    ):
+    columns = (column[representatives].tolist() for column in (slices.op, eager, is_unsure))
+    for number, label, is_guess in zip(*columns, strict=True):
         attributed = trace.ops[number]
         if label >= 0:
             module = trace.programs.resolver.owner(parse_scopes(trace.host.labels[label]))
-            attributed = attribute_eagerly(attributed, module)
+            attributed = attribute_eagerly(attributed, module, is_guess=is_guess)
         elif attributed.row.program not in named:
             attributed = attribute_eagerly(attributed, None)
         ops.append(attributed)

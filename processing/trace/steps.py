@@ -12,9 +12,19 @@ import numpy as np
 from nnxprof.processing.intervals import containing, outermost
 from nnxprof.processing.profile.model import NO_PROGRAM, NO_STEP
 from nnxprof.processing.profile.programs import heaviest
-from nnxprof.processing.tables import Floats, Ints, Numbering, Table, group, split
-from nnxprof.processing.trace.readers.activity import UNKNOWN, Activity
-from nnxprof.processing.trace.readers.host import HostActivity
+from nnxprof.processing.tables import (
+    Bools,
+    Floats,
+    Ints,
+    Lookup,
+    Numbering,
+    Table,
+    distinct,
+    group,
+    split,
+)
+from nnxprof.processing.trace.readers.activity import UNKNOWN, Activity, RawRuns
+from nnxprof.processing.trace.readers.host import Calls, HostActivity
 
 # The launch of a run that was already queued when the trace began.
 BEFORE_THE_TRACE = -2
@@ -28,6 +38,7 @@ class Launches(Table):
     eager: Ints  # See `Calls.eager`.
     start: Ints
     end: Ints
+    is_unsure: Bools  # Whether only its order speaks for `eager`, and that may mislead.
 
 
 def find_launches(activity: Activity, host: HostActivity, programs: Sequence[str]) -> Launches:
@@ -37,6 +48,7 @@ def find_launches(activity: Activity, host: HostActivity, programs: Sequence[str
     np.maximum.at(ends, slices.run, slices.end)
     time, eager = runs.enqueued.copy(), np.full(len(runs), -1)
 
+    is_unsure = np.zeros(len(runs), bool)
     functions = Numbering[str]()
     ran = np.array([functions[_function(name)] for name in programs] + [-1])[runs.program]
     called = np.array([functions[_function(name)] for name in host.labels], int)[
@@ -44,23 +56,67 @@ def find_launches(activity: Activity, host: HostActivity, programs: Sequence[str
     ]
     calls_of = {int(called[rows[0]]): host.calls.take(rows) for rows in split(called)}
     for rows in split(ran):
-        if not (calls := calls_of.get(int(ran[rows[0]]))):
-            continue
-        enqueued = runs.enqueued[rows] != UNKNOWN
-        known_by = np.where(enqueued, runs.enqueued[rows], starts[rows])
-        if enqueued.any():  # Those that lack the mark and come first predate the trace.
-            known_by[~enqueued & (starts[rows] < starts[rows[enqueued]].min())] = 0
-        _, started = group(runs.program[rows], runs.call[rows])
-        earliest = np.full(started.max() + 1, np.iinfo(np.int64).max)
-        np.minimum.at(earliest, started, known_by)
-        # A GPU run is enqueued within its call, or soon after. Elsewhere only the order tells.
-        if activity.backend == "gpu" and enqueued.any() and len(earliest) != len(calls):
-            call: Ints = np.searchsorted(calls.time, known_by, side="right") - 1
-        else:
-            call = _in_order(calls.time, earliest)[started]
-        time[rows] = np.append(calls.time, BEFORE_THE_TRACE)[call]
-        eager[rows] = np.append(calls.eager, -1)[call]
-    return Launches(time, eager, starts, ends)
+        if calls := calls_of.get(int(ran[rows[0]])):
+            link = _link_on_cpu if activity.backend == "cpu" else _link_on_accelerator
+            call, is_unsure[rows] = link(activity, rows, starts[rows], calls)
+            time[rows] = np.append(calls.time, BEFORE_THE_TRACE)[call]
+            eager[rows] = np.append(calls.eager, -1)[call]
+    return Launches(time, eager, starts, ends, is_unsure)
+
+
+def _link_on_accelerator(
+    activity: Activity, rows: Ints, starts: Ints, calls: Calls
+) -> tuple[Ints, Bools]:
+    """The call, or -1, of each of one function's runs, and whether that is a guess."""
+    runs = activity.runs.take(rows)
+    enqueued = runs.enqueued != UNKNOWN
+    known_by = np.where(enqueued, runs.enqueued, starts)
+    if enqueued.any():  # Those that lack the mark and come first predate the trace.
+        known_by[~enqueued & (starts < starts[enqueued].min())] = 0
+    is_unsure = np.full(
+        len(rows), len(distinct(calls.thread)) > 1 and len(np.unique(calls.eager)) > 1
+    )
+    # A GPU run is enqueued within its call, or soon after. Elsewhere only the order tells.
+    if (
+        activity.backend == "gpu"
+        and enqueued.any()
+        and len(group(runs.program, runs.call)[0]) != len(calls)
+    ):
+        return np.searchsorted(calls.time, known_by, side="right") - 1, is_unsure
+    return _by_order(runs, known_by, calls), is_unsure
+
+
+def _link_on_cpu(activity: Activity, rows: Ints, starts: Ints, calls: Calls) -> tuple[Ints, Bools]:
+    """The same. A run inside its call leaves no doubt, and the others keep order on each device."""
+    runs, is_unsure = activity.runs.take(rows), np.zeros(len(rows), bool)
+    _, started = group(runs.program, runs.call)
+    known = np.full(started.max() + 1, -1)
+    np.maximum.at(known, started, Lookup((calls.time, np.arange(len(calls))))(runs.enqueued))
+    call = known[started]
+    left, free = np.flatnonzero(call < 0), np.setdiff1d(np.arange(len(calls)), call)
+    if not len(left):
+        return call, is_unsure
+    numbers = np.array([int(device.name.rpartition(":")[2]) for device in activity.devices])
+    device = numbers[runs.device[left]]
+    queues = [(left, free)]
+    may_overtake = len(distinct(device)) > int(np.bincount(started[left]).max())
+    if np.array_equal(np.sort(device), np.sort(calls.device[free])):
+        queues = [(left[device == x], free[calls.device[free] == x]) for x in distinct(device)]
+        may_overtake = False
+    for own, theirs in queues:
+        waiting = calls.take(theirs)
+        call[own] = np.append(theirs, -1)[_by_order(runs.take(own), starts[own], waiting)]
+        is_racing = may_overtake or len(distinct(waiting.thread)) > 1
+        is_unsure[own] = is_racing and len(np.unique(waiting.eager)) > 1
+    return call, is_unsure
+
+
+def _by_order(runs: RawRuns, known_by: Ints, calls: Calls) -> Ints:
+    """The runs that one call started on several devices count as one."""
+    _, started = group(runs.program, runs.call)
+    earliest = np.full(started.max() + 1, np.iinfo(np.int64).max)
+    np.minimum.at(earliest, started, known_by)
+    return _in_order(calls.time, earliest)[started]
 
 
 def marked_steps(launches: Launches, host: HostActivity) -> tuple[Ints, list[int]]:

@@ -95,6 +95,9 @@ class Plane:
         """The name in each of `metadata`, and last an empty one, which number -1 finds."""
         return [_text(entry.name) for entry in self.metadata] + [""]
 
+    def has_stat(self, name: str) -> bool:
+        return name in self._stat_names.values()
+
     def name_numbers(self, events: Events) -> Ints:
         return self._name_of_id(events.metadata_id)
 

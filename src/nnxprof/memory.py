@@ -10,9 +10,9 @@ The names and arguments are those of stormlog's JAX context profiler.
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, TypeVar, overload
 
+from nnxprof.capture.internals.hooks import around_user_code
 from nnxprof.capture.memory.arguments import ArgumentError, check_count
 from nnxprof.capture.memory.batches import inference_batches, training_epochs
 from nnxprof.capture.memory.profiler import JAXMemoryProfiler, block_name, measured
@@ -83,7 +83,7 @@ def get_profile_summaries(limit: int | None = None) -> list[dict[str, Any]]:
     return [{"name": name, **block} for name, block in highest_peak_first(profiles)[:limit]]
 
 
-@contextmanager
+@around_user_code
 def profile_context(
     name: str = "context", profiler: JAXMemoryProfiler | None = None
 ) -> Iterator[JAXMemoryProfiler]:

@@ -50,18 +50,16 @@ def convolve(op: Op, source: Shape, kernel: Shape, result: Shape) -> int:
 
 
 def _taps(inputs: int, outputs: int, axis: WindowAxis) -> int:
-    """The pairs of an output position and a kernel position that count, along one axis."""
-    pairs = outputs * axis.size
+    """The pairs of a position and a kernel position that count, along one axis.
+
+    The longest of the input, the output and the kernel is the one that the other two slide over. A
+    gradient, or a transposed convolution, is the same three with their roles exchanged, and with
+    padding and zeros that JAX adds only to write it as a convolution. So it gets the same count.
+    """
     if inputs == outputs == axis.size and {axis.stride, axis.lhs_dilation} == {inputs, inputs - 1}:
         # This is how a TPU writes a matrix product's batch axis.
         return outputs
-    if axis.lhs_dilation > 1:
-        # No backend multiplies by the zeros between a transposed convolution's inputs.
-        return min(-(-pairs // axis.lhs_dilation), inputs * min(axis.size, outputs))
-    if inputs == 1 and axis.low == axis.high == axis.size - 1:
-        # This is how a TPU writes a matrix product's free axis.
-        return outputs
-    return pairs
+    return math.prod(sorted((inputs, outputs, axis.size))[:2])
 
 
 def _per_multiply_add(result: Shape) -> int:

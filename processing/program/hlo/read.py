@@ -104,7 +104,9 @@ def _read_module(module: Any) -> Program:
         )
         computations[message.id] = computation
         depths[computation] = depth
-    return Program(module.name, computations[module.entry_id], list(depths), metadata.tag)
+    return Program(
+        untagged(module.name)[0], computations[module.entry_id], list(depths), metadata.tag
+    )
 
 
 def _in_order(ops: dict[int, Op], schedule: Any) -> list[Op]:

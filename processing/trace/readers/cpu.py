@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nnxprof.processing.intervals import Nesting
+from nnxprof.processing.intervals import Nesting, containing, outermost
 from nnxprof.processing.profile.model import Device
 from nnxprof.processing.tables import Ints, Lookup, Numbering, Table, group
 from nnxprof.processing.trace.programs import Programs
@@ -20,6 +20,7 @@ from nnxprof.processing.trace.readers.activity import (
     Slices,
     Track,
 )
+from nnxprof.processing.trace.readers.host import EXECUTE
 from nnxprof.processing.trace.readers.runs import runs_by_repetition
 from nnxprof.processing.trace.readers.threads import Thread
 from nnxprof.processing.xplane.events import ABSENT
@@ -34,6 +35,7 @@ class _Owners(Table):
     run_id: Ints
     ticket: Ints
     start: Ints
+    call: Ints  # The start of the call that ran it on its own thread, or UNKNOWN.
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +81,7 @@ class CpuReader:
                 events.number("run_id")[rows],
                 events.number("_c")[rows],
                 thread.starts[rows],
+                _inside_calls(thread, rows),
             )
         )
         nesting = Nesting(thread.starts[rows], np.concatenate([thread.ends[ops], region_ends]))
@@ -120,7 +123,7 @@ class CpuReader:
     def _number_ops(self, thread: Thread, rows: Ints) -> Ints:
         program_ids = thread.events.number("program_id")[rows]
         names, modules = (thread.events.text(stat)[rows] for stat in self.texts)
-        representatives, group_ids = group(program_ids, names)
+        representatives, group_ids = group(program_ids, names, modules)
         text = thread.plane.texts
         numbers = [
             self._ops[
@@ -143,9 +146,21 @@ class CpuReader:
             events = replace(events, run_id=run_ids)
         representatives, run = group(program, events.device, events.run_id)
         ordinals, device = np.unique(events.device[representatives], return_inverse=True)
-        unknown = np.full(len(representatives), UNKNOWN)
-        runs = RawRuns(program[representatives], device, events.run_id[representatives], unknown)
+        called = np.full(len(representatives), UNKNOWN)
+        inline = np.flatnonzero(events.call != UNKNOWN)
+        called[run[inline]] = events.call[inline]
+        runs = RawRuns(program[representatives], device, events.run_id[representatives], called)
         return ordinals.tolist(), runs, run
+
+
+def _inside_calls(thread: Thread, rows: Ints) -> Ints:
+    """A small program runs at once, on the thread that calls it."""
+    calls = thread.named(EXECUTE)
+    calls = calls[outermost(thread.starts[calls], thread.ends[calls])]
+    if not len(calls):
+        return np.full(len(rows), UNKNOWN)
+    call = containing(thread.starts[calls], thread.ends[calls], thread.starts[rows])
+    return np.append(thread.starts[calls], UNKNOWN)[call]
 
 
 def _regions(thread: Thread, ops: Ints) -> tuple[Ints, Ints]:

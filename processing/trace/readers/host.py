@@ -5,7 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnxprof.processing.format.record import BLOCK_STAT, EAGER_STAT, HOST_STAT, MEMORY_STAT
+from nnxprof.processing.format.record import (
+    BLOCK_STAT,
+    EAGER_ON_DEVICE,
+    EAGER_STAT,
+    HOST_STAT,
+    MEMORY_STAT,
+)
 from nnxprof.processing.intervals import Nesting, outermost
 from nnxprof.processing.profile.model import ACTIVITIES
 from nnxprof.processing.tables import Ints, Numbering, Table
@@ -14,7 +20,7 @@ from nnxprof.processing.trace.readers.threads import Thread
 NUMBERS = ("step_num", BLOCK_STAT, EAGER_STAT, HOST_STAT, MEMORY_STAT, "_p", "_c")
 
 _DISPATCH = r"PjitFunction\((.*)\)|JaxCompiledFunction\((.*)\)"
-_EXECUTE = r"\w*Executable::Execute(HelperOnSingleDevice| \(.*\))?|PJRT_LoadedExecutable_Execute"
+EXECUTE = r"\w*Executable::Execute(HelperOnSingleDevice| \(.*\))?|PJRT_LoadedExecutable_Execute"
 # A hit in the persistent cache is lowered but never reaches the backend.
 COMPILE = r"backend_compile(_and_load)?|lower_sharding_computation"
 _READ = r"np\.asarray\(jax\.Array\)|ArrayImpl\._value|.*BlockHostUntilReady.*|.*::ToLiteral"
@@ -37,7 +43,9 @@ class Calls(Table):
 
     function: Ints  # A label.
     time: Ints
+    thread: Ints
     eager: Ints  # The label of the un-jitted module that made the call, or -1.
+    device: Ints  # The number in the name of the device that held that module's inputs, or -1.
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +76,7 @@ class HostReader:
 
     def add(self, thread: Thread) -> None:
         having = thread.events.having
-        dispatches, executes = thread.named(_DISPATCH), thread.named(_EXECUTE)
+        dispatches, executes = thread.named(_DISPATCH), thread.named(EXECUTE)
         found = len(self._spans)
         self._add_rows("step", thread, having("step_num"))
         self._add_rows("dispatch", thread, dispatches)
@@ -143,7 +151,17 @@ class HostReader:
         modules = _enclosing(thread, thread.events.having(EAGER_STAT), times)
         eager = np.full(len(times), -1)
         eager[modules >= 0] = self._labels_at(thread, modules[modules >= 0])
-        self._calls.append(Calls(self._labels_at(thread, callers), times, eager))
+        marks = np.append(thread.events.number(EAGER_STAT), 0)[modules]
+        device = np.where(marks >= EAGER_ON_DEVICE, marks - EAGER_ON_DEVICE, -1)
+        self._calls.append(
+            Calls(
+                self._labels_at(thread, callers),
+                times,
+                np.full(len(times), len(self._threads)),
+                eager,
+                device,
+            )
+        )
 
     def _labels_at(self, thread: Thread, rows: Ints) -> Ints:
         distinct, group_ids = np.unique(thread.names[rows], return_inverse=True)

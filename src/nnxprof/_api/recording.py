@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
+from nnxprof.capture.internals.hooks import around_user_code
 from nnxprof.capture.recording.folders import writable_logdir
 from nnxprof.capture.recording.session import Options, only_capture
 from nnxprof.capture.recording.steps import Schedule, check_counts
@@ -41,7 +42,7 @@ class Recording:
         return load(self._schedule.saved_in())
 
 
-@contextlib.contextmanager
+@around_user_code
 def trace(
     log_dir: str | os.PathLike[str] | None = None,
     create_perfetto_link: bool = False,
@@ -82,7 +83,7 @@ def trace(
             schedule.close()
 
 
-@contextlib.contextmanager
+@around_user_code
 def scopes(*, models: Mapping[str, Any] | None = None) -> Iterator[None]:
     """Names modules without recording: to warm up, or to record with `jax.profiler`.
 

@@ -9,15 +9,20 @@ import contextlib
 import importlib.util
 import math
 import os
+import pkgutil
 import runpy
 import sys
 import time
 from collections.abc import Callable, Iterator
+from importlib.machinery import SourceFileLoader, SourcelessFileLoader
+from types import ModuleType
 from typing import Any
 
 from nnxprof._api.profile import load
 from nnxprof.capture.recording.folders import say, writable_logdir
 from nnxprof.processing.errors import NnxprofError
+
+_replaced: list[ModuleType] = []  # Our own `__main__`, which is still running.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,11 +78,36 @@ def _program(argv: list[str], is_module: bool) -> Callable[[], object]:
         package = target.partition(".")[0]
         if not package or importlib.util.find_spec(package) is None:
             raise NnxprofError(f"No module named {target}. Run from the folder that holds it.")
-        return lambda: runpy.run_module(target, run_name="__main__", alter_sys=True)
+        return lambda: _as_main(target)
     if not os.path.exists(target):
         raise NnxprofError(f"{target} does not exist. Give a Python script, or -m and a module.")
+    if pkgutil.get_importer(target):  # A folder or a zip file with a __main__.py.
+        sys.path.insert(0, os.path.abspath(target))
+        return lambda: _as_main("__main__")
     sys.path.insert(0, os.path.dirname(os.path.realpath(target)))
-    return lambda: runpy.run_path(target, run_name="__main__")
+    return lambda: _run_script(os.path.abspath(target))
+
+
+def _new_main() -> dict[str, Any]:
+    """It stays, as the script's threads and exit hooks may pickle its classes after it ends."""
+    _replaced.append(sys.modules["__main__"])
+    sys.modules["__main__"] = main = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    return vars(main)
+
+
+def _as_main(module: str) -> None:
+    """What the interpreter itself calls for `-m`. The public functions take `__main__` away."""
+    _new_main()
+    runpy._run_module_as_main(module, alter_argv=module != "__main__")  # type: ignore[attr-defined]
+
+
+def _run_script(file: str) -> None:
+    kind = SourcelessFileLoader if file.endswith(".pyc") else SourceFileLoader
+    loader, namespace = kind("__main__", file), _new_main()
+    namespace.update(__file__=file, __cached__=None, __loader__=loader)
+    code = loader.get_code("__main__") if file.endswith(".pyc") else None
+    exec(code or compile(loader.get_data(file), file, "exec", dont_inherit=True), namespace)
 
 
 def _exit_status(program: Callable[[], object]) -> int:

@@ -1,0 +1,53 @@
+"""Equinox, whose modules are named as NNX's are. It is used only if the program has imported it."""
+
+import sys
+from functools import lru_cache
+from typing import Any
+
+from nnxprof.capture.frameworks import containers
+from nnxprof.capture.frameworks.containers import Kind
+from nnxprof.capture.naming.framework import Framework, Members, is_float_array
+
+
+class Equinox(Framework):
+    name = "Equinox"
+    holds_state = True
+
+    def base_class(self) -> type | None:
+        return _base()
+
+    def is_plumbing(self, cls: type) -> bool:
+        return _is_machinery(cls)
+
+    def is_module(self, cls: type) -> bool:
+        base = _base()
+        return base is not None and base in cls.__mro__ and not _is_machinery(cls)
+
+    def members(self, module: Any) -> Members:
+        """Its parameters are its floating-point arrays."""
+        return containers.find_members(
+            containers.items_of(module), self._kind_of, containers.items_of
+        )
+
+    def is_state(self, value: Any) -> bool:
+        return self.is_module(type(value))
+
+    def _kind_of(self, value: Any) -> Kind:
+        if is_float_array(value):
+            return "parameter"
+        if self.is_module(type(value)):
+            return "module"
+        return "container" if containers.is_container(type(value)) else None
+
+
+def _base() -> type | None:
+    return getattr(sys.modules.get("equinox"), "Module", None)
+
+
+@lru_cache(maxsize=1024)
+def _is_machinery(cls: type) -> bool:
+    """Its bound methods and the results of `filter_jit` and the like are modules too."""
+    home = str(cls.__module__)
+    return home.startswith("equinox.") and (
+        not home.startswith("equinox.nn.") or cls.__name__ == "StateIndex"
+    )

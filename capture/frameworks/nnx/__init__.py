@@ -1,1 +1,0 @@
-"""Flax NNX, which leaves no names by itself, so its methods are wrapped."""

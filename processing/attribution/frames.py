@@ -1,0 +1,72 @@
+"""What one line of a Python stack says: whose code it is, and of which class or function."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from nnxprof.processing.program.model import Frame
+
+_LIBRARY = re.compile(r"(site|dist)-packages/|/lib/python3|(^|/)third_party/|^<(frozen|embedded)")
+# Code that only hands a call on, such as a transform. A library's layers are none of it.
+_MACHINERY = re.compile(
+    r"(^|/)(flax/(?!nnx/(nn/|helpers))|equinox/(?!nn/)|(jax|jaxtyping|beartype|typeguard|nnxprof"
+    r"|haiku/_src|absl)/(?!_cli/demo))|/lib/python3[^/]*/[^/]*$|^<frozen"
+)
+_OPTIMIZER = re.compile(
+    r"(^|/)(optax/|training/(train_state|optimizer)\.py$|keras/src/(backend/\w+/)?optimizer)"
+)
+_KERAS_OPTIMIZER = re.compile(r"(^|/)keras/src/(backend/\w+/)?optimizer")
+_LOSS = re.compile(r"(^|/)optax/losses/")
+_OPTAX = re.compile(r"(^|/)optax/")
+_OPTAX_CHAINING = ("chain", "with_extra_args_support", "named_chain", "inject_hyperparams")
+
+
+class Code(NamedTuple):
+    """The function of a frame. A lambda or a comprehension is a part of the one around it."""
+
+    class_name: str | None
+    function: str
+    is_users: bool
+    is_machinery: bool
+
+
+@lru_cache(maxsize=1 << 14)
+def code_of(frame: Frame) -> Code:
+    """`frame.function` is a qualified name, such as `make.<locals>.Block.__call__`."""
+    file = _file(frame)
+    scopes = [part for part in frame.function.split(".<locals>.") if not part.startswith("<")]
+    methods = [part.split(".")[-2:] for part in scopes if "." in part]
+    is_machinery = bool(_MACHINERY.search(file)) or frame.function in ("", "<module>")
+    function = scopes[-1].rpartition(".")[2] if scopes else "lambda"
+    class_name = methods[-1][0] if methods else None
+    is_users = not is_machinery and not _LIBRARY.search(file)
+    return Code(class_name, function, is_users, is_machinery)
+
+
+@lru_cache(maxsize=1 << 12)
+def is_update(stack: tuple[Frame, ...], *, in_scope: bool = False) -> bool:
+    """Whether an optimizer made the op. Only Keras's has a named scope of its own."""
+    files = list(map(_file, stack))
+    pattern = _KERAS_OPTIMIZER if in_scope else _OPTIMIZER
+    return any(map(pattern.search, files)) and not any(map(_LOSS.search, files))
+
+
+def function_of(stack: Sequence[Frame], op_name: str) -> str | None:
+    """What to call the code that made an op: `rope`, `Attention.__call__` or `scale_by_adam`."""
+    optax = [x.function for x in stack if _OPTAX.search(_file(x)) and not _LOSS.search(_file(x))]
+    transforms = [x.partition(".")[0] for x in optax if x.endswith(".<locals>.update_fn")]
+    if named := [name for name in transforms if name not in _OPTAX_CHAINING]:
+        return named[0]
+    if optax:
+        return optax[-1].partition(".")[0]
+    # JAX leaves out its own frames, but names those of its functions that are jitted.
+    if called := re.search(r".+?/(?:\w+\()*jit\(([A-Za-z]\w*)\)+/(?:.*/)?[\w-]+$", op_name):
+        return called[1]
+    codes = [code for code in map(code_of, stack) if not code.is_machinery]
+    code = next((x for x in codes if x.function != "lambda"), codes[0] if codes else None)
+    return ".".join(filter(None, (code.class_name, code.function))) if code else None
+
+
+def _file(frame: Frame) -> str:
+    return frame.file.replace("\\", "/")
