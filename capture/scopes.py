@@ -98,7 +98,8 @@ def checked(models: Models | None) -> Models:
             raise NnxprofError(f"{name!r} cannot name a model. Give each a string, {example}.")
         framework = next((x for x in FRAMEWORKS if x.is_module(type(model))), None)
         if framework is None:
-            known = " or ".join(x.name for x in FRAMEWORKS)
+            *others, last = (x.name for x in FRAMEWORKS)
+            known = f"{', '.join(others)} or {last}"
             raise NnxprofError(
                 f"models[{name!r}] is a {type(model).__name__}. Give an {known} module."
             )

@@ -33,7 +33,8 @@ class ModulesPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
         return Routes(self._index).apps()
 
     def is_active(self) -> bool:
-        return self._index.has_captures()
+        # With no files, no other tab has anything to show, and ours says how to record.
+        return self._index.has_captures() or self._index.is_empty()
 
     def frontend_metadata(self) -> Any:
         return base_plugin.FrontendMetadata(es_module_path="/index.js", tab_name="Modules")

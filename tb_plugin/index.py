@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.loading.capture import Capture
-from nnxprof.processing.loading.discovery import CaptureFiles, find_captures, has_captures
+from nnxprof.processing.loading.discovery import CaptureFiles, find_captures, has_captures, is_empty
 from nnxprof.processing.loading.memo import Memo
 from nnxprof.processing.loading.recorded import CaptureCache, open_capture
 from nnxprof.processing.storage import is_url
@@ -48,6 +48,11 @@ class CaptureIndex:
             with suppress(NnxprofError):  # The tab itself says why.
                 if has_captures(folder.path):
                     return True
+        return False
+
+    def is_empty(self) -> bool:
+        with suppress(NnxprofError):
+            return all(is_empty(folder.path) for folder in self._folders)
         return False
 
     def listing(self) -> dict[str, Any]:

@@ -37,7 +37,10 @@ class ModelRecords:
     instance: int | None = None  # See `ProgramRecord.instances`.
 
     def note(self, path: str, **facts: Any) -> None:
-        self.modules[path] = replace(self.modules.get(path, ModuleRecord()), **facts)
+        known = self.modules.get(path, ModuleRecord())
+        if known.inputs is None and facts.get("inputs") is not None:
+            self.modules.pop(path, None)  # Siblings end up in the order of their first calls.
+        self.modules[path] = replace(known, **facts)
 
 
 class RootScope(str):

@@ -129,6 +129,7 @@ class Session:
         known, modules = self._registry.programs, self._registry.modules(variants_in(xplane))
         programs = {tag: known[tag] for tag in sorted(tags_in(xplane)) if tag in known}
         return record.Record(
+            in_call_order=True,
             modules=modules,
             versions=versions(),
             warnings=(*warnings, *self._registry.take_warnings()),

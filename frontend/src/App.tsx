@@ -1,4 +1,4 @@
-import { useEffect, useLayoutEffect, useState } from "preact/hooks";
+import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
 import { CaptureView } from "./CaptureView";
 import { SessionContext } from "./context";
 import { useLoading } from "./data/loading";
@@ -16,7 +16,12 @@ export function App({ source, shell }: { source: Source; shell: Shell }) {
     ...(await source.captures(watcher)),
     reloads: presses,
   }));
-  const go = (change: UrlState) => setUrlState((old) => ({ ...old, ...change }));
+  const isStep = useRef(false);
+  const amend = (change: UrlState) => setUrlState((old) => ({ ...old, ...change }));
+  function go(change: UrlState) {
+    isStep.current = true;
+    amend(change);
+  }
 
   useLayoutEffect(() => {
     shell.onNavigate(() => setUrlState(shell.read()));
@@ -26,13 +31,16 @@ export function App({ source, shell }: { source: Source; shell: Shell }) {
       setDark(isDark);
     });
   }, []);
-  useEffect(() => shell.write(urlState), [urlState]);
+  useLayoutEffect(() => {
+    shell.write(urlState, isStep.current);
+    isStep.current = false;
+  }, [urlState]);
 
   // Once named in the URL, a capture stays on screen when newer ones arrive.
   const newest = listing.data?.captures[0];
   const capture = urlState.capture ?? newest;
   useEffect(() => {
-    if (source.live && capture !== urlState.capture) go({ capture });
+    if (source.live && capture !== urlState.capture) amend({ capture });
   }, [capture, urlState.capture]);
 
   return (
@@ -56,6 +64,7 @@ export function App({ source, shell }: { source: Source; shell: Shell }) {
                   capture,
                   urlState,
                   go,
+                  amend,
                   dark,
                   reloads,
                 }}

@@ -12,7 +12,7 @@ import { Notes, Summary } from "./Header";
 import { MemoryView } from "./memory/MemoryView";
 import { ModulesView } from "./modules/ModulesView";
 import { withFolds } from "./modules/trees";
-import { Panel } from "./panel/Panel";
+import { Absent, Panel } from "./panel/Panel";
 import { ShardingView } from "./sharding/ShardingView";
 import { type Filter, FILTERS } from "./shell";
 import { TimelineView } from "./timeline/TimelineView";
@@ -29,7 +29,7 @@ interface View {
 
 const VIEWS: View[] = [
   { name: "Modules", Body: ModulesView, filters: FILTERS, panel: true },
-  { name: "Timeline", Body: TimelineView, filters: ["host"], panel: true },
+  { name: "Timeline", Body: TimelineView, filters: ["host", "step"], panel: true },
   { name: "Graph", Body: GraphView, filters: FILTERS, panel: true },
   { name: "Memory", Body: MemoryView, filters: ["program"], panel: false },
   { name: "Sharding", Body: ShardingView, filters: ["program"], panel: false },
@@ -49,6 +49,7 @@ export function CaptureView() {
             onChange={(id) =>
               go({
                 ...NO_FILTERS,
+                range: undefined,
                 capture: id,
                 baseline: urlState.baseline === id ? undefined : urlState.baseline,
               })
@@ -76,11 +77,11 @@ function Opened() {
 }
 
 function Filtered({ overview }: { overview: Overview }) {
-  const { urlState, go } = useSession();
+  const { urlState, go, amend } = useSession();
   const modules = useView("modules", filtersOf(urlState));
   useLayoutEffect(() => {
     const isFiltered = FILTERS.some((filter) => urlState[filter] !== undefined);
-    if (overview.first_program && !isFiltered) go({ program: overview.first_program });
+    if (overview.first_program && !isFiltered) amend({ program: overview.first_program });
   }, []);
   const clear = FILTERS.some((filter) => urlState[filter] !== undefined) && (
     <button onClick={() => go(NO_FILTERS)}>Clear the filters</button>
@@ -93,13 +94,15 @@ function Filtered({ overview }: { overview: Overview }) {
 }
 
 function slowest(modules: Modules): Row | undefined {
+  const odd = modules.rows.filter((row) => row.is_slow);
+  if (odd.length) return odd.toSorted((a, b) => b.total_ms - a.total_ms)[0];
   const rows = withFolds(modules.rows, modules.folds);
   const real = rows.filter((row) => !isSpecial(row.id));
   return (real.length ? real : rows).toSorted((a, b) => b.self_ms - a.self_ms)[0];
 }
 
 function Frame({ overview, modules }: { overview: Overview; modules: Modules }) {
-  const { source, urlState, go } = useSession();
+  const { source, captures, urlState, go } = useSession();
   const { rows, colourOf, fallback } = useMemo(() => {
     const all = [...modules.rows, ...modules.folds, ...modules.classes];
     return {
@@ -119,11 +122,13 @@ function Frame({ overview, modules }: { overview: Overview; modules: Modules }) 
     modules,
     rows,
     colourOf,
-    selected: row ?? fallback,
+    selected: urlState.module === undefined ? fallback : row,
     chosen,
     select: (id) => go({ module: id }),
   };
-  const views = VIEWS.filter(({ Body }) => source.live || Body !== CompareView);
+  const views = VIEWS.filter(
+    ({ Body }) => source.live || captures.length > 1 || Body !== CompareView,
+  );
   const view = views.find(({ name }) => name.toLowerCase() === urlState.view) ?? VIEWS[0];
   return (
     <ShownContext.Provider value={shown}>
@@ -145,6 +150,7 @@ function Frame({ overview, modules }: { overview: Overview; modules: Modules }) 
           </Guard>
         </section>
         {view.panel && shown.selected && <Panel row={shown.selected} />}
+        {view.panel && !shown.selected && urlState.module && <Absent id={urlState.module} />}
       </main>
     </ShownContext.Provider>
   );

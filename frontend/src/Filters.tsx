@@ -33,7 +33,9 @@ export function Filters({ offered }: { offered: readonly Filter[] }) {
         >
           <option value="">All {name}s</option>
           {choices[name].map((choice) => (
-            <option value={choice}>{name === "step" ? `Step ${choice}` : choice}</option>
+            <option value={choice}>
+              {name === "step" ? `Step ${overview.step_numbers[Number(choice)] ?? choice}` : choice}
+            </option>
           ))}
         </select>
       ))}

@@ -6,11 +6,14 @@ import { type Fact, Facts } from "./widgets/controls";
 export function Summary() {
   const { traceViewer, capture, urlState } = useSession();
   const { overview, modules } = useShown();
-  const { backend, device_model, devices, hosts, steps, plan } = overview;
+  const { backend, device_model, hosts, plan } = overview;
   const hardware = [
-    devices.length > 0 && `${devices.length} × ${device_model ?? backend.toUpperCase()}`,
-    hosts.length > 1 && plural(hosts.length, "host"),
-    plural(steps.length, "step"),
+    modules.devices > 0 && `${modules.devices} × ${device_model ?? backend.toUpperCase()}`,
+    modules.hosts > 1 && plural(modules.hosts, "host"),
+    plural(modules.steps, "step"),
+    overview.programs.length > 1 &&
+      modules.program_share !== null &&
+      `${percent(modules.program_share)} of all programs' time`,
   ];
   const tuning = modules.compile_device_ms
     ? `\nA device spent ${time(modules.compile_device_ms)} of it on trying out kernels.`
@@ -66,13 +69,23 @@ const NOTES_AT_FIRST = 2;
 
 /** Warnings, which say how far to trust the numbers, and then findings. */
 export function Notes() {
-  const { overview, select } = useShown();
+  const { overview, modules, select } = useShown();
+  const [hidden, setHidden] = useState(false);
   const [all, setAll] = useState(false);
   const notes = [
     ...overview.warnings.map((note) => ({ ...note, kind: "Warning", path: null })),
-    ...overview.findings.map((note) => ({ ...note, kind: "Finding" })),
+    ...modules.findings.map((note) => ({ ...note, kind: "Finding" })),
   ];
   if (!notes.length) return null;
+  if (hidden) {
+    return (
+      <div class="notes">
+        <button class="link" aria-expanded={false} onClick={() => setHidden(false)}>
+          Show {plural(notes.length, "note")}
+        </button>
+      </div>
+    );
+  }
   return (
     <div class="notes">
       <ul aria-label="Warnings and findings">
@@ -95,6 +108,9 @@ export function Notes() {
           {all ? "Show fewer" : `${notes.length - NOTES_AT_FIRST} more`}
         </button>
       )}
+      <button class="link" aria-expanded onClick={() => setHidden(true)}>
+        Hide
+      </button>
     </div>
   );
 }

@@ -4,7 +4,7 @@ import { useContext } from "preact/hooks";
 import { type Loading, useLoading } from "./data/loading";
 import { entries, type Query, type Source } from "./data/source";
 import type { Modules, Overview, Row, Views } from "./data/types";
-import { FILTERS, type UrlState, type Shell } from "./shell";
+import { FILTERS, type Setting, type UrlState, type Shell } from "./shell";
 
 export interface Session {
   source: Source;
@@ -12,7 +12,10 @@ export interface Session {
   captures: string[];
   capture: string;
   urlState: UrlState;
+  /** A step that the Back button undoes. */
   go(change: UrlState): void;
+  /** The same without a step, for what changes with each key press or by itself. */
+  amend(change: UrlState): void;
   dark: boolean;
   /** How often TensorBoard's reload button has fired. */
   reloads: number;
@@ -35,6 +38,23 @@ export const SessionContext = createContext<Session>(null!);
 export const ShownContext = createContext<Shown>(null!);
 export const useSession = () => useContext(SessionContext);
 export const useShown = () => useContext(ShownContext);
+
+/** One of `choices`, kept in the URL. The first is the default. */
+export function useChoice<Name extends string>(
+  key: Setting,
+  choices: readonly Name[],
+): [Name, (name: Name) => void] {
+  const { urlState, go } = useSession();
+  return [
+    choices.find((name) => name === urlState[key]) ?? choices[0],
+    (name) => go({ [key]: name === choices[0] ? undefined : name }),
+  ];
+}
+
+export function useSearch(): [string, (text: string) => void] {
+  const { urlState, amend } = useSession();
+  return [urlState.search ?? "", (text) => amend({ search: text || undefined })];
+}
 
 export function filtersOf(urlState: UrlState): Query {
   return Object.fromEntries(FILTERS.map((filter) => [filter, urlState[filter]]));

@@ -3,14 +3,19 @@
 export const FILTERS = ["program", "step", "phase", "host", "device"] as const;
 export type Filter = (typeof FILTERS)[number];
 
-const KEYS = ["capture", "view", "module", "baseline", ...FILTERS] as const;
+/** How a view is set up. */
+const SETTINGS = ["chart", "grouping", "fold", "search", "zoom", "range", "changed"] as const;
+export type Setting = (typeof SETTINGS)[number];
+
+const KEYS = ["capture", "view", "module", "baseline", ...FILTERS, ...SETTINGS] as const;
 
 /** Everything that a link to the dashboard restores. */
 export type UrlState = Partial<Record<(typeof KEYS)[number], string>>;
 
 export interface Shell {
   read(): UrlState;
-  write(urlState: UrlState): void;
+  /** With `isStep`, the Back button returns to what was shown before. */
+  write(urlState: UrlState, isStep: boolean): void;
   onNavigate(listener: () => void): void;
   onReload(listener: () => void): void;
   onTheme(listener: (dark: boolean) => void): void;
@@ -37,13 +42,14 @@ export function tensorBoardShell(): Shell {
   const showing = () => page.location.hash.split("&")[0] === TAB;
   let latest: UrlState | undefined;
 
-  function write(urlState: UrlState) {
+  function write(urlState: UrlState, isStep = false) {
     latest = urlState;
     if (!showing()) return;
     const others = page.location.hash.split("&").filter((part) => !part.startsWith(PREFIX));
     const url = new URL(page.location.href);
     url.hash = [...others, ...spell(urlState, PREFIX)].join("&");
-    page.history.replaceState(page.history.state, "", url);
+    const method = isStep && url.href !== page.location.href ? "pushState" : "replaceState";
+    page.history[method](page.history.state, "", url);
   }
 
   // Visiting the Profile tab erases our part of the URL. Our frame has no size while hidden.
@@ -87,10 +93,11 @@ export function tensorBoardShell(): Shell {
 export function fileShell(start: UrlState): Shell {
   return {
     read: () => (location.hash ? parse(location.hash, "") : start),
-    write(urlState) {
+    write(urlState, isStep) {
       // Inside a notebook the page has no address of its own.
       if (location.protocol === "about:") return;
-      history.replaceState(null, "", `#${spell(urlState, "").join("&")}`);
+      const hash = `#${spell(urlState, "").join("&")}`;
+      history[isStep && hash !== location.hash ? "pushState" : "replaceState"](null, "", hash);
     },
     onNavigate: (listener) => addEventListener("hashchange", listener),
     onReload() {},

@@ -1,12 +1,12 @@
 """The instructions inside a fusion, and the part of its bytes that each one causes."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 from nnxprof.processing.program.cost.traffic import fused_reads, fused_writes
 from nnxprof.processing.program.dataflow import Dataflow, Value
-from nnxprof.processing.program.model import Op
+from nnxprof.processing.program.model import Computation, Op
 from nnxprof.processing.program.opcodes import CONTROL_FLOW
 
 FREE = frozenset(
@@ -38,18 +38,34 @@ class Repeats(NamedTuple):
     most: int
 
 
-def repeats_inside(op: Op, outer: Repeats | None = None) -> dict[Op, Repeats]:
+def repeats_inside(op: Op) -> dict[Op, Repeats]:
     """How often each of `parts_inside` runs in one execution. An unknown loop counts once."""
+    return _repeats(op, {})
+
+
+def _repeats(op: Op, known: dict[Computation, dict[Op, Repeats]]) -> dict[Op, Repeats]:
+    """Each computation is counted once, however many ops call it."""
     trips = int(op.attributes.get("trip_count", 1)) if op.opcode == "while" else 1
-    least, most = (count * trips for count in outer or (1, 1))
-    own = Repeats(0 if op.opcode == "conditional" else least, most)
-    counts: dict[Op, Repeats] = {}
-    for part in (part for body in op.calls for part in body.ops if part.opcode not in FREE):
-        has_parts = part.calls and (wraps(part) or part.opcode in CONTROL_FLOW)
-        for inner, count in (repeats_inside(part, own) if has_parts else {part: own}).items():
-            before = counts.get(inner, Repeats(0, 0))
-            counts[inner] = Repeats(before.least + count.least, before.most + count.most)
-    return counts
+    least = 0 if op.opcode == "conditional" else trips
+    for body in (body for body in op.calls if body not in known):
+        known[body] = {}  # In a damaged file, a computation may call itself.
+        known[body] = _added(
+            _repeats(part, known)
+            if part.calls and (wraps(part) or part.opcode in CONTROL_FLOW)
+            else {part: Repeats(1, 1)}
+            for part in body.ops
+            if part.opcode not in FREE
+        )
+    once = _added(known[body] for body in op.calls)
+    return {part: Repeats(x.least * least, x.most * trips) for part, x in once.items()}
+
+
+def _added(counts: Iterable[dict[Op, Repeats]]) -> dict[Op, Repeats]:
+    sums: dict[Op, Repeats] = {}
+    for part, count in (item for each in counts for item in each.items()):
+        before = sums.get(part, Repeats(0, 0))
+        sums[part] = Repeats(before.least + count.least, before.most + count.most)
+    return sums
 
 
 def bytes_by_part(fusion: Op, flow: Dataflow, parts: Container[Op]) -> dict[Op, float]:

@@ -20,7 +20,8 @@ from nnxprof.processing.errors import Notice
 from nnxprof.processing.paths import PHASES, SPECIAL_ROWS, Phase, lineage
 from nnxprof.processing.profile.communication import collectives
 from nnxprof.processing.profile.model import Profile
-from nnxprof.processing.profile.modules import Module
+from nnxprof.processing.profile.modules import Module, module_stats
+from nnxprof.processing.profile.programs import main_program, program_runs
 from nnxprof.processing.profile.selection import EVERYTHING, Selection
 from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.profile.tree import build_tree
@@ -38,6 +39,8 @@ def compare(
     after_selection: Selection = EVERYTHING,
 ) -> ComparisonResult:
     old, new = Side.of(before, before_selection), Side.of(after, after_selection)
+    old, new = _with_memory_of_one_program(old, new)
+    same_programs = _checksums(old) == _checksums(new) and None not in _checksums(old)
     tree = build_tree([*new.rows, *old.rows], {})
     samples = take_samples(old, new, tree)
     steps = len(samples[0].idle_ms), len(samples[1].idle_ms)
@@ -45,7 +48,9 @@ def compare(
     if any(plans) and min(steps):
         judged = judge_exactly(*samples, tree, both_predicted=all(plans))
     elif min(steps) >= LEAST_STEPS:
-        judged = judge(*samples, tree)
+        # An accelerator is not shared with other processes, so its times do not drift.
+        drifts = before.backend == after.backend == "cpu"
+        judged = judge(*samples, tree, drifts=drifts, same_programs=same_programs)
     sent = _collective_bytes(old), _collective_bytes(new)
     modules = tuple(
         replace(
@@ -66,6 +71,40 @@ def compare(
         improved=main_cause(tree, modules, judged, -1) if judged else None,
         warnings=(*_warnings(old, new, steps), *(_disturbed(judged) if judged else ())),
         plans=plans,
+        same_programs=same_programs,
+    )
+
+
+def _checksums(side: Side) -> set[int | None]:
+    ran = {name for name, _, _ in program_runs(side.profile, side.selection)}
+    return {program.checksum for program in side.profile.programs if program.name in ran}
+
+
+def _with_memory_of_one_program(old: Side, new: Side) -> tuple[Side, Side]:
+    """Each side's peak is its heaviest program's, which may be another function on each."""
+    first, second = _programs_by_function(old), _programs_by_function(new)
+    shared = next((function for function in first if function in second), None)
+    if shared is None:
+        return old, new
+    return _with_memory_of(old, first[shared]), _with_memory_of(new, second[shared])
+
+
+def _programs_by_function(side: Side) -> dict[str, int]:
+    """Heaviest first."""
+    numbers = {program.name: number for number, program in enumerate(side.profile.programs)}
+    found: dict[str, int] = {}
+    for name, _, _ in program_runs(side.profile, side.selection):
+        found.setdefault(side.profile.programs[numbers[name]].function, numbers[name])
+    return found
+
+
+def _with_memory_of(side: Side, program: int) -> Side:
+    if program == main_program(side.profile, side.selection):
+        return side
+    rows = module_stats(side.profile, replace(side.selection, program=program))
+    peaks = {row.path: row.peak_bytes for row in rows}
+    return replace(
+        side, rows={k: replace(row, peak_bytes=peaks.get(k)) for k, row in side.rows.items()}
     )
 
 
@@ -79,7 +118,7 @@ def _step_ms(side: Side, samples: Samples) -> tuple[float | None, float | None]:
 
 def _change(before: float | None, after: float | None, judged: Verdicts | None, row: int) -> Change:
     if judged is None:
-        return Change(before, after, "same", None, None)
+        return Change(before, after, "same", None, None, judged=False)
     ratio = None if math.isnan(judged.ratio[row]) else float(judged.ratio[row])
     return Change(before, after, _BY_SIGN[int(judged.sign[row])], ratio, float(judged.net_ms[row]))
 
@@ -173,8 +212,8 @@ def _warnings(old: Side, new: Side, steps: tuple[int, int]) -> Iterator[Notice]:
     if changed and not any(plans):
         yield Notice(
             "different-versions",
-            f"The captures ran on different versions: {'; '.join(changed)}. If that changed all "
-            "modules alike, it is taken for a change in the machine's speed.",
+            f"The captures ran on different versions: {'; '.join(changed)}. A change in time "
+            "may be due to that.",
         )
     for name, side, other in (("Before", old, new), ("After", new, old)):
         for notice in side.profile.warnings:

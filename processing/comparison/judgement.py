@@ -34,6 +34,7 @@ from nnxprof.processing.tables import Bools, Floats, Ints
 _RISK = 0.02  # Of flagging any module of two identical runs, and again of flagging their step.
 _REWORKED_RISK = 0.05  # For each row whose work changed, which identical runs do not have.
 _LEAST_CHANGE = 0.1  # Of a module's time.
+_LEAST_STEP = 0.01  # Of the step.
 _LEAST_SHARE = 0.01  # Of the busy time, for a change to matter. Less in a model of many modules.
 _LEAST_CONTROL = 0.05  # Of that least change, for a piece to be a control.
 _SAME_WORK = 0.05
@@ -73,7 +74,7 @@ class _Sums(NamedTuple):
 class _Pieces:
     """The pieces' typical times in both captures, and what they tell of the machine."""
 
-    def __init__(self, before: Samples, after: Samples, modules: int) -> None:
+    def __init__(self, before: Samples, after: Samples, modules: int, drifts: bool) -> None:
         usual = noise.estimate(before.ms).ms, noise.estimate(after.ms).ms
         busy = max(float(usual[0].sum()), float(usual[1].sum()), 1e-9)
         self.least_ms = busy * min(_LEAST_SHARE, 0.5 / max(modules, 1))
@@ -86,7 +87,7 @@ class _Pieces:
         self._old, self._new = map(noise.estimate, steady)
         old, new = self._old.ms[controls], self._new.ms[controls]
         factor = noise.common_factor(new[:, None], old)
-        self.machine = None if factor is None else float(factor[0])
+        self.machine = None if factor is None or not drifts else float(factor[0])
         self._scatter, self._largest_control = (
             noise.scatter(new / old),
             np.maximum(old, new).max(initial=0),
@@ -107,7 +108,16 @@ class _Pieces:
         return _Sums(old, new, unchanged < 0.5, np.sqrt(_DRIFT**2 + scatter + in_step**2))
 
 
-def judge(before: Samples, after: Samples, tree: Sequence[ModuleNode]) -> Judgement:
+def judge(
+    before: Samples,
+    after: Samples,
+    tree: Sequence[ModuleNode],
+    *,
+    drifts: bool,
+    same_programs: bool,
+) -> Judgement:
+    """With other programs, a slowdown all over may be theirs, so the step answers for all of it."""
+
     def by_module(pieces: Floats) -> Floats:
         sums = np.zeros((len(tree), *pieces.shape[1:]))
         np.add.at(sums, before.module, pieces)
@@ -116,7 +126,8 @@ def judge(before: Samples, after: Samples, tree: Sequence[ModuleNode]) -> Judgem
     def by_subtree(pieces: Floats) -> Floats:
         return with_descendants(tree, by_module(pieces))
 
-    pieces = _Pieces(before, after, len(tree))
+    pieces = _Pieces(before, after, len(tree), drifts)
+    of_step = pieces if same_programs or not drifts else _Pieces(before, after, len(tree), False)
     each, own_sums, subtrees = map(pieces.sums, (lambda rows: rows, by_module, by_subtree))
     own = _modules(own_sums, pieces.least_ms)
     gains = (each.new.ms - each.old.ms)[:, None] * np.eye(len(PHASES))[before.phase]
@@ -127,7 +138,7 @@ def judge(before: Samples, after: Samples, tree: Sequence[ModuleNode]) -> Judgem
         reworked=subtrees.reworked,
         own_ms=np.where(own_sums.reworked | (own.sign != 0), own.net_ms, 0),
         phase_ms=by_subtree(gains),
-        step=_step(pieces, before.idle_ms, after.idle_ms, float(proven_ms.sum())),
+        step=_step(of_step, before.idle_ms, after.idle_ms, float(proven_ms.sum())),
         machine=pieces.machine,
         disturbances=pieces.disturbances,
         least_ms=pieces.least_ms,
@@ -188,7 +199,7 @@ def _step(pieces: _Pieces, old_idle_ms: Floats, new_idle_ms: Floats, proven_ms: 
     spread = (1 - idle_share) * busy.spread + idle_share * idle_spread
     real = noise.beyond_noise(noise.difference(old, new, floors), spread, risk)
     real |= _follows(new.ms - old.ms, np.array([proven_ms, 0]))
-    return verdicts_of(old.ms, new.ms, real)
+    return verdicts_of(old.ms, new.ms, real & (np.abs(new.ms - old.ms) > _LEAST_STEP * old.ms))
 
 
 def verdicts_of(old_ms: Floats, new_ms: Floats, real: Bools) -> Verdicts:

@@ -23,6 +23,7 @@ class Change:
     # Between typical steps, with the machine's part taken out. The verdict rests on these.
     ratio: float | None
     net_ms: float | None
+    judged: bool = field(default=True, kw_only=True)  # If not, "same" stands for unknown.
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,18 @@ class ModuleChange(Change):
     after_specs: Mapping[str, str] = field(default_factory=dict)
 
 
+def has_changed(row: ModuleChange) -> bool:
+    """In its time, or in any figure that has no noise."""
+    pairs = (
+        (row.before_flops, row.after_flops),
+        (row.before_params, row.after_params),
+        (row.before_peak_bytes, row.after_peak_bytes),
+        (row.before_collective_bytes, row.after_collective_bytes),
+        *((spec, row.after_specs.get(name)) for name, spec in row.before_specs.items()),
+    )
+    return row.verdict != "same" or any(None not in pair and pair[0] != pair[1] for pair in pairs)
+
+
 @dataclass(frozen=True)
 class ComparisonResult:
     before_steps: int
@@ -58,6 +71,7 @@ class ComparisonResult:
     improved: ModuleChange | None  # The same for a speed-up.
     warnings: tuple[Notice, ...]
     plans: tuple[Plan | None, Plan | None]  # Before and after. None is a measured capture.
+    same_programs: bool = False  # Only then is the machine an excuse for the whole step.
 
     @property
     def has_enough_steps(self) -> bool:

@@ -15,7 +15,6 @@ class HostWait(NamedTuple):
 
     at_stake_ms: float
     work: HostWork
-    step_ms: float
     idle_ms: float  # For all causes.
     host: str | None  # If there are several.
     calls: float  # Programs launched in a step.

@@ -85,7 +85,6 @@ def _of_host(
             yield HostWait(
                 ms,
                 work,
-                step_ms,
                 idle_ms,
                 host=profile.hosts[host].name if len(profile.hosts) > 1 else None,
                 calls=typical(step, first_device),

@@ -114,6 +114,7 @@ class Record:
     # For each `recording.step()`, in order, what the user counted: {"tokens": 8192}.
     counts: tuple[Mapping[str, int], ...] = ()
     plan: PlanRecord | None = None
+    in_call_order: bool = False  # Whether siblings in `modules` are.
 
 
 def encode(record: Record) -> bytes:
@@ -137,6 +138,7 @@ def decode(text: str) -> Record:
                 f"reads up to {FORMAT}). Upgrade nnxprof to see classes, parameters and shapes."
             )
         return Record(
+            in_call_order=data.get("in_call_order") is True,
             modules={path: _module(entry) for path, entry in data["modules"].items()},
             versions={name: str(version) for name, version in data.get("versions", {}).items()},
             warnings=tuple(

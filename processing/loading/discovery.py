@@ -52,6 +52,11 @@ def has_captures(logdir: str | os.PathLike[str]) -> bool:
     return any(_xplanes(names) for _, names in _walk(storage.normalise(logdir)))
 
 
+def is_empty(logdir: str | os.PathLike[str]) -> bool:
+    """Whether it holds no file at all, or is not made yet."""
+    return not any(names for _, names in _walk(storage.normalise(logdir)))
+
+
 def resolve(path: str | os.PathLike[str]) -> list[CaptureFiles]:
     """The captures that a user means by `path`, newest first. There is at least one."""
     given, root = os.fspath(path), storage.normalise(path)

@@ -116,6 +116,7 @@ def _profile(head: dict[str, Any], arrays: Any) -> Profile:
         "ops": OpRow._make,
         "labels": str,
         "counts": dict,
+        "step_numbers": int,
         "warnings": lambda row: Notice(**row),
     }
     for name, make in rows.items():

@@ -69,7 +69,7 @@ def _with_ops(row: ProgramRow, opened: OpenedProgram, ran: Set[str]) -> ProgramR
     return replace(
         row,
         checksum=program.checksum,
-        from_stacks=attributor.calls is not None,
+        from_stacks=bool(attributor.calls and attributor.calls.rows),
         records=attributor.rows,
         collectives=tuple(collectives_of(ops, attributor, row.mesh)),
         loops=tuple(loops_of(program, attributor, ran)),

@@ -1,7 +1,7 @@
 """Sums one host's events into a `Profile`, which is small enough to send, merge and cache."""
 
-from collections import ChainMap
-from collections.abc import Callable, Mapping
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -34,7 +34,7 @@ from nnxprof.processing.tables import Floats, Ints, Lookup, expand, group, split
 from nnxprof.processing.trace.ops import AttributedOp
 from nnxprof.processing.trace.read import HostTrace, read_host, without_cycle_collection
 from nnxprof.processing.trace.readers.activity import Activity
-from nnxprof.processing.trace.steps import marked_steps, steps_by_runs
+from nnxprof.processing.trace.steps import marked_steps, steps_by_runs, users_numbers
 from nnxprof.processing.xplane.files import open_space
 from nnxprof.processing.xplane.space import Space
 
@@ -108,6 +108,7 @@ def _summarise(trace: HostTrace, file: str) -> Profile:
         ),
         labels=tuple(trace.host.labels),
         steps_marked=bool(marks),
+        step_numbers=users_numbers(trace.host, marks),
         versions=record.versions,
         warnings=(),
         counts=tuple(record.counts[mark] for mark in marks if mark < len(record.counts)),
@@ -128,7 +129,7 @@ def _device_shares(activity: Activity) -> Floats:
 def _modules(
     trace: HostTrace, programs: tuple[ProgramRow, ...], busy: Floats
 ) -> tuple[ModuleNode, ...]:
-    """Every row, siblings in the order in which they first ran."""
+    """Every row, siblings in the order of their calls, or where that is unknown, of their ops."""
     slices = trace.activity.slices
     first = np.full(len(trace.ops), np.iinfo(np.int64).max)
     np.minimum.at(first, slices.op, slices.start)
@@ -143,7 +144,25 @@ def _modules(
     holding = [path for row in programs for path, held in (row.peak_bytes or {}).items() if held]
     counted = [path for row in programs for path in row.model_flops or ()]
     paths = [*sorted(best, key=lambda path: best[path][2]), *named, *holding, *counted]
-    return build_tree(paths, ChainMap(named, dict((trace.record or Record()).modules)))
+    record = trace.record or Record()
+    if record.in_call_order:
+        paths = _in_call_order(
+            paths, [k for k, x in record.modules.items() if x.inputs is not None]
+        )
+    return build_tree(paths, ChainMap(named, dict(record.modules)))
+
+
+def _in_call_order(paths: Iterable[str], recorded: Iterable[str]) -> list[str]:
+    """Siblings that have a record change places. The others, such as plain scopes, keep theirs."""
+    rank = {path: number for number, path in enumerate(recorded)}
+    siblings = defaultdict(list)
+    for module in build_tree(paths, {}):
+        siblings[module.parent].append(module.path)
+    ordered = []
+    for group_paths in siblings.values():
+        called = iter(sorted((path for path in group_paths if path in rank), key=rank.__getitem__))
+        ordered += [next(called) if path in rank else path for path in group_paths]
+    return ordered
 
 
 def _shares(ops: list[AttributedOp], module_rows: Mapping[str, int]) -> Shares:

@@ -98,14 +98,15 @@ def _about_names(space: Space, trace: HostTrace, profile: Profile) -> Iterator[N
         )
     elif all(path in SPECIAL_ROWS for path in self_ms):
         yield _no_scopes(trace, profile.programs[main].name if main >= 0 else "your step")
-    elif unscoped := _heaviest_from_stacks(profile):
-        yield _from_stacks(trace, profile, unscoped)
-    elif unattributed > _NOTABLE:
-        yield Notice(
-            "low-coverage",
-            f"{unattributed:.0%} of the time is in ops that have no name and no named neighbour. "
-            f"Look at the ops of {UNATTRIBUTED} to see what they are.",
-        )
+    else:
+        if unscoped := _heaviest_from_stacks(profile):
+            yield _from_stacks(trace, profile, unscoped)
+        if unattributed > _NOTABLE:
+            yield Notice(
+                "low-coverage",
+                f"{unattributed:.0%} of the time is in ops that have no name and no named "
+                f"neighbour. Look at the ops of {UNATTRIBUTED} to see what they are.",
+            )
 
 
 def _no_scopes(trace: HostTrace, program: str) -> Notice:
@@ -173,7 +174,7 @@ def _shared_names(trace: HostTrace) -> Iterator[Notice]:
 def _about_steps(profile: Profile) -> Iterator[Notice]:
     times = profile.module_times
     outside = times.ms[times.step == NO_STEP].sum() / (times.ms.sum() or 1)
-    if profile.steps_marked and outside > _NOTABLE:
+    if outside > _NOTABLE and (times.step != NO_STEP).any():
         yield Notice(
             "work-outside-steps",
             f"{outside:.0%} of the time was launched outside every step, and the figures per "

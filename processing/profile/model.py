@@ -24,7 +24,17 @@ OP_KINDS = ("compute", "collective", "transfer")
 COMPUTE, COLLECTIVE, TRANSFER = range(3)
 
 # What a host was doing, as held in `HostSpans.kind`.
-ACTIVITIES = ("step", "compile", "dispatch", "execute", "read", "put", "block", "annotation")
+ACTIVITIES = (
+    "step",
+    "compile",
+    "dispatch",
+    "execute",
+    "read",
+    "put",
+    "block",
+    "annotation",
+    "python",
+)
 
 PS_PER_MS = 1e9
 
@@ -254,6 +264,11 @@ class Profile:
     warnings: tuple[Notice, ...]
     counts: tuple[Mapping[str, int], ...] = ()  # By step; see `Record.counts`.
     plan: Plan | None = None  # If there is one, every time is predicted.
+    step_numbers: tuple[int, ...] = ()  # By step: the user's `step_num`.
+
+    def step_number(self, step: int) -> int:
+        """What the user and the trace viewer call a step. Selections count from 0."""
+        return self.step_numbers[step] if step < len(self.step_numbers) else step
 
 
 def with_peaks(profile: Profile, flops_per_s: float | None, bytes_per_s: float | None) -> Profile:

@@ -1,6 +1,7 @@
 """The figures of a whole capture, or of a part. Times are totals over its steps and devices."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from nnxprof.processing.profile.selection import (
     select_times,
 )
 from nnxprof.processing.profile.work import PeakRates
-from nnxprof.processing.tables import Ints, common, distinct, group, total
+from nnxprof.processing.tables import Bools, Ints, common, distinct, group, split, total
 
 
 @dataclass(frozen=True)
@@ -73,10 +74,15 @@ def _count_steps(profile: Profile, selection: Selection, runs: Runs) -> int:
     return len(distinct(runs.step[runs.step != NO_STEP]))
 
 
-def _wall_ms(profile: Profile, selection: Selection, runs: Runs) -> float:
+def _wall_ms(
+    profile: Profile, selection: Selection, runs: Runs, keep: Bools | None = None
+) -> float:
     """With one program selected, the time that others ran in between is left out."""
+    stretches = _stretches(profile, selection)
+    if keep is not None:
+        runs, stretches = runs.take(keep), stretches[keep]
     host = host_of_devices(profile)[runs.device]
-    representatives, stretch = group(host, _stretches(profile, selection))
+    representatives, stretch = group(host, stretches)
     starts, ends = np.full(len(representatives), np.inf), np.zeros(len(representatives))
     np.minimum.at(starts, stretch, runs.start_ms)
     np.maximum.at(ends, stretch, runs.end_ms)
@@ -89,3 +95,34 @@ def _stretches(profile: Profile, selection: Selection) -> Ints:
     if selection.program is None:
         return np.zeros(keep.sum(), np.int64)
     return np.cumsum(profile.runs.program != selection.program)[keep]
+
+
+class Pace(NamedTuple):
+    step_ms: float | None  # The mean.
+    busy_fraction: float | None  # How much of the time the devices ran ops, of any phase.
+
+
+def pace(profile: Profile, selection: Selection, whole: Summary) -> Pace:
+    """From the first step to the last, so that set-up counts for neither figure."""
+    runs = select_runs(profile, selection)
+    keep, marked = np.ones(len(runs), bool), runs.step != NO_STEP
+    counts_runs = selection.program is not None and not profile.steps_marked
+    if marked.any() and not counts_runs:
+        host = host_of_devices(profile)[runs.device]
+        for rows in split(host):
+            if len(inside := runs.start_ms[rows[marked[rows]]]):
+                starts = runs.start_ms[rows]
+                keep[rows] = (starts >= inside.min()) & (starts <= inside.max())
+    wall_ms = _wall_ms(profile, selection, runs, keep)
+    return Pace(
+        wall_ms / whole.steps if whole.steps else None,
+        float(runs.busy_ms[keep].sum()) / (wall_ms * whole.devices) if wall_ms else None,
+    )
+
+
+def program_share(profile: Profile, selection: Selection, whole: Summary) -> float | None:
+    """The selected program's part of all programs' busy time."""
+    if selection.program is None:
+        return None
+    busy_ms = float(select_times(profile, replace(selection, program=None)).ms.sum())
+    return whole.busy_ms / busy_ms if busy_ms else None

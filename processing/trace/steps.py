@@ -24,7 +24,7 @@ from nnxprof.processing.tables import (
     split,
 )
 from nnxprof.processing.trace.readers.activity import UNKNOWN, Activity, RawRuns
-from nnxprof.processing.trace.readers.host import Calls, HostActivity
+from nnxprof.processing.trace.readers.host import Calls, HostActivity, Spans
 
 # The launch of a run that was already queued when the trace began.
 BEFORE_THE_TRACE = -2
@@ -121,12 +121,22 @@ def _by_order(runs: RawRuns, known_by: Ints, calls: Calls) -> Ints:
 
 def marked_steps(launches: Launches, host: HostActivity) -> tuple[Ints, list[int]]:
     """Each run's step, and each step's number among the marks. A mark with no work is no step."""
-    marks = host.of_kind("step")
-    marks = marks.take(outermost(marks.start, marks.end))
+    marks = _marks(host)
     times = np.where(launches.time == UNKNOWN, launches.start, launches.time)
     mark = containing(marks.start, marks.end, times)
     used = np.unique(mark[mark >= 0])
     return np.where(mark >= 0, np.searchsorted(used, mark), NO_STEP), used.tolist()
+
+
+def users_numbers(host: HostActivity, marks: Sequence[int]) -> tuple[int, ...]:
+    """The `step_num` of each of `marks`, unless they repeat and so tell no step from another."""
+    numbers = tuple(host.step_numbers[start] for start in _marks(host).start[list(marks)].tolist())
+    return numbers if len(set(numbers)) == len(numbers) else ()
+
+
+def _marks(host: HostActivity) -> Spans:
+    marks = host.of_kind("step")
+    return marks.take(outermost(marks.start, marks.end))
 
 
 def steps_by_runs(launches: Launches, program: Ints, call: Ints, busy: Floats) -> Ints:
@@ -139,6 +149,8 @@ def steps_by_runs(launches: Launches, program: Ints, call: Ints, busy: Floats) -
     np.minimum.at(begins, started, launches.start[rows])
     order = np.argsort(begins, kind="stable")
     step = (np.searchsorted(begins[order], launches.start, side="right") - 1).clip(0)
+    if len(begins) > 1:  # What ran more than a step's length before the first is set-up.
+        step[launches.start < begins.min() - np.median(np.diff(begins[order]))] = NO_STEP
     step[rows] = np.argsort(order)[started]
     return step
 

@@ -31,6 +31,7 @@ _REREAD = {
     "host": ("timeline", "graph", "memory", "sharding"),
 }
 _MOST_REREAD = 4
+_PANEL = ("details", "ir", "origins")
 # There is no server to ask for more, so a file's timeline is many screens wide.
 _TIMELINE_PIXELS = 100_000
 
@@ -69,15 +70,33 @@ def bundle() -> str:
 def to_html(capture: Capture, selection: Selection = EVERYTHING) -> Page:
     """The whole capture's dashboard, which opens with `selection` as its filters."""
     filters, title = selection_names(capture.profile, selection), _title(capture.profile)
-    listing = {"captures": [title], "outside_xprof": [], "problems": []}
-    data = json.dumps(
-        {"listing": listing, "filters": filters, "answers": _answers(capture, filters)}
-    )
+    return _page([title], filters, _answers(capture, filters))
+
+
+def comparison_html(baseline: Capture, capture: Capture, selection: Selection) -> Page:
+    """The dashboard of `capture`, which opens on its comparison with `baseline`."""
+    filters = selection_names(capture.profile, selection)
+    titles = [_title(capture.profile), _title(baseline.profile)]
+    if titles[0] == titles[1]:
+        titles[1] += " (before)"
+    programs = overview(capture, {})["programs"][:_MOST_REREAD]
+    queries = [filters, {}, *({"program": name} for name in programs)]
+    compared = [
+        ("compare", {**query, "baseline": titles[1]}, _packed("compare", capture, query, baseline))
+        for query in queries
+    ]
+    start = {**filters, "view": "compare", "baseline": titles[1]}
+    return _page(titles, start, [*compared, *_answers(capture, filters)])
+
+
+def _page(titles: list[str], start: Query, answers: list[tuple[str, Query, str]]) -> Page:
+    listing = {"captures": titles, "outside_xprof": [], "problems": []}
+    data = json.dumps({"listing": listing, "filters": start, "answers": answers})
     script = bundle()
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     page = _PAGE.format(
         policy=f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'",
-        title=html.escape(title),
+        title=html.escape(titles[0]),
         # Without a "<", no name can end the element or open a comment.
         data=data.replace("<", r"\u003c"),
         script=script,
@@ -106,11 +125,11 @@ def _answers(capture: Capture, filters: Query) -> list[tuple[str, Query, str]]:
     return answers
 
 
-def _packed(name: str, capture: Capture, query: Query) -> str:
+def _packed(name: str, capture: Capture, query: Query, baseline: Capture | None = None) -> str:
     if name == "timeline":
         query = {**query, "pixels": str(_TIMELINE_PIXELS)}
     try:
-        text = answer(name, capture, query)
+        text = answer(name, capture, query, baseline)
     except NnxprofError as error:
         text = json.dumps({"error": str(error)})
     return base64.b64encode(gzip.compress(text.encode(), 6, mtime=0)).decode()
@@ -121,8 +140,8 @@ def _further_requests(capture: Capture, filters: Query) -> Iterator[tuple[str, Q
     if filters:
         yield "modules", {}
     yield from ((name, {}) for name in ("graph", "memory", "sharding", "timeline"))
-    panels = ((name, {"path": path}) for path in _slowest(capture) for name in ("details", "ir"))
-    yield from itertools.islice(panels, 2 * _FEWEST_MODULES)
+    panels = ((name, {"path": path}) for path in _slowest(capture) for name in _PANEL)
+    yield from itertools.islice(panels, len(_PANEL) * _FEWEST_MODULES)
 
     facts = overview(capture, {})
     for key in ("phase", "program", "host", "device", "step"):

@@ -12,6 +12,7 @@ def comparison_data(comparison: ComparisonResult, depth: int | None = None) -> d
     return {
         "schema": SCHEMA,
         "summary": headline(comparison),
+        "judged": comparison.has_enough_steps,
         "culprit": comparison.culprit.path if comparison.culprit else None,
         "before_steps": comparison.before_steps,
         "after_steps": comparison.after_steps,
@@ -34,6 +35,7 @@ def _change_data(change: Change) -> dict[str, Any]:
         "verdict": change.verdict,
         "ratio": change.ratio,
         "net_ms": change.net_ms,
+        "judged": change.judged,
     }
 
 

@@ -1,6 +1,6 @@
 """A report or a comparison for a pull request: the gist, with the whole table folded away."""
 
-from nnxprof.processing.comparison.model import ComparisonResult
+from nnxprof.processing.comparison.model import ComparisonResult, has_changed
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.paths import depth_of
 from nnxprof.processing.profile.modules import Module
@@ -11,7 +11,7 @@ from nnxprof.report.terminal.heading import heading
 from nnxprof.report.terminal.profile import legend, module_cells, shown_rows
 from nnxprof.report.wording import markdown
 from nnxprof.report.wording.findings import findings
-from nnxprof.report.wording.verdicts import comparison_facts, headline
+from nnxprof.report.wording.verdicts import comparison_facts, headline, shows_net
 
 _SHORT = 25  # Rows that a reader takes in at once.
 
@@ -44,9 +44,7 @@ def _top(rows: list[Module]) -> list[Module]:
 
 
 def _table(rows: list[Module], whole: Summary) -> str:
-    titles, cells, left = module_cells(rows, whole)
-    named = [[row.path, *rest] for row, (_, *rest) in zip(rows, cells, strict=True)]
-    return markdown.table(titles, named, left)
+    return markdown.table(*module_cells(rows, [row.path for row in rows], whole))
 
 
 def comparison_markdown(comparison: ComparisonResult, depth: int | None = None) -> str:
@@ -56,10 +54,12 @@ def comparison_markdown(comparison: ComparisonResult, depth: int | None = None) 
         *map(markdown.text, comparison_facts(comparison)),
     ]
     rows = timed_rows(comparison, depth)
-    if changed := [row for row in rows if row.verdict != "same"]:
-        blocks.append(markdown.table(*comparison_cells(changed, str), left={0, 4}))
+    if changed := [row for row in rows if has_changed(row)]:
+        blocks.append(
+            markdown.table(*comparison_cells(changed, str, net=shows_net(comparison)), left={0, 4})
+        )
     if rows:
-        whole = markdown.table(*comparison_cells(rows, str), left={0, 4})
+        whole = markdown.table(*comparison_cells(rows, str, net=shows_net(comparison)), left={0, 4})
         blocks += [
             markdown.folded("All modules", whole),
             markdown.text(comparison_legend(comparison)),

@@ -14,6 +14,7 @@ from nnxprof.report.wording.verdicts import (
     comparison_facts,
     headline,
     sharding_text,
+    shows_net,
     signed_text,
     verdict_text,
 )
@@ -27,8 +28,8 @@ def comparison_legend(comparison: ComparisonResult) -> str:
         return "Times are ms for one step on one device. A plan's are predicted."
     return (
         "Times are mean ms for one step on one device. Verdicts compare the quicker steps, and "
-        "allow for noise and the machine's speed."
-    )
+        "allow for noise."
+    ) + (" net: the change that they rest on, without drift." if shows_net(comparison) else "")
 
 
 def comparison_lines(comparison: ComparisonResult, depth: int | None = None) -> list[Text]:
@@ -37,7 +38,7 @@ def comparison_lines(comparison: ComparisonResult, depth: int | None = None) -> 
         *map(Text, comparison_facts(comparison)),
     ]
     if rows := timed_rows(comparison, depth):
-        titles, cells = comparison_cells(rows, indented)
+        titles, cells = comparison_cells(rows, indented, net=shows_net(comparison))
         heading, *body = table(titles, cells, left={0, 4})
         for line, row in zip(body, rows, strict=True):
             line.style = _STYLES.get(row.verdict, "")
@@ -51,7 +52,7 @@ def timed_rows(comparison: ComparisonResult, depth: int | None) -> list[ModuleCh
 
 
 def comparison_cells(
-    rows: list[ModuleChange], label: Callable[[str], str]
+    rows: list[ModuleChange], label: Callable[[str], str], *, net: bool
 ) -> tuple[list[str], list[list[str]]]:
     """The titles, and the cells of each row. A column with nothing to say is left out."""
     always = {
@@ -62,6 +63,7 @@ def comparison_cells(
         "verdict": [verdict_text(row) for row in rows],
     }
     if_any = {
+        "net": [signed_text(row.net_ms or 0, figure) if net else "" for row in rows],
         **{
             title: [_phase(row.before_phases, row.after_phases, phase) for row in rows]
             for phase, title in _PHASE_TITLES.items()

@@ -10,7 +10,7 @@ from nnxprof.processing.profile.model import Plan, Profile
 from nnxprof.processing.profile.programs import program_runs
 from nnxprof.processing.profile.selection import Selection, device_names
 from nnxprof.processing.profile.series import device_times, host_times
-from nnxprof.processing.profile.summary import Summary
+from nnxprof.processing.profile.summary import Summary, pace, program_share
 from nnxprof.processing.profile.throughput import Throughput, throughput
 from nnxprof.processing.text import printable
 from nnxprof.report.wording import units
@@ -30,11 +30,14 @@ def heading(
     facts = [plural(whole.devices, f"{whole.device_model or profile.backend.upper()} device")]
     if whole.hosts > 1:
         facts.append(plural(whole.hosts, "host"))
+    step_ms, busy_fraction = pace(profile, selection, whole)
     if per_step:
         facts.append(plural(whole.steps, "step"))
-        facts.append(f"step {duration(whole.wall_ms / max(whole.steps, 1))}")
-    if whole.wall_ms:
-        facts.append(f"busy {percent(whole.busy_ms / whole.wall_ms / whole.devices)}")
+        facts.append(f"step {duration(whole.wall_ms if step_ms is None else step_ms)}")
+    if busy_fraction is not None:
+        facts.append(f"busy {percent(busy_fraction)}")
+    if len(profile.programs) > 1 and (share := program_share(profile, selection, whole)):
+        facts.append(f"{percent(share)} of all programs' time")
     facts.append(f"coverage {percent(whole.coverage)}")
     if whole.compile_ms:
         tuning = (

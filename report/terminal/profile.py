@@ -1,12 +1,14 @@
 """A profile as a table for the terminal. Figures are for one step on one device."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from rich.text import Text
 
-from nnxprof.processing.paths import SPECIAL_ROWS, Phase, depth_of, name_of
+from nnxprof.processing.by_origin import Part
+from nnxprof.processing.paths import SPECIAL_ROWS, Phase, name_of
+from nnxprof.processing.profile.layout import TREE, Layout, Line, arranged
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.modules import Module, is_estimate, module_stats
 from nnxprof.processing.profile.ops import OpStats, op_stats
@@ -30,12 +32,15 @@ class _Column(NamedTuple):
 
 
 def report_lines(
-    profile: Profile, selection: Selection = EVERYTHING, depth: int | None = None
+    profile: Profile,
+    selection: Selection = EVERYTHING,
+    depth: int | None = None,
+    layout: Layout = TREE,
 ) -> list[Text]:
     """The whole report."""
     lines: list[Text] = []
     shown: list[Module] = []
-    apart = programs_apart(profile, selection)
+    apart, is_folded = programs_apart(profile, selection), False
     if apart:
         lines += heading(profile, selection, summary(profile, selection), per_step=False)
     for part in [replace(selection, program=number) for number in apart] or [selection]:
@@ -43,8 +48,12 @@ def report_lines(
         if part.program in apart and part.program is not None:
             lines += [Text(), Text(printable(profile.programs[part.program].name), "bold")]
         if rows:
-            lines += [*heading(profile, part, whole), Text(), *table(*module_cells(rows, whole))]
-            shown += rows
+            found = arranged(rows, whole, layout)
+            lines += [*heading(profile, part, whole), Text(), *module_table(found, whole, layout)]
+            shown += [line.figures for line in found]
+            is_folded |= layout.by == "path" and any(line.count > 1 for line in found)
+    if is_folded:
+        lines.append(Text("*: equal layers, added up. `--no-fold` lists them.", "dim"))
     if shown:
         lines += [Text(note, "dim") for note in legend(shown)]
     elif profile.modules:
@@ -53,6 +62,18 @@ def report_lines(
         lines += [Text(), Text.assemble(("Finding: ", "cyan"), printable(finding.message))]
     lines += warning_lines(profile.warnings)
     return lines if profile.modules else lines[1:]
+
+
+def module_table(lines: Sequence[Line], whole: Summary, layout: Layout) -> list[Text]:
+    labels = [_label(line, layout) for line in lines]
+    return table(*module_cells([line.figures for line in lines], labels, whole))
+
+
+def part_table(parts: Sequence[Part], whole: Summary, origin: str) -> list[Text]:
+    rows = [
+        [x.path, x.name, figure(whole.per_step(x.ms)), percent(x.ms / whole.busy_ms)] for x in parts
+    ]
+    return table(["module", origin, f"self {time_title(whole)}", "share"], rows, left={0, 1})
 
 
 def shown_rows(profile: Profile, selection: Selection, depth: int | None) -> list[Module]:
@@ -96,7 +117,7 @@ def _in_flight(op: OpStats, whole: Summary) -> tuple[str, str]:
 
 
 def module_cells(
-    rows: list[Module], whole: Summary
+    rows: list[Module], labels: Sequence[str], whole: Summary
 ) -> tuple[list[str], list[tuple[str, ...]], set[int]]:
     """The arguments of `table`. A column with nothing to say is left out."""
 
@@ -121,7 +142,6 @@ def module_cells(
         return _Column(title, lambda row: ms(row.phases[name]) if name in row.phases else "")
 
     always = [
-        _Column("module", _label, left=True),
         _Column(
             time_title(whole), lambda row: _mark(row.estimated_ms, row.total_ms) + ms(row.total_ms)
         ),
@@ -150,9 +170,9 @@ def module_cells(
     cells = {column: [column.cell(row) for row in rows] for column in always + if_known}
     columns = always + [c for c in if_known if set(cells[c]) - {"", units.UNKNOWN}]
     return (
-        [column.title for column in columns],
-        list(zip(*(cells[column] for column in columns), strict=True)),
-        {number for number, column in enumerate(columns) if column.left},
+        ["module", *(column.title for column in columns)],
+        list(zip(labels, *(cells[column] for column in columns), strict=True)),
+        {0, *(number for number, column in enumerate(columns, 1) if column.left)},
     )
 
 
@@ -165,12 +185,12 @@ def _mark(estimated: float | None, whole: float | None) -> str:
     return units.ESTIMATED if is_estimate(estimated, whole) else ""
 
 
-def _label(row: Module) -> str:
-    name, class_name = name_of(row.path), row.class_name
-    if class_name and not name.startswith(class_name):
-        name += f" ({class_name})"
-    repeats = f" ×{row.repeats}" if (row.repeats or 1) > 1 else ""
-    return "  " * depth_of(row.path) + name + repeats
+def _label(line: Line, layout: Layout) -> str:
+    label, row = line.last_name if layout.is_tree else line.name, line.figures
+    if row.class_name and not name_of(line.name).startswith(row.class_name):
+        label += f" ({row.class_name})"
+    count = max(line.count, row.repeats or 1)
+    return f"{label} ×{count}" if count > 1 else label
 
 
 def _bar(fraction: float) -> str:

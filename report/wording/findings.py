@@ -141,7 +141,7 @@ def _wait(wait: HostWait) -> str:
         advice += " It may also be nnx.jit's own work, which `nnxprof.trace` tells apart."
     where = f" of {wait.host}" if wait.host else ""
     return (
-        f"The device{where} is idle for {duration(wait.at_stake_ms)} of a {duration(wait.step_ms)} "
+        f"The device{where} is idle for {duration(wait.at_stake_ms)} in a typical "
         f"step {when}. {advice}"
     )
 

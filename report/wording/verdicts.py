@@ -3,24 +3,34 @@
 from collections.abc import Callable, Iterator
 
 from nnxprof.processing.comparison.model import Change, ComparisonResult, ModuleChange
+from nnxprof.processing.paths import parent_of
 from nnxprof.report.wording.plans import fit, predicted_for
-from nnxprof.report.wording.units import duration, plural, size
+from nnxprof.report.wording.units import UNKNOWN, count, duration, plural, size
 
 _NOTABLE_MACHINE = 1.1
+_EXACT: tuple[tuple[str, str, Callable[[int | None], str]], ...] = (
+    ("FLOPs", "flops", count),
+    ("memory", "peak_bytes", size),
+    ("parameters", "params", count),
+)
 
 
 def headline(comparison: ComparisonResult) -> str:
     """The answer in one line."""
     step, idle = comparison.step, comparison.idle
     if not comparison.has_enough_steps:
-        return "Too few steps to tell a change from noise"
+        exact = ", ".join(exact_changes(comparison))
+        return "Too few steps to tell a change in time from noise" + (exact and f"; {exact}")
     if any(comparison.plans):
         return _between_plans(comparison) if all(comparison.plans) else _against_plan(comparison)
+    if traded := _remat(comparison):
+        return traded
     if cause := comparison.culprit or comparison.improved:
+        net = _net(cause, drifted=_machine(comparison) is not None)
         if cause.verdict in ("added", "removed"):
-            return f"{cause.path} was {cause.verdict} ({_net(cause)})"
+            return f"{cause.path} was {cause.verdict} ({net})"
         mostly = f", mostly {cause.phase}" if cause.phase else ""
-        return f"{cause.path} is {verdict_text(cause)} ({_net(cause)}){mostly}"
+        return f"{cause.path} is {verdict_text(cause)} ({net}){mostly}"
     if step.verdict != "same":
         is_idle = idle.verdict == step.verdict and abs(idle.net_ms or 0) > abs(step.net_ms or 0) / 2
         waits = "longer" if step.verdict == "slower" else "less"
@@ -28,8 +38,39 @@ def headline(comparison: ComparisonResult) -> str:
         return f"The step is {verdict_text(step)} ({_net(step)}): {why}"
     if changed := sum(row.verdict != "same" for row in comparison.modules):
         return f"The step is the same within noise, but {plural(changed, 'row')} changed"
+    if exact := ", ".join(exact_changes(comparison)):
+        return f"{exact[0].upper()}{exact[1:]}; no time changed beyond noise"
     machine = _machine(comparison)
     return f"No module changed beyond noise{f': {machine}' if machine else ''}"
+
+
+def exact_changes(comparison: ComparisonResult) -> Iterator[str]:
+    """The totals that have no noise, where they changed."""
+    for title, key, spell in _EXACT:
+        before, after = (spell(_total(comparison, f"{x}_{key}")) for x in ("before", "after"))
+        if before != after and UNKNOWN not in (before, after):
+            yield f"{title} {before} → {after}"
+    if resharded := sum(bool(sharding_text(row)) for row in comparison.modules):
+        yield f"{plural(resharded, 'module')} sharded differently"
+
+
+def _total(comparison: ComparisonResult, figure: str) -> int | None:
+    values = [getattr(row, figure) for row in comparison.modules if not parent_of(row.path)]
+    return sum(filter(None, values)) if any(value is not None for value in values) else None
+
+
+def _remat(comparison: ComparisonResult) -> str | None:
+    """Where one side recomputes and holds less memory for it."""
+    had = any(row.before_phases.get("recompute") for row in comparison.modules)
+    has = any(row.after_phases.get("recompute") for row in comparison.modules)
+    before, after = (_total(comparison, f"{side}_peak_bytes") for side in ("before", "after"))
+    if had == has or not before or not after or before == after or (after < before) != has:
+        return None
+    change = f"{size(abs(after - before))} of memory ({abs(after / before - 1):.0%})"
+    trade = f"Remat saves {change}" if has else f"Dropping remat costs {change}"
+    step = comparison.step
+    time = "the same within noise" if step.verdict == "same" else verdict_text(step)
+    return f"{trade}, and the step is {time} ({_net(step)})"
 
 
 def _between_plans(comparison: ComparisonResult) -> str:
@@ -78,6 +119,8 @@ def comparison_facts(comparison: ComparisonResult) -> Iterator[str]:
         verdict = f" ({verdict_text(change)})" if comparison.has_enough_steps else ""
         return f"{duration(change.before_ms)} → {duration(change.after_ms)}{verdict}"
 
+    if exact := " | ".join(exact_changes(comparison)):
+        yield exact
     if described := sides(comparison):
         yield described
         waits = "" if all(comparison.plans) else f" | idle {both(comparison.idle)}"
@@ -85,8 +128,22 @@ def comparison_facts(comparison: ComparisonResult) -> Iterator[str]:
         return
     steps = f"{comparison.before_steps:,} → {plural(comparison.after_steps, 'step')}"
     yield f"step {both(comparison.step)} | idle {both(comparison.idle)} | {steps}"
-    if machine := _machine(comparison):
-        yield f"Judging by the modules whose work is the same, {machine}. Verdicts leave that out."
+    if note := drift_note(comparison):
+        yield note
+
+
+def drift_note(comparison: ComparisonResult) -> str | None:
+    if not (machine := _machine(comparison)):
+        return None
+    said = f"Judging by the modules whose work is the same, {machine}."
+    if comparison.same_programs:
+        return f"{said} Verdicts leave that out."
+    return f"{said} The modules' verdicts leave that out. The step's does not: the programs differ."
+
+
+def shows_net(comparison: ComparisonResult) -> bool:
+    """Whether a verdict cannot be read off the means, so that tables add the figure behind it."""
+    return _machine(comparison) is not None or any(map(_is_hidden, comparison.modules))
 
 
 def _machine(comparison: ComparisonResult) -> str | None:
@@ -102,13 +159,28 @@ def _times(ratio: float) -> str:
 
 
 def verdict_text(change: Change) -> str:
-    if change.verdict in ("slower", "faster") and change.ratio:
-        return f"{_times(change.ratio)} {change.verdict}"
+    """Its factor is that of the two means, which stand beside it."""
+    if not change.judged:
+        return "not judged"
+    if _is_hidden(change):
+        return f"net {change.verdict}"
+    if change.verdict in ("slower", "faster") and change.before_ms and change.after_ms:
+        return f"{_times(change.after_ms / change.before_ms)} {change.verdict}"
     return change.verdict
 
 
-def _net(change: Change) -> str:
-    return f"{signed_text(change.net_ms or 0, duration)} a step"
+def _is_hidden(change: Change) -> bool:
+    """Whether drift or a few slow steps keep the means from showing a verdict's change."""
+    before, after = change.before_ms or 0, change.after_ms or 0
+    sign = {"slower": 1, "faster": -1}.get(change.verdict)
+    return sign is not None and sign * (after - before) < 0.005 * max(before, after)
+
+
+def _net(change: Change, *, drifted: bool = False) -> str:
+    mean = f"{signed_text((change.after_ms or 0) - (change.before_ms or 0), duration)} a step"
+    if drifted or _is_hidden(change):
+        return f"{mean}, {signed_text(change.net_ms or 0, duration)} net of drift and outliers"
+    return mean
 
 
 def signed_text(value: float, spell: Callable[[float], str]) -> str:

@@ -104,7 +104,7 @@ raise KeyError("mine")
 
     assert status == 1
     assert float(out.split()[0]) >= start + 1
-    assert re.search(r'last\):\n  File "train.py".*\n.*\nKeyError', err)
+    assert re.search(r'last\):\n  File ".*train.py".*\n.*\nKeyError', err)
     assert set(leaves(nnxprof.load(tmp_path / "logs"))) == {"middle"}
 
 

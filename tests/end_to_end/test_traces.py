@@ -138,9 +138,10 @@ def test_an_unknown_module_suggests_the_nearest(logdir, capsys, command):
 
 def test_a_miopen_convolution_is_counted(shared_traces):
     profile = nnxprof.load(shared_traces / "amd-8gpu-conv")
-    outputs, per_output = 5120 * 34 * 31 * 53, 16 * 1 * 2 * 2
+    # Its padding makes the result larger than the input, whose positions are what counts.
+    outputs, per_output = 5120 * 32 * 31 * 53, 16 * 1 * 2 * 2
 
-    row = profile.modules["[outside modules]"]
+    row = profile.modules["forward_3d_conv"]
 
     assert row.flops == profile.devices * profile.steps * 2 * outputs * per_output
     assert row.flops_complete
@@ -156,7 +157,7 @@ def test_rocblas_and_triton_products_are_counted(shared_traces):
     programs = [name for name in profile.programs if name.startswith("jit_matmul")]
     rows = [profile.select(program=name) for name in programs]
 
-    per_run = sorted(row.modules["[outside modules]"].flops // row.steps for row in rows)
+    per_run = sorted(row.modules["main"].flops // row.steps for row in rows)
     # One product is split in four along its sum, and the parts are added afterwards.
     assert per_run == pytest.approx([2 * tokens * width * size for size in products], rel=1e-3)
 
@@ -172,7 +173,7 @@ def test_transformer_engines_attention_is_counted(shared_traces):
 
 
 def test_a_tpu_reports_its_own_peaks(shared_traces):
-    row = nnxprof.load(shared_traces / "tpu-v6e-offload").modules["[outside modules]"]
+    row = nnxprof.load(shared_traces / "tpu-v6e-offload").modules["f"]
 
     assert row.bound == "memory"
     assert 0 < row.utilization < 0.001

@@ -43,8 +43,13 @@ def loads(monkeypatch):
     seen.gate.set()
 
 
-def test_the_tab_becomes_active_with_the_first_capture(tmp_path):
+def test_the_tab_is_active_with_captures_and_for_its_hint_in_an_empty_logdir(tmp_path):
     served = Served(tmp_path / "not made yet")
+    assert served.plugin.is_active()
+
+    (tmp_path / "not made yet").mkdir()
+    (tmp_path / "not made yet" / "events.out.tfevents.1").touch()
+
     assert not served.plugin.is_active()
     assert served.get("/captures")["captures"] == []
 

@@ -1,5 +1,5 @@
-import { useMemo, useState } from "preact/hooks";
-import { useSession, useShown, useView } from "../context";
+import { useMemo } from "preact/hooks";
+import { useChoice, useSearch, useSession, useShown, useView } from "../context";
 import type { Change, Comparison, ModuleChange } from "../data/types";
 import { NO_FILTERS } from "../Filters";
 import { lastPart, parentOf, time } from "../format";
@@ -10,20 +10,39 @@ import { treeOfPaths } from "../widgets/tree";
 import { TreeTable } from "../widgets/TreeTable";
 import { changeColumns, difference, Verdict } from "./columns";
 
-const NOTABLE_MACHINE = 1.1;
-
 /** The capture before this one, from the same run if there is one. */
 function earlier(captures: string[], capture: string): string | undefined {
   const older = captures.slice(captures.indexOf(capture) + 1);
   const sameRun = older.find((id) => parentOf(id) === parentOf(capture));
-  return sameRun ?? older[0] ?? captures.findLast((id) => id !== capture);
+  return sameRun ?? older[0];
 }
 
 export function CompareView() {
-  const { captures, capture, urlState, go } = useSession();
+  const { source, captures, capture, urlState, go } = useSession();
   const baseline = urlState.baseline ?? earlier(captures, capture);
-  if (baseline === undefined) {
+  if (captures.length < 2) {
     return <Empty>There is only one capture. Record another in this logdir to compare them.</Empty>;
+  }
+  if (baseline === undefined) {
+    const later = captures.findLast((id) => id !== capture);
+    return (
+      <Empty>
+        No capture is earlier than this one.{" "}
+        <button class="link" onClick={() => go({ capture: later, baseline: capture })}>
+          Compare {later} with it
+        </button>
+      </Empty>
+    );
+  }
+  if (!source.live) {
+    return (
+      <>
+        <p class="toolbar">
+          {baseline} → <b>{capture}</b>
+        </p>
+        <Compared baseline={baseline} />
+      </>
+    );
   }
   return (
     <>
@@ -40,7 +59,11 @@ export function CompareView() {
         <span class="clipped">
           → after <b>{capture}</b>
         </span>
-        <button onClick={() => go({ ...NO_FILTERS, capture: baseline, baseline: capture })}>
+        <button
+          onClick={() =>
+            go({ ...NO_FILTERS, program: urlState.program, capture: baseline, baseline: capture })
+          }
+        >
           Swap
         </button>
       </div>
@@ -60,16 +83,17 @@ function Compared({ baseline }: { baseline: string }) {
 
 function Changes({ comparison }: { comparison: Comparison }) {
   const { overview, chosen, select } = useShown();
-  const { summary, culprit, step, idle, machine_ratio, sides, modules, warnings } = comparison;
-  const [search, setSearch] = useState("");
-  const [changedOnly, setChangedOnly] = useState(false);
+  const { summary, culprit, step, idle, drift, exact, sides, modules, warnings } = comparison;
+  const [search, setSearch] = useSearch();
+  const [shown, setShown] = useChoice("changed", ["all", "only"]);
+  const changedOnly = shown === "only";
   const tree = useMemo(() => treeOfPaths(modules), [modules]);
-  const columns = useMemo(() => changeColumns(modules, !!sides), [modules]);
+  const columns = useMemo(() => changeColumns(comparison), [modules]);
   const matches = useMemo(() => {
     const named = matcher(search);
     if (!named && !changedOnly) return undefined;
     return (row: ModuleChange) =>
-      (!changedOnly || row.verdict !== "same") &&
+      (!changedOnly || row.changed) &&
       (!named || named({ id: row.path, name: lastPart(row.path), class: row.class }));
   }, [search, changedOnly]);
   const both = (change: Change) => (
@@ -86,18 +110,10 @@ function Changes({ comparison }: { comparison: Comparison }) {
     <>
       <div class="verdict">
         <h2>{summary}</h2>
+        {exact.length > 0 && <p>{exact.join(" · ")}</p>}
         <Facts facts={facts} />
         {sides && <p>{sides}</p>}
-        {machine_ratio !== null &&
-          Math.abs(Math.log(machine_ratio)) > Math.log(NOTABLE_MACHINE) && (
-            <p>
-              The machine itself was{" "}
-              <Verdict
-                change={{ verdict: machine_ratio > 1 ? "slower" : "faster", ratio: machine_ratio }}
-              />
-              , judging by the modules whose work is the same. Verdicts leave that out.
-            </p>
-          )}
+        {drift && <p>{drift}</p>}
         {warnings.map(({ message }) => (
           <p>
             <span class="badge warning">Warning</span> {message}
@@ -110,7 +126,7 @@ function Changes({ comparison }: { comparison: Comparison }) {
           <input
             type="checkbox"
             checked={changedOnly}
-            onChange={() => setChangedOnly(!changedOnly)}
+            onChange={() => setShown(changedOnly ? "all" : "only")}
           />
           Only what changed
         </label>

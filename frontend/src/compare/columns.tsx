@@ -1,4 +1,4 @@
-import { type Change, type ModuleChange, PHASES, type Phase } from "../data/types";
+import { type Change, type Comparison, type ModuleChange, PHASES, type Phase } from "../data/types";
 import { bytes, count, metric, milliseconds, signed, time } from "../format";
 import type { Column } from "../widgets/TreeTable";
 
@@ -12,19 +12,8 @@ const TONES = {
   same: "muted",
 };
 
-export function Verdict({
-  change: { verdict, ratio },
-}: {
-  change: Pick<Change, "verdict" | "ratio">;
-}) {
-  const factor =
-    ratio && (verdict === "slower" || verdict === "faster") && Math.max(ratio, 1 / ratio);
-  return (
-    <span class={TONES[verdict]}>
-      {factor ? `${factor.toFixed(factor < 1.95 ? 2 : 1)}× ` : ""}
-      {verdict}
-    </span>
-  );
+export function Verdict({ change }: { change: Change }) {
+  return <span class={TONES[change.verdict]}>{change.verdict_text}</span>;
 }
 
 const inPhase = (row: ModuleChange, phase: Phase) =>
@@ -78,7 +67,8 @@ function amount(
   };
 }
 
-export function changeColumns(rows: ModuleChange[], hasPlan: boolean): Column<ModuleChange>[] {
+export function changeColumns(comparison: Comparison): Column<ModuleChange>[] {
+  const { modules: rows, sides: hasPlan, shows_net } = comparison;
   const most = (size: (row: ModuleChange) => number) =>
     rows.reduce((largest, row) => Math.max(largest, size(row)), 0);
   const longest = most((row) => Math.max(row.before_ms ?? 0, row.after_ms ?? 0));
@@ -86,6 +76,25 @@ export function changeColumns(rows: ModuleChange[], hasPlan: boolean): Column<Mo
     PHASES.reduce((sum, phase) => sum + Math.abs(inPhase(row, phase)), 0),
   );
   const ms = (value: number | null) => milliseconds(value, longest);
+  const net: Column<ModuleChange> = {
+    title: "Net",
+    tip: "The change between typical steps, without the machine's drift. Verdicts rest on it.",
+    width: "72px",
+    value: (row) => row.net_ms,
+    cell: (row) => signed(row.net_ms ?? 0, ms),
+  };
+  const sharding: Column<ModuleChange> = {
+    title: "Sharding",
+    tip: "The weights whose PartitionSpec changed.",
+    width: "minmax(150px, 2fr)",
+    left: true,
+    value: (row) => row.sharding.length,
+    cell: (row) => (
+      <span class="clipped" data-tip={row.sharding}>
+        {row.sharding}
+      </span>
+    ),
+  };
   return [
     {
       title: "Before ms",
@@ -108,6 +117,7 @@ export function changeColumns(rows: ModuleChange[], hasPlan: boolean): Column<Mo
       value: difference,
       cell: (row) => <b class={TONES[row.verdict]}>{signed(difference(row), ms)}</b>,
     },
+    ...(shows_net ? [net] : []),
     {
       title: "Verdict",
       tip: hasPlan
@@ -129,5 +139,6 @@ export function changeColumns(rows: ModuleChange[], hasPlan: boolean): Column<Mo
     amount("FLOPs", "flops", metric),
     amount("Parameters", "params", count),
     amount("Memory", "peak_bytes", bytes),
+    ...(rows.some((row) => row.sharding) ? [sharding] : []),
   ];
 }

@@ -68,7 +68,9 @@ export function embeddedSource({ listing, answers }: Embedded): Source {
     async view(name, query) {
       const text = packed.get(key(name, query));
       if (text === undefined) {
-        throw new Error("This was left out to keep the file small. See it in TensorBoard.");
+        throw new Error(
+          "A file has one filter at a time, and details of the slowest modules. See this in TensorBoard.",
+        );
       }
       const bytes = Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
       const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));

@@ -19,6 +19,8 @@ export interface Note {
 }
 
 export interface Overview {
+  /** By step, the user's `step_num`. Filters count from 0. */
+  step_numbers: number[];
   backend: string;
   hosts: string[];
   devices: string[];
@@ -43,6 +45,8 @@ export interface Overview {
 
 /** A module, or a group of them. Times and FLOPs are per step and per device. */
 export interface Row {
+  /** Whether a finding calls it slower than its siblings. Groups have `outliers` instead. */
+  is_slow?: boolean;
   /** A module's path. No path is a group's id. */
   id: string;
   name: string;
@@ -86,6 +90,13 @@ export interface Row {
 }
 
 export interface Modules {
+  /** The counts and findings are those of the filtered part. */
+  steps: number;
+  devices: number;
+  hosts: number;
+  findings: Overview["findings"];
+  /** The chosen program's part of all programs' busy time. */
+  program_share: number | null;
   /** "step", or "capture" when there are no steps to divide by. */
   per: string;
   step_ms: number | null;
@@ -108,6 +119,7 @@ export interface Modules {
 }
 
 export interface Op {
+  program: string | null;
   name: string;
   opcode: string;
   op_name: string;
@@ -128,6 +140,11 @@ export interface Details {
   step_ms: number[];
   ops: Op[];
   ops_left_out: number;
+}
+
+export interface Part {
+  name: string;
+  ms: number;
 }
 
 export interface IrLine {
@@ -164,6 +181,8 @@ export interface Label {
 }
 
 export interface Timeline {
+  /** Where each step lies, with the wait before it. */
+  steps_ms: Record<string, [number, number]>;
   host: string;
   extent_ms: [number, number];
   /** What to show at first: one step. */
@@ -231,13 +250,18 @@ export interface Change {
   before_ms: number | null;
   after_ms: number | null;
   verdict: "slower" | "faster" | "same" | "added" | "removed";
+  verdict_text: string;
   ratio: number | null;
+  net_ms: number | null;
 }
 
 export interface ModuleChange
   extends
     Change,
     Record<`${"before" | "after"}_${"flops" | "params" | "peak_bytes"}`, number | null> {
+  /** In its time, or in any figure that has no noise. */
+  changed: boolean;
+  sharding: string;
   path: string;
   class: string | null;
   before_phases: PhaseTimes;
@@ -245,6 +269,10 @@ export interface ModuleChange
 }
 
 export interface Comparison {
+  /** The totals that have no noise, where they changed. */
+  exact: string[];
+  drift: string | null;
+  shows_net: boolean;
   summary: string;
   culprit: string | null;
   before_steps: number;
@@ -305,6 +333,7 @@ export interface Sharding {
 }
 
 export interface Views {
+  origins: Record<"function" | "source", Part[]>;
   overview: Overview;
   modules: Modules;
   details: Details;

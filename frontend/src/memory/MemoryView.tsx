@@ -22,12 +22,10 @@ const MEANINGS: Record<string, string> = {
   unused: "Gaps between buffers.",
 };
 
-/** The kinds that get a column. The bar has them all. */
-const TITLES = {
+/** Every kind has a column, so that they add up. These have shorter titles. */
+const TITLES: Record<string, string> = {
   parameters: "Params",
   optimizer_state: "Optimizer",
-  gradients: "Gradients",
-  activations: "Activations",
   temporaries: "Temporary",
 };
 
@@ -72,10 +70,10 @@ function columnsOf({ modules, kinds, total_bytes }: Memory): Column<MemoryRow>[]
       value,
       cell: (row) => <Bar parts={row.kinds} of={largest} write={bytes} />,
     },
-    ...Object.entries(TITLES)
-      .filter(([kind]) => kinds[kind])
-      .map(([kind, title]) => ({
-        title,
+    ...Object.keys(kinds)
+      .filter((kind) => modules.some((row) => row.kinds[kind]))
+      .map((kind) => ({
+        title: TITLES[kind] ?? kind[0].toUpperCase() + kind.slice(1),
         tip: MEANINGS[kind],
         width: "86px",
         value: (row: MemoryRow) => row.kinds[kind],

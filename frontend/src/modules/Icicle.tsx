@@ -1,6 +1,6 @@
 import type { ComponentChildren } from "preact";
-import { useMemo, useState } from "preact/hooks";
-import { useShown } from "../context";
+import { useMemo } from "preact/hooks";
+import { useSession, useShown } from "../context";
 import type { Row } from "../data/types";
 import { percent, time } from "../format";
 import { useSize } from "../widgets/hooks";
@@ -53,10 +53,11 @@ export function Icicle({ folded, matches, children }: ChartProps & { folded: boo
     () => byPath(modules.rows, folded && modules.rows.length > MOST_UNFOLDED ? modules.folds : []),
     [modules, folded],
   );
-  const [zoomed, setZoomed] = useState<string>();
+  const { urlState, go } = useSession();
+  const setZoomed = (id: string | undefined) => go({ zoom: id });
   const [ref, { width }] = useSize<HTMLDivElement>();
 
-  const wanted = tree.nodes.get(zoomed ?? "");
+  const wanted = tree.nodes.get(urlState.zoom ?? "");
   const focus = wanted?.item.total_ms ? wanted : undefined;
   const boxes = useMemo(() => {
     const roots = focus ? [focus] : tree.roots;

@@ -1,5 +1,5 @@
-import { useMemo, useState } from "preact/hooks";
-import { useShown } from "../context";
+import { useMemo } from "preact/hooks";
+import { useChoice, useSearch, useShown } from "../context";
 import { Legend, Search, Switch } from "../widgets/controls";
 import { Empty } from "../widgets/states";
 import { TreeTable } from "../widgets/TreeTable";
@@ -14,10 +14,11 @@ const GROUPINGS = ["By path", "By class"] as const;
 
 export function ModulesView() {
   const { overview, modules, selected, select } = useShown();
-  const [chart, setChart] = useState<(typeof CHARTS)[number]>("Icicle");
-  const [grouping, setGrouping] = useState<(typeof GROUPINGS)[number]>("By path");
-  const [fold, setFold] = useState(true);
-  const [search, setSearch] = useState("");
+  const [chart, setChart] = useChoice("chart", CHARTS);
+  const [grouping, setGrouping] = useChoice("grouping", GROUPINGS);
+  const [folding, setFolding] = useChoice("fold", ["on", "off"]);
+  const fold = folding === "on";
+  const [search, setSearch] = useSearch();
   const matches = useMemo(() => matcher(search), [search]);
   const columns = useMemo(() => moduleColumns(modules), [modules]);
   const folded = fold && !matches;
@@ -49,7 +50,7 @@ export function ModulesView() {
         <Search value={search} onChange={setSearch} />
         <Switch label="Grouping" names={GROUPINGS} value={grouping} onChange={setGrouping} />
         <label data-tip="Add up equal numbered layers, part by part. Each row names its outliers.">
-          <input type="checkbox" checked={fold} onChange={() => setFold(!fold)} />
+          <input type="checkbox" checked={fold} onChange={() => setFolding(fold ? "off" : "on")} />
           Fold repeats
         </label>
         <span class="spacer" />

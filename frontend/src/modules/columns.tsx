@@ -111,6 +111,14 @@ export function aside(row: Row) {
           {row.repeats} stacked
         </span>
       )}
+      {row.is_slow && (
+        <span
+          class="badge warning"
+          data-tip="Slower than its siblings. A finding says by how much."
+        >
+          slow
+        </span>
+      )}
       {worst ? (
         <span class="badge warning outlier clipped" data-tip={tip}>
           {worst.name} {worst.ratio.toFixed(1)}×{others.length > 0 && ` +${others.length}`}

@@ -6,8 +6,10 @@ export function OpList({ details }: { details: Details }) {
   const { path, ops, ops_left_out } = details;
   if (!ops.length) return <Empty>No op of this module ran here.</Empty>;
   const below = (owner: string) => owner.slice(path.length + 1);
+  const programs = new Set(ops.flatMap((op) => op.program ?? []));
   return (
     <>
+      {programs.size > 0 && <p class="muted clipped">In {[...programs].join(", ")}</p>}
       <table aria-label="Ops">
         {ops.map((op) => (
           <tr data-tip={describe(op)}>
@@ -35,7 +37,7 @@ function describe(op: Op): string {
   const guess = op.estimated && "~ This module's part of it is an estimate.";
   const rate = op.bytes_per_s ? `, at ${metric(op.bytes_per_s, "B/s")}` : "";
   const flight = op.in_flight_ms && `Its work goes on for ${time(op.in_flight_ms)}${rate}.`;
-  return [`${op.name} (${op.opcode}${work})`, op.op_name, op.source, flight, guess]
+  return [`${op.name} (${op.opcode}${work})`, op.program, op.op_name, op.source, flight, guess]
     .filter(Boolean)
     .join("\n");
 }

@@ -6,9 +6,10 @@ import { bytes, count, metric, percent, plural, time } from "../format";
 import { EXECUTED, marked, estimate } from "../modules/columns";
 import { FILTERS } from "../shell";
 import { Bar, type Fact, Facts, Tabs } from "../widgets/controls";
-import { Loaded } from "../widgets/states";
+import { Empty, Loaded } from "../widgets/states";
 import { IrListing } from "./IrListing";
 import { OpList } from "./OpList";
+import { Origins } from "./Origins";
 import { StepChart } from "./StepChart";
 
 export function Panel({ row }: { row: Row }) {
@@ -29,6 +30,21 @@ export function Panel({ row }: { row: Row }) {
       )}
       <Figures row={row} />
       <Work row={row} />
+    </aside>
+  );
+}
+
+/** In place of the panel, when the selected module is not in what is shown. */
+export function Absent({ id }: { id: string }) {
+  const { go } = useSession();
+  return (
+    <aside class="panel" aria-label="Selected module">
+      <Empty>
+        {id.replace(/^\/(fold|class)\//, "")} has no op in this part of the capture.{" "}
+        <button class="link" onClick={() => go({ module: undefined })}>
+          Select the slowest
+        </button>
+      </Empty>
     </aside>
   );
 }
@@ -99,7 +115,7 @@ function Work({ row }: { row: Row }) {
   const { rows } = useShown();
   const members = row.members?.map((path) => rows.get(path)!);
   const path = (members?.[0] ?? row).id;
-  const tabs = members ? ["Ops", "IR", "Members"] : ["Ops", "IR"];
+  const tabs = ["Ops", "Functions", "IR", ...(members ? ["Members"] : [])];
   const [wanted, setWanted] = useState("Ops");
   const tab = tabs.includes(wanted) ? wanted : "Ops";
   const query = { ...(source.live ? filtersOf(urlState) : {}), path };
@@ -116,6 +132,7 @@ function Work({ row }: { row: Row }) {
       <Tabs label="Details" names={tabs} value={tab} onChange={setWanted} />
       <div class="listing" role="tabpanel" aria-label={tab}>
         {tab === "Members" && <Members members={members!} />}
+        {tab === "Functions" && <Origins query={query} />}
         {tab === "IR" && <IrListing query={query} />}
         {tab === "Ops" && (
           <Loaded from={details} doing="Listing the ops">

@@ -1,4 +1,4 @@
-import { useSession } from "../context";
+import { useSession, useShown } from "../context";
 import type { Details } from "../data/types";
 import { time } from "../format";
 
@@ -8,6 +8,7 @@ const MOST_BARS = 120;
 export function StepChart({ details }: { details: Details }) {
   const { steps, step_ms: times } = details;
   const { source, urlState, go } = useSession();
+  const { step_numbers } = useShown().overview;
   const sorted = times.toSorted((a, b) => a - b);
   const longest = sorted.at(-1);
   if (times.length < 2 || !longest) return null;
@@ -32,7 +33,7 @@ export function StepChart({ details }: { details: Details }) {
         {bars.map((i) => (
           <span
             class={String(steps[i]) === urlState.step ? "chosen" : ""}
-            data-tip={`Step ${steps[i]}: ${time(times[i])}`}
+            data-tip={`Step ${step_numbers[steps[i]] ?? steps[i]}: ${time(times[i])}`}
             onClick={() => source.live && toggle(String(steps[i]))}
           >
             <i style={{ height: `${(100 * times[i]) / longest}%` }} />

@@ -42,12 +42,31 @@ function useDetail(whole: Timeline, range: Range, width: number) {
   return { data: covers ? data : whole, pending, error };
 }
 
+/** The time in view: that of the link, and then that of each step that is chosen. */
+function useRange(whole: Timeline): [Range, (range: Range) => void] {
+  const { urlState, amend } = useSession();
+  const ofStep = whole.steps_ms[urlState.step ?? ""] ?? whole.first_ms;
+  const linked = urlState.range?.split(",").map(Number) ?? [];
+  const [range, setRange] = useState(linked[0] < linked[1] ? (linked as Range) : ofStep);
+  const step = useRef(urlState.step);
+  useLayoutEffect(() => {
+    if (step.current !== urlState.step) setRange(ofStep);
+    step.current = urlState.step;
+  }, [urlState.step]);
+  useEffect(() => {
+    const spelt = range === ofStep ? undefined : range.map((ms) => ms.toFixed(6)).join(",");
+    const timer = setTimeout(() => amend({ range: spelt }), SETTLE_MS);
+    return () => clearTimeout(timer);
+  }, [range]);
+  return [range, setRange];
+}
+
 function Chart({ whole }: { whole: Timeline }) {
   const { traceViewer, capture, dark, go } = useSession();
   const { overview, chosen, select, colourOf } = useShown();
   const [ref, { width, height }] = useSize<HTMLDivElement>();
   const canvas = useRef<HTMLCanvasElement>(null);
-  const [range, setRange] = useState(whole.first_ms);
+  const [range, setRange] = useRange(whole);
   const [scroll, setScroll] = useState(0);
   const { data, pending, error } = useDetail(whole, range, width);
   const scene = { data, range, scroll, width, height };
@@ -86,6 +105,15 @@ function Chart({ whole }: { whole: Timeline }) {
           {error ?? "Scroll to zoom, drag to pan, double-click a span to fit it."}
         </span>
         <span class="spacer" />
+        {overview.hosts.length > 1 && <b class="clipped">{whole.host}</b>}
+        {fullHeight(data) - height > scroll + 1 && (
+          <button
+            onClick={() => setScroll(Math.min(fullHeight(data) - height, scroll + height / 2))}
+          >
+            More tracks ↓
+          </button>
+        )}
+        {scroll > 0 && <button onClick={() => setScroll(0)}>Top ↑</button>}
         {traceViewer && !overview.plan && (
           <a class="button" target="_blank" href={traceViewer(capture, whole.host, range)}>
             This range in the trace viewer ↗

@@ -188,9 +188,10 @@ class GpuReader:
 
     def _number_kernels(self, stream: Thread, rows: Ints | slice) -> Ints:
         events, text = stream.events, stream.plane.texts
-        columns = (events.number("program_id"), events.text("hlo_op"), stream.names)
+        labels = (events.text("hlo_op"), stream.names, events.text("hlo_module"))
+        columns = (events.number("program_id"), *labels)
         representatives, group_ids = group(*(column[rows] for column in columns))
-        details = (*columns, events.text("hlo_module"), events.text("name"))
+        details = (*columns, events.text("name"))
         numbers = []
         for program_id, hlo_op, name, module, op_name in zip(
             *(column[rows][representatives].tolist() for column in details), strict=True

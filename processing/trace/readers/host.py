@@ -25,6 +25,10 @@ EXECUTE = r"\w*Executable::Execute(HelperOnSingleDevice| \(.*\))?|PJRT_LoadedExe
 COMPILE = r"backend_compile(_and_load)?|lower_sharding_computation"
 _READ = r"np\.asarray\(jax\.Array\)|ArrayImpl\._value|.*BlockHostUntilReady.*|.*::ToLiteral"
 _AWAIT = r"\w*Buffer::Await"
+_RUNTIME = r"[\w:<> ]*::.*|end: .*|\$(<unknown>|(profiler|contextlib)\.py).*"
+_AROUND_USERS = ("step", "block", "annotation")
+_LEAST_PYTHON_PS = 100_000_000  # 0.1 ms.
+_MOST_PYTHON = 20_000  # On one thread.
 _PUT = r"DevicePut\w*|BatchedDevicePut|shard_args"
 
 
@@ -61,6 +65,7 @@ class HostActivity:
     spans: Spans
     calls: Calls
     memory: RawSamples
+    step_numbers: dict[int, int]  # Each step's `step_num`, by its start.
 
     def of_kind(self, kind: str) -> Spans:
         return self.spans.take(self.spans.kind == ACTIVITIES.index(kind))
@@ -73,12 +78,16 @@ class HostReader:
         self._spans: list[Spans] = []
         self._calls: list[Calls] = []
         self._memory: list[RawSamples] = []
+        self._step_numbers: dict[int, int] = {}
 
     def add(self, thread: Thread) -> None:
         having = thread.events.having
         dispatches, executes = thread.named(_DISPATCH), thread.named(EXECUTE)
         found = len(self._spans)
-        self._add_rows("step", thread, having("step_num"))
+        self._add_rows("step", thread, steps := having("step_num"))
+        if len(steps):
+            numbers = thread.events.number("step_num")[steps].tolist()
+            self._step_numbers.update(zip(thread.starts[steps].tolist(), numbers, strict=True))
         self._add_rows("dispatch", thread, dispatches)
         self._add_rows("put", thread, thread.named(_PUT))
         self._add_rows("block", thread, having(BLOCK_STAT), nested=True)
@@ -88,6 +97,8 @@ class HostReader:
         if len(dispatches):
             self._add_rows("execute", thread, executes)
             self._add_calls(thread, dispatches, executes)
+        if len(dispatches) or thread.name.startswith("python"):
+            self._add_python(thread, self._spans[found:])
         if len(rows := having(MEMORY_STAT)):
             self._memory.append(
                 RawSamples(thread.starts[rows], thread.events.number(MEMORY_STAT)[rows])
@@ -104,6 +115,7 @@ class HostReader:
             spans.sorted_by(spans.start),
             calls.sorted_by(calls.time),
             memory.sorted_by(memory.time),
+            self._step_numbers,
         )
 
     def _add_rows(self, kind: str, thread: Thread, rows: Ints, *, nested: bool = False) -> None:
@@ -143,6 +155,18 @@ class HostReader:
         keep = outermost(starts, thread.ends[rows])
         self._add("compile", labels[keep], starts[keep], thread.ends[rows[keep]])
 
+    def _add_python(self, thread: Thread, known: list[Spans]) -> None:
+        """The user's `TraceAnnotation`s and the Python tracer's calls, which explain a gap."""
+        spans = Spans.concatenate(known)
+        rows = np.flatnonzero(thread.ends - thread.starts >= _LEAST_PYTHON_PS)
+        rows = rows[~np.isin(thread.starts[rows], spans.start)]
+        # Nothing marks an annotation, but the runtime's events lie inside those read above.
+        runtime = spans.take(~np.isin(spans.kind, [ACTIVITIES.index(x) for x in _AROUND_USERS]))
+        rows = rows[Nesting(runtime.start, runtime.end).at(thread.starts[rows]) < 0]
+        rows = np.setdiff1d(rows, [*thread.named(_RUNTIME), *thread.events.having(EAGER_STAT)])
+        longest = np.argsort(thread.starts[rows] - thread.ends[rows], kind="stable")[:_MOST_PYTHON]
+        self._add_rows("python", thread, np.sort(rows[longest]), nested=True)
+
     def _add_calls(self, thread: Thread, dispatches: Ints, executes: Ints) -> None:
         # A call made while tracing executes nothing, so the execute events are the ones to count.
         times = thread.starts[_outermost(thread, executes if len(executes) else dispatches)]
@@ -171,7 +195,7 @@ class HostReader:
 
 def _label(event_name: str) -> str:
     match = re.fullmatch(_DISPATCH, event_name, re.DOTALL)
-    return (match[1] or match[2] or "") if match else event_name
+    return (match[1] or match[2] or "") if match else event_name.removeprefix("$")
 
 
 def _outermost(thread: Thread, rows: Ints) -> Ints:

@@ -20,6 +20,7 @@ _VIEWS = {
     "modules": modules.modules,
     "details": details.details,
     "ir": details.ir,
+    "origins": details.origins,
     "timeline": timeline.timeline,
     "graph": programs.graph,
     "memory": programs.memory,

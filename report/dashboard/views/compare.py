@@ -1,13 +1,32 @@
 """The Compare view: what changed from a baseline capture to this one."""
 
 from nnxprof.processing.comparison.compare import compare as compare_profiles
+from nnxprof.processing.comparison.model import has_changed
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.report.dashboard.views.query import Json, Query, selection_of
 from nnxprof.report.data.comparison import comparison_data
-from nnxprof.report.wording.verdicts import sides
+from nnxprof.report.wording.verdicts import (
+    drift_note,
+    exact_changes,
+    sharding_text,
+    shows_net,
+    sides,
+    verdict_text,
+)
 
 
 def compare(baseline: Capture, capture: Capture, query: Query) -> Json:
     selections = selection_of(baseline, query), selection_of(capture, query)
     comparison = compare_profiles(baseline.profile, capture.profile, *selections)
-    return comparison_data(comparison) | {"sides": sides(comparison)}
+    data = comparison_data(comparison)
+    changes = (comparison.step, comparison.idle, *comparison.modules)
+    for row, change in zip((data["step"], data["idle"], *data["modules"]), changes, strict=True):
+        row["verdict_text"] = verdict_text(change)
+    for row, module in zip(data["modules"], comparison.modules, strict=True):
+        row |= {"changed": has_changed(module), "sharding": sharding_text(module)}
+    return data | {
+        "sides": sides(comparison),
+        "exact": list(exact_changes(comparison)),
+        "drift": drift_note(comparison),
+        "shows_net": shows_net(comparison),
+    }

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from nnxprof.processing.by_origin import Origin, self_time_by
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.paths import is_within
 from nnxprof.processing.profile.model import NO_PROGRAM
@@ -21,6 +22,7 @@ def details(capture: Capture, query: Query) -> Json:
     whole = summary(profile, selection)
     ops = op_stats(profile, path, selection)
     steps = step_times(profile, selection, path)
+    programs = {number: row.name for number, row in enumerate(profile.programs)}
     return {
         "path": path,
         "steps": list(steps),
@@ -28,6 +30,7 @@ def details(capture: Capture, query: Query) -> Json:
         "ops": [
             {
                 "name": op.name,
+                "program": programs.get(op.program),
                 "opcode": op.opcode,
                 "op_name": op.op_name,
                 "path": op.path,
@@ -42,6 +45,20 @@ def details(capture: Capture, query: Query) -> Json:
             for op in ops[:_MOST_OPS]
         ],
         "ops_left_out": len(ops[_MOST_OPS:]),
+    }
+
+
+def origins(capture: Capture, query: Query) -> Json:
+    """The module's self time by function, and by line."""
+    path, selection = query.get("path"), _all_steps(capture, query)
+    whole = summary(capture.profile, selection)
+    kinds: tuple[Origin, ...] = ("function", "source")
+    return {
+        kind: [
+            {"name": part.name, "ms": whole.per_step(part.ms)}
+            for part in self_time_by(kind, capture, selection, path)
+        ]
+        for kind in kinds
     }
 
 

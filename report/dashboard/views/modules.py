@@ -1,8 +1,6 @@
 """The Modules view: the summary, the tree, and the groups that the tree can be arranged in."""
 
-import re
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
 
 import numpy as np
@@ -11,15 +9,14 @@ from nnxprof.processing.findings.outliers import LayerTimes, SlowLayer
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.paths import name_of, parent_of, parts_of
 from nnxprof.processing.profile.floor import floor_ms
+from nnxprof.processing.profile.groups import by_class, folds
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.modules import Module, combined, is_estimate, module_stats
 from nnxprof.processing.profile.selection import Selection
-from nnxprof.processing.profile.summary import Summary, summary
+from nnxprof.processing.profile.summary import Summary, pace, program_share, summary
 from nnxprof.processing.profile.throughput import throughput
 from nnxprof.report.dashboard.views.query import Json, Query, selection_of
-
-_NUMBERED = re.compile(r"(.*?)[._]?\d+")
-_FEWEST_FOLDED = 3
+from nnxprof.report.data.profile import findings_data
 
 
 def modules(capture: Capture, query: Query) -> Json:
@@ -27,20 +24,25 @@ def modules(capture: Capture, query: Query) -> Json:
     whole = summary(capture.profile, selection)
     stats = module_stats(capture.profile, selection)
     floor = floor_ms(capture.profile, selection, whole)
-    capacity_ms = whole.wall_ms * whole.devices
+    found = findings_data(capture.profile, selection)
+    slow = {each["path"] for each in found if each["code"] == "slow-sibling"}
     return {
         "per": "step" if whole.steps else "capture",
-        "step_ms": whole.wall_ms / whole.steps if whole.steps else None,
+        **pace(capture.profile, selection, whole)._asdict(),
         "floor_ms": floor and floor / max(whole.steps, 1),
         "busy_ms": whole.per_step(whole.busy_ms),
-        "busy_fraction": whole.busy_ms / capacity_ms if capacity_ms else None,
+        "program_share": program_share(capture.profile, selection, whole),
+        "steps": whole.steps,
+        "devices": whole.devices,
+        "hosts": whole.hosts,
+        "findings": found,
         "coverage": whole.coverage,
         "compile_ms": whole.compile_ms,
         "compile_device_ms": whole.compile_device_ms,
         **throughput(capture.profile, selection, whole)._asdict(),
         "peak_flops_per_s": whole.peak_flops_per_s,
         "peak_bytes_per_s": whole.peak_bytes_per_s,
-        "rows": [_module(row, whole) for row in stats],
+        "rows": [_module(row, whole) | {"is_slow": row.path in slow} for row in stats],
         "folds": list(_folds(capture.profile, selection, stats, whole)),
         "classes": _classes(stats, whole),
     }
@@ -89,53 +91,17 @@ def _group(name: str, members: Sequence[Module], whole: Summary) -> Json:
 def _folds(
     profile: Profile, selection: Selection, stats: Sequence[Module], whole: Summary
 ) -> Iterator[Json]:
-    """A row for each set of equal numbered layers, and one for each part that they share."""
-    stems = _repeats(stats)
-    patterns: dict[str, tuple[Hashable, ...]] = {"": ()}  # Paths, less the layers' numbers.
-    alike = defaultdict(list)
-    for row in stats:
-        part = stems.get(row.path, (name_of(row.path), None))
-        patterns[row.path] = (*patterns[parent_of(row.path)], part)
-        alike[patterns[row.path]].append(row)
-    if not stems:
+    if not (found := list(folds(stats))):
         return
     times = LayerTimes(profile, selection, whole)
     numbers = {module.path: number for number, module in enumerate(profile.modules)}
-    for members in (rows for rows in alike.values() if len(rows) > 1):
-        first = members[0]
-        name = stems.get(first.path, (name_of(first.path),))[0] or first.class_name or "layers"
-        levels = zip(*(parts_of(row.path) for row in members), strict=True)
-        differs = [len(set(names)) > 1 for names in levels]
-        slow = times.slow_among(np.array([numbers[row.path] for row in members]))
-        yield _group(name, members, whole) | {
-            "id": f"/fold/{first.path}",
-            "title": _pattern(first.path, differs),
-            "outliers": _outliers(profile, slow, differs),
+    for fold in found:
+        slow = times.slow_among(np.array([numbers[row.path] for row in fold.members]))
+        yield _group(fold.name, fold.members, whole) | {
+            "id": f"/fold/{fold.members[0].path}",
+            "title": fold.pattern,
+            "outliers": _outliers(profile, slow, fold.differs),
         }
-
-
-def _repeats(stats: Sequence[Module]) -> dict[str, tuple[str, Hashable]]:
-    """For each layer that has enough equal siblings: its name without the number, and its form."""
-    parents = {parent_of(row.path) for row in stats}
-    siblings = defaultdict(list)
-    for row in stats:
-        if numbered := _NUMBERED.fullmatch(name_of(row.path)):
-            # Without a record, only its work tells Dense_0 from a Dense_1 of another size.
-            work = row.flops if row.params is None and row.path not in parents else None
-            form = (row.class_name, row.params, str(row.inputs), str(row.outputs), work)
-            siblings[parent_of(row.path), numbered[1], form].append(row.path)
-    return {
-        path: (stem, form)
-        for (_, stem, form), paths in siblings.items()
-        if len(paths) >= _FEWEST_FOLDED
-        for path in paths
-    }
-
-
-def _pattern(path: str, differs: Sequence[bool]) -> str:
-    """Such as "GPT/blocks.*/mlp"."""
-    parts = zip(parts_of(path), differs, strict=True)
-    return "/".join(re.sub(r"\d+$", "*", part) if varies else part for part, varies in parts)
 
 
 def _outliers(profile: Profile, slow: Iterable[SlowLayer], differs: Sequence[bool]) -> list[Json]:
@@ -150,11 +116,7 @@ def _outliers(profile: Profile, slow: Iterable[SlowLayer], differs: Sequence[boo
 
 
 def _classes(stats: Sequence[Module], whole: Summary) -> list[Json]:
-    by_class = defaultdict(list)
-    for row in stats:
-        if row.class_name:
-            by_class[row.class_name].append(row)
     return [
         {**_group(name, members, whole), "id": f"/class/{name}", "parent": None}
-        for name, members in by_class.items()
+        for name, members in by_class(stats).items()
     ]

@@ -25,6 +25,7 @@ def overview(capture: Capture, query: Query) -> Json:
         "programs": [name for name, _, _ in program_runs(profile, EVERYTHING)],
         "first_program": next((profile.programs[x].name for x in apart), None),
         "steps": np.setdiff1d(profile.runs.step, [NO_STEP]).tolist(),
+        "step_numbers": profile.step_numbers,
         "phases": [PHASES[phase] for phase in distinct(profile.module_times.phase).tolist()],
         "plan": _plan(profile),
         "warnings": warnings_data(profile.warnings),

@@ -1,5 +1,6 @@
 """The Timeline view: one window of one host's tracks, at a screen's resolution."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -30,10 +31,12 @@ def timeline(capture: Capture, query: Query) -> Json:
 
     drawn = [[lane.reduce(start, end, pixels) for lane in track.lanes] for track in whole.tracks]
     used = np.unique(Blocks.concatenate([blocks for track in drawn for blocks in track]).label)
+    steps = _step_windows(whole, first, last)
     return {
         "host": capture.profile.hosts[host].name,
         "extent_ms": [first, last],
-        "first_ms": _first_window(whole, first, last),
+        "first_ms": [*steps.values(), [first, last]][len(steps) // 2],  # A typical step.
+        "steps_ms": steps,
         "window_ms": [start, end],
         "labels": [_label(whole.labels[label]) for label in used.tolist()],
         "tracks": [
@@ -47,14 +50,14 @@ def timeline(capture: Capture, query: Query) -> Json:
     }
 
 
-def _first_window(whole: Tracks, first: float, last: float) -> list[float]:
-    """The middle step, which is typical, and wide enough on screen to read."""
-    steps = whole.steps
-    if not len(steps):
-        return [first, last]
-    start, end = float(steps.start_ms[len(steps) // 2]), float(steps.end_ms[len(steps) // 2])
-    spare = max((end - start) / 20, 1e-4)
-    return [max(first, start - spare), min(last, end + spare)]
+def _step_windows(whole: Tracks, first: float, last: float) -> dict[int, list[float]]:
+    """Each step, with the wait that comes before it and a little to spare."""
+    windows, before = {}, math.inf
+    for step, (start, end) in whole.steps.items():
+        start, before = min(start, before), end
+        spare = max((end - start) / 20, 1e-4)
+        windows[step] = [max(first, start - spare), min(last, end + spare)]
+    return windows
 
 
 def _label(label: Label) -> Json:

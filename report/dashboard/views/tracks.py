@@ -22,7 +22,9 @@ from nnxprof.report.dashboard.views.lanes import Lane, stack
 
 # A shorter gap is the ordinary pause between two ops.
 _IDLE_MS = 0.05
-_HOST_LANES = 5
+_HOST_LANES = 8
+# For the events that the runtime names after its own functions.
+_PLAIN_NAMES = {"read": "wait for a result", "put": "copy to the device", "execute": "launch"}
 
 
 class Label(NamedTuple):
@@ -41,7 +43,7 @@ class LaneGroup(NamedTuple):
 class Tracks:
     tracks: list[LaneGroup]
     labels: list[Label]  # What the lanes' `label` columns point to.
-    steps: Lane
+    steps: dict[int, tuple[float, float]]  # The start and end of each.
     memory: MemorySamples
 
 
@@ -65,17 +67,17 @@ class _Arranger:
         self._labels: list[Label] = []
 
     def arrange(self) -> Tracks:
-        steps = self._steps()
-        tracks = [LaneGroup("Steps", steps), *self._threads(), self._idle(), *self._devices()]
+        steps = self._step_bounds()
+        tracks = [self._steps(steps), *self._threads(), self._idle(), *self._devices()]
         drawn = [track for track in tracks if track.lanes]
-        return Tracks(drawn, self._labels, Lane.concatenate(steps), self._timeline.memory)
+        return Tracks(drawn, self._labels, steps, self._timeline.memory)
 
     def _number(self, labels: list[Label], rows: Ints) -> Ints:
         """Adds `labels` to the list, and turns `rows` of them into rows of the whole list."""
         self._labels.extend(labels)
         return rows.astype(np.int32) + (len(self._labels) - len(labels))
 
-    def _steps(self) -> list[Lane]:
+    def _step_bounds(self) -> dict[int, tuple[float, float]]:
         runs = self._profile.runs
         ours = np.array([device.host == self._host for device in self._profile.devices], bool)
         runs = runs.take(ours[runs.device] & (runs.step != NO_STEP))
@@ -83,8 +85,14 @@ class _Arranger:
         starts, ends = np.full(len(representatives), np.inf), np.zeros(len(representatives))
         np.minimum.at(starts, step, runs.start_ms)
         np.maximum.at(ends, step, runs.end_ms)
-        labels = [Label(f"step {number}", "step") for number in runs.step[representatives].tolist()]
-        return stack(starts, ends, self._number(labels, np.arange(len(labels))), most=1)
+        bounds = zip(starts.tolist(), ends.tolist(), strict=True)
+        return dict(sorted(zip(runs.step[representatives].tolist(), bounds, strict=True)))
+
+    def _steps(self, bounds: dict[int, tuple[float, float]]) -> LaneGroup:
+        starts, ends = np.array(list(bounds.values())).reshape(-1, 2).T
+        labels = [Label(f"step {self._profile.step_number(step)}", "step") for step in bounds]
+        rows = self._number(labels, np.arange(len(labels)))
+        return LaneGroup("Steps", stack(starts, ends, rows, most=1))
 
     def _threads(self) -> list[LaneGroup]:
         spans = self._profile.host_spans
@@ -109,17 +117,20 @@ class _Arranger:
         timeline = self._timeline
         owners = list(dict.fromkeys(timeline.track_devices))
         names = [device.name for device in self._profile.devices if device.host == self._host]
+        spans = self._profile.host_spans
+        begun = (spans.start_ms[spans.host == self._host], timeline.events.start_ms)
+        beginning = np.concatenate(begun).min(initial=np.inf)
         lanes = []
         for owner in owners:
             on = np.array([device == owner for device in timeline.track_devices])
             starts = timeline.events.start_ms[on[timeline.events.track]]
             order = np.argsort(starts, kind="stable")
             reach = np.maximum.accumulate(timeline.events.end_ms[on[timeline.events.track]][order])
-            starts = starts[order]
-            gaps = np.flatnonzero(starts[1:] - reach[:-1] >= _IDLE_MS)
+            starts, reach = starts[order], np.insert(reach, 0, beginning)[:-1]
+            gaps = np.flatnonzero(starts - reach >= _IDLE_MS)
             text = "idle" if owner is None else f"{names[owner]} idle"
             label = self._number([Label(text, "idle")], np.zeros(len(gaps), int))
-            lanes.append(Lane(reach[gaps], starts[gaps + 1], label))
+            lanes.append(Lane(reach[gaps], starts[gaps], label))
         return LaneGroup("Idle", [lane for lane in lanes if len(lane)])
 
     def _devices(self) -> list[LaneGroup]:
@@ -178,8 +189,8 @@ def _as_one_track(events: OpEvents) -> OpEvents:
 
 
 def _activity(kind: str, name: str) -> Label:
-    is_users = kind in ("step", "block", "annotation") and name
-    text = name if is_users else f"{kind} {name}".strip()
+    is_users = kind in ("step", "block", "annotation", "python") and name
+    text = name if is_users else _PLAIN_NAMES.get(kind) or f"{kind} {name}".strip()
     return Label(text, kind if kind in ("step", "compile") else "host")
 
 

@@ -14,6 +14,7 @@ from nnxprof.processing.loading.recorded import open_capture
 from nnxprof.processing.paths import ByPath, known_path
 from nnxprof.processing.profile.communication import Collective, collectives
 from nnxprof.processing.profile.floor import floor_ms
+from nnxprof.processing.profile.layout import Layout
 from nnxprof.processing.profile.loops import Loop, loops
 from nnxprof.processing.profile.model import with_peaks
 from nnxprof.processing.profile.modules import Module, module_stats
@@ -169,6 +170,28 @@ class Profile:
         parts: dict[str, Any] = {"step": step, "phase": phase, "host": host, "device": device}
         selection = select(self._data, self._selection, program=program, **parts)
         return Profile(self._capture, selection)
+
+    def table(
+        self,
+        *,
+        by: str = "path",
+        sort: str | None = None,
+        top: int | None = None,
+        fold: bool = True,
+    ) -> list[dict[str, Any]]:
+        """Rows with the columns of the CSV report, which print as a table.
+
+            print(profile.table(by="class", sort="self", top=5))
+
+        Args:
+            by: "path" or "class". "function" and "source" split each module's self time.
+            sort: A column such as "self", "flops" or "memory". The largest comes first.
+            top: How many rows to keep. Without `sort`, those with the most self time.
+            fold: Whether equal numbered layers are added up, as `blocks.*`.
+        """
+        from nnxprof.report.tables import Table, laid_out
+
+        return Table(*laid_out(self._capture, self._selection, Layout(by, sort, top, fold)))
 
     def ir(self, path: str | None = None) -> str:
         """The HLO that ran for a module, or for all, with each instruction's time and source."""

@@ -13,7 +13,7 @@ from nnxprof._cli.arguments import PATH_HELP, add_cache, add_output, whole_numbe
 from nnxprof.processing.comparison.compare import compare
 from nnxprof.processing.comparison.model import LEAST_STEPS, ComparisonResult
 from nnxprof.processing.errors import NnxprofError
-from nnxprof.processing.profile.model import Profile
+from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.profile.selection import Selection, select
 from nnxprof.report.data.comparison import comparison_data
 from nnxprof.report.exports.markdown import comparison_markdown
@@ -29,7 +29,7 @@ _FORMATS: dict[str, Callable[[ComparisonResult, int | None], str | Sequence[Text
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("before", metavar="BEFORE", help=PATH_HELP)
     parser.add_argument("after", metavar="AFTER", help="the same, for the capture to judge")
-    parser.add_argument("--format", choices=_FORMATS, default="text")
+    parser.add_argument("--format", choices=[*_FORMATS, "html"], default="text")
     add_output(parser)
     parser.add_argument("--depth", type=whole_number, metavar="N", help="levels below each root")
     parser.add_argument("--program", metavar="NAME", help="one jitted function, such as eval_step")
@@ -45,8 +45,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     before, before_part = _load(arguments.before, arguments)
     after, after_part = _load(arguments.after, arguments)
-    comparison = compare(before, after, before_part, after_part)
-    write(_FORMATS[arguments.format](comparison, arguments.depth), arguments.output)
+    comparison = compare(before.profile, after.profile, before_part, after_part)
+    if arguments.format == "html":
+        from nnxprof.report.dashboard.html import comparison_html
+
+        write(comparison_html(before, after, after_part), arguments.output)
+    else:
+        write(_FORMATS[arguments.format](comparison, arguments.depth), arguments.output)
     if arguments.fail_above is None:
         return 0
     if not comparison.has_enough_steps:  # A check that could never fail must not pass.
@@ -58,14 +63,15 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     slower = (comparison.step.ratio or 1) - 1
     limit = f"{arguments.fail_above:g}%"
-    print(f"nnxprof: the step is {slower:.1%} slower, and the limit is {limit}.", file=sys.stderr)
+    said = f"nnxprof: the typical step is {slower:.1%} slower, and the limit is {limit}."
+    print(said, file=sys.stderr)
     return 1
 
 
-def _load(path: str, arguments: argparse.Namespace) -> tuple[Profile, Selection]:
-    profile = load_capture(path, cache=not arguments.no_cache).profile
+def _load(path: str, arguments: argparse.Namespace) -> tuple[Capture, Selection]:
+    capture = load_capture(path, cache=not arguments.no_cache)
     try:
-        return profile, select(profile, program=arguments.program)
+        return capture, select(capture.profile, program=arguments.program)
     except NnxprofError as error:
         raise NnxprofError(f"{path}: {error}") from None
 

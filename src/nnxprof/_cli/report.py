@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
+from typing import Any
 
 from rich.text import Text
 
@@ -14,8 +15,10 @@ from nnxprof._cli.arguments import PATH_HELP, add_cache, add_output, warn, whole
 from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.paths import PHASES
+from nnxprof.processing.profile.layout import GROUPINGS, SORTS, Layout
 from nnxprof.processing.profile.modules import module_stats
 from nnxprof.processing.profile.selection import Selection, select
+from nnxprof.processing.profile.summary import summary
 from nnxprof.report.data.csv_text import to_csv
 from nnxprof.report.data.profile import (
     collectives_data,
@@ -25,6 +28,8 @@ from nnxprof.report.data.profile import (
     report_data,
 )
 from nnxprof.report.terminal.collectives import collective_lines
+from nnxprof.report.terminal.heading import heading
+from nnxprof.report.terminal.lines import warning_lines
 from nnxprof.report.terminal.profile import ops_lines, report_lines
 
 _MOST_OPS = 30
@@ -38,13 +43,32 @@ def _text(capture: Capture, selection: Selection, arguments: argparse.Namespace)
         return ops_lines(capture.profile, arguments.ops or None, selection, _MOST_OPS)
     if arguments.collectives:
         return collective_lines(capture.profile, selection, _MOST_COLLECTIVES)
-    return report_lines(capture.profile, selection, arguments.depth)
+    if _layout(arguments).splits_rows:
+        whole = summary(capture.profile, selection)
+        _, lines = _table(capture, selection, arguments)
+        warnings = warning_lines(capture.profile.warnings)
+        return [*heading(capture.profile, selection, whole), Text(), *lines, *warnings]
+    return report_lines(capture.profile, selection, arguments.depth, _layout(arguments))
+
+
+def _layout(arguments: argparse.Namespace) -> Layout:
+    return Layout(arguments.by, arguments.sort, arguments.top, not arguments.no_fold)
+
+
+def _table(
+    capture: Capture, selection: Selection, arguments: argparse.Namespace
+) -> tuple[list[dict[str, Any]], list[Text]]:
+    from nnxprof.report.tables import laid_out
+
+    return laid_out(capture, selection, _layout(arguments), arguments.depth)
 
 
 def _json(capture: Capture, selection: Selection, arguments: argparse.Namespace) -> str:
     report = report_data(capture.profile, selection, arguments.depth)
     if arguments.ops is not None:
         report["ops"] = ops_data(capture.profile, arguments.ops or None, selection)
+    if not _layout(arguments).is_tree:
+        report["table"], _ = _table(capture, selection, arguments)
     return json.dumps(report, indent=1)
 
 
@@ -55,6 +79,8 @@ def _csv(capture: Capture, selection: Selection, arguments: argparse.Namespace) 
     elif arguments.collectives:
         found = collectives_data(profile, selection)
         rows = [row | {"axes": row["axes"] and " ".join(row["axes"])} for row in found]
+    elif not _layout(arguments).is_tree:
+        rows, _ = _table(capture, selection, arguments)
     else:
         rows = flat_rows(module_stats(profile, selection, arguments.depth))
     return to_csv(marked_rows(rows, profile))
@@ -114,6 +140,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     view.add_argument(
         "--collectives", action="store_true", help="list what each module communicates"
     )
+    rows = parser.add_argument_group("the table's rows")
+    rows.add_argument(
+        "--by", choices=GROUPINGS, default="path", help="function and source split each self time"
+    )
+    rows.add_argument("--sort", choices=SORTS, metavar="COLUMN", help=", ".join(SORTS))
+    rows.add_argument("--top", type=int, metavar="N", help="only the N largest")
+    rows.add_argument("--no-fold", action="store_true", help="list equal layers one by one")
     part = parser.add_argument_group("a part of the capture")
     part.add_argument("--program", metavar="NAME", help="a jitted function, such as eval_step")
     part.add_argument("--step", type=int, metavar="N", help="from 0; -1 is the last")
@@ -129,6 +162,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    is_other_view = arguments.ops is not None or arguments.memory or arguments.collectives
+    has_table = arguments.format in ("text", "json", "csv") and not is_other_view
+    if not _layout(arguments).is_tree and not has_table:
+        raise NnxprofError(
+            "--by, --sort and --top arrange the table of modules, as text, json or csv. "
+            "Leave them out, or the other view or format."
+        )
     with _cluster(arguments.scheduler) as executor:
         capture = load_capture(
             arguments.path,
@@ -141,7 +181,6 @@ def run(arguments: argparse.Namespace) -> int:
     selection = select(capture.profile, **{part: getattr(arguments, part) for part in parts})
     render = _memory if arguments.memory else _FORMATS[arguments.format]
     write(render(capture, selection, arguments), arguments.output)
-    is_other_view = arguments.ops is not None or arguments.memory or arguments.collectives
     is_table = arguments.format == "text" and not is_other_view
     if arguments.format not in ("json", "markdown") and not is_table:
         warn(capture.profile.warnings)  # These formats have no place for them.

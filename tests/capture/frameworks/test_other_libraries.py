@@ -125,7 +125,7 @@ def test_equinox(record):
     model = eqx.nn.MLP(WIDTH, WIDTH, WIDTH, depth=1, key=KEY)
     step = eqx.filter_jit(eqx.filter_value_and_grad(lambda m, x: (jax.vmap(m)(x) ** 2).sum()))
 
-    assert leaves(record(step, model, X)) == {"eqx.nn.MLP/eqx.nn.Linear": BOTH}
+    assert leaves(record(step, model, X)) == {"MLP/layers.0": BOTH, "MLP/layers.1": BOTH}
 
 
 def test_plain_named_scopes(record):

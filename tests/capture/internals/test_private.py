@@ -86,7 +86,7 @@ def test_the_staging_hook_sees_each_function_and_how_often_it_runs(install):
 
 
 def test_the_nnx_jit_hooks_see_a_call(install):
-    for hook in private_flax.nnx_jit_hooks(lambda proceed, args, kwargs: args[1:]):
+    for hook in private_flax.nnx_jit_hooks(lambda original: lambda _, *args: args):
         install(*hook)
 
     assert nnx.jit(abs)("seen") == ("seen",)
@@ -126,13 +126,15 @@ def test_waiting_for_a_device_finishes_its_work():
 def test_the_lowering_hook_sees_the_jaxpr_and_renames_the_arguments(install):
     seen = []
 
-    def rename(jaxpr, names, shardings, devices):
+    def rename(lowered):
+        jaxpr, names, shardings, devices = lowered
         seen.append((len(jaxpr.eqns), list(names), len(shardings), devices))
-        return [f"{name}_renamed" for name in names]
+        return [f"{name}_renamed" for name in names], "_tagged"
 
     install(*private_jax.lowering_hook(rename))
     lowered = jax.jit(lambda a, unused, b: a + b).lower(X, X, X)
 
     assert seen == [(1, ["a", "b"], 2, 1)]
+    assert "_tagged" in lowered.as_text().splitlines()[0]
     assert "b_renamed" in lowered.as_text(debug_info=True)
     assert private_jax.platform_of(lowered) == jax.default_backend().replace("gpu", "cuda")

@@ -151,7 +151,7 @@ def test_each_capture_has_the_sizes_of_the_model_that_ran_in_it(record):
     [
         ([Layer], "Give a dict"),
         ({"": Layer}, "cannot name a model"),
-        ({"net": len}, "Give an NNX or Linen module"),
+        ({"net": len}, "Give an NNX, Linen or Equinox module"),
     ],
 )
 def test_unusable_models_are_refused(tmp_path, models, message):

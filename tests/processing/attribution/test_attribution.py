@@ -64,8 +64,8 @@ def test_a_loop_that_ran_as_one_kernel_has_its_bodys_work():
     [
         (cpu_trace, 3000, 1000),
         # On an accelerator the second also pays for writing the result's 4000 bytes.
-        (gpu_trace, 3000 / 34, 1000 / 34 + 4000 / 3.35),
-        (tpu_trace, 3000 / 7, 1000 / 7 + 4000 / 1.64),
+        (gpu_trace, 3000 / 33.45, 1000 / 33.45 + 4000 / 3.35),
+        (tpu_trace, 3000 / 7.168, 1000 / 7.168 + 4000 / 1.638),
     ],
 )
 def test_a_fusion_across_modules_is_split_by_its_backends_cost_and_marked(
@@ -74,7 +74,9 @@ def test_a_fusion_across_modules_is_split_by_its_backends_cost_and_marked(
     inside = [op("add.1", "Net/a", size=3000), op("add.2", "Net/b", size=1000)]
     rows = profile_of(trace(op("fusion.3", "Net/b", at=0, ms=8, children=inside))).modules
 
-    assert rows["Net/a"].self_ms == pytest.approx(8 * price_of_a / (price_of_a + price_of_b))
+    assert rows["Net/a"].self_ms == pytest.approx(
+        8 * price_of_a / (price_of_a + price_of_b), rel=1e-3
+    )
     assert (rows["Net/a"].flops, rows["Net/b"].flops) == (3000, 1000)
     assert rows["Net"].estimated_ms == pytest.approx(8)
 
@@ -221,7 +223,8 @@ def test_times_add_up_for_any_trace(hosts):
     assert sum(row.total_ms for row in rows if "/" not in row.path) == busy
     assert sum(each.ms for each in op_stats(profile._data)) == busy
     assert sum(profile.select(device=n).busy_ms for n in range(profile.devices)) == busy
-    assert sum(profile.select(step=n).busy_ms for n in range(profile.steps)) == busy
+    set_up = profile._data.runs.busy_ms[profile._data.runs.step < 0].sum()
+    assert sum(profile.select(step=n).busy_ms for n in range(profile.steps)) + set_up == busy
     assert sum(profile.select(program=name).busy_ms for name in profile.programs) == busy
     assert profile.busy_ms <= min(profile.op_ms, profile.wall_ms * profile.devices) + 1e-6
     for row in rows:

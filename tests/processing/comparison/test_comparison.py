@@ -1,12 +1,14 @@
 """Comparisons of built traces, whose true change and noise are known."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
 
 import nnxprof
-from support.traces import gpu_trace, op, profile_of, save, tpu_trace
+from nnxprof._cli import main
+from support.traces import cpu_trace, gpu_trace, op, profile_of, save, tpu_trace
 
 LAYERS = {"attn": 3, "mlp/up": 2, "mlp/down": 2, "norm": 0.5}
 MODEL = {f"Net/b{n}/{layer}": ms for n in range(3) for layer, ms in LAYERS.items()}
@@ -35,6 +37,9 @@ def capture(
             now += ms
         now += pause
     return trace(*ops)
+
+
+on_cpu = partial(capture, trace=cpu_trace)
 
 
 def diff(before, after):
@@ -98,7 +103,7 @@ def test_a_speed_up_has_no_culprit():
 
 @pytest.mark.parametrize("speed", [2, 0.5])
 def test_a_machine_that_was_slower_all_over_is_no_modules_fault(speed):
-    comparison = diff(capture(), capture(speed=speed, seed=1))
+    comparison = diff(on_cpu(), on_cpu(speed=speed, seed=1))
 
     assert (changed(comparison), comparison.step.verdict) == ({}, "same")
     assert comparison.to_dict()["machine_ratio"] == pytest.approx(speed, rel=0.03)
@@ -107,11 +112,12 @@ def test_a_machine_that_was_slower_all_over_is_no_modules_fault(speed):
 
 @pytest.mark.parametrize("speed", [2, 0.5])
 def test_a_costlier_module_is_found_whatever_the_machine_did(speed):
-    after = capture({"Net/b2/attn": 6}, work={"Net/b2/attn": 2}, speed=speed, seed=1)
+    after = on_cpu({"Net/b2/attn": 6}, work={"Net/b2/attn": 2}, speed=speed, seed=1)
 
-    comparison = diff(capture(), after)
+    comparison = diff(on_cpu(), after)
 
-    assert comparison.culprit == "Net/b2/attn"
+    assert changed(comparison)["Net/b2/attn"] == "slower"
+    assert comparison.culprit == ("Net/b2/attn" if speed > 1 else None)  # Or the step got faster.
     assert comparison.modules["Net/b2/attn"].ratio == pytest.approx(2, rel=0.1)
 
 
@@ -135,7 +141,7 @@ def test_a_module_that_holds_most_of_the_time_is_not_the_machine():
 
 
 def test_a_module_that_stayed_the_same_is_not_slower_because_the_rest_got_faster():
-    comparison = diff(capture(), capture({"Net/b0/attn": 6}, speed=0.5, seed=1))
+    comparison = diff(on_cpu(), on_cpu({"Net/b0/attn": 6}, speed=0.5, seed=1))
 
     assert changed(comparison) == {}
 
@@ -296,3 +302,50 @@ def test_a_name_stays_text_in_the_terminal():
     name = "Net/<b>\x1b[31m"
 
     assert "\x1b" not in str(diff(capture({name: 1}), capture({name: 20})))
+
+
+@pytest.mark.parametrize(
+    ("trace", "work", "status"),
+    [
+        (tpu_trace, {}, 1),
+        (gpu_trace, {}, 1),
+        (cpu_trace, {"Net/b0/norm": 2}, 1),
+        (cpu_trace, {}, 0),
+    ],
+)
+def test_drift_excuses_only_the_same_programs_on_a_cpu(tmp_path, trace, work, status):
+    save(capture(trace=trace), tmp_path / "a")
+    save(capture(trace=trace, speed=3, work=work, seed=1), tmp_path / "b")
+
+    assert main(["diff", str(tmp_path / "a"), str(tmp_path / "b"), "--fail-above", "10"]) == status
+
+
+def test_the_headline_has_the_figures_of_its_row_despite_slow_steps():
+    after = capture({"Net/b1/attn": 30}, speed=[1, 1, 1, 3, 1, 1, 1, 1], noise=0)
+
+    comparison = diff(capture(noise=0), after)
+
+    assert comparison.modules["Net/b1/attn"].after_ms == pytest.approx(37.5)
+    assert comparison.summary.startswith("Net/b1/attn is 12× slower (+34.5 ms a step")
+
+
+def test_a_verdict_that_the_means_hide_has_no_factor_and_shows_its_own_figure():
+    before = on_cpu({"Net/b0/attn": 9}, work={"Net/b0/attn": 3}, noise=0)
+
+    text = str(diff(before, on_cpu(speed=3.2, noise=0)))
+
+    row = next(line for line in text.splitlines() if line.strip().startswith("attn"))
+    assert row.split()[:7] == ["attn", "9.00", "9.60", "+0.600", "net", "faster", "-6.00"]
+
+
+def test_what_was_not_judged_never_reads_same_and_exact_figures_lead():
+    comparison = diff(capture(steps=2), capture(steps=2, work=dict.fromkeys(MODEL, 2)))
+
+    data = comparison.to_dict()
+    assert "same" not in str(comparison)
+    assert "FLOPs 12.0k → 24.0k" in comparison.summary
+    assert (data["judged"], data["step"]["judged"], data["step"]["verdict"]) == (
+        False,
+        False,
+        "same",
+    )

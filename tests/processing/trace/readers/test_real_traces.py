@@ -47,7 +47,7 @@ def test_fusions_with_no_name_of_their_own_are_placed(shared_traces):
 def test_a_tpus_all_reduce_is_collective_time(shared_traces):
     profile = nnxprof.load(shared_traces / "tpu-v6e-offload")
 
-    assert profile.modules["[outside modules]"].collective_ms == pytest.approx(1460.3, abs=0.1)
+    assert profile.modules["main"].collective_ms == pytest.approx(1460.3, abs=0.1)
 
 
 def test_an_old_cpu_trace_without_run_ids_has_modules_and_steps(shared_traces):
