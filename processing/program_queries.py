@@ -4,6 +4,8 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
+from nnxprof.processing.by_module.graph import GraphData, unpacked
+from nnxprof.processing.by_module.graph_builder import module_graph
 from nnxprof.processing.by_module.listing import Line, list_module
 from nnxprof.processing.by_module.memory.summary import MemorySummary, summarise_memory
 from nnxprof.processing.errors import NnxprofError
@@ -72,6 +74,12 @@ def program_to_draw(
     if number == NO_PROGRAM:
         raise _nothing_ran(path, selection)
     return capture.profile.programs[number].name, _open(capture, number, selection)
+
+
+def finest_graph(opened: OpenedProgram) -> GraphData:
+    """As the code was written where the capture recorded that, and else as XLA left it."""
+    written = unpacked(opened.record.graph) if opened.record else None
+    return written or module_graph(opened.program, opened.attributor)
 
 
 def program_memory(capture: Capture, selection: Selection) -> MemorySummary:

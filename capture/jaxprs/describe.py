@@ -12,6 +12,8 @@ from nnxprof.capture.jaxprs.weights import mesh_of, weights_among
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.attribution.scopes import ScopeResolver
 from nnxprof.processing.by_module.flops import tally
+from nnxprof.processing.by_module.graph import packed
+from nnxprof.processing.by_module.graph_builder import module_graph
 from nnxprof.processing.format.record import ModuleRecord, ProgramRecord
 from nnxprof.processing.format.scope_syntax import parse_scopes
 from nnxprof.processing.paths import SPECIAL_ROWS
@@ -61,6 +63,7 @@ def describe(
         tuple(weights),
         _dtypes(program, attributor),
         tuple(roles),
+        graph=packed(module_graph(program, attributor)),
     )
 
 

@@ -33,6 +33,7 @@ class MethodWrappers:
         self._patches = Patches()
         self._bases: dict[type, Framework] = {}
         self._wrapped: weakref.WeakSet[type] = weakref.WeakSet()
+        self._made: weakref.WeakValueDictionary[int, StandIn] = weakref.WeakValueDictionary()
 
     def start(self) -> None:
         self._is_on = True
@@ -52,10 +53,9 @@ class MethodWrappers:
             self._is_on = False
             self._patches.undo()
             # Every class is searched, since the program may have copied a wrapper to another.
-            classes = {x for base in self._bases for cls in _subclasses(base) for x in cls.__mro__}
-            for cls in classes | set(self._wrapped):
+            for cls in _subclasses(object):
                 for name, value in list(vars(cls).items()):
-                    if type(value) is StandIn:
+                    if type(value) is StandIn and id(value) in self._made:
                         type.__setattr__(cls, name, original_of(value))
             self._wrapped.clear()
             self._bases.clear()
@@ -91,8 +91,10 @@ class MethodWrappers:
             if is_public and name not in fields and framework.computes(name) and _is_method(method):
                 jitted = type(method) is not FunctionType
                 route = functools.partial(call_method, framework, name, jitted)
+                wrapper = StandIn(method, route)
+                self._made[id(wrapper)] = wrapper
                 with suppress(TypeError):  # A mixin written in C.
-                    type.__setattr__(cls, name, StandIn(method, route))
+                    type.__setattr__(cls, name, wrapper)
 
 
 def _subclasses(base: type) -> Iterator[type]:

@@ -94,7 +94,9 @@ function Filtered({ overview }: { overview: Overview }) {
 }
 
 function slowest(modules: Modules): Row | undefined {
-  const odd = modules.rows.filter((row) => row.is_slow);
+  // A slow layer that differs from its siblings is in no fold, and their sum would outweigh it.
+  const folded = new Set(modules.folds.flatMap((fold) => fold.members ?? []));
+  const odd = modules.rows.filter((row) => row.is_slow && !folded.has(row.id));
   if (odd.length) return odd.toSorted((a, b) => b.total_ms - a.total_ms)[0];
   const rows = withFolds(modules.rows, modules.folds);
   const real = rows.filter((row) => !isSpecial(row.id));

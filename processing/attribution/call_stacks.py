@@ -140,8 +140,9 @@ class CallTree:
                 level = (code.class_name, True)
             elif code.is_users and code.function != "lambda" and is_in_model:
                 level = (code.function, False)
-            # A method that calls another of its class is one row. One that calls itself is two.
-            if level and (level not in levels[-1:] or frame.function == last):
+            # A method that calls another of its class is one row. A nested layer is two.
+            is_nested = frame.function == last and frame.function.endswith(".__call__")
+            if level and (level not in levels[-1:] or is_nested):
                 levels.append(level)
             last = frame.function
         return levels

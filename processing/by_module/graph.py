@@ -1,5 +1,6 @@
 """A graph of modules and arrays, and how it collapses."""
 
+import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -34,6 +35,28 @@ class GraphData:
     # collapsed module's result its shape, and are left out where they would be seen.
     minor: frozenset[str] = frozenset()
     title: str | None = None  # A plan's says that it is one.
+
+
+def packed(graph: GraphData) -> str:
+    """As JSON for a capture's record. Edges and minor nodes go by their nodes' positions."""
+    number = {node.id: position for position, node in enumerate(graph.nodes)}
+    edges = [(number[x.source], number[x.target], x.shape, x.dtype) for x in graph.edges]
+    minor = sorted(number[name] for name in graph.minor if name in number)
+    return json.dumps([graph.nodes, edges, minor], separators=(",", ":"))
+
+
+def unpacked(text: str) -> GraphData | None:
+    """None if there is none, or it is damaged."""
+    try:
+        rows, links, minor = json.loads(text)
+        nodes = [Node(str(a), kind, str(b), path and str(path)) for a, kind, b, path in rows]
+        edges = [
+            Edge(nodes[source].id, nodes[target].id, tuple(map(int, shape)), str(dtype))
+            for source, target, shape, dtype in links
+        ]
+        return GraphData(tuple(nodes), tuple(edges), frozenset(nodes[x].id for x in minor))
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
+        return None
 
 
 def module_node(path: str) -> Node:

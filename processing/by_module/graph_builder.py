@@ -12,13 +12,12 @@ from nnxprof.processing.by_module.flat_program import Array, FlatProgram
 from nnxprof.processing.by_module.graph import Edge, GraphData, Node, module_node
 from nnxprof.processing.format.record import ModuleRecord
 from nnxprof.processing.paths import OUTSIDE, is_within, lineage
-from nnxprof.processing.program.arguments import argument_name, roles
+from nnxprof.processing.program.arguments import Role, argument_name, roles
 from nnxprof.processing.program.collectives import is_combined
 from nnxprof.processing.program.dtypes import short_name
 from nnxprof.processing.program.model import Op, Program, Shape
 from nnxprof.processing.program.opcodes import ARITHMETIC
 
-_FORWARD = ("forward", "other")
 _HEAVY = ("convolution", "custom-call", "dot", "ragged-dot")
 _LABELLED_OPS = 3
 
@@ -27,7 +26,12 @@ def module_graph(program: Program, attributor: OpAttributor) -> GraphData:
     """The finest graph of the forward pass, for `graph.collapse`. Weights are left out."""
     flow = FlatProgram(program, _is_the_models, open_fusions=True)
     owners = {op: attributor.owner(op) for op in flow.ops}
-    forward = {op: owner for op, owner in owners.items() if owner.phase in _FORWARD}
+    forward: dict[Op, Owner] = {}
+    for op, owner in owners.items():
+        # An update by hand has no phase, but it reads a gradient.
+        read = [value.op for value in flow.inputs(op) if value.op in owners]
+        if owner.phase == "forward" or (owner.phase == "other" and forward.keys() >= set(read)):
+            forward[op] = owner
     finest = _ModuleGraph(flow, forward or owners).build()
     return (
         _as_returned(finest, attributor.rows) if "id" in program.entry.root.attributes else finest
@@ -76,8 +80,27 @@ class _ModuleGraph:
         arguments = roles(flow.arguments)
         self._data = [op for op, role in arguments.items() if role == "input"]
         self._weights = [op for op, role in arguments.items() if role == "weight"]
+        self._results = [x for x in self._results if not self._is_state(x, arguments)]
         paths = set(self._paths.values())
         self._parents = {OUTSIDE, *(above for path in paths for above in lineage(path)[:-1])}
+
+    def _is_state(self, result: Sequence[Array], arguments: Mapping[Op, Role]) -> bool:
+        """Whether it is the next value of one of the model's arrays, such as a running mean.
+
+        Such a one follows from the old value within one module, and keeps its shape all the way.
+        """
+
+        def alike(op: Op) -> Iterable[Op]:
+            is_own = self._paths.get(op) == self._paths.get(value.op)
+            return (x.op for x in self._inputs.get(op, ()) if is_own and x.shape == value.shape)
+
+        for value in result:
+            earlier = _reach([value.op], alike)
+            found = {arguments[op] for op in earlier if op in arguments}
+            is_product = any(op.opcode in _HEAVY for op in earlier)
+            if found and "input" not in found and not is_product:
+                return True
+        return False
 
     def build(self) -> GraphData:
         nodes = {op: _input_node(op) for op in self._data}

@@ -81,6 +81,7 @@ class ProgramRecord:
     modules: Mapping[str, ModuleRecord] = field(default_factory=dict)
     # For each root that has no given name, which of the process's models of its class it was.
     instances: Mapping[str, int] = field(default_factory=dict)
+    graph: str = ""  # The dataflow between its modules; see `by_module.graph.packed`.
 
 
 @dataclass(frozen=True)
@@ -192,6 +193,7 @@ def _program(entry: Mapping[str, Any]) -> ProgramRecord:
         dtypes={path: str(dtype) for path, dtype in entry.get("dtypes", {}).items()},
         roles=tuple(map(str, entry.get("roles", ()))),
         modules={path: _module(each) for path, each in entry.get("modules", {}).items()},
+        graph=str(entry.get("graph", "")),
         instances={name: _number(each) for name, each in entry.get("instances", {}).items()},
     )
 

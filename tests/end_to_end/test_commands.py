@@ -144,7 +144,7 @@ def test_the_demo_prints_its_table_and_serves_it_on_localhost(tmp_path):
 
     assert b'"nnxprof"' in plugins
     assert {x.laddr.ip for x in sockets if x.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
-    assert "blocks.2 (Block)" in table
+    assert "blocks.* (Block) ×3" in table
     assert nnxprof.load(tmp_path / "logs/demo").steps == 5
 
 

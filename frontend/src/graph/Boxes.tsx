@@ -24,28 +24,26 @@ function curve(points: Point[]): string {
 export function Boxes(props: Props) {
   return (
     <>
-      {props.drawing.edges.map(({ points, label, x, y }) => (
-        <g class="edge">
-          <path d={curve(points)} marker-end="url(#arrow)" />
-          <text x={x} y={y}>
-            {label}
-          </text>
-        </g>
-      ))}
       {props.drawing.boxes.map((box) => (
         <g transform={`translate(${box.x},${box.y})`}>
-          {!box.part ? (
-            <circle class="port" cx={4} cy={4} r={3.5} />
-          ) : box.part.item.kind === "module" ? (
-            <Module {...props} box={box} part={box.part} />
+          {box.part!.item.kind === "module" ? (
+            <Module {...props} box={box} part={box.part!} />
           ) : (
-            <g class={box.part.item.kind}>
+            <g class={box.part!.item.kind}>
               <rect width={box.width} height={box.height} rx={box.height / 2} />
               <text x={box.width / 2} y={box.height / 2}>
-                {shorten(box.part.name, 40)}
+                {shorten(box.part!.name, 40)}
               </text>
             </g>
           )}
+        </g>
+      ))}
+      {props.drawing.edges.map(({ points, label, x, y, goesOn }) => (
+        <g class="edge">
+          <path d={curve(points)} marker-end={goesOn ? undefined : "url(#arrow)"} />
+          <text x={x} y={y}>
+            {label}
+          </text>
         </g>
       ))}
     </>
@@ -63,6 +61,7 @@ function Module({ box, part, ...props }: Props & { box: Box; part: Part }) {
   const tip = [
     `${path}  ${row?.class ?? ""}`,
     timing,
+    row?.repeats ? `${row.repeats} layers, stacked by scan or vmap` : "",
     crowded ? `${plural(part.children.length, "part")}: too many to draw` : "",
   ];
   const toggle = (event: Event) => {
@@ -86,6 +85,7 @@ function Module({ box, part, ...props }: Props & { box: Box; part: Part }) {
         />
         <text x={10} y={15}>
           <tspan class="name">{shorten(part.name, 40)}</tspan>
+          {row?.repeats && <tspan dx={6}>×{row.repeats}</tspan>}
           {inside ? (
             <tspan dx={8}>{time(row?.total_ms)}</tspan>
           ) : (

@@ -1,6 +1,6 @@
 import { useLayoutEffect, useMemo, useState } from "preact/hooks";
 import { heat } from "../colours";
-import { useProgramFilters, useShown, useView } from "../context";
+import { useProgramFilters, useSearch, useShown, useView } from "../context";
 import type { Graph, Row } from "../data/types";
 import { plural, time } from "../format";
 import { matcher } from "../modules/search";
@@ -107,7 +107,7 @@ function Canvas({ model }: { model: Model }) {
       }),
   });
 
-  const [search, setSearch] = useState("");
+  const [search, setSearch] = useSearch();
   const found = useMemo(() => {
     const matches = matcher(search);
     return [...(matches ? model.tree.nodes.values() : [])].filter(({ item, name }) => {

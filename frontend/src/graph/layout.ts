@@ -17,6 +17,8 @@ interface Link {
   from: Part | string;
   to: Part | string;
   label: string;
+  /** The node that makes the array, which names its ports. */
+  source: string;
 }
 
 export interface Model {
@@ -48,11 +50,11 @@ export function nest({ nodes, edges }: Graph): Model {
   const tree = buildTree([...entries.values()]);
 
   const links: Model["links"] = new Map();
-  function link(inside: Part | undefined, from: Link["from"], to: Link["to"], label: string) {
-    if (!links.has(inside)) links.set(inside, []);
-    links.get(inside)!.push({ from, to, label });
-  }
   for (const { source, target, label } of edges) {
+    const link = (inside: Part | undefined, from: Link["from"], to: Link["to"]) => {
+      if (!links.has(inside)) links.set(inside, []);
+      links.get(inside)!.push({ from, to, label, source });
+    };
     const [up, down] = [source, target].map((id) => {
       const part = tree.nodes.get(ids.get(id)!)!;
       return [part, ...ancestors(part)];
@@ -60,9 +62,9 @@ export function nest({ nodes, edges }: Graph): Model {
     while (up.length && up.at(-1) === down.at(-1)) [up, down].forEach((chain) => chain.pop());
     if (!up.length || !down.length) continue;
     const [from, to] = [up.pop()!, down.pop()!];
-    link(from.parent, from, to, label);
-    for (const part of up) link(part.parent, part, `out ${source}`, label);
-    for (const part of down) link(part.parent, `in ${source}`, part, label);
+    link(from.parent, from, to);
+    for (const part of up) link(part.parent, part, `out ${source}`);
+    for (const part of down) link(part.parent, `in ${source}`, part);
   }
   return { tree, links };
 }
@@ -81,7 +83,8 @@ export interface Drawing {
   width: number;
   height: number;
   boxes: Box[];
-  edges: { points: Point[]; label: string; x: number; y: number }[];
+  ports: Map<string, Point>;
+  edges: { points: Point[]; label: string; x: number; y: number; goesOn: boolean }[];
 }
 
 function closedSize({ item, name }: Part) {
@@ -92,7 +95,12 @@ function closedSize({ item, name }: Part) {
 }
 
 export function layOut(model: Model, open: Set<string>, module?: Part): Drawing {
-  const graph = new Dagre().setGraph({ nodesep: 18, ranksep: 30, edgesep: 28 });
+  const graph = new Dagre({ multigraph: true }).setGraph({ nodesep: 18, ranksep: 30, edgesep: 28 });
+  const numbers = new Map<string, string>();
+  function number(name: string) {
+    if (!numbers.has(name)) numbers.set(name, String(numbers.size));
+    return numbers.get(name);
+  }
   const boxes = new Map<Part | string, Box & { key: string }>();
   function add(end: Part | string, size: Pick<Box, "width" | "height" | "inside">) {
     // Dagre keeps nodes in plain objects, so it is given numbers and never the user's names.
@@ -110,34 +118,63 @@ export function layOut(model: Model, open: Set<string>, module?: Part): Drawing 
     }
   }
 
-  for (const { from, to, label } of model.links.get(module) ?? []) {
-    const [source, target] = [from, to].map((end) => {
-      if (!boxes.has(end)) add(end, { width: 8, height: 8 });
-      return boxes.get(end)!.key;
+  for (const link of model.links.get(module) ?? []) {
+    const [source, target] = [link.from, link.to].map((end) => {
+      if (!boxes.has(end)) add(end, { width: 1, height: 1 });
+      return boxes.get(end)!;
     });
-    const labels: Set<string> = graph.edge(source, target)?.labels ?? new Set();
-    const [first] = labels.add(label);
+    // An edge goes on inside an open module, so there each array has a line of its own.
+    const name = source.inside || target.inside ? link.source : "";
+    const known = graph.edge(source.key, target.key, number(name));
+    const labels: Set<string> = known?.labels ?? new Set();
+    const [first] = labels.add(link.label);
     const text = labels.size > 1 ? `${first} +${labels.size - 1}` : first;
-    graph.setEdge(source, target, {
-      labels,
-      text,
-      labelpos: "c",
-      width: 6 * text.length,
-      height: 10,
-    });
+    const size = { labelpos: "c", width: 6 * text.length, height: 10 };
+    graph.setEdge(source.key, target.key, { labels, text, link, ...size }, number(name));
   }
+  pinPorts(graph, boxes);
 
   arrange(graph);
-  for (const box of boxes.values()) {
+  const ports: Drawing["ports"] = new Map();
+  for (const [end, box] of boxes) {
     const { x, y } = graph.node(box.key);
     Object.assign(box, { x: x - box.width / 2, y: y - box.height / 2 });
+    if (typeof end === "string") ports.set(end, { x, y });
   }
-  const edges = graph.edges().map((edge) => {
-    const { points, text, x, y } = graph.edge(edge);
-    return { points, label: text, x, y };
+  const edges = graph.edges().flatMap((edge) => {
+    const { points, text, x, y, link } = graph.edge(edge);
+    if (!link) return [];
+    const start = port(boxes.get(link.from)!, `out ${link.source}`);
+    const end = port(boxes.get(link.to)!, `in ${link.source}`);
+    const whole = [start ?? points[0], ...points.slice(1, -1), end ?? points.at(-1)];
+    return { points: whole, label: text, x, y, goesOn: !!end || typeof link.to === "string" };
   });
   const { width, height } = graph.graph();
-  return { width, height, boxes: [...boxes.values()], edges };
+  return { width, height, boxes: [...boxes.values()].filter((box) => box.part), ports, edges };
+}
+
+/** Where an array enters or leaves an open module, in the drawing around it. */
+function port(box: Box, name: string): Point | undefined {
+  const found = box.inside?.ports.get(name);
+  if (!found) return undefined;
+  const { x, y } = insideAt(box);
+  return { x: box.x + x + found.x, y: box.y + y + found.y };
+}
+
+/** Pulls the ports to the top and the bottom, so that a line from outside crosses no box. */
+function pinPorts(graph: Dagre, boxes: Map<Part | string, { key: string }>) {
+  const ends = [...boxes.keys()];
+  for (const side of ["in", "out"]) {
+    const isPort = (end: Part | string) => typeof end === "string" && end.startsWith(side);
+    if (!ends.some(isPort)) continue;
+    graph.setNode(side, { width: 0, height: 0 });
+    const outermost = new Set(side === "in" ? graph.sources() : graph.sinks());
+    for (const [end, { key }] of boxes) {
+      if (!outermost.has(key)) continue;
+      const [from, to] = side === "in" ? [side, key] : [key, side];
+      graph.setEdge(from, to, { weight: isPort(end) ? 100 : 1 });
+    }
+  }
 }
 
 export const canOpen = (part: Part) =>

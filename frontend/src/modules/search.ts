@@ -10,7 +10,7 @@ function pattern(word: string): RegExp {
 
 /** A test for the rows whose path or class has every word of `search`. */
 export function matcher(search: string): ((row: Named) => boolean) | undefined {
-  const words = search.split(/\s+/).filter((word) => word && !/^×\d+$/.test(word));
+  const words = search.split(/\s+/).filter((word) => word && !/^\u00d7\d+$/.test(word));
   if (!words.length) return undefined;
   const whole = words.map(pattern);
   // One word must reach the row's own name, or a match would bring all its descendants.

@@ -3,12 +3,11 @@
 from dataclasses import replace
 
 from nnxprof.processing.by_module.graph import collapse
-from nnxprof.processing.by_module.graph_builder import module_graph
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.profile.model import NO_PROGRAM
 from nnxprof.processing.profile.programs import main_program
 from nnxprof.processing.program.model import Shape
-from nnxprof.processing.program_queries import program_memory, program_to_draw
+from nnxprof.processing.program_queries import finest_graph, program_memory, program_to_draw
 from nnxprof.report.dashboard.views.query import Json, Query, selection_of
 from nnxprof.report.data.graph import graph_data
 from nnxprof.report.data.memory import memory_data
@@ -23,7 +22,7 @@ def graph(capture: Capture, query: Query) -> Json:
     if main_program(capture.profile, selection) == NO_PROGRAM:
         return {"program": None, "nodes": [], "edges": []}
     name, opened = program_to_draw(capture, selection)
-    finest = module_graph(opened.program, opened.attributor)
+    finest = finest_graph(opened)
     # Minor nodes, such as a lone activation, are kept inside modules and dropped around them.
     outside = {node.id for node in finest.nodes if node.path is None}
     finest = collapse(replace(finest, minor=finest.minor & outside), lambda path: True)

@@ -48,6 +48,7 @@ def build_graph(
     depth: int | None,
     ops: str | None,
     title: str | None = None,
+    finest: graph.GraphData | None = None,
 ) -> Graph:
     if ops is not None:
         if depth is not None:
@@ -57,4 +58,5 @@ def build_graph(
         raise NnxprofError(
             f"The depth is {depth!r}. Give a whole number: 0 for the roots, 1 for their children."
         )
-    return Graph(replace(graph.to_depth(module_graph(program, attributor), depth), title=title))
+    finest = finest or module_graph(program, attributor)
+    return Graph(replace(graph.to_depth(finest, depth), title=title))

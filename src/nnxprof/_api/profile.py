@@ -209,12 +209,13 @@ class Profile:
         With `ops`, the path of a module, it is the dataflow between that module's instructions.
         """
         from nnxprof._api.graph import build_graph
-        from nnxprof.processing.program_queries import program_to_draw
+        from nnxprof.processing.program_queries import finest_graph, program_to_draw
 
         path = self._known(ops)
         _, opened = program_to_draw(self._capture, self._selection, path)
         title = predicted_for(self._data.plan) if self._data.plan else None
-        return build_graph(opened.program, opened.attributor, depth, path, title)
+        finest = finest_graph(opened) if path is None else None
+        return build_graph(opened.program, opened.attributor, depth, path, title, finest)
 
     def _known(self, path: str | None) -> str | None:
         return None if path is None else known_path(path, [row.path for row in self._data.modules])

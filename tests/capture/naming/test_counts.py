@@ -82,7 +82,7 @@ def test_a_linen_module_keeps_a_name_that_jax_also_uses(tmp_path, name):
 def test_each_program_has_its_own_shapes(tmp_path):
     model, large = Net(), jnp.ones((1024, WIDTH))
     with nnxprof.trace(tmp_path) as recording:
-        nnx.jit(nnx.grad(loss))(model, X)
+        nnx.jit(loss)(model, X)
         nnx.jit(call)(model, large)
 
     shapes = {

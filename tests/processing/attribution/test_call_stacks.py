@@ -9,7 +9,7 @@ from flax import nnx
 
 import nnxprof
 from support.layers import X, codes, linear, loss, phases
-from support.models import gpt_training
+from support.models import gpt_training, train_step
 
 
 def plain_trace(folder, function, *arguments):
@@ -26,7 +26,7 @@ def flops_by_class(profile):
 
 
 def test_each_class_has_the_work_that_a_named_capture_gives_it(tmp_path):
-    step, *arguments = gpt_training()
+    step, arguments = nnx.jit(train_step), gpt_training()
     plain = plain_trace(tmp_path / "plain", step, *arguments)
     with nnxprof.trace(tmp_path / "named") as recording:
         step(*arguments)
@@ -74,7 +74,12 @@ class Shallow(nnx.Module):
 
 
 def test_a_stack_that_was_cut_short_is_joined_to_no_wrong_parent(tmp_path):
-    profile = plain_trace(tmp_path, nnx.jit(loss), Shallow(), X)
+    limit = jax.config.jax_traceback_in_locations_limit
+    jax.config.update("jax_traceback_in_locations_limit", 10)
+    try:
+        profile = plain_trace(tmp_path, nnx.jit(loss), Shallow(), X)
+    finally:
+        jax.config.update("jax_traceback_in_locations_limit", limit)
 
     products = {path: x.flops for path, x in profile.modules.items() if path.endswith("Linear")}
 

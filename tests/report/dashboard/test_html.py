@@ -75,7 +75,7 @@ def test_what_does_not_fit_in_the_file_says_so(page, tmp_path, logdir, monkeypat
     report(page, tmp_path, logdir / "uneven")
 
     expect(row(page, "Net")).to_contain_text("27.00")
-    expect(panel(page).get_by_role("alert")).to_contain_text("left out to keep the file small")
+    expect(panel(page).get_by_role("alert")).to_contain_text("details of the slowest modules")
 
 
 def test_users_names_stay_text_in_every_view(page, tmp_path, logdir):

@@ -1,10 +1,13 @@
 """Links, the Back button and filters, in a real TensorBoard and browser."""
 
+import jax.numpy as jnp
+from flax import nnx
 from playwright.sync_api import expect
 
 from nnxprof._cli import main
 from support.browser import open_tab
 from support.dashboard import button, panel, row, tab
+from support.dashboard_fixtures import record
 
 
 def capture_of(logdir, run):
@@ -40,9 +43,8 @@ def test_a_link_keeps_the_grouping_the_chart_and_the_search(page, address, logdi
         expect(button(frame, name)).to_have_attribute("aria-pressed", "true")
 
 
-def test_the_header_and_the_findings_follow_the_filters(page, address, logdir):
+def test_the_notes_collapse_and_the_header_follows_the_filters(page, address, logdir):
     frame = open_tab(page, address, capture=capture_of(logdir, "uneven"))
-    expect(panel(frame).get_by_role("heading")).to_contain_text("Net/layers.2")
     expect(frame.locator(".summary")).to_contain_text("6 steps")
     button(frame, "Hide").click()
     expect(frame.get_by_label("Warnings and findings")).to_be_hidden()
@@ -52,7 +54,6 @@ def test_the_header_and_the_findings_follow_the_filters(page, address, logdir):
     frame.get_by_label("Filter by step").select_option("1")
 
     expect(frame.locator(".summary")).to_contain_text("1 step")
-    expect(frame.get_by_text("equal siblings")).to_be_hidden()
 
 
 def test_the_panel_splits_a_real_modules_time_by_function(page, address, logdir):
@@ -76,3 +77,23 @@ def test_a_diff_as_a_file_opens_on_the_comparison(page, logdir, tmp_path):
     expect(row(page, "Net/layers.2/up")).to_contain_text("3.7× slower")
     tab(page, "Modules").click()
     expect(row(page, "Net/head")).to_be_visible()
+
+
+class Block(nnx.Module):
+    def __init__(self, hidden):
+        self.up = nnx.Linear(256, hidden, rngs=nnx.Rngs(0))
+        self.down = nnx.Linear(hidden, 256, rngs=nnx.Rngs(1))
+
+    def __call__(self, x):
+        return self.down(nnx.relu(self.up(x)))
+
+
+def test_one_wider_block_of_twelve_is_badged_and_selected(page, tmp_path):
+    model = nnx.Sequential(*(Block(4096 if n == 7 else 512) for n in range(12)))
+    record(tmp_path, nnx.jit(lambda model, x: model(x)), model, jnp.ones((512, 256)))
+    main(["report", str(tmp_path), "--format", "html", "-o", str(tmp_path / "report.html")])
+
+    page.goto((tmp_path / "report.html").as_uri())
+
+    expect(panel(page).get_by_role("heading")).to_contain_text("Sequential/layers.7")
+    expect(page.get_by_role("row", selected=True).get_by_text("slow", exact=True)).to_be_visible()

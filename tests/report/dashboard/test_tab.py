@@ -122,7 +122,10 @@ def test_the_keyboard_the_charts_and_the_filters_share_one_place_in_the_url(page
 
     frame.get_by_label("Filter by phase").select_option("backward")
     expect(row(frame, "Net").locator("b")).to_have_text("4.000")
-    expect(page).to_have_url(link(address, capture=UNEVEN, module="Net/head", phase="backward"))
+    place = {"capture": UNEVEN, "module": "Net/head", "phase": "backward"}
+    expect(page).to_have_url(
+        link(address, **place, chart="Roofline", fold="off", zoom="Net/layers.1")
+    )
 
     page.evaluate("hash => location.hash = hash", link("", capture=UNEVEN, module="Net/layers.3"))
     expect(title(frame)).to_have_text("Net/layers.3")
@@ -143,7 +146,7 @@ def test_the_url_comes_back_after_a_visit_to_the_profile_tab(browser, address):
 def test_the_timeline_zooms_pans_selects_and_links_to_the_same_range(page, address):
     frame = open_tab(page, address, capture=UNEVEN, view="timeline")
     canvas, shown = frame.locator("canvas"), frame.get_by_label("Time shown")
-    expect(shown).to_have_text("29.7 ms")
+    expect(shown).to_have_text("30.8 ms")
     in_the_slow_layer = {"x": 440, "y": 140}
     canvas.hover(position=in_the_slow_layer)
     expect(frame.get_by_role("tooltip")).to_have_text("Net/layers.2, forward\n11.0 ms")

@@ -52,7 +52,7 @@ def test_classes_are_sorted_and_cut_alike_in_python_csv_json_and_text(tmp_path, 
         json.loads(output("json"))["table"],
         csv.DictReader(io.StringIO(output("csv"))),
     ):
-        assert [(x["path"], float(x["total_ms"])) for x in rows] == [("Net", 19), ("Layer", 16)]
+        assert [(x["path"], float(x["total_ms"])) for x in rows] == [("Net", 19), ("Linear", 19)]
     assert repr(table) in output("text")
 
 
