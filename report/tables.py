@@ -50,5 +50,5 @@ def laid_out(
         return marked_rows(rows, profile), part_table(parts, whole, layout.by)
     lines = arranged(shown_rows(profile, selection, depth), whole, layout)
     flat = flat_rows([replace(line.figures, path=line.name) for line in lines])
-    rows = [row | {"members": line.count} for row, line in zip(flat, lines, strict=True)]
+    rows = [row | {"members": line.members} for row, line in zip(flat, lines, strict=True)]
     return marked_rows(rows, profile), module_table(lines, whole, layout)

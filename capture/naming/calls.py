@@ -15,6 +15,7 @@ from nnxprof.capture.naming.framework import (
     Framework,
     descendants,
     parameters_of,
+    reading_once,
     size_of,
 )
 from nnxprof.capture.naming.registry import ModuleRegistry
@@ -166,6 +167,7 @@ def _find(
     return None
 
 
+@reading_once()
 def _find_outside(
     framework: Framework, registry: ModuleRegistry, module: Any, signature: Any, staged: bool
 ) -> tuple[Model, TreeNode]:

@@ -1,6 +1,8 @@
 """What nnxprof must know of a library in order to name its modules."""
 
+import contextlib
 import math
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
@@ -72,6 +74,31 @@ class Framework(Protocol):
         return None
 
 
+class _Read(threading.local):
+    members: dict[int, tuple[Any, Members]] | None = None  # With each module, to keep its id.
+
+
+_read = _Read()
+
+
+@contextlib.contextmanager
+def reading_once() -> Iterator[None]:
+    """For a stretch in which no model changes, and the same one is walked many times."""
+    outer, _read.members = _read.members, {}
+    try:
+        yield
+    finally:
+        _read.members = outer
+
+
+def members_of(framework: Framework, module: Any) -> Members:
+    if (known := _read.members) is None:
+        return framework.members(module)
+    if id(module) not in known:
+        known[id(module)] = module, framework.members(module)
+    return known[id(module)][1]
+
+
 def descendants(framework: Framework, module: Any) -> dict[int, Any]:
     """`module` and all the modules below it, by id."""
     return {id(found): found for found, _ in _walk(framework, module)}
@@ -100,6 +127,6 @@ def _walk(framework: Framework, module: Any) -> Iterator[tuple[Any, Iterable[Any
     while waiting:
         if id(module := waiting.pop()) not in seen:
             seen.add(id(module))
-            children, parameters, _ = framework.members(module)
+            children, parameters, _ = members_of(framework, module)
             waiting += children.values()
             yield module, parameters.values()

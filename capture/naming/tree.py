@@ -10,7 +10,7 @@ from typing import Any
 
 from nnxprof.capture.internals import private_jax
 from nnxprof.capture.naming.families import own_tag
-from nnxprof.capture.naming.framework import Framework, Keys, parameters_of
+from nnxprof.capture.naming.framework import Framework, Keys, members_of, parameters_of
 from nnxprof.processing.format.scope_syntax import ANY
 from nnxprof.processing.paths import path_part
 
@@ -60,7 +60,7 @@ class Tree:
         sizes: dict[int, int] = {}
         parts: list[Hashable] = [node.class_name]
         above = (*above, id(module))
-        children, params, others = self.framework.members(module)
+        children, params, others = members_of(self.framework, module)
         self.has_other_arrays |= bool(others)
         for keys, param in (others if self._counts_all_arrays else params).items():
             shapes = self.framework.shapes(param)

@@ -150,7 +150,8 @@ def _beyond(
 
 def _stop_publicly(scratch: str) -> tuple[bytes, Callable[[str], Path]]:
     """As `private_jax.stop_trace`, by way of the files that JAX writes."""
-    jax.profiler.stop_trace()
+    stop: Callable[[], None] = jax.profiler.stop_trace  # Some releases give it no types.
+    stop()
     (file,) = Path(scratch).rglob("*.xplane.pb")
     return file.read_bytes(), lambda _: file.with_name("perfetto_trace.json.gz")
 

@@ -63,7 +63,7 @@ TREE = Layout()
 
 class Line(NamedTuple):
     name: str  # A path, a pattern such as "GPT/blocks.*", or a class.
-    count: int  # Of the modules that are added up in it.
+    members: int  # How many modules are added up in it.
     figures: Module
 
     @property
@@ -94,7 +94,7 @@ def _folded(rows: Sequence[Module], whole: Summary) -> list[Line]:
         lines.update((row.path, line) for row in fold.members)
     # A part that only a later layer has goes under the fold too, so each line gets a place anew.
     places = {"": ""}
-    placed = {}
+    placed: dict[str, Line] = {}
     for row in rows:
         line = lines[row.path]
         if line.figures.path == row.path:

@@ -51,7 +51,7 @@ def report_lines(
             found = arranged(rows, whole, layout)
             lines += [*heading(profile, part, whole), Text(), *module_table(found, whole, layout)]
             shown += [line.figures for line in found]
-            is_folded |= layout.by == "path" and any(line.count > 1 for line in found)
+            is_folded |= layout.by == "path" and any(line.members > 1 for line in found)
     if is_folded:
         lines.append(Text("*: equal layers, added up. `--no-fold` lists them.", "dim"))
     if shown:
@@ -189,7 +189,7 @@ def _label(line: Line, layout: Layout) -> str:
     label, row = line.last_name if layout.is_tree else line.name, line.figures
     if row.class_name and not name_of(line.name).startswith(row.class_name):
         label += f" ({row.class_name})"
-    count = max(line.count, row.repeats or 1)
+    count = max(line.members, row.repeats or 1)
     return f"{label} ×{count}" if count > 1 else label
 
 

@@ -128,7 +128,8 @@ export function layOut(model: Model, open: Set<string>, module?: Part): Drawing 
     const known = graph.edge(source.key, target.key, number(name));
     const labels: Set<string> = known?.labels ?? new Set();
     const [first] = labels.add(link.label);
-    const text = labels.size > 1 ? `${first} +${labels.size - 1}` : first;
+    const isPart = !source.part || !target.part; // Of an edge whose label is further out.
+    const text = isPart ? "" : labels.size > 1 ? `${first} +${labels.size - 1}` : first;
     const size = { labelpos: "c", width: 6 * text.length, height: 10 };
     graph.setEdge(source.key, target.key, { labels, text, link, ...size }, number(name));
   }

@@ -77,7 +77,7 @@ class PlanReader:
 
 
 def _ps(seconds: Floats) -> Ints:
-    return np.rint(seconds * _PS_PER_S).astype(np.int64)
+    return np.asarray(np.rint(seconds * _PS_PER_S), np.int64)
 
 
 def _doubts(schedule: Schedule, opened: OpenedProgram) -> Iterator[Notice]:
