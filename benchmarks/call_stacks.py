@@ -5,12 +5,23 @@ import tempfile
 from collections import defaultdict
 
 import jax
-from capture import step
+import jax.numpy as jnp
+import optax
+from flax import nnx
 
 import nnxprof
+from nnxprof._cli import demo_model
 
 PAIRS, STEPS = 5, 10
 MOST_POINTS = 2
+
+model = demo_model.GPT(nnx.Rngs(0))
+optimizer = nnx.Optimizer(model, optax.adamw(1e-3), wrt=nnx.Param)
+batch = jnp.zeros((demo_model.BATCH, demo_model.LENGTH + 1), jnp.int32)
+
+
+def step():
+    jax.block_until_ready(demo_model.train_step(model, optimizer, batch))
 
 
 def shares(record):

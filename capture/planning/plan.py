@@ -63,7 +63,14 @@ def compile_plan(
         compiled.cycles,
     )
     programs = {"": lowering.program}
-    record = Record(lowering.modules, versions(), tuple(warnings), programs=programs, plan=plan)
+    record = Record(
+        lowering.modules,
+        versions(),
+        tuple(warnings),
+        programs=programs,
+        in_call_order=True,
+        plan=plan,
+    )
     return encode_plan(f"jit_{called.name}", compiled.hlo_proto, record)
 
 

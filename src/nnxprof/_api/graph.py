@@ -38,6 +38,10 @@ class Graph:
         """An object with `nodes` and `edges`."""
         return json.dumps(graph_data(self._data))
 
+    def _repr_markdown_(self) -> str:
+        """JupyterLab draws Mermaid."""
+        return f"```mermaid\n{self.to_mermaid().rstrip()}\n```"
+
     def __repr__(self) -> str:
         return f"<Graph of {len(self.nodes)} nodes and {len(self.edges)} edges>"
 

@@ -7,6 +7,7 @@ import numpy as np
 from flax import linen as nn
 from flax import nnx
 
+import nnxprof
 from support.layers import BOTH, FORWARD, WIDTH, Layer, X, besides_recompute, gradient_step, leaves
 
 KEY = jax.random.key(0)
@@ -160,3 +161,16 @@ def test_a_function_lifted_over_a_linen_module_adds_no_row(record):
 
     assert "RNN/cell/cell" not in modules
     assert (modules["RNN/cell/hn"].params, modules["RNN/cell/hn"].total_ms > 0) == (20, True)
+
+
+def test_a_keras_optimizer_is_the_optimizer(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    import keras
+
+    model = keras.Sequential([keras.layers.Dense(64), keras.layers.Dense(1)])
+    model.compile(optimizer="adam", loss="mse")
+    with nnxprof.trace(tmp_path) as recording:
+        model.train_on_batch(X, X[:, :1])
+
+    assert recording.profile.modules["[optimizer]"].flops > 5 * model.count_params()

@@ -103,3 +103,22 @@ def test_a_convolutions_two_gradients_each_cost_what_it_does(tmp_path, padding, 
     )
 
     assert backward == pytest.approx(2 * forward, rel=0.01)
+
+
+def test_hijax_variables_count(tmp_path):
+    with nnx.var_defaults(hijax=True):
+        model = Net()
+
+    rows = traced(tmp_path, jax.jit(call), model, X).modules
+
+    assert rows["Net"].params == 2 * rows["Net/layers.1"].params == 2 * WIDTH**2
+
+
+def test_an_ensemble_counts_all_its_members(tmp_path):
+    ensemble = nnx.vmap(lambda key: nnx.Linear(WIDTH, 4, rngs=nnx.Rngs(key)))(
+        jax.random.split(jax.random.key(0), 5)
+    )
+
+    rows = traced(tmp_path, nnx.jit(nnx.vmap(call, in_axes=(0, None))), ensemble, X).modules
+
+    assert rows["Linear"].params == 5 * (4 * WIDTH + 4)
