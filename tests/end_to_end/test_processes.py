@@ -9,6 +9,7 @@ import sys
 import pytest
 
 import nnxprof
+from support.dashboard import visit_every_view
 from support.folders import TESTS
 from support.layers import leaves
 from support.sharded import sent
@@ -41,7 +42,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def test_the_processes_of_a_distributed_run_land_in_one_capture(tmp_path):
+def test_the_processes_of_a_distributed_run_land_in_one_capture(tmp_path, page):
     address = f"127.0.0.1:{free_port()}"
     workers = [
         subprocess.Popen(
@@ -61,6 +62,7 @@ def test_the_processes_of_a_distributed_run_land_in_one_capture(tmp_path):
     assert len(profile._data.hosts) == 2
     assert set(leaves(profile)) == NET
     assert len(nnxprof.load(tmp_path / "logs-alone")._data.hosts) == 1
+    visit_every_view(page, profile, tmp_path)
 
 
 LOOPBACK = """

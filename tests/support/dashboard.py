@@ -1,5 +1,7 @@
 """Captures and page helpers that the dashboard's tests share."""
 
+from playwright.sync_api import expect
+
 from nnxprof.processing.format.record import ModuleRecord, Record, encode
 from support.traces import op, tpu_trace
 
@@ -56,3 +58,51 @@ def button(frame, name):
 
 def panel(frame):
     return frame.get_by_label("Selected module")
+
+
+# What sticks out of the window, and neighbours in a bar that lie on each other.
+_MISPLACED = """() => {
+  const found = [];
+  if (document.documentElement.scrollWidth > innerWidth) found.push("the page");
+  for (const bar of document.querySelectorAll(".toolbar, nav, .summary, .filters, .title, main")) {
+    const boxes = [...bar.children]
+      .map((x) => [x, x.getBoundingClientRect()])
+      .filter(([, b]) => b.width);
+    for (const [i, [one, a]] of boxes.entries()) {
+      if (a.right > bar.getBoundingClientRect().right + 1) found.push(one.outerHTML.slice(0, 80));
+      for (const [, b] of boxes.slice(i + 1)) {
+        const across = Math.min(a.right, b.right) - Math.max(a.left, b.left);
+        const down = Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top);
+        if (across > 1 && down > 1) found.push(one.outerHTML.slice(0, 80));
+      }
+    }
+  }
+  return found;
+}"""
+
+
+def visit_every_view(page, profile, folder):
+    """In a narrow window, each view shows the root module, with no error and nothing misplaced."""
+    (folder / "report.html").write_text(profile.to_html())
+    root = next(iter(profile.modules))
+    page.set_viewport_size({"width": 900, "height": 800})
+    page.goto((folder / "report.html").as_uri())
+    shows = {
+        "Modules": row(page, root),
+        "Timeline": page.locator(".stage canvas"),
+        "Graph": page.locator(f'.module[data-path="{root}"]'),
+        "Memory": row(page, root),
+        "Sharding": row(page, root) if profile.collectives else page.get_by_text("no collective"),
+    }
+    for name, content in shows.items():
+        tab(page, name).click()
+        expect(page.get_by_role("tabpanel", name=name)).to_be_visible()
+        expect(content).to_be_visible()
+        expect(page.get_by_role("alert")).to_have_count(0)
+        assert not (misplaced := page.evaluate(_MISPLACED)), (name, misplaced)
+        if panel(page).count():
+            button(page, "Widen").click()
+            assert not (misplaced := page.evaluate(_MISPLACED)), (name, "wide", misplaced)
+            page.screenshot(path=folder / f"{name}-wide.png")
+            button(page, "Narrow").click()
+        page.screenshot(path=folder / f"{name}.png")

@@ -10,14 +10,19 @@ import { fullHeight, msPerPx, paint, type Range, type Span, spanAt, timeAt } fro
 const SHORTEST_MS = 1e-4;
 const SETTLE_MS = 120;
 
-export function TimelineView() {
-  const { urlState } = useSession();
-  return <HostTimeline key={urlState.host} host={urlState.host} />;
+/** The filters that decide which host is shown. A file has no timeline for each device. */
+function useHostFilters(): Query {
+  const { source, urlState } = useSession();
+  return { host: urlState.host, device: source.live ? urlState.device : undefined };
 }
 
-function HostTimeline({ host }: { host: string | undefined }) {
+export function TimelineView() {
+  return <HostTimeline key={JSON.stringify(useHostFilters())} />;
+}
+
+function HostTimeline() {
   return (
-    <Loaded from={useView("timeline", { host })} doing="Reading the events">
+    <Loaded from={useView("timeline", useHostFilters())} doing="Reading the events">
       {(whole) =>
         whole.tracks.length ? <Chart whole={whole} /> : <Empty>This host has no events.</Empty>
       }
@@ -27,7 +32,7 @@ function HostTimeline({ host }: { host: string | undefined }) {
 
 /** The finest data there is for `range`. The server is asked once the range stops moving. */
 function useDetail(whole: Timeline, range: Range, width: number) {
-  const { source, urlState } = useSession();
+  const { source } = useSession();
   const [wanted, setWanted] = useState<Query>({});
   useEffect(() => {
     if (!source.live || !width) return;
@@ -37,7 +42,7 @@ function useDetail(whole: Timeline, range: Range, width: number) {
     const timer = setTimeout(() => setWanted(query), SETTLE_MS);
     return () => clearTimeout(timer);
   }, [range, width]);
-  const { data, pending, error } = useView("timeline", { host: urlState.host, ...wanted });
+  const { data, pending, error } = useView("timeline", { ...useHostFilters(), ...wanted });
   const covers = data && data.window_ms[0] <= range[0] && range[1] <= data.window_ms[1];
   return { data: covers ? data : whole, pending, error };
 }

@@ -7,6 +7,7 @@ import numpy as np
 
 from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.loading.capture import Capture
+from nnxprof.processing.profile.selection import selected_host
 from nnxprof.processing.trace.timeline import MemorySamples
 from nnxprof.report.dashboard.views.lanes import Blocks, peaks
 from nnxprof.report.dashboard.views.query import Json, Query, number, selection_of
@@ -18,7 +19,7 @@ _MOST_PIXELS = 400_000
 
 
 def timeline(capture: Capture, query: Query) -> Json:
-    host = selection_of(capture, query).host or 0
+    host = selected_host(capture.profile, selection_of(capture, query)) or 0
     whole = tracks_of(capture, host)
     lanes = [lane for track in whole.tracks for lane in track.lanes]
     first = min((float(lane.start_ms[0]) for lane in lanes), default=0.0)

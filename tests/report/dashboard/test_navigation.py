@@ -1,13 +1,16 @@
 """Links, the Back button and filters, in a real TensorBoard and browser."""
 
 import jax.numpy as jnp
+import pytest
 from flax import nnx
 from playwright.sync_api import expect
 
 from nnxprof._cli import main
+from support import corpus, simulation
 from support.browser import open_tab
-from support.dashboard import button, panel, row, tab
+from support.dashboard import button, panel, row, tab, visit_every_view
 from support.dashboard_fixtures import record
+from support.traces import profile_of
 
 
 def capture_of(logdir, run):
@@ -97,3 +100,10 @@ def test_one_wider_block_of_twelve_is_badged_and_selected(page, tmp_path):
 
     expect(panel(page).get_by_role("heading")).to_contain_text("Sequential/layers.7")
     expect(page.get_by_role("row", selected=True).get_by_text("slow", exact=True)).to_be_visible()
+
+
+@pytest.mark.parametrize("name", ["h100-triton.fsdp", "v6e.tensor"])
+def test_every_view_of_an_accelerators_program(page, tmp_path, name):
+    profile = profile_of(simulation.trace_of(corpus.read(name)), folder=tmp_path)
+
+    visit_every_view(page, profile, tmp_path)
