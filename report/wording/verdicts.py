@@ -173,7 +173,8 @@ def _is_hidden(change: Change) -> bool:
     """Whether drift or a few slow steps keep the means from showing a verdict's change."""
     before, after = change.before_ms or 0, change.after_ms or 0
     sign = {"slower": 1, "faster": -1}.get(change.verdict)
-    return sign is not None and sign * (after - before) < 0.005 * max(before, after)
+    least = max(0.005 * max(before, after), abs(change.net_ms or 0) / 4)
+    return sign is not None and sign * (after - before) < least
 
 
 def _net(change: Change, *, drifted: bool = False) -> str:

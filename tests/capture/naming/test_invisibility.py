@@ -91,7 +91,7 @@ def outcome(action, *arguments):
     try:
         result = action(*arguments)
         return list(result) if inspect.isgenerator(result) else result
-    except (ValueError, TypeError, AttributeError) as error:
+    except (ValueError, TypeError, AttributeError, IndexError) as error:
         return type(error), str(error) if isinstance(error, ValueError) else None
 
 
