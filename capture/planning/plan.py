@@ -102,7 +102,8 @@ def _compile(lowered: Any, options: dict[str, Any], name: str, target: Target) -
             reason = str(error).strip().splitlines()[0][:600].rstrip(".")
             raise NnxprofError(
                 f"XLA cannot compile {name} for {target.title}: {reason}. If a real device "
-                "would compile it, the cause is a kernel that needs one. Plan without that."
+                "would compile it, the cause is a kernel that needs one. Plan without that, "
+                "or in a new process if this one has compiled Pallas kernels for another GPU."
             ) from error
         return _Compiled(
             dump.hlo_proto(), cycles=_cycles(executable) if target.backend == "tpu" else {}

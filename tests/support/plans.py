@@ -114,7 +114,7 @@ def gpu_plans():
         out_ref[...] = 2 * x_ref[...]
 
     kernel = pallas.pallas_call(double, out_shape=shaped(128, 128))
-    yield "pallas", nnxprof.plan(lambda x: kernel(x), shaped(128, 128), on="2xB200")
+    yield "pallas", nnxprof.plan(lambda x: kernel(x), shaped(128, 128), on="2xH100")
 
     blocks = dict.fromkeys(("block_q", "block_kv", "block_q_dq", "block_kv_dq"), 64)
     blocks |= {"block_q_dkv": 64, "block_kv_dkv": 64}
@@ -135,7 +135,7 @@ def gpu_plans():
         lambda x: summed(jax.lax.with_sharding_constraint(x + 1, split)), in_shardings=split
     )
     yield "cpu-mesh", nnxprof.plan(on_cpus, shaped(4096, 256), on="4xGB200")
-    yield "linen", nnxprof.plan(linen.Dense(256), shaped(256, 256), on="A100")
+    yield "linen", nnxprof.plan(linen.Dense(256), shaped(256, 256), on="B200")
 
 
 def tpu_plans():
