@@ -44,6 +44,17 @@ def folds(rows: Sequence[Module]) -> Iterator[Fold]:
         yield Fold(name, members)
 
 
+def odd_ones(rows: Sequence[Module]) -> Iterator[tuple[list[str], list[str]]]:
+    """For each list of layers, those that fold and those of the same class that do not."""
+    stems = _repeats(rows)
+    lists: dict[Hashable, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for row in rows:
+        if numbered := _NUMBERED.fullmatch(name_of(row.path)):
+            equal, odd = lists[parent_of(row.path), numbered[1], row.class_name]
+            (equal if row.path in stems else odd).append(row.path)
+    return ((equal, odd) for equal, odd in lists.values() if len(equal) > len(odd) > 0)
+
+
 def by_class(rows: Sequence[Module]) -> dict[str, list[Module]]:
     members = defaultdict(list)
     for row in rows:

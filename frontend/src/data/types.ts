@@ -45,7 +45,7 @@ export interface Overview {
 
 /** A module, or a group of them. Times and FLOPs are per step and per device. */
 export interface Row {
-  /** Whether a finding calls it slower than its siblings. Groups have `outliers` instead. */
+  /** Whether it is much slower than its siblings. Groups have `outliers` instead. */
   is_slow?: boolean;
   /** A module's path. No path is a group's id. */
   id: string;

@@ -112,10 +112,7 @@ export function aside(row: Row) {
         </span>
       )}
       {row.is_slow && (
-        <span
-          class="badge warning"
-          data-tip="Slower than its siblings. A finding says by how much."
-        >
+        <span class="badge warning" data-tip="Much slower than its siblings in most steps.">
           slow
         </span>
       )}

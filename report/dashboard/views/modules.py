@@ -9,7 +9,7 @@ from nnxprof.processing.findings.outliers import LayerTimes, SlowLayer
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.paths import name_of, parent_of, parts_of
 from nnxprof.processing.profile.floor import floor_ms
-from nnxprof.processing.profile.groups import by_class, folds
+from nnxprof.processing.profile.groups import by_class, folds, odd_ones
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.modules import Module, combined, is_estimate, module_stats
 from nnxprof.processing.profile.selection import Selection
@@ -26,6 +26,7 @@ def modules(capture: Capture, query: Query) -> Json:
     floor = floor_ms(capture.profile, selection, whole)
     found = findings_data(capture.profile, selection)
     slow = {each["path"] for each in found if each["code"] == "slow-sibling"}
+    slow.update(_slow_and_odd(capture.profile, selection, stats, whole))
     return {
         "per": "step" if whole.steps else "capture",
         **pace(capture.profile, selection, whole)._asdict(),
@@ -102,6 +103,18 @@ def _folds(
             "title": fold.pattern,
             "outliers": _outliers(profile, slow, fold.differs),
         }
+
+
+def _slow_and_odd(
+    profile: Profile, selection: Selection, stats: Sequence[Module], whole: Summary
+) -> Iterator[str]:
+    """The layers that differ from their siblings, as by being wider, and take much longer."""
+    if lists := list(odd_ones(stats)):
+        times = LayerTimes(profile, selection, whole)
+        numbers = {module.path: number for number, module in enumerate(profile.modules)}
+        for equal, odd in lists:
+            slow = times.slow_among(np.array([numbers[path] for path in (*equal, *odd)]))
+            yield from {profile.modules[layer.row].path for layer in slow}.intersection(odd)
 
 
 def _outliers(profile: Profile, slow: Iterable[SlowLayer], differs: Sequence[bool]) -> list[Json]:

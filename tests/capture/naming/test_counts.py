@@ -98,11 +98,8 @@ def test_a_convolutions_two_gradients_each_cost_what_it_does(tmp_path, padding, 
     x = jnp.ones((4, 13, 13, 16))
     profile = traced(tmp_path, nnx.jit(nnx.grad(loss, argnums=(0, 1))), conv, x)
 
-    forward, backward = (
-        profile.select(phase=phase).modules["Conv"].flops for phase in ("forward", "backward")
-    )
-
-    assert backward == pytest.approx(2 * forward, rel=0.01)
+    forward = 2 * conv(x).size * 5 * 5 * 16
+    assert profile.modules["Conv"].flops == pytest.approx(3 * forward, rel=0.01)
 
 
 def test_hijax_variables_count(tmp_path):
