@@ -107,3 +107,21 @@ def test_every_view_of_an_accelerators_program(page, tmp_path, name):
     profile = profile_of(simulation.trace_of(corpus.read(name)), folder=tmp_path)
 
     visit_every_view(page, profile, tmp_path)
+
+
+def test_swap_keeps_the_program(page, address, logdir):
+    sides = {"capture": capture_of(logdir, "uneven"), "baseline": capture_of(logdir, "even")}
+    frame = open_tab(page, address, **sides, view="compare", program="jit_step")
+    expect(frame.locator(".verdict h2")).to_contain_text("slower")
+
+    button(frame, "Swap").click()
+
+    expect(frame.locator(".verdict h2")).to_contain_text("faster")
+    expect(frame.get_by_label("Filter by program")).to_have_value("jit_step")
+
+
+def test_the_memory_view_has_a_column_for_the_outputs(page, address):
+    frame = open_tab(page, address, capture="deep/gpt/first", view="memory")
+
+    expect(frame.get_by_role("columnheader", name="Inputs")).to_be_attached()
+    expect(frame.get_by_role("columnheader", name="Outputs")).to_be_attached()
