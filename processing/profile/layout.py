@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from nnxprof.processing.errors import NnxprofError
-from nnxprof.processing.paths import depth_of, name_of, parent_of
+from nnxprof.processing.paths import parent_of
 from nnxprof.processing.profile.groups import by_class, folds
 from nnxprof.processing.profile.modules import Module, combined
 from nnxprof.processing.profile.summary import Summary
@@ -65,11 +65,6 @@ class Line(NamedTuple):
     name: str  # A path, a pattern such as "GPT/blocks.*", or a class.
     members: int  # How many modules are added up in it.
     figures: Module
-
-    @property
-    def last_name(self) -> str:
-        """Set in by its depth."""
-        return "  " * depth_of(self.name) + name_of(self.name)
 
 
 def arranged(rows: Sequence[Module], whole: Summary, layout: Layout) -> list[Line]:

@@ -17,7 +17,7 @@ from nnxprof.processing.profile.selection import EVERYTHING, Selection
 from nnxprof.processing.profile.summary import Summary, summary
 from nnxprof.processing.text import printable
 from nnxprof.report.terminal.heading import heading
-from nnxprof.report.terminal.lines import table, warning_lines
+from nnxprof.report.terminal.lines import indented, table, warning_lines
 from nnxprof.report.wording import units
 from nnxprof.report.wording.findings import findings
 from nnxprof.report.wording.units import figure, percent
@@ -186,7 +186,7 @@ def _mark(estimated: float | None, whole: float | None) -> str:
 
 
 def _label(line: Line, layout: Layout) -> str:
-    label, row = line.last_name if layout.is_tree else line.name, line.figures
+    label, row = indented(line.name) if layout.is_tree else line.name, line.figures
     if row.class_name and not name_of(line.name).startswith(row.class_name):
         label += f" ({row.class_name})"
     count = max(line.members, row.repeats or 1)

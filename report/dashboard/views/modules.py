@@ -1,6 +1,7 @@
 """The Modules view: the summary, the tree, and the groups that the tree can be arranged in."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from functools import cache
 from itertools import compress
 
 import numpy as np
@@ -9,7 +10,7 @@ from nnxprof.processing.findings.outliers import LayerTimes, SlowLayer
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.paths import name_of, parent_of, parts_of
 from nnxprof.processing.profile.floor import floor_ms
-from nnxprof.processing.profile.groups import by_class, folds, odd_ones
+from nnxprof.processing.profile.groups import Fold, by_class, folds, odd_ones
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.modules import Module, combined, is_estimate, module_stats
 from nnxprof.processing.profile.selection import Selection
@@ -26,7 +27,10 @@ def modules(capture: Capture, query: Query) -> Json:
     floor = floor_ms(capture.profile, selection, whole)
     found = findings_data(capture.profile, selection)
     slow = {each["path"] for each in found if each["code"] == "slow-sibling"}
-    slow.update(_slow_and_odd(capture.profile, selection, stats, whole))
+    layers = _Layers(capture.profile, selection, whole)
+    # A layer that differs from its siblings, as by being wider, is in no fold and no finding.
+    for equal, odd in odd_ones(stats):
+        slow |= layers.slow_among([*equal, *odd]).keys() & odd
     return {
         "per": "step" if whole.steps else "capture",
         **pace(capture.profile, selection, whole)._asdict(),
@@ -44,7 +48,7 @@ def modules(capture: Capture, query: Query) -> Json:
         "peak_flops_per_s": whole.peak_flops_per_s,
         "peak_bytes_per_s": whole.peak_bytes_per_s,
         "rows": [_module(row, whole) | {"is_slow": row.path in slow} for row in stats],
-        "folds": list(_folds(capture.profile, selection, stats, whole)),
+        "folds": [_fold(fold, layers, whole) for fold in folds(stats)],
         "classes": _classes(stats, whole),
     }
 
@@ -89,42 +93,33 @@ def _group(name: str, members: Sequence[Module], whole: Summary) -> Json:
     return _module(combined(members, whole), whole) | {"name": name, "members": slowest_first}
 
 
-def _folds(
-    profile: Profile, selection: Selection, stats: Sequence[Module], whole: Summary
-) -> Iterator[Json]:
-    if not (found := list(folds(stats))):
-        return
-    times = LayerTimes(profile, selection, whole)
-    numbers = {module.path: number for number, module in enumerate(profile.modules)}
-    for fold in found:
-        slow = times.slow_among(np.array([numbers[row.path] for row in fold.members]))
-        yield _group(fold.name, fold.members, whole) | {
-            "id": f"/fold/{fold.members[0].path}",
-            "title": fold.pattern,
-            "outliers": _outliers(profile, slow, fold.differs),
-        }
+class _Layers:
+    """Compares layers by path. Their times by step are worked out once, and only if asked for."""
+
+    def __init__(self, profile: Profile, selection: Selection, whole: Summary) -> None:
+        self._modules = profile.modules
+        self._numbers = {module.path: number for number, module in enumerate(profile.modules)}
+        self._times = cache(lambda: LayerTimes(profile, selection, whole))
+
+    def slow_among(self, paths: Iterable[str]) -> dict[str, SlowLayer]:
+        slow = self._times().slow_among(np.array([self._numbers[path] for path in paths]))
+        return {self._modules[layer.row].path: layer for layer in slow}
 
 
-def _slow_and_odd(
-    profile: Profile, selection: Selection, stats: Sequence[Module], whole: Summary
-) -> Iterator[str]:
-    """The layers that differ from their siblings, as by being wider, and take much longer."""
-    if lists := list(odd_ones(stats)):
-        times = LayerTimes(profile, selection, whole)
-        numbers = {module.path: number for number, module in enumerate(profile.modules)}
-        for equal, odd in lists:
-            slow = times.slow_among(np.array([numbers[path] for path in (*equal, *odd)]))
-            yield from {profile.modules[layer.row].path for layer in slow}.intersection(odd)
+def _fold(fold: Fold, layers: _Layers, whole: Summary) -> Json:
+    slow = layers.slow_among(row.path for row in fold.members)
+    return _group(fold.name, fold.members, whole) | {
+        "id": f"/fold/{fold.members[0].path}",
+        "title": fold.pattern,
+        "outliers": _outliers(slow, fold.differs),
+    }
 
 
-def _outliers(profile: Profile, slow: Iterable[SlowLayer], differs: Sequence[bool]) -> list[Json]:
+def _outliers(slow: dict[str, SlowLayer], differs: Sequence[bool]) -> list[Json]:
     """Slowest first, each named by the parts of its path that tell it apart."""
     return [
-        {
-            "name": "/".join(compress(parts_of(profile.modules[layer.row].path), differs)),
-            "ratio": layer.ms / layer.usual_ms,
-        }
-        for layer in sorted(slow, key=lambda layer: -layer.ms)
+        {"name": "/".join(compress(parts_of(path), differs)), "ratio": layer.ms / layer.usual_ms}
+        for path, layer in sorted(slow.items(), key=lambda item: -item[1].ms)
     ]
 
 
