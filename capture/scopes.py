@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from nnxprof.capture.compilations.watch import WATCH
 from nnxprof.capture.frameworks.known import FRAMEWORKS
 from nnxprof.capture.internals import private_jax
 from nnxprof.capture.internals.hooks import (
@@ -148,11 +149,14 @@ def _install() -> None:
     _patches.install([wait_hook(), *user_scope_hooks()])
     for framework in FRAMEWORKS:
         _patches.install(framework.hooks())
+    _patches.install([WATCH.constants_hook()])
+    WATCH.start()
     _methods.start()
 
 
 def _uninstall() -> None:
     _methods.undo()
+    WATCH.stop()
     _patches.undo()
     if _metadata_was_in_key:
         jax.config.update(_METADATA_IN_KEY, _metadata_was_in_key[0])  # type: ignore[no-untyped-call]
@@ -178,6 +182,7 @@ def _describe(lowered: private_jax.Lowered) -> tuple[Sequence[str], str]:
             instances = {each.name: each.instance for each in models if each.instance}
             program = replace(program, modules=modules, instances=instances)
             tag = registry.add_program(program, [str(each.aval) for each in jaxpr.invars])
+            registry.functions[jaxpr.debug_info.func_name] = program
             # After a hit in the persistent cache, events have only the name to tell programs apart.
             is_cached = jax.config.values["jax_compilation_cache_dir"]
             return tagged(names, tag), program_ending(tag) if is_cached else ""

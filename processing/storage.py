@@ -8,6 +8,8 @@ from typing import IO, Any
 
 from nnxprof.processing.errors import NnxprofError
 
+LARGEST_BYTES = 4 << 30  # Protobuf, and so JAX, cannot write a message above 2 GiB.
+
 
 def is_url(path: str) -> bool:
     return "://" in path and bool(re.match(r"[\w+.-]{2,}(::[\w+.-]+)*://", path))

@@ -24,6 +24,10 @@ class Table:
     def __len__(self) -> int:
         return len(getattr(self, fields(self)[0].name))
 
+    @property
+    def nbytes(self) -> int:
+        return sum(column.nbytes for column in self.columns().values())
+
     def take(self, rows: Ints | Bools | slice) -> Self:
         """The rows that an index, a mask or a slice picks."""
         return type(self)(**{name: column[rows] for name, column in self.columns().items()})

@@ -33,8 +33,7 @@ class ModulesPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
         return Routes(self._index).apps()
 
     def is_active(self) -> bool:
-        # With no files, no other tab has anything to show, and ours says how to record.
-        return self._index.has_captures() or self._index.is_empty()
+        return self._index.is_worth_a_tab()
 
     def frontend_metadata(self) -> Any:
         return base_plugin.FrontendMetadata(es_module_path="/index.js", tab_name="Modules")

@@ -3,17 +3,17 @@
 import os
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.loading.capture import Capture
-from nnxprof.processing.loading.discovery import CaptureFiles, find_captures, has_captures, is_empty
+from nnxprof.processing.loading.discovery import CaptureFiles, find_captures
 from nnxprof.processing.loading.memo import Memo
-from nnxprof.processing.loading.recorded import CaptureCache, open_capture
+from nnxprof.processing.loading.recorded import CaptureCache, capture_bytes, open_capture
 from nnxprof.processing.storage import is_url
+from nnxprof.tb_plugin.lookout import Lookout
 
-_OPEN_CAPTURES = 6
+_PROFILES_BYTES = 384 << 20
 _XPROF_LAYOUT = re.compile(r"plugins[/\\]profile[/\\][^/\\]+[/\\][^/\\]+\.xplane\.pb$")
 
 
@@ -37,23 +37,17 @@ def logdirs(logdir: str | None, logdir_spec: str | None) -> list[Logdir]:
 class CaptureIndex:
     def __init__(self, folders: Sequence[Logdir]) -> None:
         self._folders = folders
+        self._lookouts = [Lookout(folder.path) for folder in folders]
         self._captures: dict[str, CaptureFiles] = {}
         self._stamps: dict[CaptureFiles, str] = {}
-        self._opened: Memo[Capture] = Memo(_OPEN_CAPTURES)
+        self._opened: Memo[Capture] = Memo(_PROFILES_BYTES, capture_bytes)
         self._cache = CaptureCache()
         self._progress: dict[str, tuple[int, int]] = {}
 
-    def has_captures(self) -> bool:
-        for folder in self._folders:
-            with suppress(NnxprofError):  # The tab itself says why.
-                if has_captures(folder.path):
-                    return True
-        return False
-
-    def is_empty(self) -> bool:
-        with suppress(NnxprofError):
-            return all(is_empty(folder.path) for folder in self._folders)
-        return False
+    def is_worth_a_tab(self) -> bool:
+        """With no files at all, no other tab has anything to show, and ours says how to record."""
+        found = [lookout.contents() for lookout in self._lookouts]
+        return "captures" in found or "unknown" in found or "other" not in found
 
     def listing(self) -> dict[str, Any]:
         """Looks at the logdirs afresh. A capture's id is what XProf calls it."""

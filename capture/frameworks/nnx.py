@@ -18,7 +18,7 @@ from nnxprof.capture.naming.context import NAMING
 from nnxprof.capture.naming.framework import Framework, Members, is_float_array
 from nnxprof.capture.naming.host_marks import host_mark
 from nnxprof.capture.naming.stack import active_registry, thread_state
-from nnxprof.processing.format.record import NNX_CALL
+from nnxprof.processing.format.record import BOUND_NNX_CALL, NNX_CALL
 
 private_jax.hide_from_tracebacks(__file__)
 
@@ -119,7 +119,7 @@ def _items_of(container: Any) -> Items:
 def _call_jitted(proceed: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
     """Marks the call for the findings, and gives each model in `models=` its own executable."""
     registry = active_registry()
-    with host_mark(NNX_CALL):
+    with host_mark(BOUND_NNX_CALL if private_flax.is_bound(function) else NNX_CALL):
         if registry is None or thread_state.stages or not registry.instances.has_namesakes:
             return proceed(*args, **kwargs)
         names = tuple(map(registry.instances.given_name, (*args, *kwargs.values())))

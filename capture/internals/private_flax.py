@@ -14,6 +14,7 @@ from nnxprof.capture.internals.features import Features, optional_module
 from nnxprof.capture.internals.hooks import Hook
 
 linen_module = optional_module("flax.linen.module")
+graphlib = optional_module("flax.nnx.graphlib")
 compilation = optional_module("flax.nnx.transforms.compilation")
 
 FOLDER = os.path.dirname(flax.__file__) + os.sep
@@ -67,8 +68,27 @@ def in_linen_trial_run() -> bool:
 
 def nnx_jit_hooks(replace: Callable[[Any], Any]) -> list[Hook]:
     """For the `__call__` of every kind of function that `nnx.jit` returns."""
-    names = ("JitWrapped", "SimpleJitWrapped")
+    names = ("JitWrapped", "SimpleJitWrapped", "SimpleJitPartialWrapped")
     return [(getattr(compilation, name, None), "__call__", replace) for name in names]
+
+
+def is_bound(function: Any) -> bool:
+    """Whether a function of `nnx.jit` is now called through `jit_partial` or `cached_partial`."""
+    cache = getattr(getattr(graphlib, "GRAPH_CONTEXT", None), "tmp_static_cache", None)
+    is_partial = "Partial" in type(function).__name__ or getattr(function, "partial_args", None)
+    return cache is not None or bool(is_partial)
+
+
+def as_the_user_called(call: private_jax.JitCall) -> private_jax.JitCall:
+    """With the modules themselves, if `nnx.jit` took them apart for this call."""
+    frame = call.frame.f_back
+    while frame and frame.f_globals.get("__name__", "").startswith("jax."):
+        frame = frame.f_back
+    if frame and frame.f_globals.get("__name__") == "flax.nnx.transforms.compilation":
+        known = frame.f_locals
+        if len(known.get("args", ())) == len(call.args):
+            return call._replace(args=known["args"], kwargs=known["kwargs"])
+    return call
 
 
 def is_hijax_class(cls: type) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -16,10 +17,10 @@ from jax.extend import source_info_util
 from nnxprof.capture.internals.features import Features, optional_module
 from nnxprof.capture.internals.hooks import Hook, around_user_code
 
-config, core, distributed, profiler, traceback_util, mlir, partial_eval = (
+config, core, distributed, profiler, traceback_util, mlir, partial_eval, pjit = (
     optional_module(f"jax._src.{name}")
     for name in """config core distributed profiler traceback_util interpreters.mlir
-        interpreters.partial_eval""".split()  # noqa: SIM905
+        interpreters.partial_eval pjit""".split()  # noqa: SIM905
 )
 xla_client = optional_module("jaxlib.xla_client")
 
@@ -42,6 +43,10 @@ FEATURES = Features(
         "lowering": (
             "mlir.lower_jaxpr_to_module",
             "model FLOPs, MFU and weights' shardings are unknown",
+        ),
+        "causes": (
+            "pjit._cpp_pjit pjit.jit_trace",
+            "the causes of recompilations are unknown",
         ),
         "session": (
             "profiler._profile_state profiler.clear_metadata profiler._write_perfetto_trace_file "
@@ -212,6 +217,78 @@ def _add_to_name(module: Any, ending: str) -> None:
     attributes["sym_name"] = type(name).get(name.value + ending, context=module.context)
 
 
+def constants_hook(watch: Callable[[list[Any]], None]) -> Hook:
+    """`watch` is given the arrays that a program closes over, if there are any."""
+
+    def replace(lower: Any) -> Any:
+        def hooked(*args: Any, **options: Any) -> Any:
+            with contextlib.suppress(Exception):
+                if arrays := {id(x): x for x in _constants(args[1], set())}:
+                    watch(list(arrays.values()))
+            return lower(*args, **options)
+
+        return hooked
+
+    return mlir, "lower_jaxpr_to_module", replace
+
+
+def _constants(closed: Any, seen: set[int]) -> Iterator[Any]:
+    seen.add(id(closed))
+    yield from (x for x in getattr(closed, "consts", ()) if getattr(x, "ndim", 0))
+    for eqn in closed.eqns:
+        for value in eqn.params.values():
+            for inner in value if type(value) is tuple else (value,):
+                if hasattr(inner, "eqns") and id(inner) not in seen:
+                    yield from _constants(inner, seen)
+
+
+class JitCall(NamedTuple):
+    """A call of a jitted function that missed JAX's caches."""
+
+    function: Any
+    source: str  # "step at /src/train.py:12"
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    static_argnums: Sequence[int]
+    static_argnames: Sequence[str]
+    is_ahead_of_time: bool  # Through `.trace` or `.lower`.
+    frame: Any
+
+    @property
+    def is_jaxs(self) -> bool:
+        """Whether it is one of JAX's own ops, run outside jit."""
+        return f" at {os.path.dirname(jax.__file__)}{os.sep}" in self.source
+
+
+def jit_call(name: str) -> JitCall | None:
+    """The innermost one in progress on this thread, if its function has this name."""
+    if not FEATURES.has("causes"):
+        return None
+    frame: Any = sys._getframe()
+    while frame and not (
+        frame.f_code.co_name in ("cache_miss", "jit_trace")
+        and frame.f_globals.get("__name__") == "jax._src.pjit"
+    ):
+        frame = frame.f_back
+    if frame is None:
+        return None
+    known = frame.f_locals
+    jitted = known.get("jit_func")
+    function, info = (
+        (jitted._fun, jitted._jit_info) if jitted else (known["fun"], known["jit_info"])
+    )
+    if not info.fun_sourceinfo.startswith(name):
+        return None
+    statics = info.static_argnums, info.static_argnames
+    arguments = known["args"], known["kwargs"]
+    return JitCall(function, info.fun_sourceinfo, *arguments, *statics, bool(jitted), frame)
+
+
+def function_in(program: str) -> str:
+    """Once `step` is traced, JAX calls it "jit(step)"."""
+    return program.partition("(")[2][:-1] or program
+
+
 def scopes_of(eqn: Any) -> list[str]:
     """The very strings that were given to `jax.named_scope`."""
     return [
@@ -309,8 +386,11 @@ def scan_operands(eqn: Any) -> tuple[int, int]:
 
 
 def raw_frames(eqn: Any) -> Iterator[tuple[Any, int]]:
-    """The code object and instruction offset of each frame that made `eqn`, innermost first."""
-    traceback = eqn.source_info.traceback
+    return frames_of(eqn.source_info.traceback)
+
+
+def frames_of(traceback: Any) -> Iterator[tuple[Any, int]]:
+    """The code object and instruction offset of each frame, innermost first."""
     return zip(*traceback.raw_frames(), strict=True) if traceback else iter(())
 
 

@@ -3,8 +3,9 @@
 import re
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 
+from nnxprof.capture.memory.leaks import Growth, Inventory, Leak
 from nnxprof.capture.memory.results import FunctionProfile, MemorySnapshot, ProfileResult
 from nnxprof.capture.memory.sources import SourceName
 
@@ -50,6 +51,7 @@ class History:
         self._count = self._sum = self._peak = self._least = 0
         self._blocks: dict[str, FunctionProfile | None] = {}  # None until one call has ended.
         self._families: Counter[str] = Counter()
+        self._growths: dict[str, Growth] = defaultdict(Growth)  # By family of names.
 
     def add_snapshot(self, snapshot: MemorySnapshot, *, requested: bool) -> None:
         used = snapshot.device_memory_bytes
@@ -90,6 +92,18 @@ class History:
             block["peak_memory_bytes"] = max(block["peak_memory_bytes"], peak)
             block["total_memory_delta"] += delta
             block["last_memory_delta"] = delta
+
+    def add_inventory(self, row: str, inventory: Inventory) -> None:
+        """What is alive after a pass of a block. `step_1` and `step_2` are passes of one."""
+        with self._lock:
+            self._growths[_NUMBER.sub("*", row)].add_pass(inventory)
+
+    def leaks(self) -> list[Leak]:
+        with self._lock:
+            found = [leak for growth in self._growths.values() for leak in growth.leaks()]
+        # Blocks in one loop all see the same arrays, and the latest saw most.
+        latest = {(x.shape, x.source): x for x in sorted(found, key=lambda x: x.count)}
+        return sorted(latest.values(), key=lambda leak: -leak.bytes)
 
     def add_peak(self, peak: int) -> None:
         with self._lock:

@@ -1,14 +1,18 @@
-"""The bytes of the live JAX arrays on one device."""
+"""The live JAX arrays on one device: their bytes, and where they were made."""
 
 import contextlib
 import math
 import threading
 import weakref
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 import jax
+
+from nnxprof.capture.memory.leaks import Form, Inventory, line_that_made
+from nnxprof.capture.naming.registry import shape_text
 
 
 class _Counted(NamedTuple):
@@ -25,6 +29,8 @@ class LiveArrays:
         self._lock = threading.Lock()
         self._counted: dict[int, _Counted] = {}  # By the array's id.
         self._holders: Counter[int] = Counter()  # By buffer.
+        self._origins: dict[int, tuple[str | None, Form]] = {}  # By buffer.
+        self._inventory: dict[str | None, Counter[Form]] = defaultdict(Counter)
         self._bytes = self._pending_bytes = 0
         self._counted_all = False
         # A collected array's id can be given to the next array, between two of our looks.
@@ -47,6 +53,11 @@ class LiveArrays:
         """At the last update, arrays that were still being computed included."""
         with self._lock:
             return self._bytes + self._pending_bytes
+
+    def show_inventory(self, reader: Callable[[Inventory], None]) -> None:
+        """It is as of the last update, and holds still while `reader` runs."""
+        with self._lock:
+            reader(self._inventory)
 
     def _count_ready(self) -> list[jax.Array]:
         """Returns the new arrays that are not ready."""
@@ -87,6 +98,10 @@ class LiveArrays:
         self._holders[buffer] += 1
         if self._holders[buffer] == 1:
             self._bytes += size
+            if size:
+                source, form = line_that_made(array), (shape_text(array), size)
+                self._origins[buffer] = source, form
+                self._inventory[source][form] += 1
 
     def _forget(self, key: int) -> None:
         counted = self._counted.pop(key, None)
@@ -96,6 +111,16 @@ class LiveArrays:
         if not self._holders[counted.buffer]:
             del self._holders[counted.buffer]
             self._bytes -= counted.bytes
+            if origin := self._origins.pop(counted.buffer, None):
+                self._uncount(*origin)
+
+    def _uncount(self, source: str | None, form: Form) -> None:
+        forms = self._inventory[source]
+        forms[form] -= 1
+        if not forms[form]:
+            del forms[form]
+        if not forms:
+            del self._inventory[source]
 
     def _size(self, array: jax.Array) -> int:
         if self._device not in array.sharding.device_set:

@@ -18,6 +18,7 @@ from nnxprof.capture.internals import private_jax
 from nnxprof.capture.internals.hooks import around_user_code
 from nnxprof.capture.memory.arguments import ArgumentError, check_count
 from nnxprof.capture.memory.history import History
+from nnxprof.capture.memory.leaks import Leak
 from nnxprof.capture.memory.results import MemorySnapshot, ProfileResult
 from nnxprof.capture.memory.sampler import PeakTracker, sampler_for
 from nnxprof.capture.memory.sources import resident_bytes
@@ -102,6 +103,7 @@ class JAXMemoryProfiler:
             after = self._sampler.stop(tracker)
             history.add_snapshot(self._snapshot(f"{name}_after", after, name), requested=False)
             history.add_call(row, seconds, tracker.peak, after - before)
+            self._sampler.arrays.show_inventory(functools.partial(history.add_inventory, row))
 
     @overload
     def profile_function(self, func: F, *, name: str | None = None) -> F: ...
@@ -151,6 +153,13 @@ class JAXMemoryProfiler:
         for history, tracker in list(self._sessions):
             history.add_peak(tracker.peak)
         return self._history.result()
+
+    def leaks(self) -> list[Leak]:
+        """The arrays whose number grew with each pass of a block, most bytes first.
+
+        It takes three passes. A loop that keeps only its latest results has none.
+        """
+        return self._history.leaks()
 
     def reset(self) -> None:
         """Forgets everything measured so far, and the blocks that are open now."""

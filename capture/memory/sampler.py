@@ -42,8 +42,8 @@ class PeakTracker:
 class Sampler:
     def __init__(self, device: Any) -> None:
         self._device = device
-        self._arrays = LiveArrays(device)
-        self._source = source_for(device, self._arrays)
+        self.arrays = LiveArrays(device)
+        self._source = source_for(device, self.arrays)
         self.source = self._source.source
         # Held around each reading, so that no tracker sees one from before its start.
         self._changed = threading.Condition()
@@ -58,7 +58,7 @@ class Sampler:
             # A failed program reports its own error, when its result is read.
             with contextlib.suppress(RuntimeError):
                 private_jax.wait_for(self._device)
-        self._arrays.update(wait=wait)
+        self.arrays.update(wait=wait)
 
     def used_bytes(self) -> int:
         with self._changed:

@@ -6,6 +6,7 @@ that variant is in the root's scope, so a trace says for itself which records ar
 Each tracing starts its variant's records anew, and its program keeps a copy of them.
 """
 
+import functools
 import hashlib
 import threading
 from collections import Counter
@@ -70,6 +71,7 @@ class ModuleRegistry:
         self.for_traces = for_traces  # If not, nothing needs tying to a record later.
         self._records: dict[tuple[str, Hashable], ModelRecords] = {}
         self.programs: dict[str, ProgramRecord] = {}  # By tag.
+        self.functions: dict[str, ProgramRecord] = {}  # The latest of each name.
         self._variants: Counter[str] = Counter()
         self.census = Census()
 
@@ -143,8 +145,14 @@ class ModuleRegistry:
 
         leaves = jax.tree.leaves(values, is_leaf=is_state)
         arrays = [x for x in leaves if hasattr(type(x), "dtype") and not is_state(x)]
-        return tuple(map(_shape, arrays[:_MOST_SHAPES]))
+        return tuple(map(shape_text, arrays[:_MOST_SHAPES]))
 
 
-def _shape(array: Any) -> str:
-    return str(Shape(short_name(str(array.dtype)), tuple(getattr(array, "shape", ()))))
+def shape_text(array: Any) -> str:
+    """Such as "f32[8,64]"."""
+    return _shape_text(array.dtype, tuple(getattr(array, "shape", ())))
+
+
+@functools.lru_cache(maxsize=4096)
+def _shape_text(dtype: Any, shape: tuple[int, ...]) -> str:
+    return str(Shape(short_name(str(dtype)), shape))

@@ -4,7 +4,9 @@ import contextlib
 import math
 import sys
 import threading
+import time
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -81,6 +83,8 @@ class _Thread(threading.local):
         # in it, so that `jnp`'s own functions are not traced again for each program.
         self.cache_key = object()
         self.cache_key_used = False
+        # The time that each module has itself taken to trace, by path.
+        self.tracing_ms: defaultdict[str, float] = defaultdict(float)
 
 
 thread_state = _Thread()
@@ -259,8 +263,17 @@ def entered(call: Call) -> Iterator[None]:
             stack.enter_context(_room_for_our_frames(len(thread_state.calls)))
         thread_state.calls.append(call)
         stack.callback(thread_state.calls.pop)
+        start = time.perf_counter()
         yield
+    if call.staged:
+        _note_tracing(call, (time.perf_counter() - start) * 1e3)
     if thread_state.cache_key_used and (
         not thread_state.calls or thread_state.calls[-1].model is not call.model
     ):
         _new_cache_key()  # Another model may pass its own children to the same functions.
+
+
+def _note_tracing(call: Call, ms: float) -> None:
+    thread_state.tracing_ms[call.model.records.name + call.row.path] += ms
+    for caller in thread_state.calls[-1:]:
+        thread_state.tracing_ms[caller.model.records.name + caller.row.path] -= ms

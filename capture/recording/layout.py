@@ -35,3 +35,8 @@ def host_name() -> str:
     """This process's name in a capture, which is also that of its files."""
     name = re.sub(r"[:/\\]", "_", socket.gethostname())
     return f"{name}-{jax.process_index()}" if jax.process_count() > 1 else name
+
+
+def is_this_hosts(file: str) -> bool:
+    """Whether JAX's profiler, or ours, would give this process's trace such a name."""
+    return file.endswith((f"/{socket.gethostname()}.xplane.pb", f"/{host_name()}.xplane.pb"))

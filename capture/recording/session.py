@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from nnxprof.capture.compilations.watch import WATCH
 from nnxprof.capture.internals import private_flax, private_jax
 from nnxprof.capture.internals.hooks import around_user_code
 from nnxprof.capture.naming.registry import ModuleRegistry
@@ -23,11 +24,15 @@ from nnxprof.processing.trace.xprof_rows import module_rows
 from nnxprof.processing.version import VERSION
 
 _claim = threading.Lock()
+# Each ends a capture that gives way to the program's own.
+giving_way: list[Callable[[], None]] = []
 
 
 @around_user_code
 def only_capture() -> Iterator[None]:
     """JAX has one profiler for the process."""
+    for give_way in giving_way:
+        give_way()
     if private_jax.is_profiling() or not _claim.acquire(blocking=False):
         raise NnxprofError(
             "A capture is already running, and JAX allows one at a time. Remove the inner "
@@ -66,21 +71,38 @@ class Session:
             jax.profiler.start_trace(self._scratch.name, *wants_perfetto, profiler_options=profiler)
         else:
             jax.profiler.start_trace(str(logdir), profiler_options=profiler)
+        self._compilations: list[record.CompilationRecord] = []
+        WATCH.listeners.append(self._note_compilation)
 
-    def stop(self, warnings: tuple[Notice, ...] = ()) -> Folder | None:
-        """Saves the capture and returns its folder. A failure here is said, and never raised."""
+    def _note_compilation(self, compilation: record.CompilationRecord) -> None:
+        self._compilations.append(compilation)
+
+    def stop(
+        self, warnings: tuple[Notice, ...] = (), *, patience_s: float | None = None
+    ) -> Folder | None:
+        """Saves the capture and returns its folder. A failure here is said, and never raised.
+
+        It waits for the devices first, for at most `patience_s`.
+        """
         folder = None
         try:
-            wait_for_devices()
+            if patience_s is None:
+                wait_for_devices()
+            else:
+                (waiting := threading.Thread(target=wait_for_devices, daemon=True)).start()
+                waiting.join(patience_s)
         finally:  # Ctrl-C during the wait still saves what there is.
             with _attempt("The trace could not be collected"):
-                stopped = (
-                    _stop_publicly(self._scratch.name)
-                    if self._scratch
-                    else private_jax.stop_trace()
-                )
-                folder = self._save(*stopped, warnings)
+                folder = self._save(*self._collect(), warnings)
         return folder
+
+    def discard(self) -> None:
+        with _attempt("The trace could not be stopped"):
+            self._collect()
+
+    def _collect(self) -> tuple[bytes, Callable[[str], Path]]:
+        WATCH.listeners.remove(self._note_compilation)
+        return _stop_publicly(self._scratch.name) if self._scratch else private_jax.stop_trace()
 
     def _save(
         self, xplane: bytes, write_perfetto: Callable[[str], Path], warnings: tuple[Notice, ...]
@@ -126,17 +148,28 @@ class Session:
                 private_jax.serve_to_perfetto(perfetto)
 
     def _record(self, xplane: bytes, warnings: tuple[Notice, ...]) -> record.Record:
-        known, modules = self._registry.programs, self._registry.modules(variants_in(xplane))
-        programs = {tag: known[tag] for tag in sorted(tags_in(xplane)) if tag in known}
-        return record.Record(
-            in_call_order=True,
-            modules=modules,
-            versions=versions(),
-            warnings=(*warnings, *self._registry.take_warnings()),
-            persistent_cache=bool(jax.config.values["jax_compilation_cache_dir"]),
-            programs={tag: _beyond(modules, program) for tag, program in programs.items()},
+        found = record_of(xplane, self._registry)
+        return replace(
+            found,
+            warnings=(*warnings, *found.warnings),
             counts=tuple(self.counts) if any(self.counts) else (),
+            compilations=tuple(self._compilations),
         )
+
+
+def record_of(xplane: bytes, registry: ModuleRegistry) -> record.Record:
+    """What is known of the modules and programs in a trace."""
+    known, modules = registry.programs, registry.modules(variants_in(xplane))
+    programs = {tag: known[tag] for tag in sorted(tags_in(xplane)) if tag in known}
+    return record.Record(
+        in_call_order=True,
+        processes=jax.process_count(),
+        modules=modules,
+        versions=versions(),
+        warnings=tuple(registry.take_warnings()),
+        persistent_cache=bool(jax.config.values["jax_compilation_cache_dir"]),
+        programs={tag: _beyond(modules, program) for tag, program in programs.items()},
+    )
 
 
 def _beyond(

@@ -1,17 +1,20 @@
 """Finds the functions that compiled again in the capture.
 
 A compilation at a function's first call is no finding: it is the first of all, or the one that gave
-the function module names. Nor is one before the first step has run, when the ops that build a model
-compile once for each shape.
+the function module names. Nor are the ops that build a model, which compile once for each shape.
 """
 
+import statistics
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 
 from nnxprof.processing.findings.model import Recompilation
+from nnxprof.processing.findings.outliers import LEAST_STEPS
+from nnxprof.processing.format.record import CompilationRecord
 from nnxprof.processing.profile.model import ACTIVITIES, NO_PROGRAM, Profile
-from nnxprof.processing.profile.programs import main_program, namesakes
+from nnxprof.processing.profile.programs import function_key, main_program, namesakes
 from nnxprof.processing.profile.selection import Selection, select_runs
 from nnxprof.processing.profile.summary import Summary
 from nnxprof.processing.tables import split
@@ -36,22 +39,40 @@ def recompilations(
 
 
 def _of_host(profile: Profile, host: int, steps: int) -> Iterator[Recompilation]:
+    main = main_program(profile)
+    if main == NO_PROGRAM:
+        return
     spans = profile.host_spans.take(profile.host_spans.host == host)
     calls = spans.take(spans.kind == ACTIVITIES.index("dispatch"))
     first_call_end = np.full(len(profile.labels), np.inf)
     np.minimum.at(first_call_end, calls.label, calls.end_ms)
-
     runs = select_runs(profile, Selection(host=host))
     launches = np.fmin(runs.launch_ms, runs.start_ms)
-    main = main_program(profile)
-    if main == NO_PROGRAM:
-        return
-    under_way = launches[np.isin(runs.program, namesakes(profile, main))].min(initial=np.inf)
-
+    is_main = np.isin(runs.program, namesakes(profile, main))
+    under_way = launches[is_main].min(initial=np.inf)
     again = spans.take(
         (spans.kind == ACTIVITIES.index("compile"))
         & (spans.start_ms >= np.maximum(first_call_end[spans.label], under_way))
     )
+    records: dict[str, list[CompilationRecord]] = defaultdict(list)
+    for record in profile.hosts[host].compilations:
+        records[record.function].append(record)
+    users = {function_key(name) for name, own in records.items() if not own[0].is_jaxs}
+    program = profile.programs[main]
+    has_loop = (
+        profile.steps_marked or program.model_flops or function_key(program.function) in users
+    )
+    in_order = np.argsort(launches)
+
     for rows in split(again.label):
-        ms = float((again.end_ms[rows] - again.start_ms[rows]).sum())
-        yield Recompilation(ms / steps, profile.labels[again.label[rows[0]]], len(rows), ms)
+        function = profile.labels[again.label[rows[0]]]
+        repeats = [record for record in records[function][-len(rows) :] if record.cause]
+        following = np.searchsorted(launches[in_order], again.end_ms[rows]).clip(max=len(runs) - 1)
+        is_habit = has_loop and len(np.unique(runs.step[in_order[following]])) >= LEAST_STEPS
+        if not repeats or (repeats[0].is_jaxs and not is_habit):
+            continue
+        kind = statistics.mode(record.kind for record in repeats)
+        if kind != "function" or len(repeats) > 1:  # One factory may well make two functions.
+            ms = sum(record.total_ms for record in repeats)
+            example = next(record for record in repeats if record.kind == kind)
+            yield Recompilation(ms / steps, function, len(repeats), ms, example)

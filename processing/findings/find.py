@@ -10,6 +10,7 @@ from nnxprof.processing.findings.model import Problem
 from nnxprof.processing.findings.settings import undonated_state, wide_dtypes
 from nnxprof.processing.findings.sharding import replicated_weights, reshardings
 from nnxprof.processing.findings.shares import large_shares
+from nnxprof.processing.findings.slow_compilation import slow_compilations
 from nnxprof.processing.findings.waits import host_waits
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.selection import EVERYTHING, Selection
@@ -27,9 +28,9 @@ def find(profile: Profile, selection: Selection = EVERYTHING) -> list[Problem]:
     if not whole.busy_ms:
         return []
     checks: list[_Check] = [too_large, slow_siblings, large_shares, laggards]
-    checks += [replicated_weights, reshardings, undonated_state, wide_dtypes]
+    checks += [replicated_weights, reshardings, undonated_state, wide_dtypes, slow_compilations]
     # Without jit, the device waits and ops compile for that one reason, which has its own warning.
-    if all(notice.code != "eager" for notice in profile.warnings):
+    if not any(host.is_eager for host in profile.hosts):
         checks += [host_waits, recompilations]
     found: list[Problem] = [each for check in checks for each in check(profile, selection, whole)]
     return sorted(found, key=lambda each: -each.at_stake_ms)[:_MOST]

@@ -5,6 +5,7 @@
 
 from typing import Literal, NamedTuple
 
+from nnxprof.processing.format.record import CompilationRecord
 from nnxprof.processing.profile.model import Plan
 
 HostWork = Literal["nnx-traversal", "input-pipeline", "blocking-read", "dispatch"]
@@ -20,6 +21,11 @@ class HostWait(NamedTuple):
     calls: float  # Programs launched in a step.
     put_ms: float  # The part of `at_stake_ms` in which the host copies to the device.
     is_marked: bool  # Whether the capture marks NNX's calls, so that other work is not theirs.
+    is_bound: bool  # Whether those already go through `jit_partial` or `cached_partial`.
+    is_looped: bool  # Whether the heaviest program is already mostly one loop.
+    arguments: int | None  # Of that program.
+    read: Literal["value", "barrier"] | None  # What the host waits in, if it does in most steps.
+    python_ms: float  # Python between calls that is counted for a read.
 
 
 class Recompilation(NamedTuple):
@@ -27,6 +33,17 @@ class Recompilation(NamedTuple):
     function: str
     times: int
     total_ms: float
+    example: CompilationRecord  # The first with the most common kind of cause.
+
+
+class SlowCompilation(NamedTuple):
+    at_stake_ms: float
+    compilation: CompilationRecord
+    has_large_constants: bool
+    slow_to_trace: tuple[tuple[str, float], ...]  # Modules, if tracing is much of the time.
+    unrolled: tuple[str, int] | None  # Equal layers that hold most of the ops, and how many.
+    most_ops: tuple[tuple[str, float], ...]  # Modules, with their shares of the program's ops.
+    uses_cache: bool
 
 
 class SlowSibling(NamedTuple):
@@ -106,6 +123,7 @@ Problem = (
     TooLarge
     | HostWait
     | Recompilation
+    | SlowCompilation
     | SlowSibling
     | LargeShare
     | Laggard

@@ -1,20 +1,23 @@
 """Finds what the host was doing while its devices had nothing to run.
 
-A gap lasts from the end of all work so far to the launch of the next. If the host had been blocked
-on a result, it could have done that much of its work meanwhile, so that part of the gap is the
-read's. The rest goes to whatever the launching thread did in the gap. NNX's traversal keeps all of
-its time even so, because it can be cured in a loop that must read its results.
+A gap lasts from the end of all work so far to the launch of the next, and goes to whatever the
+launching thread did in it. If the host had been blocked on a result, it could have launched
+meanwhile, so that much of the launching is the read's. Python between calls is the read's only if
+the wait would have hidden most of it: a slower loader is slow with or without the read. NNX's
+traversal keeps all of its time, because it can be cured in a loop that must read its results.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
 from nnxprof.processing.findings.model import HostWait, HostWork
 from nnxprof.processing.findings.outliers import LEAST_STEPS
-from nnxprof.processing.format.record import NNX_CALL, WAIT
+from nnxprof.processing.format.record import BOUND_NNX_CALL, NNX_CALL, WAIT
 from nnxprof.processing.intervals import overlap
+from nnxprof.processing.profile.loops import loops
 from nnxprof.processing.profile.model import (
     ACTIVITIES,
     NO_PROGRAM,
@@ -23,6 +26,7 @@ from nnxprof.processing.profile.model import (
     Profile,
     Runs,
 )
+from nnxprof.processing.profile.programs import heaviest
 from nnxprof.processing.profile.selection import Selection, select_runs
 from nnxprof.processing.profile.summary import Summary
 from nnxprof.processing.tables import Bools, Floats, Ints, Table, group, split, total
@@ -30,6 +34,7 @@ from nnxprof.processing.tables import Bools, Floats, Ints, Table, group, split, 
 _LEAST_IDLE = 0.2  # Of the step, for all causes,
 _LEAST_CAUSE = 0.1  # and for each one that is named.
 _LEAST_MS = 0.5  # Any launch takes a part of this.
+_MOST = 0.75
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +77,7 @@ def _of_host(
     gap_steps = np.searchsorted(runs.step[chosen][representatives], gaps.step)
     parts = _causes(profile, gaps, _launching(profile.host_spans.take(rows)))
     compiling, put = parts.pop("compile"), parts.pop("put")
+    python, blocked = parts.pop("python"), parts.pop("blocked")
     reach = np.maximum.accumulate(runs.end_ms)
     step_ms = typical(step, np.diff(reach, prepend=reach[0])[chosen] - compiling)
     idle_ms = typical(gap_steps, gaps.end_ms - gaps.start_ms - compiling)
@@ -80,6 +86,14 @@ def _of_host(
     causes: tuple[HostWork, ...] = ("nnx-traversal", "input-pipeline", "blocking-read", "dispatch")
     stakes = {work: typical(gap_steps, parts[work]) for work in causes}
     first_device = runs.device[chosen] == runs.device[chosen].min()
+    spans, main = (
+        profile.host_spans.take(rows),
+        heaviest(runs.program[chosen], runs.busy_ms[chosen]),
+    )
+    barriers, nnx_calls, bound_calls = (
+        int(_marked(profile, spans, name).sum()) for name in (WAIT, NNX_CALL, BOUND_NNX_CALL)
+    )
+    read: Literal["value", "barrier"] = "barrier" if barriers >= len(representatives) else "value"
     for work, ms in stakes.items():
         if ms >= min(_LEAST_CAUSE * step_ms, max(stakes.values())):
             yield HostWait(
@@ -90,6 +104,11 @@ def _of_host(
                 calls=typical(step, first_device),
                 put_ms=typical(gap_steps, put) if work == "input-pipeline" else 0,
                 is_marked="nnxprof" in profile.versions,
+                is_bound=bound_calls > nnx_calls,
+                is_looped=_is_looped(profile, main),
+                arguments=profile.programs[main].arguments,
+                read=read if typical(gap_steps, blocked) >= _LEAST_CAUSE * step_ms else None,
+                python_ms=typical(gap_steps, python) if work == "blocking-read" else 0,
             )
 
 
@@ -107,22 +126,22 @@ def _launching(spans: HostSpans) -> HostSpans:
 
 
 def _causes(profile: Profile, gaps: _Gaps, spans: HostSpans) -> dict[str, Floats]:
-    """Each gap's milliseconds by cause. "put" is a part of "input-pipeline"."""
+    """Each gap's milliseconds by cause. Three more entries are no causes of their own.
+
+    "put" is a part of "input-pipeline", and "python" one of "blocking-read". "blocked" is how long
+    the host waited for the work before the gap.
+    """
 
     def of_kind(kind: str) -> Bools:
         return np.asarray(spans.kind == ACTIVITIES.index(kind))
 
-    def marked(name: str) -> Bools:
-        label = profile.labels.index(name) if name in profile.labels else -1
-        return np.asarray(of_kind("annotation") & (spans.label == label))
-
-    reads = of_kind("read") | marked(WAIT)
+    reads = of_kind("read") | _marked(profile, spans, WAIT)
     # Spans nest, and an instant goes to the first of these that holds it.
     layers = {
         "compile": of_kind("compile"),
         "blocking-read": reads,
         "dispatch": of_kind("dispatch"),
-        "nnx-traversal": marked(NNX_CALL),
+        "nnx-traversal": _marked(profile, spans, NNX_CALL, BOUND_NNX_CALL),
         "put": of_kind("put"),
     }
     parts: dict[str, Floats] = {}
@@ -134,14 +153,26 @@ def _causes(profile: Profile, gaps: _Gaps, spans: HostSpans) -> dict[str, Floats
         parts[name], rest = rest - left, left
     parts["input-pipeline"] = rest + parts["put"]
 
-    work = length - parts["compile"] - parts["blocking-read"]
     blocked = _overlap(spans.take(reads), gaps.launch_ms, gaps.start_ms)
-    hidden = np.minimum(work, blocked)
-    kept = 1 - np.divide(hidden, work, out=np.zeros(len(work)), where=work > 0)
-    for name in ("dispatch", "put", "input-pipeline"):
-        parts[name] = parts[name] * kept
-    parts["blocking-read"] = parts["blocking-read"] + hidden
-    return parts
+    hides_python = blocked >= _MOST * parts["input-pipeline"]
+    parts["python"] = parts["input-pipeline"] * hides_python
+    for name in ("put", "input-pipeline"):
+        parts[name] = parts[name] * ~hides_python
+    launching = np.minimum(parts["dispatch"], blocked)
+    parts["dispatch"] = parts["dispatch"] - launching
+    parts["blocking-read"] = parts["blocking-read"] + launching + parts["python"]
+    return parts | {"blocked": blocked}
+
+
+def _marked(profile: Profile, spans: HostSpans, *names: str) -> Bools:
+    labels = [profile.labels.index(name) for name in names if name in profile.labels]
+    return np.asarray((spans.kind == ACTIVITIES.index("annotation")) & np.isin(spans.label, labels))
+
+
+def _is_looped(profile: Profile, program: int) -> bool:
+    selection = Selection(program=program)
+    longest = [(x.iterations or 0) * (x.ms_per_iteration or 0) for x in loops(profile, selection)]
+    return max(longest, default=0) > float(select_runs(profile, selection).busy_ms.sum()) / 2
 
 
 def _overlap(spans: HostSpans, starts: Floats, ends: Floats) -> Floats:

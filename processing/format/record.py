@@ -8,7 +8,7 @@ earlier `FORMAT`: add optional keys freely, and raise it only if older readers w
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from typing import Any, Literal, get_args
 
 from nnxprof.processing.errors import NnxprofError, Notice
 
@@ -28,6 +28,7 @@ BLOCK_STAT = "nnxprof_block"
 # Other work of the host that a finding can name, such as NNX's traversal of its graph.
 HOST_STAT = "nnxprof_host"
 NNX_CALL, WAIT = "nnx.jit", "jax.block_until_ready"  # The names of such events.
+BOUND_NNX_CALL = "nnx.jit (partial)"  # Through `nnx.jit_partial` or `nnx.cached_partial`.
 # A memory sample of `nnxprof.memory`. The stat's value is the bytes in use.
 MEMORY_STAT = "nnxprof_bytes"
 
@@ -101,6 +102,41 @@ class PlanRecord:
     cycles: Mapping[str, int]
 
 
+CauseKind = Literal[
+    "shape",
+    "dtype",
+    "weak-type",
+    "sharding",
+    "static",
+    "attribute",
+    "structure",
+    "function",
+    "settings",
+    "unknown",
+]
+
+
+@dataclass(frozen=True)
+class CompilationRecord:
+    """One function's way from Python to an executable."""
+
+    function: str
+    trace_ms: float = 0.0
+    lower_ms: float = 0.0
+    compile_ms: float = 0.0
+    cached: bool = False  # Whether the persistent cache had the executable.
+    cause: str | None = None  # None the first time: "batch: f32[8,16] → f32[24,16]".
+    kind: CauseKind | None = None  # Of the cause.
+    is_jaxs: bool = False  # Whether the function is one of JAX's own ops, run outside jit.
+    tracing_ms: Mapping[str, float] = field(default_factory=dict)  # Of the slowest modules.
+    constant_bytes: int = 0  # Of the arrays that it closes over.
+    largest_constant: str | None = None  # "f32[4096,4096]"
+
+    @property
+    def total_ms(self) -> float:
+        return self.trace_ms + self.lower_ms + self.compile_ms
+
+
 @dataclass(frozen=True)
 class Record:
     """Everything that the capture knew and the trace does not say."""
@@ -116,6 +152,8 @@ class Record:
     counts: tuple[Mapping[str, int], ...] = ()
     plan: PlanRecord | None = None
     in_call_order: bool = False  # Whether siblings in `modules` are.
+    compilations: tuple[CompilationRecord, ...] | None = None  # In order. None is unknown.
+    processes: int | None = None  # Of the whole run.
 
 
 def encode(record: Record) -> bytes:
@@ -152,7 +190,11 @@ def decode(text: str) -> Record:
                 {unit: _number(count) for unit, count in step.items()}
                 for step in data.get("counts", ())
             ),
+            processes=_number(data.get("processes") or 0) or None,
             plan=_plan(data["plan"]) if data.get("plan") else None,
+            compilations=None
+            if data.get("compilations") is None
+            else tuple(map(_compilation, data["compilations"])),
         )
     except (
         ValueError,
@@ -207,6 +249,27 @@ def _plan(entry: Mapping[str, Any]) -> PlanRecord:
         {name: _number(size) for name, size in entry["argument_bytes"].items()},
         {name: _number(count) for name, count in entry["cycles"].items()},
     )
+
+
+def _compilation(entry: Mapping[str, Any]) -> CompilationRecord:
+    cause, kind, constant = entry["cause"], entry["kind"], entry["largest_constant"]
+    return CompilationRecord(
+        str(entry["function"]),
+        trace_ms=_ms(entry["trace_ms"]),
+        lower_ms=_ms(entry["lower_ms"]),
+        compile_ms=_ms(entry["compile_ms"]),
+        cached=bool(entry["cached"]),
+        cause=None if cause is None else str(cause),
+        kind=None if cause is None else kind if kind in get_args(CauseKind) else "unknown",
+        is_jaxs=bool(entry["is_jaxs"]),
+        tracing_ms={path: _ms(ms) for path, ms in entry["tracing_ms"].items()},
+        constant_bytes=_number(entry["constant_bytes"]),
+        largest_constant=None if constant is None else str(constant),
+    )
+
+
+def _ms(value: Any) -> float:
+    return _number(float(value) * 1e6) / 1e6
 
 
 def _weight(entry: Mapping[str, Any]) -> WeightRecord:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Literal
 
 from nnxprof.processing import storage
 from nnxprof.processing.errors import NnxprofError
@@ -48,13 +49,16 @@ def find_captures(logdir: str | os.PathLike[str]) -> list[CaptureFiles]:
     return sorted(captures, key=lambda c: (_recorded_at(c), c.name, c.run), reverse=True)
 
 
-def has_captures(logdir: str | os.PathLike[str]) -> bool:
-    return any(_xplanes(names) for _, names in _walk(storage.normalise(logdir)))
-
-
-def is_empty(logdir: str | os.PathLike[str]) -> bool:
-    """Whether it holds no file at all, or is not made yet."""
-    return not any(names for _, names in _walk(storage.normalise(logdir)))
+def contents(logdir: str | os.PathLike[str]) -> Literal["captures", "other", "nothing"]:
+    """What it holds. One that is not made yet holds nothing."""
+    root, has_files = storage.normalise(logdir), False
+    if storage.is_url(root) and any(_xplanes(x) for _, x in _walk(f"{root}/plugins/profile")):
+        return "captures"  # Without listing the checkpoints beside them.
+    for _, names in _walk(root):
+        if _xplanes(names):
+            return "captures"
+        has_files |= bool(names)
+    return "other" if has_files else "nothing"
 
 
 def resolve(path: str | os.PathLike[str]) -> list[CaptureFiles]:

@@ -15,7 +15,7 @@ import platformdirs
 
 from nnxprof import processing
 from nnxprof.processing.errors import Notice
-from nnxprof.processing.format.record import ModuleRecord
+from nnxprof.processing.format.record import CompilationRecord, ModuleRecord
 from nnxprof.processing.profile.model import (
     CollectiveRow,
     Device,
@@ -109,7 +109,7 @@ def _trim() -> None:
 
 def _profile(head: dict[str, Any], arrays: Any) -> Profile:
     rows: dict[str, Callable[[Any], Any]] = {
-        "hosts": lambda row: Host(**row),
+        "hosts": _host,
         "devices": lambda row: Device(**row),
         "modules": lambda row: ModuleNode(row["path"], row["parent"], _record(row["record"])),
         "programs": _program,
@@ -125,6 +125,12 @@ def _profile(head: dict[str, Any], arrays: Any) -> Profile:
         head[name] = table(*(arrays[f"{name}.{column.name}"] for column in fields(table)))
     head["plan"] = head["plan"] and Plan(**head["plan"])
     return Profile(**head)
+
+
+def _host(row: dict[str, Any]) -> Host:
+    row["compilations"] = tuple(CompilationRecord(**each) for each in row["compilations"])
+    row["recorded"] = row["recorded"] and tuple(row["recorded"])
+    return Host(**row)
 
 
 def _program(row: dict[str, Any]) -> ProgramRow:

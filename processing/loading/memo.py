@@ -13,31 +13,36 @@ _AT_ONCE = 2
 
 
 class Memo(Generic[T]):
-    """The `size` results that were used last. Each is made once, and a failure is not kept."""
+    """The results that were used last, up to `most_bytes`, and always the very last.
 
-    def __init__(self, size: int) -> None:
-        self._size = size
+    Each is made once, and a failure is not kept.
+    """
+
+    def __init__(self, most_bytes: int, weigh: Callable[[T], int]) -> None:
+        self._most_bytes, self._weigh = most_bytes, weigh
+        self._bytes = 0
         self._lock = threading.Lock()
         self._turns = threading.Semaphore(_AT_ONCE)
-        self._kept: OrderedDict[Hashable, T] = OrderedDict()
+        self._kept: OrderedDict[Hashable, tuple[T, int]] = OrderedDict()
         self._under_way: dict[Hashable, Future[T]] = {}
 
-    def __reduce__(self) -> tuple[type, tuple[int]]:
+    def __reduce__(self) -> tuple[type, tuple[int, Callable[[T], int]]]:
         """A pickled or copied memo starts empty."""
-        return Memo, (self._size,)
+        return Memo, (self._most_bytes, self._weigh)
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
         mine: Future[T] = Future()
         with self._lock:
             if key in self._kept:
                 self._kept.move_to_end(key)
-                return self._kept[key]
+                return self._kept[key][0]
             future = self._under_way.setdefault(key, mine)
         if future is not mine:
             return future.result()
         try:
             with self._turns:
                 result = make()
+            size = self._weigh(result)
         except BaseException as error:
             with self._lock:
                 del self._under_way[key]
@@ -45,8 +50,9 @@ class Memo(Generic[T]):
             raise
         with self._lock:
             del self._under_way[key]
-            self._kept[key] = result
-            while len(self._kept) > self._size:
-                self._kept.popitem(last=False)
+            self._kept[key] = result, size
+            self._bytes += size
+            while self._bytes > self._most_bytes and len(self._kept) > 1:
+                self._bytes -= self._kept.popitem(last=False)[1][1]
         mine.set_result(result)
         return result

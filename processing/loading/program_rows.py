@@ -69,6 +69,7 @@ def _with_ops(row: ProgramRow, opened: OpenedProgram, ran: Set[str]) -> ProgramR
     return replace(
         row,
         checksum=program.checksum,
+        arguments=sum(op.opcode == "parameter" for op in program.entry.ops),
         from_stacks=bool(attributor.calls and attributor.calls.rows),
         records=attributor.rows,
         collectives=tuple(collectives_of(ops, attributor, row.mesh)),

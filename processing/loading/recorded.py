@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, NamedTuple
 from nnxprof.processing import storage
 from nnxprof.processing.errors import NnxprofError, Notice
 from nnxprof.processing.format.record import Record
-from nnxprof.processing.loading import disk_cache
+from nnxprof.processing.loading import disk_cache, pipes
+from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.loading.discovery import CaptureFiles, resolve
 from nnxprof.processing.loading.memo import Memo
 from nnxprof.processing.profile.model import Profile, ProgramRow
+from nnxprof.processing.tables import Table
 
 if TYPE_CHECKING:
     from nnxprof.processing.trace.programs import OpenedProgram
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 Progress = Callable[[int, int], None]  # Bytes done, and in all.
 
 _MISSING_HOST = "missing-host"
+_ROW_BYTES, _INSTRUCTION_BYTES = 600, 2000  # Of Python's objects, about.
 
 
 class _StoredPrograms(NamedTuple):
@@ -34,9 +37,37 @@ class _StoredPrograms(NamedTuple):
 class CaptureCache:
     """The large parts of captures. Captures that share one have a common bound on their memory."""
 
-    files: Memo[_StoredPrograms] = field(default_factory=lambda: Memo(2))
-    programs: Memo["OpenedProgram"] = field(default_factory=lambda: Memo(3))
-    timelines: Memo["Timeline"] = field(default_factory=lambda: Memo(2))
+    files: Memo[_StoredPrograms] = field(default_factory=lambda: Memo(128 << 20, _file_bytes))
+    programs: Memo["OpenedProgram"] = field(default_factory=lambda: Memo(256 << 20, _program_bytes))
+    timelines: Memo["Timeline"] = field(default_factory=lambda: Memo(256 << 20, _timeline_bytes))
+
+
+def _file_bytes(stored: _StoredPrograms) -> int:
+    rows = len(stored.record.modules) + sum(len(x.flops) for x in stored.record.programs.values())
+    return sum(map(len, stored.hlo_protos.values())) + _ROW_BYTES * (rows + 1)
+
+
+def _program_bytes(opened: "OpenedProgram") -> int:
+    ops = sum(len(computation.ops) for computation in opened.program.computations)
+    return len(opened.hlo_proto) + _INSTRUCTION_BYTES * ops
+
+
+def _timeline_bytes(timeline: "Timeline") -> int:
+    """Twice its tables, as the dashboard keeps them arranged in tracks too."""
+    tables = timeline.events, timeline.spans, timeline.runs, timeline.memory
+    return 2 * sum(table.nbytes for table in tables) + _ROW_BYTES * len(timeline.ops)
+
+
+def capture_bytes(capture: Capture) -> int:
+    """About what its profile takes in memory."""
+    profile = capture.profile
+    tables = (x for x in vars(profile).values() if isinstance(x, Table))
+    rows = (
+        len(profile.ops)
+        + len(profile.modules)
+        + sum(len(x.records) + len(x.weights) + 1 for x in profile.programs)
+    )
+    return sum(table.nbytes for table in tables) + _ROW_BYTES * rows
 
 
 @dataclass(frozen=True)
@@ -118,6 +149,12 @@ def open_capture(
     progress: Progress = lambda done, total: None,
 ) -> RecordedCapture:
     """A capture, a file, or the newest capture in a folder."""
+    if not isinstance(path, CaptureFiles) and pipes.is_pipe(pipe := os.fspath(path)):
+        file = pipes.keep(pipe)
+        try:
+            return open_capture(file, use_disk_cache=False, cache=cache, progress=progress)
+        except NnxprofError as error:
+            raise NnxprofError(str(error).replace(file, f"the input from {pipe}")) from None
     capture, *older = [path] if isinstance(path, CaptureFiles) else resolve(path)
     stamps = capture.stamps()
     key = disk_cache.key(stamps) if use_disk_cache else None
@@ -143,11 +180,11 @@ def _size(file: str) -> int:
 def _analyse(capture: CaptureFiles, executor: Executor | None, progress: Progress) -> Profile:
     # The readers take longer to import than a cached profile takes to open.
     from nnxprof.processing.loading.pool import analyse_hosts
-    from nnxprof.processing.profile.merge import Merger
+    from nnxprof.processing.loading.runs import NewestRun
 
     sizes = list(map(_size, capture.files))
     whole = sum(sizes)
-    merger, failures = Merger(), []
+    merger, failures = NewestRun(), []
     for result in analyse_hosts(capture.files, sizes, executor, lambda done: progress(done, whole)):
         if isinstance(result, NnxprofError):
             failures.append(result)

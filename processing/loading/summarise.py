@@ -1,5 +1,6 @@
 """Sums one host's events into a `Profile`, which is small enough to send, merge and cache."""
 
+import math
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -9,7 +10,8 @@ import numpy as np
 from nnxprof.processing.attribution.scopes import merged_rows
 from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.format.record import Record
-from nnxprof.processing.intervals import covered, overlap, share_equally
+from nnxprof.processing.intervals import overlap, share_equally
+from nnxprof.processing.loading.compilations import compilations_of
 from nnxprof.processing.loading.discovery import host_name
 from nnxprof.processing.loading.plans import as_plan
 from nnxprof.processing.loading.program_rows import program_rows
@@ -18,6 +20,7 @@ from nnxprof.processing.paths import PHASES
 from nnxprof.processing.profile.model import (
     COLLECTIVE,
     COMPUTE,
+    NO_STEP,
     PS_PER_MS,
     Host,
     HostSpans,
@@ -34,7 +37,7 @@ from nnxprof.processing.tables import Floats, Ints, Lookup, expand, group, split
 from nnxprof.processing.trace.ops import AttributedOp
 from nnxprof.processing.trace.read import HostTrace, read_host, without_cycle_collection
 from nnxprof.processing.trace.readers.activity import Activity
-from nnxprof.processing.trace.steps import marked_steps, steps_by_runs, users_numbers
+from nnxprof.processing.trace.steps import Launches, marked_steps, steps_by_runs, users_numbers
 from nnxprof.processing.xplane.files import open_space
 from nnxprof.processing.xplane.space import Space
 
@@ -49,14 +52,14 @@ def analyse_host(file: str, on_read: Callable[[int], None] | None = None) -> Pro
 def _analyse(space: Space, file: str) -> Profile:
     try:
         trace = read_host(space)
-        profile = _summarise(trace, file)
+        profile = _summarise(trace, file, space.recorded())
     except NnxprofError as error:
         raise NnxprofError(f"Cannot read {file}: {error}") from error
     profile = replace(profile, warnings=diagnose(space, trace, profile))
     return as_plan(profile, trace) if trace.record and trace.record.plan else profile
 
 
-def _summarise(trace: HostTrace, file: str) -> Profile:
+def _summarise(trace: HostTrace, file: str, recorded: tuple[float, float] | None) -> Profile:
     activity, launches, spans = trace.activity, trace.launches, trace.host.spans
     runs, record = activity.runs, trace.record or Record()
     ms = _device_shares(activity) / PS_PER_MS
@@ -73,15 +76,23 @@ def _summarise(trace: HostTrace, file: str) -> Profile:
     )
     shares = _shares(trace.ops, {module.path: row for row, module in enumerate(modules)})
     op_times, module_times = _tally(trace, shares, ms, step)
-    compiles = trace.host.of_kind("compile")
+    compilations = compilations_of(trace)
     extent = (launches.start.min(), launches.end.max()) if len(runs) else (0, 0)
-    times = (
-        int(ps) / PS_PER_MS
-        for ps in (*extent, covered(compiles.start, compiles.end), activity.compile_ps)
+    host = Host(
+        host_name(file),
+        file,
+        start_ms=int(extent[0]) / PS_PER_MS,
+        end_ms=int(extent[1]) / PS_PER_MS,
+        compile_ms=math.fsum(each.total_ms for each in compilations),
+        compile_device_ms=activity.compile_ps / PS_PER_MS,
+        compilations=compilations,
+        is_eager=_is_mostly_eager(launches, step),
+        recorded=recorded,
+        processes=record.processes,
     )
     return Profile(
         backend=activity.backend,
-        hosts=(Host(host_name(file), file, *times),),
+        hosts=(host,),
         devices=tuple(activity.devices),
         modules=modules,
         programs=programs,
@@ -110,9 +121,15 @@ def _summarise(trace: HostTrace, file: str) -> Profile:
         steps_marked=bool(marks),
         step_numbers=users_numbers(trace.host, marks),
         versions=record.versions,
+        persistent_cache=record.persistent_cache,
         warnings=(),
         counts=tuple(record.counts[mark] for mark in marks if mark < len(record.counts)),
     )
+
+
+def _is_mostly_eager(launches: Launches, step: Ints) -> bool:
+    steps, eager = (np.unique(x[x != NO_STEP]) for x in (step, step[launches.eager >= 0]))
+    return bool((launches.eager >= 0).any()) and 2 * len(eager) >= len(steps)
 
 
 def _device_shares(activity: Activity) -> Floats:

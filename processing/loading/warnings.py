@@ -84,7 +84,7 @@ def _about_names(space: Space, trace: HostTrace, profile: Profile) -> Iterator[N
             f"This trace does not hold the HLO of {profile.programs[main].name}, which is "
             "where module names, FLOPs and memory come from. Record it again with `nnxprof.trace`.",
         )
-    elif trace.is_eager:
+    elif profile.hosts[0].is_eager:
         rest = f" Ops launched outside every module, such as backward ones, are in {UNATTRIBUTED}."
         if trace.launches.is_unsure.any():
             rest += (
@@ -99,6 +99,7 @@ def _about_names(space: Space, trace: HostTrace, profile: Profile) -> Iterator[N
     elif all(path in SPECIAL_ROWS for path in self_ms):
         yield _no_scopes(trace, profile.programs[main].name if main >= 0 else "your step")
     else:
+        yield from _some_eager(trace)
         if unscoped := _heaviest_from_stacks(profile):
             yield _from_stacks(trace, profile, unscoped)
         if unattributed > _NOTABLE:
@@ -107,6 +108,18 @@ def _about_names(space: Space, trace: HostTrace, profile: Profile) -> Iterator[N
                 f"{unattributed:.0%} of the time is in ops that have no name and no named "
                 f"neighbour. Look at the ops of {UNATTRIBUTED} to see what they are.",
             )
+
+
+def _some_eager(trace: HostTrace) -> Iterator[Notice]:
+    """For a few calls beside a jitted loop."""
+    lengths = (trace.launches.end - trace.launches.start).clip(0).astype(float)
+    share = lengths[trace.launches.eager >= 0].sum() / (lengths.sum() or 1)
+    if share > _NOTABLE:
+        yield Notice(
+            "eager",
+            f"About {share:.0%} of the time is in modules that ran without jit, beside the jitted "
+            "steps. To leave it out, select the step's program.",
+        )
 
 
 def _no_scopes(trace: HostTrace, program: str) -> Notice:

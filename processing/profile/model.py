@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from nnxprof.processing.errors import Notice
-from nnxprof.processing.format.record import ModuleRecord
+from nnxprof.processing.format.record import CompilationRecord, ModuleRecord
 from nnxprof.processing.hardware import Chip
 from nnxprof.processing.paths import Phase
 from nnxprof.processing.tables import Bools, Floats, Ints, Table
@@ -50,6 +50,10 @@ class Host:
     end_ms: float  # Its last op's end.
     compile_ms: float
     compile_device_ms: float  # What its mean device ran for the compiler, as in autotuning.
+    compilations: tuple[CompilationRecord, ...] = ()
+    is_eager: bool = False  # Whether modules ran outside jit in most of its steps.
+    recorded: tuple[float, float] | None = None  # From when to when, in seconds from 1970.
+    processes: int | None = None  # Of its run, those that did not record included.
 
 
 @dataclass(frozen=True)
@@ -132,6 +136,7 @@ class ProgramRow:
     weights: Sequence[WeightRow] = ()
     dtypes: Mapping[str, str] = field(default_factory=dict)  # See `ProgramRecord.dtypes`.
     undonated_bytes: int | None = None  # State that it holds twice, as argument and as result.
+    arguments: int | None = None  # How many arrays it takes.
     from_stacks: bool = False  # Whether its rows come from Python's call stacks.
     # Its modules' records, where they differ from those of the rows: another batch, say.
     records: Mapping[str, ModuleRecord] = field(default_factory=dict)
@@ -265,6 +270,7 @@ class Profile:
     counts: tuple[Mapping[str, int], ...] = ()  # By step; see `Record.counts`.
     plan: Plan | None = None  # If there is one, every time is predicted.
     step_numbers: tuple[int, ...] = ()  # By step: the user's `step_num`.
+    persistent_cache: bool = False  # Whether JAX's is known to have been on.
 
     def step_number(self, step: int) -> int:
         """What the user and the trace viewer call a step. Selections count from 0."""

@@ -1,5 +1,6 @@
 """Which program is meant when the user names none."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -82,3 +83,8 @@ def program_runs(profile: Profile, selection: Selection) -> list[tuple[str, int,
     busy = total(runs.program, runs.busy_ms, len(profile.programs)).tolist()
     rows = zip((row.name for row in profile.programs), counts, busy, strict=True)
     return sorted((row for row in rows if row[1]), key=lambda row: -row[2])
+
+
+def function_key(name: str) -> str:
+    """What the program `jit__lambda` and the calls `<lambda>` and `jit(<lambda>)` share."""
+    return re.sub(r"^((p?jit|pmap)[_(])+|[^A-Za-z0-9]", "", name)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnxprof.processing.paths import UNATTRIBUTED
+from nnxprof.processing.profile.compilations import compiling_host
 from nnxprof.processing.profile.model import COLLECTIVE, NO_STEP, Profile, Runs
 from nnxprof.processing.profile.selection import (
     EVERYTHING,
@@ -27,7 +28,7 @@ class Summary:
     wall_ms: float  # From the first op's start to the last one's end, on the slowest host.
     busy_ms: float
     op_ms: float
-    compile_ms: float  # Of the whole capture, on the host that compiled for longest.
+    compile_ms: float  # Of the whole capture, on the `compiling_host`.
     compile_device_ms: float  # The part of that in which a device ran, on the mean device.
     coverage: float | None
     estimated_ms: float
@@ -56,8 +57,8 @@ def summary(profile: Profile, selection: Selection = EVERYTHING) -> Summary:
         wall_ms=_wall_ms(profile, selection, runs),
         busy_ms=busy,
         op_ms=float(times.op_ms.sum()),
-        compile_ms=max(host.compile_ms for host in profile.hosts),
-        compile_device_ms=max(host.compile_device_ms for host in profile.hosts),
+        compile_ms=compiling_host(profile, selection).compile_ms,
+        compile_device_ms=compiling_host(profile, selection).compile_device_ms,
         coverage=1 - float(times.ms[np.isin(times.module, lost)].sum()) / busy if busy else None,
         estimated_ms=float(times.estimated_ms.sum()),
         collective_ms=float(times.ms[times.kind == COLLECTIVE].sum()),

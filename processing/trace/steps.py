@@ -3,7 +3,6 @@
 A device runs long after the call returns, so a run's own time says little about its step.
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from nnxprof.processing.intervals import containing, outermost
 from nnxprof.processing.profile.model import NO_PROGRAM, NO_STEP
-from nnxprof.processing.profile.programs import heaviest
+from nnxprof.processing.profile.programs import function_key, heaviest
 from nnxprof.processing.tables import (
     Bools,
     Floats,
@@ -50,8 +49,8 @@ def find_launches(activity: Activity, host: HostActivity, programs: Sequence[str
 
     is_unsure = np.zeros(len(runs), bool)
     functions = Numbering[str]()
-    ran = np.array([functions[_function(name)] for name in programs] + [-1])[runs.program]
-    called = np.array([functions[_function(name)] for name in host.labels], int)[
+    ran = np.array([functions[function_key(name)] for name in programs] + [-1])[runs.program]
+    called = np.array([functions[function_key(name)] for name in host.labels], int)[
         host.calls.function
     ]
     calls_of = {int(called[rows[0]]): host.calls.take(rows) for rows in split(called)}
@@ -164,8 +163,3 @@ def _in_order(calls: Ints, runs: Ints) -> Ints:
     call = np.empty(len(runs), np.int64)
     call[order] = np.maximum(numbers - earlier, -1)
     return call
-
-
-def _function(name: str) -> str:
-    """What the program `jit__lambda` and the calls `<lambda>` and `jit(<lambda>)` share."""
-    return re.sub(r"^((p?jit|pmap)[_(])+|[^A-Za-z0-9]", "", name)

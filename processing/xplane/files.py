@@ -7,12 +7,12 @@ import zlib
 
 from nnxprof.processing import storage
 from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.storage import LARGEST_BYTES
 from nnxprof.processing.xplane.space import Space, read_space
-from nnxprof.processing.xplane.wire import Damaged, Truncated
+from nnxprof.processing.xplane.wire import Allowance, Damaged, Truncated
 
-# Protobuf, and so JAX, cannot write a message above 2 GiB. Real traces compress about fivefold.
-LARGEST_BYTES = 4 << 30
-LARGEST_RATIO = 200
+LARGEST_RATIO = 100  # Real traces compress about fivefold.
+_AT_ANY_RATIO_BYTES = 8 << 20
 
 _PLANE_NAMES = (b"/host:", b"/device:", b"Task Environment")
 
@@ -25,13 +25,16 @@ def open_space(file: str) -> Space:
             "nnxprof reads. Check that it is an .xplane.pb file."
         )
     with storage.reporting(file), storage.open_file(file) as stream:
-        data = stream.read(LARGEST_BYTES if storage.is_url(file) else storage.size(file) or 1 << 20)
-    damage = None
+        data = stream.read(LARGEST_BYTES if storage.is_url(file) else storage.size(file))
+    damage, allowance = None, Allowance(len(data))
     if data.startswith(b"\x1f\x8b"):
         data, damage = _decompress(file, data)
     if problem := _other_thing(data) if data or not damage else None:
         raise NnxprofError(f"{file} {problem}")
-    space = read_space(data)
+    try:
+        space = read_space(data, allowance)
+    except NnxprofError as error:
+        raise NnxprofError(f"Cannot read {file}: {error}") from error
     space.damage = damage or space.damage
     if not any(plane.name for plane in space.planes):
         if space.damage and (damage or any(name in data[:256] for name in _PLANE_NAMES)):
@@ -53,15 +56,17 @@ def explain(damage: Damaged) -> str:
 
 
 def _decompress(file: str, data: bytes) -> tuple[bytes, Damaged | None]:
-    limit = min(LARGEST_BYTES, max(LARGEST_RATIO * len(data), 1 << 26))
-    whole = io.BytesIO()
+    stored, whole = io.BytesIO(data), io.BytesIO()
     try:
-        with gzip.GzipFile(fileobj=io.BytesIO(data)) as stream:
+        with gzip.GzipFile(fileobj=stored) as stream:
             while whole.write(stream.read1(1 << 20)):
+                # By what was read so far, so that a file of zeros is refused at its start.
+                limit = min(LARGEST_BYTES, _AT_ANY_RATIO_BYTES + LARGEST_RATIO * stored.tell())
                 if whole.tell() > limit:
                     raise NnxprofError(
-                        f"{file} decompresses to more than {limit >> 20:,} MiB, which no trace of "
-                        "its size does. If it is one, decompress it yourself and open the result."
+                        f"{file} decompresses to more than {LARGEST_RATIO} times its size or "
+                        f"{LARGEST_BYTES >> 30} GiB, which no trace does. If it is one, decompress "
+                        "it yourself and open the result."
                     )
     except EOFError:
         return whole.getvalue(), Truncated("its gzip stream ends early")

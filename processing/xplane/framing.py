@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnxprof.processing.tables import Ints
-from nnxprof.processing.xplane.wire import DELIMITED, fields
+from nnxprof.processing.xplane.wire import DELIMITED, UNLIMITED, Allowance, fields
 
 _EVENT = 4
 _CHUNK = 1 << 20
@@ -47,7 +47,7 @@ def words_of(data: memoryview) -> Ints:
     return np.ndarray((max(len(data) - 7, 0),), "<u8", data, strides=(1,))
 
 
-def frame(line: memoryview) -> tuple[Ints, Ints, bytes]:
+def frame(line: memoryview, allowance: Allowance = UNLIMITED) -> tuple[Ints, Ints, bytes]:
     """The starts and ends of the line's events, and the rest of the line as a message."""
     starts: list[Ints] = [np.zeros(0, np.int64)]
     ends: list[Ints] = [np.zeros(0, np.int64)]
@@ -56,6 +56,7 @@ def frame(line: memoryview) -> tuple[Ints, Ints, bytes]:
     while position < len(line):
         limit = min(position + _CHUNK, len(line))
         tags, begin, end = _guess(line, position, limit)
+        allowance.spend(len(tags))
         last_of_chains = np.flatnonzero(end != np.append(tags[1:], -1)).tolist()
         while position < limit:
             first = int(tags.searchsorted(position))
@@ -68,7 +69,7 @@ def frame(line: memoryview) -> tuple[Ints, Ints, bytes]:
             # Up to the next guess, field by field.
             until = int(tags[first]) if first < len(tags) else limit
             spans = []
-            for field in fields(line, position):
+            for field in fields(line, position, allowance):
                 if (field.number, field.kind) == (_EVENT, DELIMITED):
                     spans.append((field.start, field.end))
                 else:

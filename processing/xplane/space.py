@@ -14,13 +14,22 @@ from nnxprof.processing.tables import Bools, Ints, Lookup
 from nnxprof.processing.xplane.events import Events, Texts
 from nnxprof.processing.xplane.framing import frame
 from nnxprof.processing.xplane.schema import RawLine, RawPlane
-from nnxprof.processing.xplane.wire import DELIMITED, Damaged, Truncated, fields, signed
+from nnxprof.processing.xplane.wire import (
+    DELIMITED,
+    UNLIMITED,
+    Allowance,
+    Damaged,
+    Truncated,
+    fields,
+    signed,
+)
 
 StatValue = int | float | str | bytes
 
 # About 13 days. Times are clipped to it, so that no sum of a few of them can overflow.
 _LONGEST_PS = 1 << 60
 _PLANES, _ERRORS, _WARNINGS, _LINES, _EVENTS = 1, 2, 3, 3, 4
+_COST = 100  # Of a plane or a line, in an `Allowance`, beside an event's 1.
 
 
 class Line:
@@ -29,7 +38,7 @@ class Line:
     def __init__(self, plane: "Plane", data: memoryview) -> None:
         self._plane = plane
         self._data = data
-        self._starts, self._ends, rest = frame(data)
+        self._starts, self._ends, rest = frame(data, plane.space.allowance)
         self._message = _parse(RawLine, rest)
         self.id: int = self._message.id
         self.name = _text(self._message.name or self._message.display_name)
@@ -53,8 +62,9 @@ class Plane:
         self.space = space
         self._lines: list[memoryview] = []
         others = []
-        for number, kind, tag_start, start, end in fields(data):
+        for number, kind, tag_start, start, end in fields(data, 0, space.allowance):
             if (number, kind) == (_LINES, DELIMITED):
+                space.allowance.spend(_COST)
                 self._lines.append(data[start:end])
             else:
                 others.append(data[tag_start:end])
@@ -64,7 +74,8 @@ class Plane:
 
     def has_events(self) -> bool:
         with suppress(Damaged):
-            return any(field.number == _EVENTS for data in self._lines for field in fields(data))
+            found = (x for data in self._lines for x in fields(data, 0, self.space.allowance))
+            return any(field.number == _EVENTS for field in found)
         return True  # Reading it will tell of the damage.
 
     def lines(self) -> Iterator[Line]:
@@ -137,6 +148,7 @@ class Space:
     messages: list[str] = field(default_factory=list)  # The profiler's own errors and warnings.
     damage: Damaged | None = None  # Why something is missing.
     on_read: Callable[[int], None] = lambda size: None  # Called after each line, with its bytes.
+    allowance: Allowance = UNLIMITED
     _origin_ns: int | None = None
 
     def __enter__(self) -> Self:
@@ -148,6 +160,14 @@ class Space:
 
     def named(self, prefix: str) -> list[Plane]:
         return [plane for plane in self.planes if plane.name.startswith(prefix)]
+
+    def recorded(self) -> tuple[float, float] | None:
+        """When the profiler started and stopped, in seconds from 1970."""
+        for plane in self.named("Task Environment"):
+            start, stop = (plane.stats.get(f"profile_{end}_time") for end in ("start", "stop"))
+            if isinstance(start, int) and isinstance(stop, int) and 0 < start <= stop:
+                return start / 1e9, stop / 1e9
+        return None
 
     def drop_lines(self) -> None:
         """Lets go of the file's bytes, which nothing but the lines refers to."""
@@ -164,12 +184,13 @@ class Space:
         return min((timestamp_ns - self._origin_ns) * 1000, _LONGEST_PS)
 
 
-def read_space(data: bytes) -> Space:
+def read_space(data: bytes, allowance: Allowance = UNLIMITED) -> Space:
     """The planes in `data`, as far as they are whole."""
-    space = Space()
+    space = Space(allowance=allowance)
     try:
-        for number, kind, _, start, end in fields(whole := memoryview(data)):
+        for number, kind, _, start, end in fields(whole := memoryview(data), 0, allowance):
             if (number, kind) == (_PLANES, DELIMITED):
+                allowance.spend(_COST)
                 try:
                     space.planes.append(Plane(space, whole[start:end]))
                 except Damaged as error:

@@ -3,6 +3,7 @@
 Protobuf's own parser would copy a trace whole, and would give nothing for one that is cut short.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -19,6 +20,25 @@ class Truncated(Damaged):
     """The bytes end inside a field."""
 
 
+class Allowance:
+    """How many parts a file may have for its stored size, which bounds the time and memory."""
+
+    def __init__(self, stored_bytes: float = math.inf) -> None:
+        # A real event takes about 50 bytes, and 8 when gzipped.
+        self._left = 500_000 + stored_bytes / 2
+
+    def spend(self, parts: int) -> None:
+        self._left -= parts
+        if self._left < 0:
+            raise NnxprofError(
+                "it has far more planes, lines or events than any trace of its size. Check that "
+                "it is the .xplane.pb that JAX wrote."
+            )
+
+
+UNLIMITED = Allowance()
+
+
 class Field(NamedTuple):
     number: int
     kind: int
@@ -27,10 +47,13 @@ class Field(NamedTuple):
     end: int
 
 
-def fields(message: memoryview, position: int = 0) -> Iterator[Field]:
+def fields(
+    message: memoryview, position: int = 0, allowance: Allowance = UNLIMITED
+) -> Iterator[Field]:
     """Each field from `position` on. Groups, which xplanes never had, are passed over."""
     groups = 0
     while position < len(message):
+        allowance.spend(1)
         tag_start = position
         tag, start = varint(message, position)
         kind = tag & 7

@@ -7,6 +7,7 @@ from typing import Any
 from nnxprof.processing.errors import Notice
 from nnxprof.processing.paths import PHASES
 from nnxprof.processing.profile.communication import collectives
+from nnxprof.processing.profile.compilations import compilations
 from nnxprof.processing.profile.floor import floor_ms
 from nnxprof.processing.profile.loops import loops
 from nnxprof.processing.profile.model import Profile
@@ -49,6 +50,7 @@ def report_data(
         ],
         "collectives": collectives_data(profile, selection),
         "loops": list(map(asdict, loops(profile, selection))),
+        "compilations": compilations_data(profile, selection),
         "device_times": devices_data(profile, selection),
         "step_ms": list(step_times(profile, selection).values()),
         "warnings": warnings_data(profile.warnings),
@@ -74,6 +76,10 @@ def marked_rows(rows: list[dict[str, Any]], profile: Profile) -> list[dict[str, 
 
 def collectives_data(profile: Profile, selection: Selection) -> list[dict[str, Any]]:
     return list(map(asdict, collectives(profile, selection)))
+
+
+def compilations_data(profile: Profile, selection: Selection) -> list[dict[str, Any]]:
+    return list(map(asdict, compilations(profile, selection)))
 
 
 def warnings_data(warnings: Iterable[Notice]) -> list[dict[str, Any]]:

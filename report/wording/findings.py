@@ -14,6 +14,7 @@ from nnxprof.processing.findings.model import (
     Recompilation,
     ReplicatedWeight,
     Resharding,
+    SlowCompilation,
     SlowSibling,
     TooLarge,
     WideDtype,
@@ -21,12 +22,18 @@ from nnxprof.processing.findings.model import (
 from nnxprof.processing.paths import OPTIMIZER, TRANSFERS
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.selection import EVERYTHING, Selection
+from nnxprof.report.wording.host import (
+    recompilation_message,
+    slow_compilation_message,
+    wait_message,
+)
 from nnxprof.report.wording.plans import too_large_message
 from nnxprof.report.wording.units import duration, plural, size
 
 FindingCode = Literal[
     HostWork,
     "recompilation",
+    "slow-compile",
     "slow-sibling",
     "recompute",
     "collectives",
@@ -41,28 +48,6 @@ FindingCode = Literal[
     "does-not-fit",
 ]
 
-_WAITS: dict[HostWork, tuple[str, str]] = {
-    "nnx-traversal": (
-        "while nnx.jit walks the graph of its arguments",
-        "Walk it once: bind the model and optimizer with `nnx.jit_partial(step, model, optimizer, "
-        "graph=False)` or `nnx.cached_partial`, or `nnx.split` them before the loop and use "
-        "`jax.jit`.",
-    ),
-    "input-pipeline": (
-        "while Python runs between calls, most likely for the next batch",
-        "Prepare batches ahead in other threads or processes, and `jax.device_put` them there.",
-    ),
-    "blocking-read": (
-        "because the host waits for a result before it starts on the next step",
-        "Look for `float(loss)`, `.item()`, `print` or `block_until_ready` in the loop. Keep "
-        "results on the device and read them every so many steps.",
-    ),
-    "dispatch": (
-        "while JAX launches programs",
-        "Put the whole step under one jit, pass it fewer arrays, or run several steps in one "
-        "`jax.lax.scan`.",
-    ),
-}
 _SHARES = {
     "recompute": (
         "Recomputation",
@@ -111,9 +96,11 @@ def _describe(problem: Problem) -> tuple[FindingCode, str, str | None]:
         case TooLarge():
             return "does-not-fit", too_large_message(problem), None
         case HostWait():
-            return problem.work, _wait(problem), None
+            return problem.work, wait_message(problem), None
         case Recompilation():
-            return "recompilation", _recompilation(problem), None
+            return "recompilation", recompilation_message(problem), None
+        case SlowCompilation():
+            return "slow-compile", slow_compilation_message(problem), None
         case SlowSibling():
             return "slow-sibling", _sibling(problem), problem.path
         case LargeShare():
@@ -129,30 +116,6 @@ def _describe(problem: Problem) -> tuple[FindingCode, str, str | None]:
             return "no-donation", _no_donation(problem), None
         case WideDtype():
             return "wide-dtype", _wide_dtype(problem), problem.path
-
-
-def _wait(wait: HostWait) -> str:
-    when, advice = _WAITS[wait.work]
-    if wait.work == "dispatch":
-        when = f"while JAX launches {plural(round(wait.calls), 'program')}"
-    if wait.put_ms > wait.at_stake_ms / 4:
-        when += f" ({duration(wait.put_ms)} of it copying to the device)"
-    if wait.work == "input-pipeline" and not wait.is_marked:
-        advice += " It may also be nnx.jit's own work, which `nnxprof.trace` tells apart."
-    where = f" of {wait.host}" if wait.host else ""
-    return (
-        f"The device{where} is idle for {duration(wait.at_stake_ms)} in a typical "
-        f"step {when}. {advice}"
-    )
-
-
-def _recompilation(found: Recompilation) -> str:
-    times = "once" if found.times == 1 else f"{found.times:,} times"
-    return (
-        f"{found.function} compiled again {times}, for {duration(found.total_ms)} in all "
-        f"({duration(found.at_stake_ms)} a step). Pad inputs to one shape, keep dtypes and "
-        "static arguments fixed, and call jit outside the loop. `JAX_LOG_COMPILES=1` logs each."
-    )
 
 
 def _sibling(found: SlowSibling) -> str:

@@ -19,6 +19,7 @@ __all__ = [
     "Change",
     "Collective",
     "Comparison",
+    "Compilation",
     "Edge",
     "Finding",
     "Graph",
@@ -64,6 +65,7 @@ if TYPE_CHECKING:
     from nnxprof.processing.by_module.memory.summary import ModuleMemory
     from nnxprof.processing.comparison.model import Change, ModuleChange
     from nnxprof.processing.profile.communication import Collective
+    from nnxprof.processing.profile.compilations import Compilation
     from nnxprof.processing.profile.loops import Loop
     from nnxprof.processing.profile.modules import Module
     from nnxprof.processing.profile.weights import Weight
@@ -89,6 +91,7 @@ _HOMES = {
     "processing.by_module.memory.summary": ("ModuleMemory",),
     "processing.comparison.model": ("Change", "ModuleChange"),
     "processing.profile.communication": ("Collective",),
+    "processing.profile.compilations": ("Compilation",),
     "processing.profile.loops": ("Loop",),
     "processing.profile.modules": ("Module",),
     "processing.profile.weights": ("Weight",),

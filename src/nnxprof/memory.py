@@ -15,6 +15,7 @@ from typing import Any, TypeVar, overload
 from nnxprof.capture.internals.hooks import around_user_code
 from nnxprof.capture.memory.arguments import ArgumentError, check_count
 from nnxprof.capture.memory.batches import inference_batches, training_epochs
+from nnxprof.capture.memory.leaks import Leak
 from nnxprof.capture.memory.profiler import JAXMemoryProfiler, block_name, measured
 from nnxprof.capture.memory.results import (
     FunctionProfile,
@@ -27,6 +28,7 @@ __all__ = [
     "FunctionProfile",
     "JAXMemoryProfiler",
     "JAXProfiler",
+    "Leak",
     "MemorySnapshot",
     "ProfileResult",
     "ProfiledFunction",

@@ -1,12 +1,9 @@
 """`nnxprof run` and `nnxprof demo`, as processes."""
 
-import os
 import re
 import signal
 import subprocess
-import sys
 import time
-import traceback
 import urllib.request
 
 import psutil
@@ -14,30 +11,8 @@ import pytest
 
 import nnxprof
 from nnxprof._cli import main
-from support.folders import TESTS
 from support.layers import leaves
-
-NNXPROF = [sys.executable, "-c", "import sys; from nnxprof._cli import main; sys.exit(main())"]
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(TESTS)}
-NET = {"Net/layers.0/fc", "Net/layers.1/fc"}
-SCRIPT = """
-import os, sys, time
-os.environ["JAX_NUM_CPU_DEVICES"] = "3"
-import jax
-jax.config.update("jax_platforms", "cpu")
-from support.layers import Net, X, forward_step
-net, step = Net(), forward_step()
-step(net, X)
-print(__name__, jax.device_count(), sys.argv[1:], flush=True)
-"""
-
-
-def run(folder, script, *arguments):
-    (folder / "train.py").write_text(script)
-    command = [*NNXPROF, "run", *arguments]
-    return subprocess.run(
-        command, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True, timeout=120
-    )
+from support.scripts import NET, NNXPROF, SCRIPT, run
 
 
 def test_a_script_keeps_its_arguments_settings_output_and_status(tmp_path):
@@ -58,24 +33,6 @@ def test_ctrl_c_saves_the_trace_of_a_module(tmp_path):
 
     assert done.returncode == 130
     assert set(leaves(nnxprof.load(tmp_path / "out"))) == NET
-
-
-@pytest.fixture
-def run_here(tmp_path, monkeypatch, capsys):
-    """`nnxprof run` in this process, where JAX is already loaded: its status, output and errors."""
-
-    def run_here(script, *arguments):
-        (tmp_path / "train.py").write_text(script)
-        try:
-            return main(["run", *arguments]), *capsys.readouterr()
-        except SystemExit as refusal:
-            return refusal.code, *capsys.readouterr()
-
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", [])
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(sys, "excepthook", traceback.print_exception)
-    return run_here
 
 
 def test_delay_and_duration_choose_a_stretch_and_an_exception_keeps_it(tmp_path, run_here):
@@ -115,6 +72,9 @@ raise KeyError("mine")
         (["train.py"], "raise SystemExit('bad flag')", 1, "bad flag"),
         (["--delay", "99", "train.py"], "", 0, "before --delay had passed"),
         (["--delay", "nan", "train.py"], "", 2, "not a number of seconds"),
+        (["--skip", "1", "--delay", "1", "train.py"], "", 2, "Choose a stretch"),
+        (["--steps", "0", "train.py"], "", 2, "would record nothing"),
+        (["--skip", "-1", "train.py"], "", 2, "--skip"),
         (["missing.py"], "", 2, "does not exist"),
         (["-m", "missing"], "", 2, "No module named missing"),
         (["--logdir", "train.py/logs", "train.py"], "print('ran')", 2, "Cannot write a trace"),

@@ -10,7 +10,9 @@ from types import SimpleNamespace
 import fsspec
 import pytest
 
-from nnxprof.tb_plugin import index
+from nnxprof.processing.loading import discovery
+from nnxprof.processing.loading.recorded import capture_bytes, open_capture
+from nnxprof.tb_plugin import index, lookout
 from support import outputs
 from support.dashboard import SAVED, stack_trace
 from support.traces import save
@@ -113,6 +115,20 @@ def test_a_logdir_may_be_a_bucket(bucket):
     assert served.busy_ms(f"train/{SAVED}") == 19
 
 
+@pytest.mark.parametrize("run", ["", "train/", None])
+def test_a_bucket_with_checkpoints_is_not_listed_at_every_refresh(bucket, monkeypatch, run):
+    bucket.pipe_file("traces/logs/checkpoints/1/weights", b"0")
+    if run is not None:
+        bucket.pipe_file(f"traces/logs/{run}plugins/profile/{SAVED}/host.xplane.pb", TRACE)
+    listed, walk = [], discovery._walk_bucket
+    monkeypatch.setattr(discovery, "_walk_bucket", lambda root: listed.append(root) or walk(root))
+    monkeypatch.setattr(lookout, "_PATIENCE_S", 60)
+    plugin = Served("s3://traces/logs").plugin
+
+    assert [plugin.is_active() for _ in range(5)] == [run is not None] * 5
+    assert listed.count("s3://traces/logs") == (run != "")
+
+
 def test_a_bad_capture_hides_no_other_and_is_read_again_once_whole(tmp_path):
     save(TRACE, tmp_path / "good")
     save(b"", tmp_path / "late")
@@ -178,9 +194,10 @@ def test_twenty_requests_at_once_read_a_capture_once_and_hold_up_no_other(tmp_pa
     assert loads.runs == ["slow", "quick"]
 
 
-def test_few_captures_stay_in_memory_however_many_are_opened(tmp_path, loads):
+def test_few_captures_stay_in_memory_however_many_are_opened(tmp_path, loads, monkeypatch):
     for number in range(20):
         save(TRACE, tmp_path / str(number))
+    monkeypatch.setattr(index, "_PROFILES_BYTES", 6.5 * capture_bytes(open_capture(tmp_path)))
     served = Served(tmp_path)
 
     for capture in served.get("/captures")["captures"]:

@@ -12,9 +12,9 @@ from nnxprof.processing.format.record import (
     HOST_STAT,
     MEMORY_STAT,
 )
-from nnxprof.processing.intervals import Nesting, outermost
+from nnxprof.processing.intervals import Nesting, outermost, overlap
 from nnxprof.processing.profile.model import ACTIVITIES
-from nnxprof.processing.tables import Ints, Numbering, Table
+from nnxprof.processing.tables import Floats, Ints, Numbering, Table
 from nnxprof.processing.trace.readers.threads import Thread
 
 NUMBERS = ("step_num", BLOCK_STAT, EAGER_STAT, HOST_STAT, MEMORY_STAT, "_p", "_c")
@@ -22,7 +22,8 @@ NUMBERS = ("step_num", BLOCK_STAT, EAGER_STAT, HOST_STAT, MEMORY_STAT, "_p", "_c
 _DISPATCH = r"PjitFunction\((.*)\)|JaxCompiledFunction\((.*)\)"
 EXECUTE = r"\w*Executable::Execute(HelperOnSingleDevice| \(.*\))?|PJRT_LoadedExecutable_Execute"
 # A hit in the persistent cache is lowered but never reaches the backend.
-COMPILE = r"backend_compile(_and_load)?|lower_sharding_computation"
+_LOWER = "lower_sharding_computation"
+COMPILE = rf"backend_compile(_and_load)?|{_LOWER}"
 _READ = r"np\.asarray\(jax\.Array\)|ArrayImpl\._value|.*BlockHostUntilReady.*|.*::ToLiteral"
 _AWAIT = r"\w*Buffer::Await"
 _RUNTIME = r"[\w:<> ]*::.*|end: .*|\$(<unknown>|(profiler|contextlib)\.py).*"
@@ -58,6 +59,17 @@ class RawSamples(Table):
     bytes: Ints
 
 
+@dataclass(frozen=True, eq=False)
+class Stages(Table):
+    """The parts of each "compile" span. The rest of it is tracing."""
+
+    function: Ints  # A label.
+    start: Ints
+    end: Ints
+    lower: Floats
+    compile: Floats
+
+
 @dataclass(frozen=True)
 class HostActivity:
     threads: list[str]
@@ -66,6 +78,7 @@ class HostActivity:
     calls: Calls
     memory: RawSamples
     step_numbers: dict[int, int]  # Each step's `step_num`, by its start.
+    stages: Stages
 
     def of_kind(self, kind: str) -> Spans:
         return self.spans.take(self.spans.kind == ACTIVITIES.index(kind))
@@ -78,6 +91,7 @@ class HostReader:
         self._spans: list[Spans] = []
         self._calls: list[Calls] = []
         self._memory: list[RawSamples] = []
+        self._stages: list[Stages] = []
         self._step_numbers: dict[int, int] = {}
 
     def add(self, thread: Thread) -> None:
@@ -116,6 +130,7 @@ class HostReader:
             calls.sorted_by(calls.time),
             memory.sorted_by(memory.time),
             self._step_numbers,
+            Stages.concatenate(self._stages),
         )
 
     def _add_rows(self, kind: str, thread: Thread, rows: Ints, *, nested: bool = False) -> None:
@@ -153,7 +168,14 @@ class HostReader:
         starts = thread.starts[np.where(callers >= 0, callers, rows)]
         labels = np.where(callers >= 0, self._labels_at(thread, callers), self._labels[""])
         keep = outermost(starts, thread.ends[rows])
-        self._add("compile", labels[keep], starts[keep], thread.ends[rows[keep]])
+        whole = labels[keep], starts[keep], thread.ends[rows[keep]]
+        self._add("compile", *whole)
+        lowering = thread.named(_LOWER)
+        parts = (
+            overlap(thread.starts[part], thread.ends[part], *whole[1:])
+            for part in (lowering, np.setdiff1d(rows, lowering))
+        )
+        self._stages.append(Stages(*whole, *parts))
 
     def _add_python(self, thread: Thread, known: list[Spans]) -> None:
         """The user's `TraceAnnotation`s and the Python tracer's calls, which explain a gap."""

@@ -13,6 +13,7 @@ from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.loading.recorded import open_capture
 from nnxprof.processing.paths import ByPath, known_path
 from nnxprof.processing.profile.communication import Collective, collectives
+from nnxprof.processing.profile.compilations import Compilation, compilations
 from nnxprof.processing.profile.floor import floor_ms
 from nnxprof.processing.profile.layout import Layout
 from nnxprof.processing.profile.loops import Loop, loops
@@ -87,6 +88,11 @@ class Profile:
     @property
     def compile_ms(self) -> float:
         return self._summary.compile_ms
+
+    @property
+    def compilations(self) -> list[Compilation]:
+        """What was compiled during the capture, in order. Their times sum to `compile_ms`."""
+        return compilations(self._data, self._selection)
 
     @property
     def coverage(self) -> float | None:

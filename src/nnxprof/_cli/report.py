@@ -22,18 +22,21 @@ from nnxprof.processing.profile.summary import summary
 from nnxprof.report.data.csv_text import to_csv
 from nnxprof.report.data.profile import (
     collectives_data,
+    compilations_data,
     flat_rows,
     marked_rows,
     ops_data,
     report_data,
 )
 from nnxprof.report.terminal.collectives import collective_lines
+from nnxprof.report.terminal.compilations import compilation_lines
 from nnxprof.report.terminal.heading import heading
 from nnxprof.report.terminal.lines import warning_lines
 from nnxprof.report.terminal.profile import ops_lines, report_lines
 
 _MOST_OPS = 30
 _MOST_COLLECTIVES = 60
+_MOST_COMPILATIONS = 40
 
 _Render = Callable[[Capture, Selection, argparse.Namespace], str | bytes | Sequence[Text]]
 
@@ -43,6 +46,8 @@ def _text(capture: Capture, selection: Selection, arguments: argparse.Namespace)
         return ops_lines(capture.profile, arguments.ops or None, selection, _MOST_OPS)
     if arguments.collectives:
         return collective_lines(capture.profile, selection, _MOST_COLLECTIVES)
+    if arguments.compilations:
+        return compilation_lines(capture.profile, selection, _MOST_COMPILATIONS)
     if _layout(arguments).splits_rows:
         whole = summary(capture.profile, selection)
         _, lines = _table(capture, selection, arguments)
@@ -53,6 +58,12 @@ def _text(capture: Capture, selection: Selection, arguments: argparse.Namespace)
 
 def _layout(arguments: argparse.Namespace) -> Layout:
     return Layout(arguments.by, arguments.sort, arguments.top, not arguments.no_fold)
+
+
+def _other_view(arguments: argparse.Namespace) -> str | None:
+    """The flag that asks for something else than the table of modules."""
+    given = (x for x in ("memory", "collectives", "compilations") if getattr(arguments, x))
+    return "--ops" if arguments.ops is not None else next((f"--{x}" for x in given), None)
 
 
 def _table(
@@ -79,6 +90,8 @@ def _csv(capture: Capture, selection: Selection, arguments: argparse.Namespace) 
     elif arguments.collectives:
         found = collectives_data(profile, selection)
         rows = [row | {"axes": row["axes"] and " ".join(row["axes"])} for row in found]
+    elif arguments.compilations:
+        rows = compilations_data(profile, selection)
     elif not _layout(arguments).is_tree:
         rows, _ = _table(capture, selection, arguments)
     else:
@@ -109,8 +122,7 @@ def _html(capture: Capture, selection: Selection, arguments: argparse.Namespace)
 
 
 def _export(capture: Capture, selection: Selection, arguments: argparse.Namespace) -> str | bytes:
-    if arguments.ops is not None or arguments.collectives:
-        flag = "--collectives" if arguments.collectives else "--ops"
+    if flag := _other_view(arguments):
         raise NnxprofError(f"{flag} goes with the formats text, json and csv. Choose one of them.")
     module = importlib.import_module(f"nnxprof.report.exports.{arguments.format}")
     result: str | bytes = module.export(capture, selection, arguments.depth)
@@ -140,6 +152,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     view.add_argument(
         "--collectives", action="store_true", help="list what each module communicates"
     )
+    view.add_argument(
+        "--compilations", action="store_true", help="list what was compiled, for how long and why"
+    )
     rows = parser.add_argument_group("the table's rows")
     rows.add_argument(
         "--by", choices=GROUPINGS, default="path", help="function and source split each self time"
@@ -162,7 +177,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    is_other_view = arguments.ops is not None or arguments.memory or arguments.collectives
+    is_other_view = _other_view(arguments) is not None
     has_table = arguments.format in ("text", "json", "csv") and not is_other_view
     if not _layout(arguments).is_tree and not has_table:
         raise NnxprofError(

@@ -19,7 +19,9 @@ from types import ModuleType
 from typing import Any
 
 from nnxprof._api.profile import load
+from nnxprof._cli.arguments import whole_number
 from nnxprof.capture.recording.folders import say, writable_logdir
+from nnxprof.capture.recording.termination import saving_on_termination
 from nnxprof.processing.errors import NnxprofError
 
 _replaced: list[ModuleType] = []  # Our own `__main__`, which is still running.
@@ -29,8 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]"
     add = parser.add_argument
     add("--logdir", default="logs", metavar="DIR", help="where to save the capture (default: logs)")
-    add("--delay", type=_seconds, default=0.0, metavar="S", help="seconds to run before recording")
+    add("--delay", type=_seconds, metavar="S", help="seconds to run before recording")
     add("--duration", type=_seconds, metavar="S", help="seconds to record (default: to the end)")
+    add("--skip", type=whole_number, metavar="N", help="steps to run before recording")
+    add("--steps", type=whole_number, metavar="M", help="steps to record (default: to the end)")
     add("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     add("argv", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
@@ -43,26 +47,37 @@ def _seconds(text: str) -> float:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    delay, counts = arguments.delay, (arguments.skip, arguments.steps)
+    is_counted = counts != (None, None)
+    if is_counted and (delay, arguments.duration) != (None, None):
+        raise NnxprofError("Choose a stretch by --skip and --steps, or by --delay and --duration.")
+    if arguments.steps == 0:
+        raise NnxprofError("--steps 0 would record nothing. Give 1 or more.")
     argv = arguments.argv[1:] if arguments.argv[:1] == ["--"] else arguments.argv
     program = _program(argv, arguments.is_module)
     logdir = writable_logdir(arguments.logdir)
-    start = time.monotonic() + arguments.delay
+    start = None if delay is None else time.monotonic() + delay
     windows = []
 
     def open_window() -> None:
-        from nnxprof.capture.recording.window import Window
+        from nnxprof.capture.recording.window import Stretch, Window
 
-        windows.append(Window(logdir, start, arguments.duration))
+        windows.append(Window(logdir, Stretch(start, arguments.duration, *counts)))
 
-    with _once_jax_is_imported(open_window):
-        status = _exit_status(program)
-    if folder := windows and windows[0].close():
+    with saving_on_termination(lambda: all(window.save_now() for window in windows)):
+        with _once_jax_is_imported(open_window):
+            status = _exit_status(program)
+        folder = windows[0].close() if windows else None
+
+    if folder:
         try:
             print(load(str(folder)), flush=True)
         except (NnxprofError, OSError, ValueError) as error:  # The script may have closed stdout.
             say(str(error))
-    elif time.monotonic() < start:
+    elif start and time.monotonic() < start:
         say("Nothing was recorded: the script ended before --delay had passed. Lower it.")
+    elif windows and is_counted:
+        say("Nothing was recorded.")
     else:
         say("Nothing was recorded. The script has to run JAX in its own process.")
     return status

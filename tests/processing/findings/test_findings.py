@@ -35,12 +35,12 @@ def test_python_between_calls_is_the_input_pipeline():
     assert stakes(loop(period=40)) == {"input-pipeline": 30}
 
 
-def test_a_read_is_charged_with_the_work_that_could_have_overlapped():
+def test_a_read_is_charged_only_with_work_that_it_could_have_hidden_whole():
     def host(at):
         return blocked(at, 10)
 
     assert stakes(loop(period=16, host=host)) == {"blocking-read": 6}
-    assert stakes(loop(period=40, host=host)) == {"input-pipeline": 20, "blocking-read": 10}
+    assert stakes(loop(period=40, host=host)) == {"input-pipeline": 30}
 
 
 def test_another_threads_read_holds_up_nothing():

@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import nnxprof
+from nnxprof.processing.format.record import BOUND_NNX_CALL
 
 WIDTH = 256
 
@@ -109,6 +110,60 @@ def test_nnx_walking_a_large_graph(tmp_path):
 
     assert finding.code == "nnx-traversal"
     assert re.findall(r"`nnx\.(\w+)", finding.message) == ["jit_partial", "cached_partial", "split"]
+
+
+@pytest.mark.parametrize("cure", ["jit_partial", "cached_partial"])
+def test_a_traversal_that_is_already_bound_is_not_told_to_bind(tmp_path, cure):
+    model, batch = Crowd(), rows(8)
+    nnx.update(model, jax.device_put(nnx.state(model)))
+    if cure == "jit_partial":
+        step = nnx.jit_partial(lambda model, x: model(x), model, graph=False)
+    else:
+        step = nnx.cached_partial(forward, model)
+
+    profile = record(tmp_path, lambda _: step(batch))
+
+    assert BOUND_NNX_CALL in profile._data.labels
+    assert not any(cure in finding.message for finding in profile.findings)
+
+
+def test_a_sleep_is_not_blamed_on_a_read(tmp_path):
+    model, batch = Stack(), rows(2048)
+
+    def run_step(_):
+        start = time.perf_counter()
+        float(total(model, batch))
+        time.sleep((time.perf_counter() - start) * 3)
+
+    (finding,) = record(tmp_path, run_step, steps=4).findings
+
+    assert finding.code == "input-pipeline"
+    assert "if the host did not wait" in finding.message
+
+
+def test_one_eager_call_hides_nothing(tmp_path):
+    model, batch = Stack(passes=[1]), rows(8)
+
+    def run_step(number):
+        time.sleep(0.01)
+        forward(model, batch)
+        if number == 20:
+            model(batch)
+
+    profile = record(tmp_path, run_step, steps=20)
+
+    assert "input-pipeline" in found(profile)
+    assert not any("Wrap the step" in notice.message for notice in profile.warnings)
+
+
+def test_one_program_a_step_is_not_told_to_become_one(tmp_path):
+    arguments = [np.ones(4, np.float32)] * 600
+    nudge = jax.jit(lambda xs: xs[0] + 1, keep_unused=True)
+
+    message = found(record(tmp_path, lambda _: nudge(arguments)))["dispatch"].message
+
+    assert "fewer than its 600 arrays" in message
+    assert "one jit" not in message
 
 
 def test_the_installed_flax_offers_the_cures_for_its_traversal():

@@ -6,8 +6,8 @@ import json
 import pytest
 
 import nnxprof
+from nnxprof.processing import storage
 from nnxprof.processing.format import record
-from nnxprof.processing.xplane import files
 from nnxprof.processing.xplane.schema import XSpace
 from support.traces import Plane, cpu_trace, host_event, op, profile_of, save, warning_codes
 
@@ -55,7 +55,7 @@ def test_a_folder_with_nothing_to_read(tmp_path):
 
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     with save(b"", tmp_path).open("wb") as sparse:
-        sparse.truncate(files.LARGEST_BYTES + 1)
+        sparse.truncate(storage.LARGEST_BYTES + 1)
 
     with pytest.raises(nnxprof.NnxprofError, match="is over 4 GiB"):
         nnxprof.load(tmp_path)

@@ -1,0 +1,180 @@
+"""What a jitted function was called with, as far as JAX's caches care.
+
+A signature is only text and numbers, so keeping one keeps nothing of the user's alive.
+"""
+
+import contextlib
+import dataclasses
+import enum
+import inspect
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from nnxprof.capture.frameworks.known import FRAMEWORKS
+from nnxprof.capture.internals import private_jax
+from nnxprof.processing.program.dtypes import short_name
+from nnxprof.processing.program.model import Shape
+
+_PLAIN = (bool, int, float, complex, str, bytes, type(None), enum.Enum, np.generic, np.dtype)
+_ARRAYS = (jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic, int, float, complex)
+_LONGEST_TEXT = 60
+
+
+class Array(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    is_weak: bool
+    placement: str
+    is_tracer: bool
+
+    def __str__(self) -> str:
+        return f"{'weak ' if self.is_weak else ''}{Shape(self.dtype, self.shape)}"
+
+
+class Static(NamedTuple):
+    text: str
+    identity: int  # Tells apart values that have the same text.
+    in_module: bool
+
+    def __str__(self) -> str:
+        return self.text
+
+
+# By path, such as "model.dropout.rate", and by number where several values have one path.
+Signature = dict[tuple[str, int], Array | Static]
+
+
+def signature_of(call: private_jax.JitCall) -> Signature:
+    walk, counts, signature = _Walk(), Counter[str](), Signature()
+    for name, value, is_static in _arguments(call):
+        for path, entry in (walk.static if is_static else walk.traced)(name, value, False):
+            signature[path, counts[path]] = entry
+            counts[path] += 1
+    return signature
+
+
+def _arguments(call: private_jax.JitCall) -> Iterator[tuple[str, Any, bool]]:
+    names: list[str] = []
+    with contextlib.suppress(TypeError, ValueError):
+        parameters = inspect.signature(call.function).parameters.values()
+        names = [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
+    static = {number % len(call.args) for number in call.static_argnums if call.args}
+    for number, value in enumerate(call.args):
+        yield names[number] if number < len(names) else f"args[{number}]", value, number in static
+    for name, value in call.kwargs.items():
+        yield name, value, name in call.static_argnames
+
+
+_Entries = Iterator[tuple[str, Array | Static]]
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self._modules: set[int] = set()  # They may be shared, or refer to each other.
+
+    def traced(self, path: str, value: Any, in_module: bool) -> _Entries:
+        """The leaves of a pytree, and whatever else its structure holds."""
+        if isinstance(value, _ARRAYS):
+            yield path, _array(value)
+            return
+        if _is_module(value):
+            if id(value) in self._modules:
+                return
+            self._modules.add(id(value))
+            in_module = True
+        if _is_module(value) and not jax.tree_util.is_tree_node(type(value)):
+            for name, member in _fields(value):  # Only `nnx.jit` can take such a module.
+                walk = self.static if isinstance(member, _PLAIN) else self.traced
+                yield from walk(f"{path}.{name}", member, in_module)
+            return
+        if value is None or not jax.tree_util.is_tree_node(type(value)):
+            yield from self.static(path, value, in_module)
+            return
+        children, structure = jax.tree_util.flatten_one_level_with_keys(value)
+        keys = set()
+        for key, child in children:
+            keys.add(name := jax.tree_util.keystr((key,), simple=True))
+            step = f".{name}" if in_module else jax.tree_util.keystr((key,))
+            if not _is_plumbing(name):
+                yield from self.traced(path + step, child, in_module)
+        if dataclasses.is_dataclass(value) or _is_module(value):
+            yield from self._each(path, [x for x in _fields(value) if x[0] not in keys], in_module)
+        elif not isinstance(value, dict | list | tuple):
+            yield from self.static(path, structure, in_module)
+
+    def static(self, path: str, value: Any, in_module: bool) -> _Entries:
+        if isinstance(value, _PLAIN):
+            yield path, _static(value, in_module)
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            yield from self._each(path, _fields(value), in_module or _is_module(value))
+        elif isinstance(value, Mapping):
+            yield from self._each(path, value.items(), in_module)
+        elif isinstance(value, tuple | list) and not all(isinstance(x, _PLAIN) for x in value):
+            # Libraries keep attributes as pairs of a name and a value.
+            pairs = [x for x in value if _is_pair(x)]
+            yield from self._each(path, pairs, in_module)
+            for each in value:
+                if not _is_pair(each):
+                    yield from self.static(path, each, in_module)
+        else:
+            yield path, _static(value, in_module)
+
+    def _each(self, path: str, items: Iterable[tuple[Any, Any]], in_module: bool) -> _Entries:
+        for name, value in items:
+            yield from self.static(f"{path}.{name}", value, in_module)
+
+
+def _is_module(value: Any) -> bool:
+    return any(framework.is_module(type(value)) for framework in FRAMEWORKS)
+
+
+def _is_plumbing(name: str) -> bool:
+    return name.startswith("_") and "__" in name
+
+
+def _is_pair(value: Any) -> bool:
+    return type(value) is tuple and len(value) == 2 and isinstance(value[0], str)
+
+
+def _fields(value: Any) -> list[tuple[str, Any]]:
+    if not dataclasses.is_dataclass(value):
+        return [item for item in vars(value).items() if not _is_plumbing(item[0])]
+    return [(x.name, getattr(value, x.name, None)) for x in dataclasses.fields(value) if x.compare]
+
+
+def _array(value: Any) -> Array:
+    kind = jax.typeof(value)
+    is_weak = bool(getattr(kind, "weak_type", False))
+    is_tracer = isinstance(value, jax.core.Tracer)
+    placement = "uncommitted" if is_tracer else _placement(value)
+    return Array(tuple(kind.shape), short_name(str(kind.dtype)), is_weak, placement, is_tracer)
+
+
+def _placement(value: Any) -> str:
+    if not getattr(value, "committed", False):
+        return "uncommitted"
+    sharding = value.sharding
+    if isinstance(sharding, jax.sharding.NamedSharding):
+        mesh = ", ".join(f"{name}={size}" for name, size in sharding.mesh.shape.items())
+        text = f"P({', '.join(map(repr, sharding.spec))}) over {mesh}"
+    else:
+        text = "on " + ", ".join(sorted(f"{x.platform}:{x.id}" for x in sharding.device_set))
+    return text + (" in host memory" if sharding.memory_kind == "pinned_host" else "")
+
+
+def _static(value: Any, in_module: bool) -> Static:
+    """The user's own `__repr__` is never called."""
+    if isinstance(value, (*_PLAIN, tuple, list)):
+        text = repr(value)
+        short = text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT - 1]}…"
+        return Static(short, hash(text), in_module)
+    try:
+        identity = hash(value)
+    except TypeError:
+        identity = 0
+    name = value.__name__ if inspect.isclass(value) or inspect.isroutine(value) else None
+    return Static(name or type(value).__name__, identity, in_module)

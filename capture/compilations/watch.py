@@ -1,0 +1,156 @@
+"""Follows each compilation through the events that JAX reports, and passes on its record."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from heapq import nlargest
+from operator import itemgetter
+from typing import Any
+
+import jax
+
+from nnxprof.capture.compilations.causes import UNKNOWN, Cause, History
+from nnxprof.capture.compilations.signatures import signature_of
+from nnxprof.capture.internals import private_flax, private_jax
+from nnxprof.capture.internals.hooks import Hook
+from nnxprof.capture.naming.context import NAMING
+from nnxprof.capture.naming.registry import shape_text
+from nnxprof.capture.naming.stack import thread_state
+from nnxprof.processing.format.record import CompilationRecord
+
+TRACING = "/jax/core/compile/jaxpr_trace_duration"
+LOWERING = "/jax/core/compile/jaxpr_to_mlir_module_duration"
+COMPILING = "/jax/core/compile/backend_compile_duration"
+_CACHE_HIT = "/jax/compilation_cache/cache_hits"
+_MOST_UNFINISHED = 64  # Functions that were traced or lowered, and may never be compiled.
+_MOST_MODULES = 3
+
+
+@dataclass
+class _Compilation:
+    record: CompilationRecord
+    inner_ms: float = 0  # In compilations that the present stage set off.
+    explain: Callable[[], Cause | None] | None = None
+
+
+@dataclass
+class _Thread(threading.local):
+    unfinished: dict[str, _Compilation] = field(default_factory=dict)  # By function.
+    in_stage: list[_Compilation] = field(default_factory=list)  # Innermost last.
+
+
+class CompilationWatch:
+    """While it is on, each of `listeners` is given every compilation as it ends."""
+
+    def __init__(self) -> None:
+        self.listeners: list[Callable[[CompilationRecord], None]] = []
+        self._history, self._lock = History(), threading.Lock()
+        self._thread = _Thread()
+        self._unexplained: set[str] = set()
+
+    def start(self) -> None:
+        self._thread, self._unexplained = _Thread(), set()
+        self._history.start_block()
+        jax.monitoring.register_scalar_listener(self._on_start)
+        jax.monitoring.register_event_duration_secs_listener(self._on_end)
+        jax.monitoring.register_event_listener(self._on_event)
+
+    def stop(self) -> None:
+        for unregister, listener in (
+            (jax.monitoring.unregister_scalar_listener, self._on_start),
+            (jax.monitoring.unregister_event_duration_listener, self._on_end),
+            (jax.monitoring.unregister_event_listener, self._on_event),
+        ):
+            with contextlib.suppress(AssertionError, ValueError):  # The program may clear them.
+                unregister(listener)  # type: ignore[arg-type]
+        self._thread = _Thread()
+
+    def constants_hook(self) -> Hook:
+        return private_jax.constants_hook(self._on_constants)
+
+    def _on_start(self, event: str, value: float, **details: str | int) -> None:
+        if event not in (TRACING, LOWERING, COMPILING):
+            return
+        thread, name = self._thread, str(details.get("fun_name", ""))
+        name = name if event == TRACING else private_jax.function_in(name)
+        found = thread.unfinished.pop(name, None)
+        if not found or event == TRACING or (event == LOWERING and found.record.lower_ms):
+            found = _Compilation(CompilationRecord(name))
+        if event == TRACING and not thread.in_stage:
+            thread_state.tracing_ms.clear()
+        thread.in_stage.append(found)
+        # Without a signature only the cause is unknown, so a failure is passed over.
+        with contextlib.suppress(Exception):
+            call = private_jax.jit_call(name)
+            if call and (event == COMPILING or (event == TRACING and call.is_ahead_of_time)):
+                self._note_call(found, private_flax.as_the_user_called(call))
+
+    def _note_call(self, compilation: _Compilation, call: private_jax.JitCall) -> None:
+        signature, is_jaxs = signature_of(call), call.is_jaxs
+        function = weakref.ref(call.function)  # It may never be compiled.
+        # `grad` of a jitted function is another program, and so is one with other module names.
+        is_transformed = any(getattr(x, "is_tracer", False) for x in signature.values())
+        key = call.source, hash(NAMING.value), is_transformed
+        compilation.record = replace(compilation.record, is_jaxs=is_jaxs)
+        compilation.explain = lambda: self._history.explain(
+            key, function, signature, is_jaxs=is_jaxs
+        )
+
+    def _on_end(self, event: str, duration_secs: float, **details: str | int) -> None:
+        thread = self._thread
+        if event not in (TRACING, LOWERING, COMPILING) or not thread.in_stage:
+            return
+        found, whole_ms = thread.in_stage.pop(), duration_secs * 1e3
+        ms, found.inner_ms = max(whole_ms - found.inner_ms, 0), 0
+        if thread.in_stage:
+            thread.in_stage[-1].inner_ms += whole_ms
+        if event == COMPILING:
+            self._finish(found, ms)
+            return
+        if event == LOWERING:
+            found.record = replace(found.record, lower_ms=ms)
+        else:
+            slowest = {} if thread.in_stage else dict(_slowest_to_trace(ms))
+            found.record = replace(found.record, trace_ms=ms, tracing_ms=slowest)
+        thread.unfinished[found.record.function] = found
+        if len(thread.unfinished) > _MOST_UNFINISHED:
+            del thread.unfinished[next(iter(thread.unfinished))]
+
+    def _finish(self, compilation: _Compilation, ms: float) -> None:
+        record = replace(compilation.record, compile_ms=ms)
+        cause = UNKNOWN if record.function in self._unexplained else None
+        if compilation.explain:
+            with self._lock, contextlib.suppress(Exception):
+                cause = compilation.explain()
+        else:  # Such as a backward pass outside jit, which no call of the user's starts.
+            self._unexplained.add(record.function)
+        if cause:
+            record = replace(record, kind=cause.kind, cause=cause.text)
+        for listener in list(self.listeners):
+            listener(record)
+
+    def _on_event(self, event: str, **details: str | int) -> None:
+        if event == _CACHE_HIT:
+            self._amend(cached=True)
+
+    def _on_constants(self, arrays: list[Any]) -> None:
+        largest = max(arrays, key=lambda array: array.nbytes)
+        self._amend(
+            constant_bytes=sum(x.nbytes for x in arrays), largest_constant=shape_text(largest)
+        )
+
+    def _amend(self, **facts: Any) -> None:
+        for compilation in self._thread.in_stage[-1:]:
+            compilation.record = replace(compilation.record, **facts)
+
+
+def _slowest_to_trace(trace_ms: float) -> Iterator[tuple[str, float]]:
+    """The modules with most time of their own, if it is a notable part."""
+    for path, ms in nlargest(_MOST_MODULES, thread_state.tracing_ms.items(), itemgetter(1)):
+        if ms > trace_ms / 10:
+            yield path, ms
+
+
+WATCH = CompilationWatch()

@@ -1,0 +1,91 @@
+"""Tells whether two files in one folder are hosts of one run."""
+
+import os
+from dataclasses import replace
+from typing import NamedTuple, Self
+
+from nnxprof.processing.errors import Notice
+from nnxprof.processing.paths import SPECIAL_ROWS
+from nnxprof.processing.profile.merge import Merger
+from nnxprof.processing.profile.model import NO_PROGRAM, Profile
+from nnxprof.processing.profile.programs import main_program
+
+_CLOCK_SKEW_S = 120
+
+
+class _Traits(NamedTuple):
+    recorded: tuple[float, float] | None
+    is_alone: bool  # Whether its run had no other process.
+    main: str | None  # The heaviest function.
+    functions: frozenset[str]
+    models: frozenset[str]
+
+    @classmethod
+    def of(cls, part: Profile) -> Self:
+        host, main = part.hosts[0], main_program(part)
+        functions = [row.function for row in part.programs]
+        heaviest = None if main == NO_PROGRAM else functions[main]
+        models = frozenset(x.path for x in part.modules if x.parent < 0) - set(SPECIAL_ROWS)
+        return cls(host.recorded, host.processes == 1, heaviest, frozenset(functions), models)
+
+    def seconds_after(self, other: Self) -> float:
+        """0 if they recorded at the same time, or that is unknown. Negative if it came before."""
+        if not self.recorded or not other.recorded:
+            return 0
+        (start, stop), (other_start, other_stop) = self.recorded, other.recorded
+        return max(start - other_stop, 0) or min(stop - other_start, 0)
+
+    def runs_other_programs(self, other: Self) -> bool:
+        if self.models and other.models and self.models.isdisjoint(other.models):
+            return True
+        is_known = bool(self.main and other.main)
+        return is_known and self.main not in other.functions and other.main not in self.functions
+
+
+class NewestRun:
+    """Merges the hosts of the newest run among the files, and leaves out the others.
+
+    Hosts that recorded at the same time are of one run, even with different programs.
+    """
+
+    def __init__(self) -> None:
+        self._merger = Merger()
+        self._first: _Traits | None = None
+        self._kept: list[str] = []
+        self._left_out: list[str] = []
+        self._doubtful: list[str] = []
+
+    def add(self, part: Profile) -> None:
+        traits, name = _Traits.of(part), os.path.basename(part.hosts[0].file)
+        first = self._first = self._first or traits
+        if later_s := traits.seconds_after(first):
+            if abs(later_s) <= _CLOCK_SKEW_S and not traits.runs_other_programs(first):
+                self._doubtful += [name] if traits.is_alone else []
+            elif later_s < 0:
+                self._left_out.append(name)
+                return
+            else:
+                self._left_out += self._kept
+                self._merger, self._first, self._kept, self._doubtful = Merger(), traits, [], []
+        self._kept.append(name)
+        self._merger.add(part)
+
+    def finish(self) -> Profile:
+        profile, problem = self._merger.finish(), None
+        if self._left_out:
+            problem = (
+                "This folder holds files of different runs. These figures are the newest run's, "
+                f"without {_some(self._left_out)}."
+            )
+        elif self._doubtful:
+            problem = (
+                f"These figures average files that seem to be of different runs: {self._kept[0]} "
+                f"was recorded at another time than {_some(self._doubtful)}, by a lone process."
+            )
+        advice = "Give one file's path, or put each run in a folder of its own."
+        notices = [Notice("mixed-runs", f"{problem} {advice}")] if problem else []
+        return replace(profile, warnings=(*notices, *profile.warnings))
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

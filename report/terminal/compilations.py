@@ -1,0 +1,36 @@
+"""What was compiled, for how long and why, as a table."""
+
+from rich.text import Text
+
+from nnxprof.processing.profile.compilations import compilations
+from nnxprof.processing.profile.model import Profile
+from nnxprof.processing.profile.selection import Selection
+from nnxprof.report.terminal.lines import table
+from nnxprof.report.wording.units import UNKNOWN, duration, figure, plural
+
+
+def compilation_lines(profile: Profile, selection: Selection, most: int) -> list[Text]:
+    """The longest, in their order."""
+    found = compilations(profile, selection)
+    if not found:
+        return [Text("Nothing was compiled while this capture recorded. `skip=` leaves it out.")]
+    totals = [x.trace_ms + x.lower_ms + x.compile_ms for x in found]
+    shown = sorted(sorted(range(len(found)), key=lambda row: -totals[row])[:most])
+    cells = [
+        [
+            x.function or UNKNOWN,
+            *map(figure, (x.trace_ms, x.lower_ms, x.compile_ms)),
+            "hit" if x.cached else "",
+            x.cause or "",
+        ]
+        for x in map(found.__getitem__, shown)
+    ]
+    titles = ["function", "trace ms", "lower ms", "compile ms", "cache", "compiled again for"]
+    lines = [
+        Text(f"{plural(len(found), 'compilation')} in {duration(sum(totals))}", "bold"),
+        Text(),
+    ]
+    lines += table(titles, cells, left={0, 4, 5})
+    return lines + (
+        [Text(f"and {len(found) - most:,} shorter", "dim")] if len(found) > most else []
+    )

@@ -1,0 +1,151 @@
+"""`nnxprof run` on scripts that loop, are ended by a signal, or take a trace of their own."""
+
+import signal
+
+import pytest
+
+import nnxprof
+from support.layers import leaves
+from support.scripts import NET, SCRIPT, run
+
+LOOP = """
+import jax, numpy as np
+from support.layers import Net, X, forward_step, gradient_step
+
+def numbered(number):  # Each pass leaves its number in the trace.
+    with jax.profiler.TraceAnnotation(f"pass {number}."):
+        pass
+
+net, prepare = Net(), jax.jit(lambda x: x + 1)
+"""
+
+
+def passes(profile):
+    with open(profile._data.hosts[0].file, "rb") as file:
+        trace = file.read()
+    return [number for number in range(10) if f"pass {number}.".encode() in trace]
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "train = jax.jit(lambda n, x: n(x)); step = train",
+        "step = forward_step()",
+        "step = jax.jit(lambda n, x: n(x)).lower(net, X).compile()",
+        "step = jax.jit(lambda n, x: jax.debug.callback(lambda: None) or n(x))",
+        "def f(n, x):\n    with jax.debug_nans(False): return n(x)\nstep = jax.jit(f)",
+    ],
+    ids=["jax.jit", "nnx.jit", "ahead of time", "with effects", "debug_nans"],
+)
+def test_skip_and_steps_count_the_calls_of_the_step(tmp_path, run_here, step):
+    script = f"{LOOP}{step}\nfor n in range(10): numbered(n); step(net, X)"
+
+    status, _, err = run_here(script, "--skip", "3", "--steps", "4", "train.py")
+
+    profile = nnxprof.load(tmp_path / "logs")
+    assert (status, profile.steps, profile.compile_ms) == (0, 4, 0)
+    assert passes(profile) == [3, 4, 5, 6]
+    assert "3 to 6, counting from 0" in err
+
+
+@pytest.mark.parametrize("skip", [0, 1, 2])
+def test_preparing_data_and_evaluating_first_are_not_the_step(tmp_path, run_here, skip):
+    script = f"""{LOOP}
+def tidy(x): return x + 1
+def evaluate(net, x): return net(x)
+def train(net, x): return jax.grad(lambda net: net(x).sum())(net)
+tidy, evaluate, train = map(jax.jit, (tidy, evaluate, train))
+for _ in range(5): tidy(X)
+for _ in range(3): evaluate(net, X)
+for n in range(8): train(net, tidy(X)); numbered(n)
+"""
+
+    _, out, err = run_here(script, "--skip", str(skip), "--steps", "3", "train.py")
+
+    assert f"calls of train {skip} to {skip + 2}" in err
+    assert "jit_train" in out
+    assert nnxprof.load(tmp_path / "logs").select(program="train").steps == 3
+
+
+def test_the_scripts_own_marks_are_its_steps(tmp_path, run_here):
+    script = f"""{LOOP}
+step = forward_step()
+for n in range(8):
+    with jax.profiler.StepTraceAnnotation("train", step_num=100 + n):
+        numbered(n), step(net, X), step(net, X)
+"""
+
+    run_here(script, "--skip", "2", "--steps", "3", "train.py")
+
+    profile = nnxprof.load(tmp_path / "logs")
+    assert passes(profile) == [2, 3, 4]
+    assert profile._data.step_numbers == (102, 103, 104)
+
+
+def test_too_few_steps_are_told(run_here):
+    _, out, err = run_here(f"{LOOP}prepare(X), prepare(X)", "--skip", "5", "train.py")
+
+    assert out == ""
+    assert "ended after 2 calls of <lambda>. Lower --skip" in err
+
+
+def test_debug_nans_still_works_while_steps_are_counted(run_here):
+    script = """
+import jax, jax.numpy as jnp
+f = jax.jit(lambda x: jnp.log(x))
+with jax.debug_nans(True):
+    f(1.0), f(1.0), f(-1.0)
+"""
+
+    status, _, err = run_here(script, "--skip", "9", "train.py")
+
+    assert (status, "FloatingPointError" in err) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        "with jax.profiler.trace('mine'): step(net, X)",
+        "jax.profiler.start_trace('mine'); step(net, X); jax.profiler.stop_trace()",
+        "import nnxprof\nwith nnxprof.trace('mine'): step(net, X)",
+    ],
+)
+def test_a_script_keeps_its_own_trace_and_gets_names(tmp_path, run_here, own):
+    script = f"{LOOP}step = forward_step(); step(net, X), step(net, X)\n{own}\nstep(net, X)"
+
+    status, out, _ = run_here(script, "train.py")
+
+    theirs = nnxprof.load(tmp_path / "mine")
+    assert (status, theirs.steps, set(leaves(theirs))) == (0, 1, NET)
+    assert theirs.modules["Net"].params > 0
+    assert out == f"{theirs}\n"
+    assert nnxprof.load(tmp_path / "logs").steps == 2
+
+
+TERMINATE = "os.kill(os.getpid(), signal.SIGTERM); time.sleep(60)"
+
+
+def test_sigterm_saves_the_trace_and_still_ends_the_process(tmp_path):
+    script = f"{SCRIPT}import signal; assert signal.getsignal(15) is signal.SIG_DFL; {TERMINATE}"
+
+    done = run(tmp_path, script, "train.py")
+
+    assert done.returncode == -signal.SIGTERM
+    assert set(leaves(nnxprof.load(tmp_path / "logs"))) == NET
+
+
+def test_the_scripts_own_handler_and_status_still_apply(tmp_path):
+    script = f"""{SCRIPT}
+import signal
+def checkpoint(number, frame):
+    print("checkpointed", number, flush=True)
+    os._exit(42)
+assert signal.signal(signal.SIGTERM, checkpoint) is signal.SIG_DFL
+assert signal.getsignal(signal.SIGTERM) is checkpoint
+{TERMINATE}
+"""
+
+    done = run(tmp_path, script, "train.py")
+
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (42, "checkpointed 15")
+    assert set(leaves(nnxprof.load(tmp_path / "logs"))) == NET
