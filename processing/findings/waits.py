@@ -77,7 +77,13 @@ def _of_host(
     gap_steps = np.searchsorted(runs.step[chosen][representatives], gaps.step)
     parts = _causes(profile, gaps, _launching(profile.host_spans.take(rows)))
     compiling, put = parts.pop("compile"), parts.pop("put")
-    python, blocked = parts.pop("python"), parts.pop("blocked")
+    blocked_ms = typical(gap_steps, parts.pop("blocked"))
+    python_ms = typical(gap_steps, parts["input-pipeline"])
+    if blocked_ms >= _MOST * python_ms:
+        parts["blocking-read"] = parts["blocking-read"] + parts["input-pipeline"]
+        parts["input-pipeline"] = np.zeros(len(gaps))
+    else:
+        python_ms = 0
     reach = np.maximum.accumulate(runs.end_ms)
     step_ms = typical(step, np.diff(reach, prepend=reach[0])[chosen] - compiling)
     idle_ms = typical(gap_steps, gaps.end_ms - gaps.start_ms - compiling)
@@ -107,8 +113,8 @@ def _of_host(
                 is_bound=bound_calls > nnx_calls,
                 is_looped=_is_looped(profile, main),
                 arguments=profile.programs[main].arguments,
-                read=read if typical(gap_steps, blocked) >= _LEAST_CAUSE * step_ms else None,
-                python_ms=typical(gap_steps, python) if work == "blocking-read" else 0,
+                read=read if blocked_ms >= _LEAST_CAUSE * idle_ms else None,
+                python_ms=python_ms,
             )
 
 
@@ -126,10 +132,9 @@ def _launching(spans: HostSpans) -> HostSpans:
 
 
 def _causes(profile: Profile, gaps: _Gaps, spans: HostSpans) -> dict[str, Floats]:
-    """Each gap's milliseconds by cause. Three more entries are no causes of their own.
+    """Each gap's milliseconds by cause. Two more entries are no causes of their own.
 
-    "put" is a part of "input-pipeline", and "python" one of "blocking-read". "blocked" is how long
-    the host waited for the work before the gap.
+    "put" is a part of "input-pipeline", and "blocked" the host's wait for the work before the gap.
     """
 
     def of_kind(kind: str) -> Bools:
@@ -154,13 +159,9 @@ def _causes(profile: Profile, gaps: _Gaps, spans: HostSpans) -> dict[str, Floats
     parts["input-pipeline"] = rest + parts["put"]
 
     blocked = _overlap(spans.take(reads), gaps.launch_ms, gaps.start_ms)
-    hides_python = blocked >= _MOST * parts["input-pipeline"]
-    parts["python"] = parts["input-pipeline"] * hides_python
-    for name in ("put", "input-pipeline"):
-        parts[name] = parts[name] * ~hides_python
     launching = np.minimum(parts["dispatch"], blocked)
     parts["dispatch"] = parts["dispatch"] - launching
-    parts["blocking-read"] = parts["blocking-read"] + launching + parts["python"]
+    parts["blocking-read"] = parts["blocking-read"] + launching
     return parts | {"blocked": blocked}
 
 

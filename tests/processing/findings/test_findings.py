@@ -35,12 +35,14 @@ def test_python_between_calls_is_the_input_pipeline():
     assert stakes(loop(period=40)) == {"input-pipeline": 30}
 
 
-def test_a_read_is_charged_only_with_work_that_it_could_have_hidden_whole():
+def test_a_read_is_charged_only_with_work_that_it_could_mostly_have_hidden():
     def host(at):
         return blocked(at, 10)
 
     assert stakes(loop(period=16, host=host)) == {"blocking-read": 6}
     assert stakes(loop(period=40, host=host)) == {"input-pipeline": 30}
+    (finding,) = profile_of(loop(period=40, host=host)).findings
+    assert "if the host did not wait" in finding.message
 
 
 def test_another_threads_read_holds_up_nothing():

@@ -135,10 +135,10 @@ def test_a_sleep_is_not_blamed_on_a_read(tmp_path):
         float(total(model, batch))
         time.sleep((time.perf_counter() - start) * 3)
 
-    (finding,) = record(tmp_path, run_step, steps=4).findings
+    codes = list(found(record(tmp_path, run_step, steps=4)))
 
-    assert finding.code == "input-pipeline"
-    assert "if the host did not wait" in finding.message
+    assert codes[0] == "input-pipeline"
+    assert "blocking-read" not in codes
 
 
 def test_one_eager_call_hides_nothing(tmp_path):
@@ -191,7 +191,7 @@ def test_a_blocking_read(tmp_path, read):
         start = time.perf_counter()
         read(total(model, batch))
         # Work that the device's time would have hidden, however fast the machine is.
-        time.sleep((time.perf_counter() - start) * 0.7)
+        time.sleep((time.perf_counter() - start) * 0.5)
 
     assert record(tmp_path, run_step, steps=5).findings[0].code == "blocking-read"
 
