@@ -15,10 +15,10 @@ from nnxprof import memory
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.attribution.scopes import ScopeResolver
 from nnxprof.processing.by_module.memory.peak import peak_memory
+from nnxprof.processing.garbage import without_cycle_collection
 from nnxprof.processing.loading.recorded import open_capture
 from nnxprof.processing.profile.programs import main_program
 from nnxprof.processing.program.hlo.read import read_hlo
-from nnxprof.processing.trace.read import without_cycle_collection
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.models import gpt_training, train_step

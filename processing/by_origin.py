@@ -12,6 +12,7 @@ from nnxprof.processing.paths import UNATTRIBUTED
 from nnxprof.processing.profile.model import NO_PROGRAM
 from nnxprof.processing.profile.ops import op_stats
 from nnxprof.processing.profile.selection import Selection
+from nnxprof.processing.profile.tree import subtree
 
 Origin = Literal["function", "source"]
 
@@ -56,6 +57,7 @@ def self_time_by(
                 sums[stats.path][UNATTRIBUTED] += stats.ms
     return [
         Part(module.path, name, ms)
-        for module in profile.modules
+        for module in map(profile.modules.__getitem__, subtree(profile, path))
+        if module.path in sums
         for name, ms in sorted(sums[module.path].items(), key=lambda item: -item[1])
     ]

@@ -1,5 +1,6 @@
 """The IR, graph and memory of a capture's programs. The API and the dashboard both ask here."""
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,9 +11,8 @@ from nnxprof.processing.by_module.listing import Line, list_module
 from nnxprof.processing.by_module.memory.summary import MemorySummary, summarise_memory
 from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.loading.capture import Capture
-from nnxprof.processing.paths import is_within
 from nnxprof.processing.profile.model import NO_PROGRAM
-from nnxprof.processing.profile.ops import op_stats
+from nnxprof.processing.profile.ops import op_stats, whole_op_ms
 from nnxprof.processing.profile.programs import main_program, model_program
 from nnxprof.processing.profile.selection import Selection, selected_host
 from nnxprof.processing.profile.summary import summary
@@ -29,18 +29,21 @@ class Listing(NamedTuple):
 
 
 def listings(
-    capture: Capture, path: str | None, selection: Selection, *, most: int | None = None
+    capture: Capture,
+    path: str | None,
+    selection: Selection,
+    *,
+    most: int | None = None,
+    spelled_out: float = math.inf,
 ) -> list[Listing]:
     """One for each selected program that the module took time in, heaviest first."""
     profile, selection = capture.profile, replace(selection, step=None, phase=None)
     per_step = summary(profile, selection).per_step
-    op_ms: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     own_ops: dict[int, set[str]] = defaultdict(set)
     own_ms: dict[int, float] = defaultdict(float)
     path = path and profile.modules[subtree(profile, path).start].path
-    for op in op_stats(profile, None, selection):
-        op_ms[op.program][op.name] += per_step(op.ms)
-        if op.program != NO_PROGRAM and is_within(op.path, path):
+    for op in op_stats(profile, path, selection):
+        if op.program != NO_PROGRAM:
             own_ops[op.program].add(op.name)
             own_ms[op.program] += op.ms
     if not own_ms:
@@ -54,13 +57,15 @@ def listings(
             errors.append(error)
             lines[number] = [Line(0, f"// {error}")]
         else:
-            lines[number] = list_module(
+            found = list_module(
                 opened.program,
                 opened.attributor,
                 path,
-                times=op_ms[number],
+                times=whole_op_ms(profile, selection)[number],
                 own_ops=own_ops[number],
+                spelled_out=spelled_out,
             )
+            lines[number] = [x._replace(ms=per_step(x.ms)) if x.ms else x for x in found]
     if len(errors) == len(wanted):
         raise errors[0]
     return [Listing(profile.programs[x].name, per_step(ms), lines[x]) for x, ms in wanted.items()]

@@ -48,7 +48,7 @@ class Nnx(Framework):
         return method not in _NOT_COMPUTATION
 
     def is_module(self, cls: type) -> bool:
-        return _kind_of_class(cls) == "module" or issubclass(cls, nnx.Module)
+        return _is_module(cls)
 
     def members(self, module: Any) -> Members:
         return containers.find_members(sorted(vars(module).items()), _kind_of, _items_of)
@@ -84,6 +84,11 @@ def _kind_of(value: Any) -> Kind:
         return "parameter" if issubclass(variable_type, nnx.Param) else None
     held = value.get_raw_value() if isinstance(value, nnx.Variable) else value
     return "array" if is_float_array(held) else None
+
+
+@lru_cache(maxsize=1024)
+def _is_module(cls: type) -> bool:
+    return _kind_of_class(cls) == "module" or issubclass(cls, nnx.Module)
 
 
 @lru_cache(maxsize=1024)

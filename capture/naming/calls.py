@@ -18,6 +18,7 @@ from nnxprof.capture.naming.framework import (
     reading_once,
     size_of,
 )
+from nnxprof.capture.naming.recent import recall, remember
 from nnxprof.capture.naming.registry import ModuleRegistry
 from nnxprof.capture.naming.stack import (
     Call,
@@ -95,6 +96,7 @@ def _locate(
         _find_outside(framework, registry, module, (method, registry.shapes(arguments)), staged)
     )
     assert model.tree is not None
+    _note_nodes(model, model.tree.open(node))
     within = caller if caller and caller.model is model else None
     parent = within if within and within.node in node.chain else None
     is_copy = not model.tree.holds(module)
@@ -175,7 +177,10 @@ def _find_outside(
     found = _find(module, reversed(earlier_models()))
     if found and found[1].parent and found[0].tree and found[0].tree.holds(module):
         return found
-    owner, original = _owner(framework, registry, module)
+    in_sight = _in_sight(framework, registry)
+    if not staged and (again := recall(registry, module, in_sight)):
+        return again
+    owner, original = _owner(framework, registry, module, in_sight)
     if owner is module and found and found[1].parent and staged:
         return found
     model = _enter(framework, registry, owner, signature, staged)
@@ -183,17 +188,25 @@ def _find_outside(
     node = model.tree.holds(original)[0]
     if original is not module:
         model.tree.adopt(module, node)
+    elif not staged and owner is not module:
+        remember(model, in_sight)
     return model, node
 
 
-def _owner(framework: Framework, registry: ModuleRegistry, module: Any) -> tuple[Any, Any]:
+def _in_sight(framework: Framework, registry: ModuleRegistry) -> dict[int, Any]:
+    """The modules in `models=`, and those that the callers hold, by id."""
+    held = [x for modules in callers.held_modules(framework) for x in modules]
+    return {id(x): x for x in [*registry.instances.given(), *held] if framework.is_module(type(x))}
+
+
+def _owner(
+    framework: Framework, registry: ModuleRegistry, module: Any, candidates: dict[int, Any]
+) -> tuple[Any, Any]:
     """The largest model in sight that holds `module` or its original, and which of the two."""
     given = registry.instances.given()
     if any(model is module for model in given):
         return module, module
     below = descendants(framework, module)
-    in_sight = [x for modules in callers.held_modules(framework) for x in modules]
-    candidates = {id(x): x for x in [*given, *in_sight] if framework.is_module(type(x))}
     trees = [
         (candidate, descendants(framework, candidate))
         for key, candidate in candidates.items()
@@ -227,8 +240,12 @@ def _enter(
     stacked = staged and tree.count_whole_stack(root, original)
     model = open_model(registry, name, (tree.root.structure, signature), tree, staged)
     model.stacked, model.records.instance = stacked, model.records.instance or instance
-    for node in tree.nodes:
+    _note_nodes(model, tree.depth_first())
+    return model
+
+
+def _note_nodes(model: Model, nodes: Iterable[TreeNode]) -> None:
+    for node in nodes:
         model.records.note(
             node.path, class_name=node.class_name, params=node.params, weights=node.weights
         )
-    return model

@@ -130,3 +130,15 @@ def _walk(framework: Framework, module: Any) -> Iterator[tuple[Any, Iterable[Any
             children, parameters, _ = members_of(framework, module)
             waiting += children.values()
             yield module, parameters.values()
+
+
+def member_at(module: Any, keys: Keys) -> Any:
+    """What `keys` lead to through attributes, lists and dicts, or None. No user's code runs."""
+    value = module
+    for key in keys:
+        if type(value) in (list, tuple):
+            value = value[int(key)] if key.isdigit() and int(key) < len(value) else None
+        else:
+            items = value if type(value) is dict else getattr(value, "__dict__", {})
+            value = items.get(key, items.get(int(key)) if key.isdigit() else None)
+    return value

@@ -20,8 +20,8 @@ to the caller's `student`. From then on rule 1 knows both.
 """
 
 import weakref
-from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
@@ -40,6 +40,8 @@ from nnxprof.capture.naming.fingerprints import (
 )
 from nnxprof.capture.naming.framework import Framework, descendants, weights_of
 from nnxprof.processing.format.scope_syntax import numbered
+
+_FEW = 32
 
 
 @dataclass(eq=False)
@@ -134,6 +136,9 @@ class Instances:
             for framework in frameworks
             if framework.is_module(type(model))
         ]
+        self._by_clue: dict[Hashable, dict[_Instance, None]] = defaultdict(dict)
+        self._taken: Counter[str] = Counter()  # By class, the numbers known to be in use.
+        self._names, self._next_clearing = set(models), 0
         given = [x for x in self._known if x.framework.holds_state]
         sizes = Counter(family_of(x.framework, x.model) for x in given)
         for instance in given:
@@ -157,15 +162,26 @@ class Instances:
 
     def _identify(self, seen: ModelFingerprint, frames: Frames | None = None) -> _Instance:
         class_name = type(seen.model).__name__
-        known = [x for x in self._known if x.class_name == class_name]
+        known = self._possible(seen, class_name)
         instance = (
             next((x for x in known if x.is_surely(seen)), None)
             or (self.has_namesakes and _by_arguments(seen, known))
             or self._by_descent(seen, known, frames)
             or self._add(class_name, seen.framework)
         )
+        # Only the first sightings are kept, as a loop outside jit has new arrays on every pass.
+        for clue in _clues(seen) if not instance.origins else ():
+            self._by_clue[clue][instance] = None
         instance.note(seen)
         return instance
+
+    def _possible(self, seen: ModelFingerprint, class_name: str) -> list[_Instance]:
+        """A bare list of layers makes each a model, so many are looked up and not gone through."""
+        found: Iterable[_Instance] = self._known
+        if len(self._known) > _FEW and seen.origins and seen.framework.holds_state:
+            sharing = (x for clue in _clues(seen) for x in self._by_clue.get(clue, ()))
+            found = dict.fromkeys([*self._known[:_FEW], *sharing])
+        return [x for x in found if x.class_name == class_name]
 
     def _by_descent(
         self, seen: ModelFingerprint, known: list[_Instance], frames: Frames | None
@@ -181,11 +197,28 @@ class Instances:
         return next(iter(possible), None)
 
     def _add(self, class_name: str, framework: Framework) -> _Instance:
-        self._known = [x for x in self._known if x.given or not x.gone]
-        taken = {x.name for x in self._known}
-        name = next(x for n in count(1) if (x := numbered(class_name, n)) not in taken)
-        self._known.append(_Instance(name, class_name, framework))
+        if len(self._known) <= _FEW or len(self._known) >= self._next_clearing:
+            self._forget_the_gone()
+        numbers = count(self._taken[class_name] + 1)
+        number = next(n for n in numbers if numbered(class_name, n) not in self._names)
+        self._taken[class_name] = number
+        self._known.append(_Instance(numbered(class_name, number), class_name, framework))
         return self._known[-1]
+
+    def _forget_the_gone(self) -> None:
+        self._known = [x for x in self._known if x.given or not x.gone]
+        self._names, self._next_clearing = {x.name for x in self._known}, 2 * len(self._known)
+        self._taken.clear()
+        kept = set(self._known)
+        for clue, sharing in list(self._by_clue.items()):
+            self._by_clue[clue] = {x: None for x in sharing if x in kept}
+            if not self._by_clue[clue]:
+                del self._by_clue[clue]
+
+
+def _clues(seen: ModelFingerprint) -> list[Hashable]:
+    """What a model shares with any other sighting of it."""
+    return [seen.family, *seen.variables[:1], *seen.identity[:1]]
 
 
 def _by_arguments(seen: ModelFingerprint, known: list[_Instance]) -> _Instance | None:

@@ -50,7 +50,7 @@ class Stage:
     named: bool = False  # Whether a module's name was written into its jaxpr.
     single_use: bool = False  # Whether that name may be wrong for the very next caller.
     # These are used in the outermost stage alone.
-    models: list[Model] = field(default_factory=list)
+    models: list[Model] = field(default_factory=list)  # Those that have children.
     records_by_name: dict[str, ModelRecords] = field(default_factory=dict)
 
 
@@ -145,17 +145,22 @@ def open_model(
     """Starts the records of a call of a root. `signature` is its structure and its inputs."""
     if not thread_state.stages:
         # Outside jit the shapes may differ at every call, and the latest are noted.
-        model = Model(
-            registry, registry.records(name, signature if staged else signature[0]), tree, staged
-        )
-        with _running_lock:
-            _running.add(model)
-        return model
+        records = registry.records(name, signature if staged else signature[0])
+        return resume_model(Model(registry, records, tree, staged))
     program = thread_state.stages[0]
     if name not in program.records_by_name:
         program.records_by_name[name] = registry.records(name, signature, anew=True)
-    program.models.append(Model(registry, program.records_by_name[name], tree, staged))
-    return program.models[-1]
+    model = Model(registry, program.records_by_name[name], tree, staged)
+    if tree is None or tree.root.children:
+        program.models.append(model)
+    return model
+
+
+def resume_model(model: Model) -> Model:
+    """Notes that it is in a call outside jit."""
+    with _running_lock:
+        _running.add(model)
+    return model
 
 
 def earlier_models() -> list[Model]:

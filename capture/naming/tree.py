@@ -3,14 +3,15 @@
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 from nnxprof.capture.internals import private_jax
 from nnxprof.capture.naming.families import own_tag
-from nnxprof.capture.naming.framework import Framework, Keys, members_of, parameters_of
+from nnxprof.capture.naming.framework import Framework, Keys, member_at, members_of, parameters_of
 from nnxprof.processing.format.scope_syntax import ANY
 from nnxprof.processing.paths import path_part
 
@@ -38,8 +39,26 @@ class TreeNode:
         return TreeNode(self, keys, class_name, f"{self.path}/{path_part('.'.join(keys))}")
 
 
+_OPENED_AT_ONCE = 4
+
+
+class _Facts(NamedTuple):
+    """What a module is, wherever it is held."""
+
+    class_name: str
+    sizes: dict[int, int]  # Of its parameters and its descendants', by id.
+    params: int
+    weights: tuple[str, ...]
+    structure: Hashable
+    children: dict[Keys, int]
+
+
 class Tree:
-    """Where each module below `root` is. A shared module has several nodes."""
+    """Where each module below `root` is. A shared module has several nodes.
+
+    Where layers hold earlier layers, the ways to a module double with every layer. So only its
+    first few nodes are given children at once, and the others when they are called.
+    """
 
     def __init__(self, framework: Framework, root: Any, *, counts_all_arrays: bool = False) -> None:
         self.framework = framework
@@ -49,34 +68,88 @@ class Tree:
         self._by_id: dict[int, tuple[weakref.ref[Any], list[TreeNode]]] = {}
         self._by_tag: dict[int, tuple[Any, list[TreeNode]]] = {}
         self._equal: dict[Hashable, list[TreeNode]] = defaultdict(list)
-        self._add(self.root, root, ())
+        self._facts: dict[int, _Facts] = {}
+        self._closed: set[TreeNode] = set()  # Those that have yet to be given their children.
+        self._modules: dict[TreeNode, int] = {}  # Each node's module, by id.
+        self._learn(root, set())
+        self._place(self.root, id(root))
+        for node in self.nodes:  # It grows meanwhile, nearest first.
+            if node in self._by_id[self._modules[node]][1][:_OPENED_AT_ONCE]:
+                self.open(node)
 
-    def _add(self, node: TreeNode, module: Any, above: tuple[int, ...]) -> dict[int, int]:
-        self.nodes.append(node)
-        nodes = self._by_id.setdefault(id(module), (weakref.ref(module), []))[1]
-        nodes.append(node)
+    def _learn(self, module: Any, above: set[int]) -> _Facts:
+        if known := self._facts.get(id(module)):
+            return known
+        nodes: list[TreeNode] = []
+        self._by_id[id(module)] = weakref.ref(module), nodes
         if (tag := own_tag(self.framework, module)) is not None:
             self._by_tag[id(tag)] = (tag, nodes)
+
         sizes: dict[int, int] = {}
-        parts: list[Hashable] = [node.class_name]
-        above = (*above, id(module))
+        weights: list[str] = []
+        parts: list[Hashable] = [type(module).__name__]
         children, params, others = members_of(self.framework, module)
         self.has_other_arrays |= bool(others)
         for keys, param in (others if self._counts_all_arrays else params).items():
             shapes = self.framework.shapes(param)
             sizes[id(param)] = sum(map(math.prod, shapes))
             if len(shapes) == 1:
-                node.weights += (f"{'.'.join(keys)} {','.join(map(str, shapes[0]))}",)
+                weights.append(f"{'.'.join(keys)} {','.join(map(str, shapes[0]))}")
             parts.append((keys, *shapes))
+        above.add(id(module))
         for keys, member in children.items():
             if id(member) not in above:
-                node.children.append(child := node.child(keys, type(member).__name__))
-                sizes |= self._add(child, member, above)
+                child = self._learn(member, above)
+                sizes |= child.sizes
                 parts.append((keys, child.structure))
-        node.params, node.structure = sum(sizes.values()), hash(tuple(parts))
-        if len(nodes) == 1:
+        above.remove(id(module))
+        held = {keys: id(member) for keys, member in children.items()}
+        self._facts[id(module)] = facts = _Facts(
+            type(module).__name__,
+            sizes,
+            sum(sizes.values()),
+            tuple(weights),
+            hash(tuple(parts)),
+            held,
+        )
+        return facts
+
+    def _place(self, node: TreeNode, module: int) -> None:
+        facts, nodes = self._facts[module], self._by_id[module][1]
+        node.params = nodes[0].params if nodes else facts.params
+        node.weights, node.structure = facts.weights, facts.structure
+        if not nodes:
             self._equal[node.structure].append(node)
-        return sizes
+        nodes.append(node)
+        self.nodes.append(node)
+        self._modules[node] = module
+        self._closed.add(node)
+
+    def open(self, node: TreeNode) -> list[TreeNode]:
+        """Gives a node its children if it has none yet, and returns the new ones."""
+        if node not in self._closed:
+            return []
+        self._closed.remove(node)
+        above = {self._modules[each] for each in node.chain}
+        for keys, module in self._facts[self._modules[node]].children.items():
+            if module not in above:
+                node.children.append(child := node.child(keys, self._facts[module].class_name))
+                self._place(child, module)
+        return node.children
+
+    def is_as_indexed(self, node: TreeNode) -> bool:
+        """Whether the modules from the root to `node` still hold one another by the same names."""
+        modules = [self._by_id[self._modules[each]][0]() for each in node.chain]
+        return modules[0] is not None and all(
+            child is not None and member_at(parent, step.keys) is child
+            for (parent, child), step in zip(pairwise(modules), node.chain[1:], strict=True)
+        )
+
+    def depth_first(self) -> Iterator[TreeNode]:
+        waiting = [self.root]
+        while waiting:
+            yield (node := waiting.pop())
+            waiting += reversed(node.children)
 
     def count_whole_stack(self, root: Any, original: Any) -> bool:
         """Counts every member, if a `vmap` or `scan` goes over the root, and says if one does."""

@@ -1,10 +1,11 @@
 """A host's compilations: as the capture recorded them, or else as far as JAX's events tell."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from nnxprof.processing.format.record import CompilationRecord
 from nnxprof.processing.profile.model import PS_PER_MS
+from nnxprof.processing.profile.programs import function_key
 from nnxprof.processing.trace.read import HostTrace
 
 # Events do not say whose a function is. These are the ops of JAX that initialise weights.
@@ -17,6 +18,15 @@ def compilations_of(trace: HostTrace) -> tuple[CompilationRecord, ...]:
     if trace.record and trace.record.compilations is not None:
         return trace.record.compilations
     return tuple(_from_events(trace))
+
+
+def are_jaxs(programs: Iterable[str], compilations: Iterable[CompilationRecord]) -> list[bool]:
+    """Whether each is one of JAX's own ops, run outside jit."""
+    known = {function_key(x.function): x.is_jaxs for x in compilations}
+    return [
+        known.get(function_key(name), bool(_INITIALISERS.fullmatch(name.removeprefix("jit_"))))
+        for name in programs
+    ]
 
 
 def _from_events(trace: HostTrace) -> Iterator[CompilationRecord]:

@@ -150,12 +150,14 @@ def _walk_bucket(root: str) -> Iterator[tuple[str, list[str]]]:
 
 def _walk_disk(root: str) -> Iterator[tuple[str, list[str]]]:
     """Follows links, but not into the tree itself, its parents or a place already walked."""
-    roots, walked = [root], list[str]()
+    roots, walked, above_walked = [root], set[str](), set[str]()
     for top in roots:
-        real = os.path.join(os.path.realpath(top), "")
-        if any(real.startswith(other) or other.startswith(real) for other in walked):
+        real = os.path.realpath(top)
+        lineage = list(_lineage(real))
+        if real in above_walked or not walked.isdisjoint(lineage):
             continue
-        walked.append(real)
+        walked.add(real)
+        above_walked.update(lineage)
         folders = [top]
         while folders:
             folder, names = folders.pop(), []
@@ -168,3 +170,9 @@ def _walk_disk(root: str) -> Iterator[tuple[str, list[str]]]:
                     else:
                         names.append(entry.name)
             yield folder, names
+
+
+def _lineage(folder: str) -> Iterator[str]:
+    yield folder
+    while folder != (folder := os.path.dirname(folder)):
+        yield folder

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from nnxprof.processing import storage
 from nnxprof.processing.errors import NnxprofError, Notice
 from nnxprof.processing.format.record import Record
+from nnxprof.processing.garbage import without_cycle_collection
 from nnxprof.processing.loading import disk_cache, pipes
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.loading.discovery import CaptureFiles, resolve
@@ -92,7 +93,6 @@ class RecordedCapture:
     def _read_program(self, row: ProgramRow, file: str, stored_id: int | None) -> "OpenedProgram":
         from nnxprof.processing.attribution.scopes import ScopeResolver
         from nnxprof.processing.trace.programs import OpenedProgram
-        from nnxprof.processing.trace.read import without_cycle_collection
 
         stored = self.cache.files.get((file, self.stamps[file]), lambda: self._read_stored(file))
         if stored_id is None or not stored.hlo_protos.get(stored_id):
@@ -121,7 +121,7 @@ class RecordedCapture:
             return _StoredPrograms(protos, record)
 
     def _read_events(self, file: str) -> "Timeline":
-        from nnxprof.processing.trace.read import read_host, without_cycle_collection
+        from nnxprof.processing.trace.read import read_host
         from nnxprof.processing.trace.timeline import build_timeline
 
         with without_cycle_collection(), self._reopen(file) as space:

@@ -9,17 +9,19 @@ import numpy as np
 
 from nnxprof.processing.attribution.scopes import merged_rows
 from nnxprof.processing.errors import NnxprofError
-from nnxprof.processing.format.record import Record
+from nnxprof.processing.format.record import CompilationRecord, Record
+from nnxprof.processing.garbage import without_cycle_collection
 from nnxprof.processing.intervals import overlap, share_equally
-from nnxprof.processing.loading.compilations import compilations_of
+from nnxprof.processing.loading.compilations import are_jaxs, compilations_of
 from nnxprof.processing.loading.discovery import host_name
 from nnxprof.processing.loading.plans import as_plan
 from nnxprof.processing.loading.program_rows import program_rows
 from nnxprof.processing.loading.warnings import diagnose
-from nnxprof.processing.paths import PHASES
+from nnxprof.processing.paths import PHASES, SPECIAL_ROWS
 from nnxprof.processing.profile.model import (
     COLLECTIVE,
     COMPUTE,
+    NO_PROGRAM,
     NO_STEP,
     PS_PER_MS,
     Host,
@@ -32,10 +34,11 @@ from nnxprof.processing.profile.model import (
     Runs,
     Shares,
 )
+from nnxprof.processing.profile.programs import heaviest
 from nnxprof.processing.profile.tree import build_tree
-from nnxprof.processing.tables import Floats, Ints, Lookup, expand, group, split, total
+from nnxprof.processing.tables import Floats, Ints, Lookup, distinct, expand, group, split, total
 from nnxprof.processing.trace.ops import AttributedOp
-from nnxprof.processing.trace.read import HostTrace, read_host, without_cycle_collection
+from nnxprof.processing.trace.read import HostTrace, read_host
 from nnxprof.processing.trace.readers.activity import Activity
 from nnxprof.processing.trace.steps import Launches, marked_steps, steps_by_runs, users_numbers
 from nnxprof.processing.xplane.files import open_space
@@ -65,8 +68,9 @@ def _summarise(trace: HostTrace, file: str, recorded: tuple[float, float] | None
     ms = _device_shares(activity) / PS_PER_MS
     busy = total(activity.slices.run, ms, len(runs))
     step, marks = marked_steps(launches, trace.host)
+    compilations, is_loopless = compilations_of(trace), False
     if not marks:
-        step = steps_by_runs(launches, runs.program, runs.call, busy)
+        step, is_loopless = _unmarked_steps(trace, busy, compilations)
     programs = program_rows(trace)
     modules = _modules(trace, programs, total(runs.program + 1, busy, len(programs) + 1)[1:])
     shown = {module.path: module.record for module in modules}
@@ -76,7 +80,6 @@ def _summarise(trace: HostTrace, file: str, recorded: tuple[float, float] | None
     )
     shares = _shares(trace.ops, {module.path: row for row, module in enumerate(modules)})
     op_times, module_times = _tally(trace, shares, ms, step)
-    compilations = compilations_of(trace)
     extent = (launches.start.min(), launches.end.max()) if len(runs) else (0, 0)
     host = Host(
         host_name(file),
@@ -86,7 +89,7 @@ def _summarise(trace: HostTrace, file: str, recorded: tuple[float, float] | None
         compile_ms=math.fsum(each.total_ms for each in compilations),
         compile_device_ms=activity.compile_ps / PS_PER_MS,
         compilations=compilations,
-        is_eager=_is_mostly_eager(launches, step),
+        is_eager=is_loopless or _is_mostly_eager(launches, step),
         recorded=recorded,
         processes=record.processes,
     )
@@ -125,6 +128,29 @@ def _summarise(trace: HostTrace, file: str, recorded: tuple[float, float] | None
         warnings=(),
         counts=tuple(record.counts[mark] for mark in marks if mark < len(record.counts)),
     )
+
+
+def _unmarked_steps(
+    trace: HostTrace, busy: Floats, compilations: Iterable[CompilationRecord]
+) -> tuple[Ints, bool]:
+    """Each run's step, and whether there is no loop at all. Building a model makes no steps."""
+    runs, launches = trace.activity.runs, trace.launches
+    is_jaxs = np.array([*are_jaxs(trace.programs.names, compilations), False])
+    may_be_step = ~is_jaxs[runs.program] | (launches.eager >= 0)
+    main = heaviest(runs.program, busy)
+    if main != NO_PROGRAM and not may_be_step[runs.program == main].any():
+        busy = np.where(is_jaxs[runs.program], 0, busy)
+        own = [x for x in distinct(runs.program[runs.program >= 0]).tolist() if not is_jaxs[x]]
+        if not any(_has_modules(trace, number) for number in own):
+            return np.zeros(len(runs), np.int64), True
+    return steps_by_runs(launches, runs.program, runs.call, busy), False
+
+
+def _has_modules(trace: HostTrace, program: int) -> bool:
+    if trace.record:  # Call stacks would give rows to a constructor's ops too.
+        opened = trace.programs.open(program)
+        return bool(opened and opened.record)
+    return not trace.paths_by_program[program].issubset(SPECIAL_ROWS)
 
 
 def _is_mostly_eager(launches: Launches, step: Ints) -> bool:

@@ -84,6 +84,13 @@ def _about_names(space: Space, trace: HostTrace, profile: Profile) -> Iterator[N
             f"This trace does not hold the HLO of {profile.programs[main].name}, which is "
             "where module names, FLOPs and memory come from. Record it again with `nnxprof.trace`.",
         )
+    elif profile.hosts[0].is_eager and not trace.is_eager:
+        yield Notice(
+            "no-scopes",
+            "No model was called here. These are JAX's own ops, launched one by one, as when "
+            "weights are initialised, and their rows come from Python's call stacks. Record a "
+            "jitted step.",
+        )
     elif profile.hosts[0].is_eager:
         rest = f" Ops launched outside every module, such as backward ones, are in {UNATTRIBUTED}."
         if trace.launches.is_unsure.any():

@@ -11,6 +11,7 @@ the host's trace. These hold for every profile:
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from nnxprof.processing.errors import Notice
@@ -51,7 +52,7 @@ class Host:
     compile_ms: float
     compile_device_ms: float  # What its mean device ran for the compiler, as in autotuning.
     compilations: tuple[CompilationRecord, ...] = ()
-    is_eager: bool = False  # Whether modules ran outside jit in most of its steps.
+    is_eager: bool = False  # Whether most of its steps ran op by op, outside jit.
     recorded: tuple[float, float] | None = None  # From when to when, in seconds from 1970.
     processes: int | None = None  # Of its run, those that did not record included.
 
@@ -275,6 +276,15 @@ class Profile:
     def step_number(self, step: int) -> int:
         """What the user and the trace viewer call a step. Selections count from 0."""
         return self.step_numbers[step] if step < len(self.step_numbers) else step
+
+    @cached_property
+    def subtrees(self) -> dict[str, range]:
+        """By path, the rows of a module and its descendants."""
+        ends = list(range(1, len(self.modules) + 1))
+        for row in reversed(range(len(ends))):
+            if (parent := self.modules[row].parent) >= 0:
+                ends[parent] = max(ends[parent], ends[row])
+        return {module.path: range(row, ends[row]) for row, module in enumerate(self.modules)}
 
 
 def with_peaks(profile: Profile, flops_per_s: float | None, bytes_per_s: float | None) -> Profile:

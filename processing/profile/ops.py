@@ -1,7 +1,9 @@
 """The time and FLOPs of single ops."""
 
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -10,7 +12,7 @@ from nnxprof.processing.profile.model import OP_KINDS, Profile
 from nnxprof.processing.profile.modules import is_estimate
 from nnxprof.processing.profile.selection import EVERYTHING, Selection, on_selected_devices
 from nnxprof.processing.profile.tree import in_subtree
-from nnxprof.processing.tables import Numbering, total
+from nnxprof.processing.tables import Bools, Floats, Numbering, total
 
 
 @dataclass(frozen=True)
@@ -47,44 +49,55 @@ class OpTotals(NamedTuple):
 
 def op_totals(profile: Profile, selection: Selection) -> dict[tuple[int, str], OpTotals]:
     """Each whole op that ran on the selected devices, by its program and name."""
-    times = profile.op_times.take(on_selected_devices(profile, selection, profile.op_times.device))
     names = Numbering[tuple[int, str]]()
-    name = np.array([names[op.program, op.name] for op in profile.ops], np.int64)[times.op]
-    columns = (
-        times.ms,
-        times.op_ms,
-        times.exposed_ms,
-        times.executions,
-        times.flight_ms,
-        times.flights,
-    )
-    sums = zip(*(total(name, values, len(names)).tolist() for values in columns), strict=True)
+    name = np.array([names[op.program, op.name] for op in profile.ops], np.int64)
+    columns = (total(name, column, len(names)).tolist() for column in _sums(profile, selection))
     return {
-        key: OpTotals(ms, op_ms, exposed, count, flight_ms / flights * count if flights else None)
-        for key, (ms, op_ms, exposed, count, flight_ms, flights) in zip(
-            names.all, sums, strict=True
-        )
-        if count and selection.program in (None, key[0])
+        key: OpTotals(x.ms, x.op_ms, x.exposed_ms, x.executions, x.in_flight_ms)
+        for key, x in zip(names.all, map(_Sums._make, zip(*columns, strict=True)), strict=True)
+        if x.executions and selection.program in (None, key[0])
     }
+
+
+class _Sums(NamedTuple):
+    """Columns of `OpTimes`, for one op."""
+
+    ms: float
+    op_ms: float
+    exposed_ms: float
+    executions: float
+    flight_ms: float
+    flights: float
+
+    @property
+    def in_flight_ms(self) -> float | None:
+        """A trace may have the flights of only some devices."""
+        return self.flight_ms / self.flights * self.executions if self.flights else None
+
+
+def _sums(profile: Profile, selection: Selection, ops: Bools | None = None) -> Floats:
+    """A row for each of `_Sums`, with a column for each op. `ops` may narrow them."""
+    times = profile.op_times
+    keep = on_selected_devices(profile, selection, times.device)
+    times = times.take(keep if ops is None else keep & ops[times.op])
+    return np.array([total(times.op, getattr(times, x), len(profile.ops)) for x in _Sums._fields])
 
 
 def op_stats(
     profile: Profile, path: str | None = None, selection: Selection = EVERYTHING
 ) -> list[OpStats]:
     """The ops of a module and its children, slowest first. `selection.step` does not apply."""
-    times = profile.op_times.take(on_selected_devices(profile, selection, profile.op_times.device))
-    ms, op_ms, executions, flight_ms, flights = (
-        total(times.op, values, len(profile.ops)).tolist()
-        for values in (times.ms, times.op_ms, times.executions, times.flight_ms, times.flights)
-    )
-    shares = profile.shares
-    keep = in_subtree(profile, path, shares.module) & np.isin(shares.op, times.op)
+    times, shares = profile.op_times, profile.shares
+    ran = np.zeros(len(profile.ops), bool)
+    ran[times.op[on_selected_devices(profile, selection, times.device)]] = True
+    keep = in_subtree(profile, path, shares.module) & ran[shares.op]
     if selection.phase is not None:
         keep &= shares.phase == PHASES.index(selection.phase)
+    shares = shares.take(keep)
+    wanted = np.bincount(shares.op, minlength=len(profile.ops)) > 0
+    sums = map(_Sums._make, _sums(profile, selection, wanted)[:, shares.op].T.tolist())
     unlisted = ("precision", "unskipped")
-    columns = [
-        x.tolist() for name, x in shares.take(keep).columns().items() if name not in unlisted
-    ]
+    columns = [x.tolist() for name, x in shares.columns().items() if name not in unlisted]
     rows = [
         OpStats(
             name=profile.ops[op].name,
@@ -95,24 +108,38 @@ def op_stats(
             path=profile.modules[module].path,
             phase=PHASES[phase],
             kind=OP_KINDS[kind],
-            ms=ms[op] * fraction,
-            op_ms=op_ms[op] * fraction,
+            ms=x.ms * fraction,
+            op_ms=x.op_ms * fraction,
             fraction=fraction,
-            executions=executions[op],
-            flops=None if uncounted and not flops else round(flops * executions[op]),
+            executions=x.executions,
+            flops=None if uncounted and not flops else round(flops * x.executions),
             estimated=estimated,
             estimated_flops=is_estimate(guess, flops),
-            # A trace may have the flights of only some devices.
-            in_flight_ms=flight_ms[op] / flights[op] * executions[op] * fraction
-            if flights[op]
-            else None,
-            bytes_per_s=moved / fraction * flights[op] / flight_ms[op] * 1e3
-            if moved and flight_ms[op]
+            in_flight_ms=x.in_flight_ms and x.in_flight_ms * fraction,
+            bytes_per_s=moved / fraction * x.flights / x.flight_ms * 1e3
+            if moved and x.flight_ms
             else None,
         )
-        for op, module, phase, kind, fraction, flops, moved, estimated, guess, uncounted in zip(
-            *columns, strict=True
+        for x, op, module, phase, kind, fraction, flops, moved, estimated, guess, uncounted in zip(
+            sums, *columns, strict=True
         )
         if selection.program in (None, profile.ops[op].program)
     ]
     return sorted(rows, key=lambda row: -row.ms)
+
+
+def whole_op_ms(profile: Profile, selection: Selection) -> dict[int, dict[str, float]]:
+    """By program and name, on the selected devices. The last answer is kept for each profile."""
+    devices = replace(EVERYTHING, host=selection.host, device=selection.device)
+    known, found = _last_op_ms.get(profile, (None, {}))
+    if known != devices:
+        found = defaultdict(dict)
+        for (program, name), totals in op_totals(profile, devices).items():
+            found[program][name] = totals.ms
+        _last_op_ms[profile] = devices, found
+    return found
+
+
+_last_op_ms: WeakKeyDictionary[Profile, tuple[Selection, dict[int, dict[str, float]]]] = (
+    WeakKeyDictionary()
+)

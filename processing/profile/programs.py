@@ -55,7 +55,7 @@ def programs_apart(profile: Profile, selection: Selection) -> list[int]:
     }
     main = next(iter(modules.values()), set())
     alike = [number for number, own in modules.items() if len(own & main) > len(own | main) / 2]
-    is_eager = any(notice.code == "eager" for notice in profile.warnings)
+    is_eager = any(host.is_eager for host in profile.hosts)
     return alike if 1 < len(alike) == len(modules) <= _MOST_APART and not is_eager else []
 
 

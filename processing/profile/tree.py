@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.format.record import ModuleRecord
-from nnxprof.processing.paths import SPECIAL_ROWS, depth_of, is_within, known_path, parent_of
+from nnxprof.processing.paths import SPECIAL_ROWS, depth_of, known_path, parent_of
 from nnxprof.processing.profile.model import ModuleNode, Profile
 from nnxprof.processing.tables import Bools, Floats, Ints
 
@@ -47,10 +47,8 @@ def subtree(profile: Profile, path: str | None) -> range:
     """The rows of a module and its descendants, or all rows."""
     if path is None:
         return range(len(profile.modules))
-    paths = [module.path for module in profile.modules]
-    path = known_path(path, paths)
-    first = paths.index(path)
-    return range(first, first + sum(is_within(other, path) for other in paths))
+    rows = profile.subtrees
+    return rows[path if path in rows else known_path(path, list(rows))]
 
 
 def in_subtree(profile: Profile, path: str | None, modules: Ints) -> Bools:

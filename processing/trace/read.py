@@ -1,9 +1,7 @@
 """Reads one host's xplane as far as single events: what ran when, for which module and call."""
 
-import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -99,18 +97,6 @@ def read_record(space: Space) -> records.Record | None:
         except NnxprofError as error:
             return records.Record(warnings=(Notice("unreadable-record", str(error)),))
     return None
-
-
-@contextmanager
-def without_cycle_collection() -> Iterator[None]:
-    """A program is many small objects and no garbage, which the collector would walk in vain."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 def _with_eager_modules(trace: HostTrace) -> HostTrace:

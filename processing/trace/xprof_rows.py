@@ -3,10 +3,11 @@
 import numpy as np
 
 from nnxprof.processing.format.record import MODULE_ROWS_PLANE
+from nnxprof.processing.garbage import without_cycle_collection
 from nnxprof.processing.paths import PHASES, SPECIAL_ROWS, name_of
 from nnxprof.processing.profile.model import PS_PER_MS
 from nnxprof.processing.tables import group, split
-from nnxprof.processing.trace.read import read_host, without_cycle_collection
+from nnxprof.processing.trace.read import read_host
 from nnxprof.processing.trace.readers.devices import accelerator_planes
 from nnxprof.processing.trace.timeline import Timeline, build_timeline
 from nnxprof.processing.xplane.schema import XSpace

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from importlib import resources
 
 from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.garbage import without_cycle_collection
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.selection import EVERYTHING, Selection, selection_names
@@ -112,6 +113,7 @@ def _title(profile: Profile) -> str:
     return folders[-1]
 
 
+@without_cycle_collection()
 def _answers(capture: Capture, filters: Query) -> list[tuple[str, Query, str]]:
     first_screen = [("overview", {}), ("modules", filters)]
     answers = [(name, query, _packed(name, capture, query)) for name, query in first_screen]

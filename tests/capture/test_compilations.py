@@ -172,6 +172,21 @@ def test_initialising_weights_is_no_recompilation(tmp_path):
         assert finding(profile, "recompilation") is None
 
 
+@pytest.mark.parametrize("calls", [0, 4])
+def test_building_a_model_makes_no_steps(tmp_path, calls):
+    model, step = Net(), jax.jit(lambda model, x: model(x))
+    with nnxprof.trace(tmp_path) as recording:
+        for _ in range(6):
+            nnx.Linear(300 + calls, 900, rngs=nnx.Rngs(0))
+        for _ in range(calls):
+            step(model, X)
+
+    profile = recording.profile
+    assert profile.steps == max(calls, 1)
+    assert ("No model was called" in str(profile)) == (not calls)
+    assert calls or profile.findings == []
+
+
 def test_an_op_outside_jit_that_compiles_in_every_step_is(tmp_path):
     with nnxprof.trace(tmp_path) as recording:
         for length in range(201, 206):

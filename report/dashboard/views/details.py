@@ -67,7 +67,7 @@ def ir(capture: Capture, query: Query) -> Json:
     profile, path, selection = capture.profile, query.get("path"), _all_steps(capture, query)
     if all(op.program == NO_PROGRAM for op in op_stats(profile, path, selection)):
         return {"program": None, "lines": [], "lines_left_out": 0}
-    [(program, _, lines)] = listings(capture, path, selection, most=1)
+    [(program, _, lines)] = listings(capture, path, selection, most=1, spelled_out=_MOST_LINES)
     return {
         "program": program,
         "lines": [
