@@ -69,18 +69,28 @@ def group(*keys: Ints) -> tuple[Ints, Ints]:
     for key in keys if rows else ():
         low = int(key.min())
         span = int(key.max()) - low + 1
-        if size * span >= 1 << 62:
+        if span == 1:
+            continue
+        if size * span >= 1 << 62 or abs(low) >= 1 << 62:
             key, span = _compact(key)
             code, size = _compact(code)
             low = 0
-        code *= span
-        code += key.astype(np.int64, copy=False) - low
+        if size > 1:
+            code *= span
+        code += key
+        if low:
+            code -= low
         size *= span
     if size <= 4 * rows:  # Counting beats sorting.
-        member = np.full(size, -1, np.int64)
-        member[code] = np.arange(rows)
-        used = member >= 0
-        return member[used], (np.cumsum(used) - 1)[code]
+        member = np.full(size, -1, np.int32 if rows < 1 << 31 else np.int64)
+        member[code] = np.arange(rows, dtype=member.dtype)
+        used = np.flatnonzero(member >= 0)
+        if len(used) == size:
+            return member.astype(np.int64), code
+        representatives = member.take(used).astype(np.int64)
+        member[used] = np.arange(len(used), dtype=member.dtype)
+        code[:] = member.take(code)
+        return representatives, code
     groups, size = _compact(code)
     member = np.empty(size, np.int64)
     member[groups] = np.arange(rows)

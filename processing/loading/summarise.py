@@ -276,7 +276,11 @@ def _tally(trace: HostTrace, shares: Shares, ms: Floats, step: Ints) -> tuple[Op
     first, run = shares.take(share[representatives]), run[row[representatives]]
 
     def summed(values: Floats, weights: Floats) -> Floats:
-        return total(group_ids, values[row] * weights[share], len(representatives))
+        if not weights.any():
+            return np.zeros(len(representatives))
+        parts = weights.take(share)
+        parts *= values if len(row) == len(values) else values.take(row)
+        return total(group_ids, parts, len(representatives))
 
     return op_times, ModuleTimes(
         first.module,

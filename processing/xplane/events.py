@@ -8,14 +8,14 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from nnxprof.processing.tables import Floats, Ints, Lookup, Numbering
-from nnxprof.processing.xplane.layouts import Batch, Layout
+from nnxprof.processing.xplane.layouts import Alike, by_layout
 from nnxprof.processing.xplane.schema import RawEvent
 from nnxprof.processing.xplane.wire import Damaged, signed
 
 # What a number's column holds where the event lacks that stat. A text's column holds -1.
 ABSENT = np.iinfo(np.int64).min
 
-_BATCH = 1 << 17
+_BATCH = 1 << 16
 _TEXT_KINDS = ("str_value", "bytes_value", "ref_value")
 
 _Part = tuple[Ints, Ints]  # Some rows, and their values.
@@ -57,10 +57,10 @@ class Events:
         rare: list[int] = []
         try:
             for first in range(0, len(starts), _BATCH):
-                batch = Batch(data, starts[first : first + _BATCH], ends[first : first + _BATCH])
-                for layout, rows, places in batch.groups():
-                    if layout:
-                        self._read_alike(batch, layout, rows + first, places)
+                batch = slice(first, first + _BATCH)
+                for rows, alike in by_layout(data, starts[batch], ends[batch]):
+                    if alike:
+                        self._read_alike(alike, rows + first)
                     else:
                         rare += (rows + first).tolist()
             spans = zip(starts[rare].tolist(), ends[rare].tolist(), strict=True)
@@ -97,16 +97,16 @@ class Events:
         name = self._table.stat_names.get(signed(key))
         return None if name is None else wanted.get(name)
 
-    def _read_alike(self, batch: Batch, layout: Layout, rows: Ints, starts: Ints) -> None:
-        for name, slot in layout.heads.items():
-            getattr(self, name)[rows] = batch.numbers(starts, slot)
-        for key, slot in layout.stats:
+    def _read_alike(self, alike: Alike, rows: Ints) -> None:
+        for name, slot in alike.layout.heads.items():
+            getattr(self, name)[rows] = alike.numbers(slot)
+        for key, slot in alike.layout.stats:
             if (parts := self._wanted(key, slot.name)) is None:
                 continue
             if slot.name in ("str_value", "bytes_value"):
-                values = self._table.of_bytes(batch.strings(starts, slot))
+                values = self._table.of_bytes(alike.strings(slot))
             else:
-                values = self._interpret(slot.name, batch.numbers(starts, slot))
+                values = self._interpret(slot.name, alike.numbers(slot))
             parts.append((rows, values))
 
     def _read_singly(self, rows: list[int], messages: Iterable[bytes]) -> None:

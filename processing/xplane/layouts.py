@@ -5,14 +5,14 @@ the same widths. One event is parsed to learn a layout. NumPy then finds all tha
 reads each value from the same offset in every one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nnxprof.processing.tables import Ints
-from nnxprof.processing.xplane.framing import words_of
 from nnxprof.processing.xplane.schema import RawEvent
 from nnxprof.processing.xplane.wire import DELIMITED, FIXED64, VARINT, fields, varint
 
@@ -49,61 +49,78 @@ class Layout:
     stats: list[tuple[int, Slot]]  # With each one's metadata id.
 
 
-class Batch:
-    """The events of `data` between `starts` and `ends`."""
+class Alike:
+    """Events of one layout, copied side by side: a row of bytes for each."""
 
-    def __init__(self, data: memoryview, starts: Ints, ends: Ints) -> None:
-        self._data = data
-        self._starts = starts
-        # Values are read a word at a time, so an event at the very end is left to protobuf too.
-        self._sizes = np.where(ends + 8 <= len(data), ends - starts, _LONGEST_BYTES)
-        self._bytes = np.frombuffer(data, np.uint8)
-        self._words = words_of(data)
+    def __init__(self, layout: Layout, block: NDArray[np.void]) -> None:
+        self.layout = layout
+        self._block = block
 
-    def groups(self) -> Iterator[tuple[Layout | None, Ints, Ints]]:
-        """Each layout, its events' rows and their starts. None stands for the rare layouts."""
-        sizes = np.minimum(self._sizes, _LONGEST_BYTES).astype(np.uint16)
-        counts = np.bincount(sizes)
-        by_size: list[Ints] = np.split(
-            np.argsort(sizes, kind="stable"), np.cumsum(counts[counts > 0])[:-1]
-        )
-        for rows in by_size:
-            starts, size, misses = self._starts[rows], int(sizes[rows[0]]), 0
-            if len(rows) < FEWEST or size == _LONGEST_BYTES:
-                yield None, rows, starts
-                continue
-            words = [self._words[offset:][starts] for offset in range(0, size, 8)]
-            while len(rows) >= FEWEST and misses < _MOST_MISSES:
-                layout = _learn(self._data[starts[0] : starts[0] + size])
-                differ = np.zeros(len(rows), np.uint64)
-                for word, mask in zip(words, np.frombuffer(layout.mask, "<u8"), strict=True):
-                    differ |= (word ^ word[0]) & mask
-                same, others = np.flatnonzero(differ == 0), np.flatnonzero(differ)
-                yield layout, rows[same], starts[same]
-                misses += len(same) < max(FEWEST, len(rows) // 1000)
-                rows, starts, *words = (column[others] for column in (rows, starts, *words))
-            yield None, rows, starts
+    def _column(self, offset: int, dtype: str) -> Ints:
+        block = self._block
+        return np.ndarray(block.shape, dtype, block, offset, block.strides)
 
-    def numbers(self, starts: Ints, slot: Slot) -> Ints:
+    def numbers(self, slot: Slot) -> Ints:
         """The 64 bits of a varint or a double."""
-        at, size = starts + slot.offset, slot.size
+        at, size = slot.offset, slot.size
         if slot.name == "double_value":
-            return self._words[at].view(np.int64)
+            return self._column(at, "<i8").copy()
         if size == 1:
-            return self._bytes.take(at).astype(np.int64)
-        word = self._words[at] & _U(0x7F7F7F7F7F7F7F7F >> 8 * max(8 - size, 0))
+            return self._column(at, "u1").astype(np.int64)
+        word = self._column(at, "<u8").copy()
+        word &= _U(0x7F7F7F7F7F7F7F7F >> 8 * max(8 - size, 0))
         # Close the gaps between the 7-bit groups: in pairs, in fours, then all eight.
         for step, upper in enumerate((0x7F007F007F007F00, 0x3FFF00003FFF0000, 0x0FFFFFFF00000000)):
             if size > 1 << step:
                 moved = word & _U(upper)
                 word ^= moved
-                word |= moved >> _U(1 << step)
+                moved >>= _U(1 << step)
+                word |= moved
         for byte in range(8, size):
-            word |= (self._bytes.take(at + byte) & 0x7F).astype(np.uint64) << _U(7 * byte)
+            word |= (self._column(at + byte, "u1") & 0x7F).astype(np.uint64) << _U(7 * byte)
         return word.view(np.int64)
 
-    def strings(self, starts: Ints, slot: Slot) -> list[bytes]:
-        return [bytes(self._data[at : at + slot.size]) for at in (starts + slot.offset).tolist()]
+    def strings(self, slot: Slot) -> list[bytes]:
+        if not slot.size:
+            return [b""] * len(self._block)
+        strings: list[bytes] = self._column(slot.offset, f"V{slot.size}").tolist()
+        return strings
+
+
+def by_layout(data: memoryview, starts: Ints, ends: Ints) -> Iterator[tuple[Ints, Alike | None]]:
+    """The rows of each layout among the events of `data`. None stands for the rare layouts."""
+    # Events are copied in whole words and one more, so one at the very end is left to protobuf.
+    sizes = np.where(ends + 16 <= len(data), np.minimum(ends - starts, _LONGEST_BYTES), 0)
+    counts = np.bincount(sizes)
+    order = np.argsort(sizes.astype(np.uint16), kind="stable")
+    for rows in np.split(order, np.cumsum(counts[counts > 0])[:-1]):
+        size = int(sizes[rows[0]])
+        if len(rows) >= FEWEST and 0 < size < _LONGEST_BYTES:
+            width = (size + 15) // 8 * 8
+            events = np.ndarray((len(data) - width + 1,), f"V{width}", data, strides=(1,))
+            rows = yield from _of_one_size(rows, events[starts[rows]], size)
+        yield rows, None
+
+
+def _of_one_size(
+    rows: Ints, block: NDArray[np.void], size: int
+) -> Generator[tuple[Ints, Alike], None, Ints]:
+    """Returns the rows that are left over."""
+    misses = 0
+    while len(rows) >= FEWEST and misses < _MOST_MISSES:
+        layout = _learn(memoryview(block[0].tobytes()[:size]))
+        words = block.view("<u8").reshape(len(rows), -1)
+        differ = np.zeros(len(rows), np.uint64)
+        for column, mask in enumerate(np.frombuffer(layout.mask, "<u8")):
+            differ |= (words[:, column] ^ words[0, column]) & mask
+        if not differ.any():
+            yield rows, Alike(layout, block)
+            return rows[:0]
+        same, others = np.flatnonzero(differ == 0), np.flatnonzero(differ)
+        yield rows[same], Alike(layout, block.take(same))
+        misses += len(same) < max(FEWEST, len(rows) // 1000)
+        rows, block = rows[others], block.take(others)
+    return rows
 
 
 def _learn(data: memoryview) -> Layout:
