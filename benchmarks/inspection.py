@@ -63,7 +63,7 @@ def main() -> None:
         before=start_cold,
     )
     print_ratio("inspect with FLOPs / tabulate, 12 layers", counted, tabulated, "s", 0.1)
-    print(f"Printing the table traces the backward pass too: {printed / tabulated:.3f}× in all.")
+    print_ratio("the same, printed, with the backward pass", printed, tabulated, "s", 0.1)
     attention = nnx.MultiHeadAttention(8, 512, decode=False, rngs=nnx.Rngs(0))
     x = jnp.zeros((4, 128, 512))
     printed, tabulated = side_by_side(
@@ -71,7 +71,7 @@ def main() -> None:
         lambda: nnx.tabulate(attention, x, compute_flops=True),
         before=start_cold,
     )
-    print(f"The README's example, printed: {printed / tabulated:.3f}×.")
+    print_ratio("the README's example, printed", printed, tabulated, "s", 0.1)
     peak_mb = run_python([__file__, "large"]).peak_mb
     print_ratio("peak memory for 7 billion parameters / 1 GB", peak_mb, 1000, "MB", 1)
 

@@ -16,6 +16,13 @@ HERE = Path(__file__).parent
 FOLDER = Path(os.environ.get("NNXPROF_BENCH_DIR", HERE.parent / "build" / "benchmarks"))
 REPEATS = 3
 SHORT_REPEATS = 9  # A short run suffers more from a slow spell of the machine.
+TARGETS = {  # Of XProf's time and memory.
+    "cpu-30": (0.3, 0.3),
+    "gpu-30": (0.3, 0.3),
+    "cpu-300": (0.15, 0.2),
+    "gpu-300": (0.2, 0.2),
+    "large-program": (0.5, 1),
+}
 
 # XProf keeps caches beside the file, so each run gets a folder of its own.
 XPROF = """
@@ -52,12 +59,12 @@ def median(samples: list[Usage]) -> Usage:
     return Usage(*map(statistics.median, zip(*samples, strict=True)))
 
 
-def compare(work: str, ours: Usage, baseline: Usage, at_most: float) -> None:
-    print_ratio(f"{work}: time", ours.seconds, baseline.seconds, "s", at_most)
-    print_ratio(f"{work}: memory", ours.peak_mb, baseline.peak_mb, "MB", at_most)
+def compare(work: str, ours: Usage, baseline: Usage, time: float, memory: float) -> None:
+    print_ratio(f"{work}: time", ours.seconds, baseline.seconds, "s", time)
+    print_ratio(f"{work}: memory", ours.peak_mb, baseline.peak_mb, "MB", memory)
 
 
-def beside_xprof(name: str, at_most: float) -> tuple[Usage, Usage]:
+def beside_xprof(name: str) -> tuple[Usage, Usage]:
     """Returns our usage, cold and from the cache."""
     file = recording(name) / "host.xplane.pb"
     repeats = REPEATS if file.stat().st_size > 100e6 else SHORT_REPEATS
@@ -65,16 +72,16 @@ def beside_xprof(name: str, at_most: float) -> tuple[Usage, Usage]:
         (*cold_then_cached(file), run_python(["-c", XPROF, str(file)])) for _ in range(repeats)
     ]
     cold, cached, theirs = (median(list(samples)) for samples in zip(*turns, strict=True))
-    compare(f"{name} ({file.stat().st_size / 1e6:.0f} MB) / XProf", cold, theirs, at_most)
+    compare(f"{name} ({file.stat().st_size / 1e6:.0f} MB) / XProf", cold, theirs, *TARGETS[name])
     return cold, cached
 
 
 def main() -> None:
     for backend in ("cpu", "gpu"):
-        (small, _), (large, cached) = (beside_xprof(f"{backend}-{n}", 0.5) for n in (30, 300))
-        compare(f"{backend}-300 / {backend}-30", large, small, 11)
+        (small, _), (large, cached) = (beside_xprof(f"{backend}-{n}") for n in (30, 300))
+        compare(f"{backend}-300 / {backend}-30", large, small, 11, 11)
         print_ratio(f"{backend}-300 cached / cold", cached.seconds, large.seconds, "s", 0.15)
-    beside_xprof("large-program", 1)
+    beside_xprof("large-program")
 
     hosts = recording("hosts-256")
     seconds, kept, peak = map(

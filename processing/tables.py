@@ -82,7 +82,7 @@ def group(*keys: Ints) -> tuple[Ints, Ints]:
             code -= low
         size *= span
     if size <= 4 * rows:  # Counting beats sorting.
-        member = np.full(size, -1, np.int32 if rows < 1 << 31 else np.int64)
+        member: Ints = np.full(size, -1, np.int32 if rows < 1 << 31 else np.int64)
         member[code] = np.arange(rows, dtype=member.dtype)
         used = np.flatnonzero(member >= 0)
         if len(used) == size:

@@ -8,6 +8,7 @@ from nnxprof.processing.attribution.scopes import ScopeResolver
 from nnxprof.processing.by_module.flops import Tally, tally
 from nnxprof.processing.errors import Notice
 from nnxprof.processing.format.record import ModuleRecord
+from nnxprof.processing.garbage import without_cycle_collection
 from nnxprof.processing.paths import SPECIAL_ROWS, child_of, lineage, name_of, parent_of
 
 
@@ -42,6 +43,7 @@ class Counts:
         return {path: rows[path] for path in sorted(rows, key=tree_order)}
 
     @cached_property
+    @without_cycle_collection()
     def vjp(self) -> Tally | None:
         """None for a function that has a backward pass of its own, or if JAX cannot make one."""
         if self._is_train_step:

@@ -45,7 +45,7 @@ FEATURES = Features(
             "model FLOPs, MFU and weights' shardings are unknown",
         ),
         "causes": (
-            "pjit._cpp_pjit pjit.jit_trace",
+            "pjit._cpp_pjit pjit.jit_lower",
             "the causes of recompilations are unknown",
         ),
         "session": (
@@ -251,7 +251,7 @@ class JitCall(NamedTuple):
     kwargs: dict[str, Any]
     static_argnums: Sequence[int]
     static_argnames: Sequence[str]
-    is_ahead_of_time: bool  # Through `.trace` or `.lower`.
+    is_ahead_of_time: bool  # Through `.lower`.
     frame: Any
 
     @property
@@ -266,7 +266,7 @@ def jit_call(name: str) -> JitCall | None:
         return None
     frame: Any = sys._getframe()
     while frame and not (
-        frame.f_code.co_name in ("cache_miss", "jit_trace")
+        frame.f_code.co_name in ("cache_miss", "jit_lower")
         and frame.f_globals.get("__name__") == "jax._src.pjit"
     ):
         frame = frame.f_back

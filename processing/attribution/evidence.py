@@ -70,5 +70,7 @@ def sum_by_owner(parts: Mapping[Op, Found], amount: Callable[[Op], float]) -> di
 
 
 def fractions(weights: Mapping[Owner, float]) -> dict[Owner, float]:
+    if len(weights) == 1 and any(weights.values()):
+        return dict.fromkeys(weights, 1.0)
     whole = sum(weights.values())
     return {owner: weight / whole for owner, weight in weights.items()}

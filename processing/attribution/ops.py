@@ -76,6 +76,7 @@ class OpAttributor:
         self._pieces: dict[Op, list[Owner | None]] = {}
         self.weight_by_argument = {x.argument: x for x in (record.weights if record else ())}
         self._guessed: set[Op] = set()  # Placed by a stack that was not whole.
+        self._last_parts: tuple[Op | None, dict[Op, Found]] = None, {}
         self._named: dict[Op, Found | None] = {}
         self._in_names: dict[tuple[tuple[Owner, ...], bool], Found | None] = {}
         self._by_weight: dict[Op, Found | None] = {}
@@ -213,7 +214,11 @@ class OpAttributor:
 
     def _parts(self, op: Op) -> dict[Op, Found]:
         """The instructions inside `op` whose owners are known."""
-        return {part: found for part in parts_inside(op) if (found := self._own(part))}
+        last, parts = self._last_parts  # They are asked for several times in a row.
+        if last is not op:
+            parts = {part: found for part in parts_inside(op) if (found := self._own(part))}
+            self._last_parts = op, parts
+        return parts
 
     def _bytes_by_owner(self, op: Op) -> dict[Owner, float]:
         """Empty on CPU, where the price of each part includes its bytes."""

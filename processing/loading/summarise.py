@@ -17,6 +17,7 @@ from nnxprof.processing.loading.discovery import host_name
 from nnxprof.processing.loading.plans import as_plan
 from nnxprof.processing.loading.program_rows import program_rows
 from nnxprof.processing.loading.warnings import diagnose
+from nnxprof.processing.parallel import in_parallel
 from nnxprof.processing.paths import PHASES, SPECIAL_ROWS
 from nnxprof.processing.profile.model import (
     COLLECTIVE,
@@ -164,8 +165,14 @@ def _device_shares(activity: Activity) -> Floats:
     if len(activity.devices) == 1:
         return share_equally(slices.op, slices.start, slices.end)
     shares = np.zeros(len(slices))
-    for rows in split(activity.runs.device[slices.run]):
-        shares[rows] = share_equally(slices.op[rows], slices.start[rows], slices.end[rows])
+    devices = split(activity.runs.device[slices.run])
+    found = in_parallel(
+        lambda rows: share_equally(slices.op[rows], slices.start[rows], slices.end[rows]),
+        devices,
+        slices.nbytes,
+    )
+    for rows, own in zip(devices, found, strict=True):
+        shares[rows] = own
     return shares
 
 
@@ -273,7 +280,8 @@ def _tally(trace: HostTrace, shares: Shares, ms: Floats, step: Ints) -> tuple[Op
     program = np.array([attributed.row.program for attributed in trace.ops], np.int32)[shares.op]
     _, owner = group(shares.module, shares.phase, shares.kind, program)
     representatives, group_ids = group(period[run[row]], owner[share])
-    first, run = shares.take(share[representatives]), run[row[representatives]]
+    first, run = share[representatives], run[row[representatives]]
+    del nth, op, period
 
     def summed(values: Floats, weights: Floats) -> Floats:
         if not weights.any():
@@ -283,12 +291,12 @@ def _tally(trace: HostTrace, shares: Shares, ms: Floats, step: Ints) -> tuple[Op
         return total(group_ids, parts, len(representatives))
 
     return op_times, ModuleTimes(
-        first.module,
-        first.phase.astype(np.int8),
-        first.kind.astype(np.int8),
-        program[share[representatives]],
-        runs.device[run].astype(np.int32),
-        step[run].astype(np.int32),
+        shares.module[first],
+        shares.phase.astype(np.int8)[first],
+        shares.kind.astype(np.int8)[first],
+        program[first],
+        runs.device.astype(np.int32)[run],
+        step.astype(np.int32)[run],
         summed(ms, shares.fraction),
         summed(op_ms, shares.fraction),
         summed(ms, shares.fraction * shares.estimated),

@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 from nnxprof.processing.program.dtypes import bits
@@ -129,8 +130,7 @@ class Program:
 
     def walk(self) -> Iterator[Op]:
         """Every op once, those inside fusions and loops included."""
-        for computation in self.computations:
-            yield from computation.ops
+        return chain.from_iterable(computation.ops for computation in self.computations)
 
     @cached_property
     def ops(self) -> dict[str, Op]:

@@ -80,6 +80,9 @@ def read_host(space: Space) -> HostTrace:
     for thread in host_threads(space, hosts.NUMBERS + reader.numbers, reader.texts):
         reader.add(thread)
         host_reader.add(thread)
+        del thread  # Before the next is decoded.
+    if not planes:
+        space.drop_lines()
     activity, host = reader.finish(), host_reader.finish()
     space.drop_lines()
     launches = find_launches(activity, host, programs.names)

@@ -1,12 +1,13 @@
 """A line's events as NumPy columns."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from nnxprof.processing.parallel import in_parallel
 from nnxprof.processing.tables import Floats, Ints, Lookup, Numbering
 from nnxprof.processing.xplane.layouts import Alike, by_layout
 from nnxprof.processing.xplane.schema import RawEvent
@@ -19,6 +20,7 @@ _BATCH = 1 << 16
 _TEXT_KINDS = ("str_value", "bytes_value", "ref_value")
 
 _Part = tuple[Ints, Ints]  # Some rows, and their values.
+_Found = tuple[list[_Part], Ints, Ints | list[bytes]]  # The same, after the stat's other parts.
 
 
 class Texts:
@@ -54,15 +56,28 @@ class Events:
         self.metadata_id: Ints = np.zeros(len(starts), np.int64)
         self.offset_ps: Ints = np.zeros(len(starts), np.int64)
         self.duration_ps: Ints = np.zeros(len(starts), np.int64)
+
+        def read_batch(first: int) -> tuple[list[_Found], list[int]]:
+            found: list[_Found] = []
+            rare: list[int] = []
+            batch = slice(first, first + _BATCH)
+            for rows, alike in by_layout(data, starts[batch], ends[batch]):
+                if alike:
+                    found += self._read_alike(alike, rows + first)
+                else:
+                    rare += (rows + first).tolist()
+            return found, rare
+
         rare: list[int] = []
+        firsts = range(0, len(starts), _BATCH)
         try:
-            for first in range(0, len(starts), _BATCH):
-                batch = slice(first, first + _BATCH)
-                for rows, alike in by_layout(data, starts[batch], ends[batch]):
-                    if alike:
-                        self._read_alike(alike, rows + first)
-                    else:
-                        rare += (rows + first).tolist()
+            for found, left_over in in_parallel(read_batch, firsts, len(data)):
+                rare += left_over
+                for parts, rows, values in found:
+                    # Strings are numbered here, in one thread and always in one order.
+                    parts.append(
+                        (rows, table.of_bytes(values) if isinstance(values, list) else values)
+                    )
             spans = zip(starts[rare].tolist(), ends[rare].tolist(), strict=True)
             self._read_singly(rare, (bytes(data[start:end]) for start, end in spans))
         except DecodeError as error:
@@ -97,17 +112,17 @@ class Events:
         name = self._table.stat_names.get(signed(key))
         return None if name is None else wanted.get(name)
 
-    def _read_alike(self, alike: Alike, rows: Ints) -> None:
+    def _read_alike(self, alike: Alike, rows: Ints) -> Iterator[_Found]:
         for name, slot in alike.layout.heads.items():
             getattr(self, name)[rows] = alike.numbers(slot)
+        narrow = rows.astype(np.int32)  # A line of 4 GiB has fewer than 2**31 events.
         for key, slot in alike.layout.stats:
             if (parts := self._wanted(key, slot.name)) is None:
                 continue
             if slot.name in ("str_value", "bytes_value"):
-                values = self._table.of_bytes(alike.strings(slot))
+                yield parts, narrow, alike.strings(slot)
             else:
-                values = self._interpret(slot.name, alike.numbers(slot))
-            parts.append((rows, values))
+                yield parts, narrow, self._interpret(slot.name, alike.numbers(slot))
 
     def _read_singly(self, rows: list[int], messages: Iterable[bytes]) -> None:
         heads = []

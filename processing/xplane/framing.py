@@ -7,10 +7,12 @@ is exact for any bytes.
 """
 
 from bisect import bisect_left
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from nnxprof.processing.parallel import in_parallel
 from nnxprof.processing.tables import Ints
 from nnxprof.processing.xplane.wire import DELIMITED, UNLIMITED, Allowance, fields
 
@@ -53,9 +55,10 @@ def frame(line: memoryview, allowance: Allowance = UNLIMITED) -> tuple[Ints, Int
     ends: list[Ints] = [np.zeros(0, np.int64)]
     others = []
     position = 0
-    while position < len(line):
-        limit = min(position + _CHUNK, len(line))
-        tags, begin, end = _guess(line, position, limit)
+    limits = [*range(_CHUNK, len(line), _CHUNK), len(line)]
+    chunks = list(pairwise([0, *limits]))
+    guesses = in_parallel(lambda chunk: _guess(line, *chunk), chunks, len(line))
+    for limit, (tags, begin, end) in zip(limits, guesses, strict=True):
         allowance.spend(len(tags))
         last_of_chains = np.flatnonzero(end != np.append(tags[1:], -1)).tolist()
         while position < limit:

@@ -93,7 +93,8 @@ def by_layout(data: memoryview, starts: Ints, ends: Ints) -> Iterator[tuple[Ints
     sizes = np.where(ends + 16 <= len(data), np.minimum(ends - starts, _LONGEST_BYTES), 0)
     counts = np.bincount(sizes)
     order = np.argsort(sizes.astype(np.uint16), kind="stable")
-    for rows in np.split(order, np.cumsum(counts[counts > 0])[:-1]):
+    by_size: list[Ints] = np.split(order, np.cumsum(counts[counts > 0])[:-1])
+    for rows in by_size:
         size = int(sizes[rows[0]])
         if len(rows) >= FEWEST and 0 < size < _LONGEST_BYTES:
             width = (size + 15) // 8 * 8

@@ -99,14 +99,15 @@ class GpuReader:
             span = containing(thread.starts[spans], thread.ends[spans], times)
             run_starts = np.append(thread.starts[spans], UNKNOWN)[span]
             ids, number = thread.events.number("correlation_id")[rows], len(self._launches)
-            self._launches.append(_Launches(ids, times, run_starts, np.full(len(ids), number)))
+            self._launches.append(
+                _Launches(ids, times, run_starts, np.full(len(ids), number, np.int32))
+            )
             if thread.name.startswith(_COMPILERS_THREAD):
                 self._compilers_threads.append(number)
 
     def finish(self) -> Activity:
         launches = _Launches.drain(self._launches)
         found, tracks, events, compile_ps = self._read_streams(launches)
-        self._planes[0].space.drop_lines()  # The host's were read before.
         device = np.array([track.device for track in tracks], np.int32)[events.track]
         runs, run = self._runs(events, device, launches)
         events, executions = self._open_graphs(events, run, self._executions(events.kernel, run))
@@ -155,6 +156,7 @@ class GpuReader:
                 tracks.append(Track(len(found), stream.name))
             if streams:
                 found.append(devices.gpu(plane))
+        self._planes[0].space.drop_lines()  # The host's were read before.
         return found, tracks, _Events.drain(parts), compile_ps
 
     def _for_the_compiler(self, stream: Thread, launches: _Launches, launch: Ints) -> Bools:
@@ -246,6 +248,8 @@ class GpuReader:
             for kernel, label in zip(kernels, labels, strict=True)
         ]
         in_graph = np.array([launch.label is None for launch in launches], bool)[events.kernel]
+        if not in_graph.any():
+            return events, executions
         rows = np.flatnonzero(np.isin(run, run[in_graph]))
         rows = rows[np.argsort(events.start[rows], kind="stable")]
         matcher_of = cache(

@@ -42,6 +42,7 @@ def threads(
                 plane.space.damage = error
                 continue
             yield Thread(plane, line.name, events, plane.name_numbers(events), *line.times(events))
+            del events  # Before the next is decoded.
 
 
 def host_threads(space: Space, numbers: Sequence[str], texts: Sequence[str]) -> Iterator[Thread]:

@@ -1,6 +1,8 @@
 """Several models of one class, read from real traces."""
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
 
@@ -157,3 +159,48 @@ def test_each_capture_has_the_sizes_of_the_model_that_ran_in_it(record):
 def test_unusable_models_are_refused(tmp_path, models, message):
     with pytest.raises(nnxprof.NnxprofError, match=message), nnxprof.trace(tmp_path, models=models):
         pass
+
+
+class Skipping(nnx.Module):
+    def __init__(self, uses=()):
+        self.kernel, self.uses = nnx.Param(np.eye(4, dtype="f4")), nnx.List(uses)
+
+    def __call__(self, x, *, deep=False):
+        x = self.uses[-1](x, deep=True) if deep and len(self.uses) else x
+        return x @ self.kernel.get_value()
+
+
+def test_layers_that_hold_earlier_layers_are_named_however_deep_the_call_goes():
+    layers = []
+    for _ in range(40):  # There are 10**8 ways to the first.
+        layers.append(Skipping(layers[-2:]))
+    model, x = nnx.Sequential(*layers), np.ones((2, 4), "f4")
+
+    info = nnxprof.inspect(lambda model, x: model.layers[-1](x, deep=True), model, x)
+
+    deepest = "Sequential/layers.39" + "/uses.1" * 38 + "/uses.0"
+    assert info.modules[deepest].flops == 2 * 2 * 4 * 4
+    assert info.modules["Sequential/layers.39"].params == 40 * 16
+    assert len(info.modules) < 500
+
+
+def test_a_child_that_moves_between_eager_calls_gets_its_new_name(record):
+    model, x = nnx.Sequential(Skipping(), Skipping()), jnp.ones((2, 4))
+
+    def run():
+        first = model.layers[0]
+        first(x)
+        model.layers[0], model.layers[1] = model.layers[1], first
+        first(x), first(x)
+
+    modules = record(run).modules
+
+    assert modules["Sequential/layers.1"].flops == 2 * modules["Sequential/layers.0"].flops > 0
+
+
+def test_each_of_a_long_bare_list_of_layers_keeps_one_row():
+    layers, x = [Skipping() for _ in range(80)], np.ones((2, 4), "f4")
+
+    info = nnxprof.inspect(lambda layers, x: [layer(x) for layer in layers * 2], layers, x)
+
+    assert [row.flops for row in info.modules.values()] == [2 * 64] * 80
