@@ -31,7 +31,7 @@ def self_time_by(
     origin: Origin, capture: Capture, selection: Selection, path: str | None = None
 ) -> list[Part]:
     """For one row, or for each. A row's parts sum to its `self_ms`, and the longest comes first."""
-    profile = capture.profile
+    profile = capture.at_step(selection.step).profile
     by_program = defaultdict(list)
     for stats in op_stats(profile, path, selection):
         if path in (None, stats.path) and stats.ms:

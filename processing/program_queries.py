@@ -37,7 +37,8 @@ def listings(
     spelled_out: float = math.inf,
 ) -> list[Listing]:
     """One for each selected program that the module took time in, heaviest first."""
-    profile, selection = capture.profile, replace(selection, step=None, phase=None)
+    capture, selection = capture.at_step(selection.step), replace(selection, phase=None)
+    profile = capture.profile
     per_step = summary(profile, selection).per_step
     own_ops: dict[int, set[str]] = defaultdict(set)
     own_ms: dict[int, float] = defaultdict(float)

@@ -37,10 +37,8 @@ def laid_out(
     profile = capture.profile
     whole = summary(profile, selection)
     if layout.splits_rows:
-        if selection.step is not None or depth is not None:
-            raise NnxprofError(
-                f"Times by {layout.by} are over all steps and levels. Choose no step and no depth."
-            )
+        if depth is not None:
+            raise NnxprofError(f"Times by {layout.by} are for every level. Choose no depth.")
         parts = self_time_by(
             "function" if layout.by == "function" else "source", capture, selection
         )

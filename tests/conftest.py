@@ -13,6 +13,8 @@ from nnxprof._cli import main
 # Before JAX starts. Unsharded work still runs on the first device alone.
 os.environ["JAX_PLATFORMS"] = os.environ.get("JAX_PLATFORMS", "cpu")
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+# Most of the tests' time is LLVM's. This leaves XLA's own passes, and so the programs, as they are.
+os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
 
 pytest_plugins = ["support.dashboard_fixtures"]
 

@@ -87,9 +87,9 @@ def _idle_ms(side: Side, steps: Ints) -> Floats:
     first = np.isnan(pause)
     column = np.searchsorted(steps, runs.step)
     within = (runs.end_ms - runs.start_ms - runs.busy_ms).clip(0)
-    idle = total(column, np.nan_to_num(pause) + within, len(steps))
+    waits = total(column, np.nan_to_num(pause), len(steps))
     # The wait before the capture's first step was not seen, so a later step's stands in for it.
     unseen = total(column, first, len(steps)) > 0
     if not unseen.all():
-        idle[unseen] = np.median(idle[~unseen])
-    return idle
+        waits[unseen] = np.maximum(waits[unseen], np.median(waits[~unseen]))
+    return waits + total(column, within, len(steps))

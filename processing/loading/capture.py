@@ -20,3 +20,9 @@ class Capture(Protocol):
 
     def timeline(self, host: int) -> "Timeline":
         """One host's single events."""
+
+    def at_step(self, step: int | None) -> "Capture":
+        """The same, with single ops timed in that step alone. None is for all steps.
+
+        Each op's time in each step would be as large as the trace, so this reads it again.
+        """

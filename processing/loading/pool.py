@@ -19,6 +19,7 @@ def analyse_hosts(
     sizes: Sequence[int],
     executor: Executor | None,
     on_progress: Callable[[int], None],
+    op_step: int | None = None,
 ) -> Iterator[Profile | NnxprofError]:
     """Each file's profile, or why it has none, in order. `on_progress` hears the bytes done."""
     with nullcontext(executor) if executor else _own_pool(files, sizes) as pool:
@@ -28,11 +29,11 @@ def analyse_hosts(
         try:
             for file, size in zip(files, sizes, strict=True):
                 while pool and waiting and len(running) < _IN_FLIGHT:
-                    running.append(pool.submit(_attempt, waiting.popleft()))
+                    running.append(pool.submit(_attempt, waiting.popleft(), op_step))
                 if pool:
                     yield _result(file, running.popleft())
                 else:
-                    yield _attempt(file, _counter(done, done + size, on_progress))
+                    yield _attempt(file, op_step, _counter(done, done + size, on_progress))
                 done += size
                 on_progress(done)
         finally:
@@ -40,9 +41,11 @@ def analyse_hosts(
                 future.cancel()
 
 
-def _attempt(file: str, on_read: Callable[[int], None] | None = None) -> Profile | NnxprofError:
+def _attempt(
+    file: str, op_step: int | None, on_read: Callable[[int], None] | None = None
+) -> Profile | NnxprofError:
     try:
-        return analyse_host(file, on_read)
+        return analyse_host(file, on_read, op_step)
     except NnxprofError as error:
         return NnxprofError(str(error))  # Without the traceback, which holds the whole file.
 

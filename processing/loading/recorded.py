@@ -1,10 +1,11 @@
 """A capture in xplane files. Once it is open, only this file goes back to them."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from nnxprof.processing import storage
@@ -15,7 +16,7 @@ from nnxprof.processing.loading import disk_cache, pipes
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.loading.discovery import CaptureFiles, resolve
 from nnxprof.processing.loading.memo import Memo
-from nnxprof.processing.profile.model import Profile, ProgramRow
+from nnxprof.processing.profile.model import OpTimes, Profile, ProgramRow
 from nnxprof.processing.tables import Table
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class CaptureCache:
     files: Memo[_StoredPrograms] = field(default_factory=lambda: Memo(128 << 20, _file_bytes))
     programs: Memo["OpenedProgram"] = field(default_factory=lambda: Memo(256 << 20, _program_bytes))
     timelines: Memo["Timeline"] = field(default_factory=lambda: Memo(256 << 20, _timeline_bytes))
+    op_times: Memo[OpTimes] = field(default_factory=lambda: Memo(64 << 20, attrgetter("nbytes")))
 
 
 def _file_bytes(stored: _StoredPrograms) -> int:
@@ -90,6 +92,21 @@ class RecordedCapture:
         file = self.profile.hosts[host].file
         return self.cache.timelines.get((file, self.stamps[file]), lambda: self._read_events(file))
 
+    def at_step(self, step: int | None) -> "RecordedCapture":
+        profile = self.profile
+        if step == profile.op_step:
+            return self
+        if step is not None and (profile.runs.step == step).all():
+            return replace(self, profile=replace(profile, op_step=step))
+        files = tuple(host.file for host in profile.hosts)
+        key = (tuple(self.stamps.items()), step)
+        times = self.cache.op_times.get(key, lambda: self._read_op_times(files, step))
+        return replace(self, profile=replace(profile, op_times=times, op_step=step))
+
+    def _read_op_times(self, files: tuple[str, ...], step: int | None) -> OpTimes:
+        with self._unchanged(*files):
+            return _analyse(CaptureFiles("", "", files), None, lambda *_: None, step).op_times
+
     def _read_program(self, row: ProgramRow, file: str, stored_id: int | None) -> "OpenedProgram":
         from nnxprof.processing.attribution.scopes import ScopeResolver
         from nnxprof.processing.trace.programs import OpenedProgram
@@ -130,14 +147,20 @@ class RecordedCapture:
     def _reopen(self, file: str) -> "Space":
         from nnxprof.processing.xplane.files import open_space
 
-        try:
+        with self._unchanged(file):
             return open_space(file)
+
+    @contextmanager
+    def _unchanged(self, *files: str) -> Iterator[None]:
+        try:
+            yield
         finally:  # After the read, which a change during it would have spoilt too.
-            if storage.stamp(file) != self.stamps[file]:
-                raise NnxprofError(
-                    f"{file} has changed since this capture was opened, so its details would not "
-                    "match the figures. Load it again."
-                )
+            for file in files:
+                if storage.stamp(file) != self.stamps[file]:
+                    raise NnxprofError(
+                        f"{file} has changed since this capture was opened, so its details would "
+                        "not match the figures. Load it again."
+                    )
 
 
 def open_capture(
@@ -177,7 +200,9 @@ def _size(file: str) -> int:
     return 0
 
 
-def _analyse(capture: CaptureFiles, executor: Executor | None, progress: Progress) -> Profile:
+def _analyse(
+    capture: CaptureFiles, executor: Executor | None, progress: Progress, op_step: int | None = None
+) -> Profile:
     # The readers take longer to import than a cached profile takes to open.
     from nnxprof.processing.loading.pool import analyse_hosts
     from nnxprof.processing.loading.runs import NewestRun
@@ -185,7 +210,10 @@ def _analyse(capture: CaptureFiles, executor: Executor | None, progress: Progres
     sizes = list(map(_size, capture.files))
     whole = sum(sizes)
     merger, failures = NewestRun(), []
-    for result in analyse_hosts(capture.files, sizes, executor, lambda done: progress(done, whole)):
+    results = analyse_hosts(
+        capture.files, sizes, executor, lambda done: progress(done, whole), op_step
+    )
+    for result in results:
         if isinstance(result, NnxprofError):
             failures.append(result)
         elif len(sizes) == 1:

@@ -46,24 +46,31 @@ from nnxprof.processing.xplane.files import open_space
 from nnxprof.processing.xplane.space import Space
 
 
-def analyse_host(file: str, on_read: Callable[[int], None] | None = None) -> Profile:
-    """The profile of the host that wrote `file`. `on_read` hears of each stretch of bytes read."""
+def analyse_host(
+    file: str, on_read: Callable[[int], None] | None = None, op_step: int | None = None
+) -> Profile:
+    """The profile of the host that wrote `file`. `on_read` hears of each stretch of bytes read.
+
+    For `op_step`, see `Profile.op_step`.
+    """
     with without_cycle_collection(), open_space(file) as space:
         space.on_read = on_read or space.on_read
-        return _analyse(space, file)
+        return _analyse(space, file, op_step)
 
 
-def _analyse(space: Space, file: str) -> Profile:
+def _analyse(space: Space, file: str, op_step: int | None) -> Profile:
     try:
         trace = read_host(space)
-        profile = _summarise(trace, file, space.recorded())
+        profile = _summarise(trace, file, space.recorded(), op_step)
     except NnxprofError as error:
         raise NnxprofError(f"Cannot read {file}: {error}") from error
     profile = replace(profile, warnings=diagnose(space, trace, profile))
     return as_plan(profile, trace) if trace.record and trace.record.plan else profile
 
 
-def _summarise(trace: HostTrace, file: str, recorded: tuple[float, float] | None) -> Profile:
+def _summarise(
+    trace: HostTrace, file: str, recorded: tuple[float, float] | None, op_step: int | None
+) -> Profile:
     activity, launches, spans = trace.activity, trace.launches, trace.host.spans
     runs, record = activity.runs, trace.record or Record()
     ms = _device_shares(activity) / PS_PER_MS
@@ -80,7 +87,7 @@ def _summarise(trace: HostTrace, file: str, recorded: tuple[float, float] | None
         for row in programs
     )
     shares = _shares(trace.ops, {module.path: row for row, module in enumerate(modules)})
-    op_times, module_times = _tally(trace, shares, ms, step)
+    op_times, module_times = _tally(trace, shares, ms, step, op_step)
     extent = (launches.start.min(), launches.end.max()) if len(runs) else (0, 0)
     host = Host(
         host_name(file),
@@ -127,6 +134,7 @@ def _summarise(trace: HostTrace, file: str, recorded: tuple[float, float] | None
         versions=record.versions,
         persistent_cache=record.persistent_cache,
         warnings=(),
+        op_step=op_step,
         counts=tuple(record.counts[mark] for mark in marks if mark < len(record.counts)),
     )
 
@@ -253,7 +261,9 @@ def _shares(ops: list[AttributedOp], module_rows: Mapping[str, int]) -> Shares:
     )
 
 
-def _tally(trace: HostTrace, shares: Shares, ms: Floats, step: Ints) -> tuple[OpTimes, ModuleTimes]:
+def _tally(
+    trace: HostTrace, shares: Shares, ms: Floats, step: Ints, op_step: int | None
+) -> tuple[OpTimes, ModuleTimes]:
     slices, runs = trace.activity.slices, trace.activity.runs
     # First by op, device and step, which leaves far fewer rows to divide among modules.
     _, period = group(runs.device, step)
@@ -266,13 +276,9 @@ def _tally(trace: HostTrace, shares: Shares, ms: Floats, step: Ints) -> tuple[Op
     rows, exposed_ps = _exposed(trace)
     exposed = total(group_ids[rows], exposed_ps / PS_PER_MS, len(representatives))
     del group_ids
-    representatives, group_ids = group(op, runs.device[run])
-    ms_sum, op_ms_sum, count = (
-        total(group_ids, values, len(representatives)) for values in (ms, op_ms, executions)
-    )
-    exposed = total(group_ids, exposed, len(representatives))
-    ran = op[representatives], runs.device[run[representatives]]
-    op_times = OpTimes(*ran, ms_sum, op_ms_sum, count, exposed, *_flights(trace.activity, *ran))
+    kept = slice(None) if op_step is None else step[run] == op_step
+    figures = (column[kept] for column in (ms, op_ms, executions, exposed))
+    op_times = _op_times(trace.activity, op[kept], runs.device[run[kept]], *figures)
 
     counts = np.bincount(shares.op, minlength=len(trace.ops))
     row, nth = expand(counts[op])
@@ -306,6 +312,13 @@ def _tally(trace: HostTrace, shares: Shares, ms: Floats, step: Ints) -> tuple[Op
         summed(executions, shares.estimated_flops),
         summed(executions, shares.bytes * shares.estimated),
     )
+
+
+def _op_times(activity: Activity, op: Ints, device: Ints, *figures: Floats) -> OpTimes:
+    representatives, group_ids = group(op, device)
+    ms, op_ms, count, exposed = (total(group_ids, x, len(representatives)) for x in figures)
+    ran = op[representatives], device[representatives]
+    return OpTimes(*ran, ms, op_ms, count, exposed, *_flights(activity, *ran))
 
 
 def _exposed(trace: HostTrace) -> tuple[Ints, Floats]:

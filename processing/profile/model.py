@@ -171,7 +171,7 @@ class Shares(Table):
 
 @dataclass(frozen=True, eq=False)
 class OpTimes(Table):
-    """Time by op and device, over all steps."""
+    """Time by op and device, over all steps or in `Profile.op_step`."""
 
     op: Ints
     device: Ints
@@ -272,6 +272,8 @@ class Profile:
     plan: Plan | None = None  # If there is one, every time is predicted.
     step_numbers: tuple[int, ...] = ()  # By step: the user's `step_num`.
     persistent_cache: bool = False  # Whether JAX's is known to have been on.
+    # The one step that `op_times` covers, if it is not all of them; see `Capture.at_step`.
+    op_step: int | None = None
 
     def step_number(self, step: int) -> int:
         """What the user and the trace viewer call a step. Selections count from 0."""

@@ -17,7 +17,7 @@ from nnxprof.processing.tables import Bools, Floats, Numbering, total
 
 @dataclass(frozen=True)
 class OpStats:
-    """An op's part in one module and phase, over all steps."""
+    """An op's part in one module and phase."""
 
     name: str
     opcode: str
@@ -86,7 +86,7 @@ def _sums(profile: Profile, selection: Selection, ops: Bools | None = None) -> F
 def op_stats(
     profile: Profile, path: str | None = None, selection: Selection = EVERYTHING
 ) -> list[OpStats]:
-    """The ops of a module and its children, slowest first. `selection.step` does not apply."""
+    """The ops of a module and its children, slowest first, in the steps of `Profile.op_step`."""
     times, shares = profile.op_times, profile.shares
     ran = np.zeros(len(profile.ops), bool)
     ran[times.op[on_selected_devices(profile, selection, times.device)]] = True

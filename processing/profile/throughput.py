@@ -1,17 +1,18 @@
 """The figures that people report: tokens a second, and the use of the devices' peak."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from nnxprof.processing.profile.model import NO_STEP, Profile
 from nnxprof.processing.profile.selection import Selection, select_runs, select_times
-from nnxprof.processing.profile.summary import Summary
+from nnxprof.processing.profile.summary import Summary, pace
 from nnxprof.processing.profile.work import model_flops
 from nnxprof.processing.tables import distinct
 
 
 class Throughput(NamedTuple):
-    """Each is over the wall time. Unknown is None."""
+    """Each is over the wall time from the first step to the last. Unknown is None."""
 
     tokens_per_s: float | None
     examples_per_s: float | None
@@ -20,7 +21,10 @@ class Throughput(NamedTuple):
 
 
 def throughput(profile: Profile, selection: Selection, whole: Summary) -> Throughput:
-    seconds = whole.wall_ms / 1e3
+    step_ms, _ = pace(profile, selection, whole)
+    seconds = (whole.wall_ms if step_ms is None else step_ms * whole.steps) / 1e3
+    if step_ms is not None and (profile.steps_marked or selection.program is None):
+        profile = _only_steps(profile)
     if not seconds:
         return Throughput(None, None, None, None)
     runs = select_runs(profile, selection)
@@ -40,3 +44,11 @@ def throughput(profile: Profile, selection: Selection, whole: Summary) -> Throug
     executed = float(select_times(profile, selection).flops.sum())
     mfu = written / most if math.isfinite(written) else None
     return Throughput(rate("tokens"), rate("examples"), mfu, executed / most if executed else None)
+
+
+def _only_steps(profile: Profile) -> Profile:
+    times, runs = profile.module_times, profile.runs
+    if (runs.step != NO_STEP).all():
+        return profile
+    in_steps = times.take(times.step != NO_STEP), runs.take(runs.step != NO_STEP)
+    return replace(profile, module_times=in_steps[0], runs=in_steps[1])

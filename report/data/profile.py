@@ -146,7 +146,7 @@ def devices_data(profile: Profile, selection: Selection) -> list[dict[str, Any]]
 
 
 def ops_data(profile: Profile, path: str | None, selection: Selection) -> list[dict[str, Any]]:
-    """Each op's part in each module and phase, slowest first, over all steps."""
+    """Each op's part in each module and phase, slowest first."""
     return [
         {
             "name": op.name,

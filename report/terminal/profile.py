@@ -84,7 +84,7 @@ def shown_rows(profile: Profile, selection: Selection, depth: int | None) -> lis
 
 def ops_lines(profile: Profile, path: str | None, selection: Selection, most: int) -> list[Text]:
     """The slowest ops of a module and its children, or of all."""
-    whole = summary(profile, replace(selection, step=None))
+    whole = summary(profile, selection)
     ops = op_stats(profile, path, selection)
     has_flights = any(op.in_flight_ms for op in ops[:most])
     rows = [

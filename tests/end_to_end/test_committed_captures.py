@@ -1,5 +1,6 @@
 """The captures in the repository: the demo logs, and one of each earlier format."""
 
+import json
 import re
 
 import pytest
@@ -91,3 +92,13 @@ def test_ops_have_the_models_source_line_though_folders_were_dropped(capsys):
     main(["report", str(logs), "--ops", "GPT/blocks.1/mlp/down"])
 
     assert "demo_model.py:" in capsys.readouterr().out.splitlines()[1]
+
+
+def test_ops_and_functions_follow_the_step(nnxprof_command):
+    logs = ROOT / "demo_logs" / "sharded"
+    part = nnxprof.load(logs).select(step=2)
+
+    _, text, _ = nnxprof_command("report", logs, "--step", 2, "--ops", "--format", "json")
+
+    assert sum(op["self_ms"] for op in json.loads(text)["ops"]) == pytest.approx(part.busy_ms)
+    assert sum(row["self_ms"] for row in part.table(by="function")) == pytest.approx(part.busy_ms)

@@ -76,10 +76,18 @@ def test_the_wheel_has_one_import_name(wheel):
     assert {top for top in tops if not top.endswith(".dist-info")} == {"nnxprof"}
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_the_demo_and_the_tab_work(source, wheel, repository, tmp_path):
-    requirement = wheel if source == "wheel" else f"git+{repository.as_uri()}"
-    command = [install(requirement, tmp_path / "env") / "nnxprof", "demo", "--port", "0"]
+def test_an_install_from_git_has_the_files_of_the_wheel(wheel, repository, tmp_path):
+    install(f"git+{repository.as_uri()}", tmp_path)
+
+    (packages,) = tmp_path.glob("lib/*/site-packages")
+    with zipfile.ZipFile(wheel) as archive:
+        names = [name for name in archive.namelist() if name.startswith("nnxprof/")]
+        assert "nnxprof/report/static/index.js" in names
+        assert [x for x in names if (packages / x).read_bytes() != archive.read(x)] == []
+
+
+def test_the_demo_and_the_tab_work(wheel, tmp_path):
+    command = [install(wheel, tmp_path / "env") / "nnxprof", "demo", "--port", "0"]
 
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, cwd=tmp_path, **pipes) as demo:

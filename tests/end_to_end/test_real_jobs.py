@@ -105,8 +105,8 @@ with jax.debug_nans(True):
 @pytest.mark.parametrize(
     "own",
     [
-        "with jax.profiler.trace('mine'): step(net, X)",
-        "jax.profiler.start_trace('mine'); step(net, X); jax.profiler.stop_trace()",
+        "with jax.profiler.trace('mine'): np.asarray(step(net, X))",
+        "jax.profiler.start_trace('mine'); np.asarray(step(net, X)); jax.profiler.stop_trace()",
         "import nnxprof\nwith nnxprof.trace('mine'): step(net, X)",
     ],
 )

@@ -1,5 +1,7 @@
 """The figures that people report, for training and for serving."""
 
+import time
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -86,3 +88,18 @@ def test_prefill_and_decode_are_printed_apart(tmp_path):
     assert "step" not in lines[0]
     assert "| 1 step |" in lines[lines.index("jit_prefill") + 1]
     assert "| 5 steps |" in lines[lines.index("jit_decode") + 1]
+
+
+def test_set_up_before_the_first_step_lowers_no_rate(tmp_path):
+    model, x = nnx.Linear(64, 64, rngs=nnx.Rngs(0)), jnp.ones((64, 64))
+    predict = nnx.jit(lambda model, x: model(x))
+    with nnxprof.trace(tmp_path):
+        predict(model, x).block_until_ready()
+        time.sleep(0.3)
+        for number in range(3):
+            with jax.profiler.StepTraceAnnotation("step", step_num=number):
+                predict(model, x).block_until_ready()
+
+    profile = nnxprof.load(tmp_path, peak_flops=1e12)
+    flops = 3 * profile.select(step=0).modules["Linear"].model_flops
+    assert flops / profile.mfu / 1e12 * 1e3 < profile.wall_ms - 300

@@ -64,6 +64,9 @@ def panel(frame):
 _MISPLACED = """() => {
   const found = [];
   if (document.documentElement.scrollWidth > innerWidth) found.push("the page");
+  for (const table of document.querySelectorAll(".tree")) {
+    if (table.scrollWidth > table.clientWidth + 1) found.push(table.ariaLabel);
+  }
   for (const bar of document.querySelectorAll(".toolbar, nav, .summary, .filters, .title, main")) {
     const boxes = [...bar.children]
       .map((x) => [x, x.getBoundingClientRect()])
@@ -79,6 +82,10 @@ _MISPLACED = """() => {
   }
   return found;
 }"""
+
+
+def misplaced(page):
+    return page.evaluate(_MISPLACED)
 
 
 def visit_every_view(page, profile, folder):
@@ -99,10 +106,10 @@ def visit_every_view(page, profile, folder):
         expect(page.get_by_role("tabpanel", name=name)).to_be_visible()
         expect(content).to_be_visible()
         expect(page.get_by_role("alert")).to_have_count(0)
-        assert not (misplaced := page.evaluate(_MISPLACED)), (name, misplaced)
+        assert misplaced(page) == [], name
         if panel(page).count():
             button(page, "Widen").click()
-            assert not (misplaced := page.evaluate(_MISPLACED)), (name, "wide", misplaced)
+            assert misplaced(page) == [], f"{name}, wide"
             page.screenshot(path=folder / f"{name}-wide.png")
             button(page, "Narrow").click()
         page.screenshot(path=folder / f"{name}.png")

@@ -102,7 +102,11 @@ function Changes({ comparison }: { comparison: Comparison }) {
     </>
   );
   const facts: Fact[] = [
-    ["Step", both(step), "From the end of one step to the end of the next."],
+    [
+      "Step to step",
+      both(step),
+      "From the end of one step to the end of the next.\nThe header's Step is a little less, as a trace does not show the wait before its first step.",
+    ],
     ["Idle", both(idle), "The part of a step in which the device ran nothing."],
   ];
   if (!sides) facts.push(["Steps", `${comparison.before_steps} → ${comparison.after_steps}`]);

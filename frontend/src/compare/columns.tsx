@@ -98,6 +98,7 @@ export function changeColumns(comparison: Comparison): Column<ModuleChange>[] {
   return [
     {
       title: "Before ms",
+      optional: true,
       tip: "Mean time in the module and its children, per step and device, in the earlier capture.",
       width: "82px",
       value: (row) => row.before_ms,
@@ -105,6 +106,7 @@ export function changeColumns(comparison: Comparison): Column<ModuleChange>[] {
     },
     {
       title: "After ms",
+      optional: true,
       tip: "The same in this capture.",
       width: "74px",
       value: (row) => row.after_ms,
@@ -130,6 +132,7 @@ export function changeColumns(comparison: Comparison): Column<ModuleChange>[] {
     },
     {
       title: "By phase",
+      optional: true,
       tip: "The change in each phase: faster to the left, slower to the right.",
       width: "minmax(120px, 3fr)",
       left: true,

@@ -18,7 +18,7 @@ export function Course({ course }: { course: Moment[] }) {
   const peakX = MARGIN.left + (course.indexOf(peak) + 0.5) * step;
   const leftward = peakX > width / 2;
   return (
-    <>
+    <div class="live-bytes">
       <div class="toolbar">
         <b>Live bytes</b>
         <span class="muted clipped">in the order that the program makes its buffers</span>
@@ -57,6 +57,6 @@ export function Course({ course }: { course: Moment[] }) {
           </text>
         </svg>
       </div>
-    </>
+    </div>
   );
 }

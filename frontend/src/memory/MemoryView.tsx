@@ -25,8 +25,10 @@ const MEANINGS: Record<string, string> = {
 /** Every kind has a column, so that they add up. These have shorter titles. */
 const TITLES: Record<string, string> = {
   parameters: "Params",
-  optimizer_state: "Optimizer",
-  temporaries: "Temporary",
+  optimizer_state: "Opt. state",
+  temporaries: "Temps",
+  activations: "Activ.",
+  gradients: "Grads",
 };
 
 export function MemoryView() {
@@ -51,12 +53,13 @@ function columnsOf({ modules, kinds, total_bytes }: Memory): Column<MemoryRow>[]
     {
       title: "At peak",
       tip: "What the module and its children hold on one device when the program's memory peaks.",
-      width: "76px",
+      width: "74px",
       value,
       cell: (row) => <b>{bytes(row.peak_bytes)}</b>,
     },
     {
       title: "Share",
+      optional: true,
       tip: "That as a share of the program's total.",
       width: "58px",
       value,
@@ -64,6 +67,7 @@ function columnsOf({ modules, kinds, total_bytes }: Memory): Column<MemoryRow>[]
     },
     {
       title: "Kinds",
+      optional: true,
       tip: "The same, split by kind.",
       width: "minmax(80px, 2fr)",
       left: true,
@@ -75,7 +79,7 @@ function columnsOf({ modules, kinds, total_bytes }: Memory): Column<MemoryRow>[]
       .map((kind) => ({
         title: TITLES[kind] ?? kind[0].toUpperCase() + kind.slice(1),
         tip: MEANINGS[kind],
-        width: "86px",
+        width: "minmax(70px, 0.6fr)",
         value: (row: MemoryRow) => row.kinds[kind],
         cell: (row: MemoryRow) =>
           row.kinds[kind] ? bytes(row.kinds[kind]) : <span class="muted">0</span>,
@@ -109,8 +113,8 @@ function Peak({ memory }: { memory: Memory }) {
             ))}
         </span>
       </div>
-      {memory.course.length > 1 && <Course course={memory.course} />}
-      <div class="split">
+      <div class="memory">
+        {memory.course.length > 1 && <Course course={memory.course} />}
         <TreeTable
           label="Memory by module"
           tree={tree}

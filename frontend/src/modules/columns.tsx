@@ -32,6 +32,7 @@ export function moduleColumns({ busy_ms, per, rows }: Modules): Column<Row>[] {
     },
     {
       title: "Self ms",
+      optional: true,
       tip: `Time in the module's own ops, ${each}. This column sums to the busy time.`,
       width: "68px",
       value: (row) => row.self_ms,
@@ -39,6 +40,7 @@ export function moduleColumns({ busy_ms, per, rows }: Modules): Column<Row>[] {
     },
     {
       title: "Share",
+      optional: true,
       tip: "The total as a share of the busy time.",
       width: "60px",
       value: (row) => row.total_ms,
@@ -46,6 +48,7 @@ export function moduleColumns({ busy_ms, per, rows }: Modules): Column<Row>[] {
     },
     {
       title: "Phases",
+      optional: true,
       tip: "The total, split into forward, backward, recompute (rematerialisation), optimizer and other.",
       width: "minmax(80px, 1fr)",
       left: true,
@@ -54,6 +57,7 @@ export function moduleColumns({ busy_ms, per, rows }: Modules): Column<Row>[] {
     },
     {
       title: "Calls",
+      optional: true,
       tip: "Calls of the module in one call of the model, loops unrolled.",
       width: "50px",
       value: (row) => row.calls,
@@ -61,6 +65,7 @@ export function moduleColumns({ busy_ms, per, rows }: Modules): Column<Row>[] {
     },
     {
       title: "Params",
+      optional: true,
       tip: "Parameters, with its children's. Shared weights count once.",
       width: "64px",
       value: (row) => row.params,
@@ -68,6 +73,7 @@ export function moduleColumns({ busy_ms, per, rows }: Modules): Column<Row>[] {
     },
     {
       title: "FLOPs",
+      optional: true,
       tip: `Floating-point operations that ran, ${each}. A multiply-add is 2.\n≥ marks a row with ops that could not be counted, and ~ one that has most of them by a guess.`,
       width: "70px",
       value: (row) => row.flops,
@@ -75,6 +81,7 @@ export function moduleColumns({ busy_ms, per, rows }: Modules): Column<Row>[] {
     },
     {
       title: "FLOP/s",
+      optional: true,
       tip: `FLOPs divided by the total time: how well the module uses the device.\n${EXECUTED}`,
       width: "70px",
       value: (row) => row.flops_per_s,
@@ -82,6 +89,7 @@ export function moduleColumns({ busy_ms, per, rows }: Modules): Column<Row>[] {
     },
     {
       title: "Memory",
+      optional: true,
       tip: "What the module and its children hold when the program's memory is at its peak.",
       width: "78px",
       value: (row) => row.peak_bytes,

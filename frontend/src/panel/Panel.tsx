@@ -120,7 +120,7 @@ function Work({ row }: { row: Row }) {
   const tab = tabs.includes(wanted) ? wanted : "Ops";
   const query = { ...(source.live ? filtersOf(urlState) : {}), path };
   const details = useView("details", query);
-  const ignored = FILTERS.filter((name) => urlState[name] && (!source.live || name === "step"));
+  const ignored = FILTERS.filter((name) => urlState[name] && !source.live);
   const scope = [
     members && `the slowest, ${path}`,
     ...ignored.map((name) => `all ${name}s`),

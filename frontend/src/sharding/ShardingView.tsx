@@ -39,6 +39,7 @@ function columnsOf({ modules, axes }: Sharding): Column<ShardingRow>[] {
       })),
     {
       title: "ms",
+      optional: true,
       tip: "The length of the module's and its children's collectives, per step and device.",
       width: "68px",
       value: (row) => row.ms,
@@ -53,6 +54,7 @@ function columnsOf({ modules, axes }: Sharding): Column<ShardingRow>[] {
     },
     {
       title: "Overlap",
+      optional: true,
       tip: "The time, split into what is exposed and what computation hides.",
       width: "minmax(80px, 1fr)",
       left: true,

@@ -5,6 +5,8 @@ import { useSize } from "./hooks";
 import { ancestors, flatten, heaviest, type Line, type Node, type Tree } from "./tree";
 
 const ROW_PX = 26;
+const NAME_PX = 170;
+const EDGE_PX = 8;
 const SPARE_ROWS = 8;
 const LINES_AT_FIRST = 18;
 
@@ -15,6 +17,8 @@ export interface Column<T> {
   /** A CSS grid track. */
   width: string;
   left?: boolean;
+  /** Whether it may be left out, from the right, where the table would not fit. */
+  optional?: boolean;
   value(item: T): number | null;
   cell(item: T): ComponentChildren;
 }
@@ -42,10 +46,11 @@ interface Order {
 }
 
 export function TreeTable<T>(props: Props<T>) {
-  const { columns, matches, selected, onSelect } = props;
+  const { matches, selected, onSelect } = props;
   const [order, setOrder] = useState<Order>({ descending: true });
   const { lines, isOpen, setOpen } = useLines(props, order);
-  const [ref, { height }] = useSize<HTMLDivElement>();
+  const [ref, { width, height }] = useSize<HTMLDivElement>();
+  const columns = fitting(props.columns, width);
   const [scrollTop, setScrollTop] = useState(0);
   const prefix = useId();
   const at = lines.findIndex(({ node }) => node.id === selected);
@@ -133,12 +138,12 @@ export function TreeTable<T>(props: Props<T>) {
   );
 
   // Preact skips an element that it has seen, so scrolling draws only the rows that come in.
-  const made = useMemo<ComponentChildren[]>(() => [], [props, lines]);
+  const made = useMemo<ComponentChildren[]>(() => [], [props, lines, columns.length]);
   const inSight = Math.ceil(height / ROW_PX);
   const top = Math.min(Math.floor(scrollTop / ROW_PX), lines.length - inSight);
   const first = Math.max(0, top - SPARE_ROWS);
   const drawn = lines.slice(first, first + inSight + 2 * SPARE_ROWS);
-  const tracks = ["minmax(220px, 2.5fr)", ...columns.map(({ width }) => width)].join(" ");
+  const tracks = [`minmax(${NAME_PX}px, 2.5fr)`, ...columns.map(({ width }) => width)].join(" ");
   return (
     <div
       ref={ref}
@@ -162,6 +167,14 @@ export function TreeTable<T>(props: Props<T>) {
       {!lines.length && <p class="state muted">No module matches.</p>}
     </div>
   );
+}
+
+function fitting<T>(columns: Column<T>[], room: number): Column<T>[] {
+  const least = (column: Column<T>) => Number(/\d+/.exec(column.width)![0]);
+  const needed = columns.reduce((sum, column) => sum + least(column), NAME_PX + EDGE_PX);
+  const spare = columns.findLast((column) => column.optional);
+  const rest = columns.filter((column) => column !== spare);
+  return room && needed > room && spare ? fitting(rest, room) : columns;
 }
 
 function subtree<T>(node: Node<T>): Node<T>[] {

@@ -7,7 +7,6 @@ from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.paths import is_within
 from nnxprof.processing.profile.model import NO_PROGRAM
 from nnxprof.processing.profile.ops import op_stats
-from nnxprof.processing.profile.selection import Selection
 from nnxprof.processing.profile.series import step_times
 from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.program_queries import listings
@@ -18,10 +17,11 @@ _MOST_LINES = 1500
 
 
 def details(capture: Capture, query: Query) -> Json:
-    profile, path, selection = capture.profile, query.get("path"), _all_steps(capture, query)
+    path, selection = query.get("path"), selection_of(capture, query)
+    profile = capture.at_step(selection.step).profile
     whole = summary(profile, selection)
     ops = op_stats(profile, path, selection)
-    steps = step_times(profile, selection, path)
+    steps = step_times(profile, replace(selection, step=None), path)  # The chart marks the chosen.
     programs = {number: row.name for number, row in enumerate(profile.programs)}
     return {
         "path": path,
@@ -50,7 +50,7 @@ def details(capture: Capture, query: Query) -> Json:
 
 def origins(capture: Capture, query: Query) -> Json:
     """The module's self time by function, and by line."""
-    path, selection = query.get("path"), _all_steps(capture, query)
+    path, selection = query.get("path"), selection_of(capture, query)
     whole = summary(capture.profile, selection)
     kinds: tuple[Origin, ...] = ("function", "source")
     return {
@@ -64,7 +64,8 @@ def origins(capture: Capture, query: Query) -> Json:
 
 def ir(capture: Capture, query: Query) -> Json:
     """The module's lines in the program where it takes most time. A fusion has its whole time."""
-    profile, path, selection = capture.profile, query.get("path"), _all_steps(capture, query)
+    path, selection = query.get("path"), selection_of(capture, query)
+    profile = capture.at_step(selection.step).profile
     if all(op.program == NO_PROGRAM for op in op_stats(profile, path, selection)):
         return {"program": None, "lines": [], "lines_left_out": 0}
     [(program, _, lines)] = listings(capture, path, selection, most=1, spelled_out=_MOST_LINES)
@@ -84,8 +85,3 @@ def ir(capture: Capture, query: Query) -> Json:
         ],
         "lines_left_out": len(lines[_MOST_LINES:]),
     }
-
-
-def _all_steps(capture: Capture, query: Query) -> Selection:
-    """A profile keeps each op's time over all steps, and not in each."""
-    return replace(selection_of(capture, query), step=None)

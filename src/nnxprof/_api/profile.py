@@ -101,7 +101,7 @@ class Profile:
 
     @property
     def tokens_per_s(self) -> float | None:
-        """From `recording.step(tokens=)`, over `wall_ms`."""
+        """From `recording.step(tokens=)`, over `wall_ms` less any set-up."""
         return self._throughput.tokens_per_s
 
     @property

@@ -12,7 +12,7 @@ from nnxprof.processing.errors import NnxprofError, Notice
 from nnxprof.processing.text import printable
 from nnxprof.report.terminal.lines import plain, styled
 
-PATH_HELP = "a logdir (its newest capture), a capture's folder or an xplane file; local or a URL"
+PATH_HELP = "a logdir (its newest capture), a capture's folder or an xplane file, a URL, or -"
 
 
 def whole_number(argument: str) -> int:

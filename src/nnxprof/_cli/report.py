@@ -43,7 +43,9 @@ _Render = Callable[[Capture, Selection, argparse.Namespace], str | bytes | Seque
 
 def _text(capture: Capture, selection: Selection, arguments: argparse.Namespace) -> Sequence[Text]:
     if arguments.ops is not None:
-        return ops_lines(capture.profile, arguments.ops or None, selection, _MOST_OPS)
+        return ops_lines(
+            capture.at_step(selection.step).profile, arguments.ops or None, selection, _MOST_OPS
+        )
     if arguments.collectives:
         return collective_lines(capture.profile, selection, _MOST_COLLECTIVES)
     if arguments.compilations:
@@ -77,7 +79,9 @@ def _table(
 def _json(capture: Capture, selection: Selection, arguments: argparse.Namespace) -> str:
     report = report_data(capture.profile, selection, arguments.depth)
     if arguments.ops is not None:
-        report["ops"] = ops_data(capture.profile, arguments.ops or None, selection)
+        report["ops"] = ops_data(
+            capture.at_step(selection.step).profile, arguments.ops or None, selection
+        )
     if not _layout(arguments).is_tree:
         report["table"], _ = _table(capture, selection, arguments)
     return json.dumps(report, indent=1)
@@ -86,7 +90,7 @@ def _json(capture: Capture, selection: Selection, arguments: argparse.Namespace)
 def _csv(capture: Capture, selection: Selection, arguments: argparse.Namespace) -> str:
     profile = capture.profile
     if arguments.ops is not None:
-        rows = ops_data(profile, arguments.ops or None, selection)
+        rows = ops_data(capture.at_step(selection.step).profile, arguments.ops or None, selection)
     elif arguments.collectives:
         found = collectives_data(profile, selection)
         rows = [row | {"axes": row["axes"] and " ".join(row["axes"])} for row in found]

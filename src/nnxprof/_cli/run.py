@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]"
     add = parser.add_argument
     add("--logdir", default="logs", metavar="DIR", help="where to save the capture (default: logs)")
-    add("--delay", type=_seconds, metavar="S", help="seconds to run before recording")
+    add("--delay", type=_seconds, default=0.0, metavar="S", help="seconds to run before recording")
     add("--duration", type=_seconds, metavar="S", help="seconds to record (default: to the end)")
     add("--skip", type=whole_number, metavar="N", help="steps to run before recording")
     add("--steps", type=whole_number, metavar="M", help="steps to record (default: to the end)")
@@ -47,7 +47,7 @@ def _seconds(text: str) -> float:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    delay, counts = arguments.delay, (arguments.skip, arguments.steps)
+    delay, counts = arguments.delay or None, (arguments.skip, arguments.steps)
     is_counted = counts != (None, None)
     if is_counted and (delay, arguments.duration) != (None, None):
         raise NnxprofError("Choose a stretch by --skip and --steps, or by --delay and --duration.")
