@@ -10,6 +10,7 @@ from nnxprof.processing.by_module.graph_builder import module_graph
 from nnxprof.processing.by_module.listing import Line, list_module
 from nnxprof.processing.by_module.memory.summary import MemorySummary, summarise_memory
 from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.garbage import without_cycle_collection
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.profile.model import NO_PROGRAM
 from nnxprof.processing.profile.ops import op_stats, whole_op_ms
@@ -28,6 +29,7 @@ class Listing(NamedTuple):
     lines: list[Line]
 
 
+@without_cycle_collection()
 def listings(
     capture: Capture,
     path: str | None,

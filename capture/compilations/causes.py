@@ -5,7 +5,7 @@ from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
-from nnxprof.capture.compilations.signatures import Array, Signature, Static
+from nnxprof.capture.compilations.signatures import Array, Entry, Signature, Static
 from nnxprof.processing.format.record import CauseKind
 
 _MOST_FUNCTIONS, _MOST_CALLS, _MOST_CHANGES = 512, 8, 3
@@ -36,9 +36,18 @@ class History:
         self._block = 0
 
     def explain(
-        self, key: Hashable, function: "weakref.ref[Any]", signature: Signature, *, is_jaxs: bool
+        self,
+        key: Hashable,
+        function: "weakref.ref[Any]",
+        signature: Signature,
+        *,
+        is_jaxs: bool,
+        has_body: bool,
     ) -> Cause | None:
-        """Adds a call, and returns None if it is the first. `is_jaxs` is for JAX's own ops."""
+        """Adds a call, and returns None if it is the first.
+
+        `is_jaxs` is for JAX's own ops, and `has_body` for those of them that take a function.
+        """
         calls = self._calls.setdefault(key, deque(maxlen=_MOST_CALLS))
         self._calls.move_to_end(key)
         if len(self._calls) > _MOST_FUNCTIONS:
@@ -48,7 +57,8 @@ class History:
         cause = _NEW_FUNCTION if calls and calls[-1].block == self._block else None
         if own:
             changes = min((list(_changes(x.signature, signature)) for x in own), key=len)
-            cause = _summary(changes) if changes else _PARAMETERS if is_jaxs else _SETTINGS
+            unseen = _NEW_FUNCTION if has_body else _PARAMETERS if is_jaxs else _SETTINGS
+            cause = _summary(changes) if changes else unseen
         calls.append(_Earlier(function, signature, self._block))
         return cause
 
@@ -71,7 +81,7 @@ def _changes(before: Signature, after: Signature) -> Iterator[Cause]:
             yield Cause(kind, f"{key[0]}: {how}")
 
 
-def _change(old: Array | Static | None, new: Array | Static | None) -> tuple[CauseKind, str]:
+def _change(old: Entry | None, new: Entry | None) -> tuple[CauseKind, str]:
     how = f"{'absent' if old is None else old} → {'absent' if new is None else new}"
     if isinstance(old, Array) and isinstance(new, Array):
         if old.shape != new.shape:

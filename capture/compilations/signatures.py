@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from flax import nnx
 
 from nnxprof.capture.frameworks.known import FRAMEWORKS
 from nnxprof.capture.internals import private_jax
@@ -29,7 +30,7 @@ class Array(NamedTuple):
     dtype: str
     is_weak: bool
     placement: str
-    is_tracer: bool
+    tracer: str  # Its kind, under `grad` or `vmap`.
 
     def __str__(self) -> str:
         return f"{'weak ' if self.is_weak else ''}{Shape(self.dtype, self.shape)}"
@@ -44,13 +45,24 @@ class Static(NamedTuple):
         return self.text
 
 
+class Form(NamedTuple):
+    """A container's type, or how an argument is passed."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+Entry = Array | Static | Form
 # By path, such as "model.dropout.rate", and by number where several values have one path.
-Signature = dict[tuple[str, int], Array | Static]
+Signature = dict[tuple[str, int], Entry]
 
 
 def signature_of(call: private_jax.JitCall) -> Signature:
     walk, counts, signature = _Walk(), Counter[str](), Signature()
     for name, value, is_static in _arguments(call):
+        signature[name, -1] = Form("by keyword" if name in call.kwargs else "by position")
         for path, entry in (walk.static if is_static else walk.traced)(name, value, False):
             signature[path, counts[path]] = entry
             counts[path] += 1
@@ -69,7 +81,7 @@ def _arguments(call: private_jax.JitCall) -> Iterator[tuple[str, Any, bool]]:
         yield name, value, name in call.static_argnames
 
 
-_Entries = Iterator[tuple[str, Array | Static]]
+_Entries = Iterator[tuple[str, Entry]]
 
 
 class _Walk:
@@ -80,6 +92,10 @@ class _Walk:
         """The leaves of a pytree, and whatever else its structure holds."""
         if isinstance(value, _ARRAYS):
             yield path, _array(value)
+            return
+        if isinstance(value, nnx.GraphDef):  # It knows an attribute's name, and not its module's.
+            for name, entry in self._each(path, _fields(value), in_module=True):
+                yield name.replace(".attributes.", ".*.").removesuffix(".value"), entry
             return
         if _is_module(value):
             if id(value) in self._modules:
@@ -103,7 +119,9 @@ class _Walk:
                 yield from self.traced(path + step, child, in_module)
         if dataclasses.is_dataclass(value) or _is_module(value):
             yield from self._each(path, [x for x in _fields(value) if x[0] not in keys], in_module)
-        elif not isinstance(value, dict | list | tuple):
+        elif isinstance(value, dict | list | tuple):
+            yield path, Form(type(value).__name__)
+        else:
             yield from self.static(path, structure, in_module)
 
     def static(self, path: str, value: Any, in_module: bool) -> _Entries:
@@ -149,9 +167,9 @@ def _fields(value: Any) -> list[tuple[str, Any]]:
 def _array(value: Any) -> Array:
     kind = jax.typeof(value)
     is_weak = bool(getattr(kind, "weak_type", False))
-    is_tracer = isinstance(value, jax.core.Tracer)
-    placement = "uncommitted" if is_tracer else _placement(value)
-    return Array(tuple(kind.shape), short_name(str(kind.dtype)), is_weak, placement, is_tracer)
+    tracer = type(value).__name__ if isinstance(value, jax.core.Tracer) else ""
+    placement = "uncommitted" if tracer else _placement(value)
+    return Array(tuple(kind.shape), short_name(str(kind.dtype)), is_weak, placement, tracer)
 
 
 def _placement(value: Any) -> str:

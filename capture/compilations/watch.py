@@ -26,6 +26,7 @@ COMPILING = "/jax/core/compile/backend_compile_duration"
 _CACHE_HIT = "/jax/compilation_cache/cache_hits"
 _MOST_UNFINISHED = 64  # Functions that were traced or lowered, and may never be compiled.
 _MOST_MODULES = 3
+_CONTROL_FLOW = ("cond", "scan", "while")  # Outside jit, each compiles the user's function.
 
 
 @dataclass
@@ -91,11 +92,12 @@ class CompilationWatch:
         signature, is_jaxs = signature_of(call), call.is_jaxs
         function = weakref.ref(call.function)  # It may never be compiled.
         # `grad` of a jitted function is another program, and so is one with other module names.
-        is_transformed = any(getattr(x, "is_tracer", False) for x in signature.values())
-        key = call.source, hash(NAMING.value), is_transformed
-        compilation.record = replace(compilation.record, is_jaxs=is_jaxs)
+        tracers = frozenset(getattr(x, "tracer", "") for x in signature.values()) - {""}
+        key = call.source, hash(NAMING.value), tracers
+        has_body = is_jaxs and compilation.record.function in _CONTROL_FLOW
+        compilation.record = replace(compilation.record, is_jaxs=is_jaxs and not has_body)
         compilation.explain = lambda: self._history.explain(
-            key, function, signature, is_jaxs=is_jaxs
+            key, function, signature, is_jaxs=is_jaxs, has_body=has_body
         )
 
     def _on_end(self, event: str, duration_secs: float, **details: str | int) -> None:

@@ -22,7 +22,8 @@ _CURES: dict[CauseKind, str] = {
     "static object `__eq__` and `__hash__`.",
     "attribute": "A module's plain attributes are static. Keep one that changes in an "
     "`nnx.Variable`. A switch such as `eval()` compiles only once for each of its states.",
-    "structure": "Keep the keys, lengths and `None`s of the arguments the same in every call.",
+    "structure": "Keep the keys, lengths and `None`s of the arguments the same in every call, and "
+    "pass them in the same way.",
     "function": "jit knows a function by its identity. Jit it once, outside the loop, and pass "
     "what it closes over as arguments.",
     "settings": "Set the mesh and JAX's options before the first call, and leave its caches alone.",
@@ -97,7 +98,7 @@ def _dispatch(wait: HostWait) -> tuple[str, str]:
 def recompilation_message(found: Recompilation) -> str:
     times = "once" if found.times == 1 else f"{found.times:,} times"
     kind = found.example.kind or "unknown"
-    cause = "" if kind == "unknown" else f", as for {found.example.cause}"
+    cause = "" if kind == "unknown" else f". The cause: {found.example.cause}"
     return (
         f"{found.function} compiled again {times}, for {duration(found.total_ms)} in all "
         f"({duration(found.at_stake_ms)} a step){cause}. "

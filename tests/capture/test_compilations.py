@@ -64,6 +64,7 @@ def sharded(*spec):
         (1.0, np.float32(1), "batch: weak f32[] → f32[]", "weakly typed"),
         ({"x": X}, {"x": X, "mask": X}, "batch['mask']: absent → f32[8,4]", "Keep the keys"),
         ([X, None], [X, X], "batch[1]: None → f32[8,4]", "Keep the keys"),
+        ([X], (X,), "batch: list → tuple", "Keep the keys"),
     ],
 )
 def test_an_argument_changes(record, first, second, cause, advice):
@@ -139,6 +140,34 @@ def test_a_new_function_on_each_pass(record, jit):
     assert [x.cause for x in profile.compilations] == [None, *["a new function object"] * 2]
     assert "outside the loop" in finding(profile, "recompilation")
     assert [x.cause for x in record(loop, 1).compilations] == [None]
+
+
+def test_a_scan_outside_jit_of_a_new_function_on_each_pass(record):
+    profile = record(lambda: [jax.lax.scan(lambda c, x: (c + x, x), X[0], X) for _ in range(4)])
+
+    assert "a new function object" in finding(profile, "recompilation")
+
+
+def test_an_attribute_in_a_graphdef_and_a_keyword(record):
+    model, step = Net(), jax.jit(lambda graphdef, state, x: nnx.merge(graphdef, state)(x))
+
+    def loop():
+        for model.scale in (1.0, 0.5):
+            step(*nnx.split(model), X)
+        step(*nnx.split(model), x=X)
+
+    assert [x.cause for x in record(loop).compilations][-2:] == [
+        "graphdef.*.scale: 1.0 → 0.5",
+        "x: by position → by keyword",
+    ]
+
+
+def test_transforms_of_a_jitted_function_are_no_recompilation(record):
+    step = jax.jit(lambda x: jnp.sin(x).sum())
+
+    profile = record(lambda: (step(X), jax.grad(step)(X), jax.vmap(step)(X)))
+
+    assert finding(profile, "recompilation") is None
 
 
 def test_a_warm_up_under_scopes_is_what_a_later_call_differs_from(record):
