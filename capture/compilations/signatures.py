@@ -16,7 +16,7 @@ import numpy as np
 from flax import nnx
 
 from nnxprof.capture.frameworks.known import FRAMEWORKS
-from nnxprof.capture.internals import private_jax
+from nnxprof.capture.internals import private_compiling
 from nnxprof.processing.program.dtypes import short_name
 from nnxprof.processing.program.model import Shape
 
@@ -59,7 +59,7 @@ Entry = Array | Static | Form
 Signature = dict[tuple[str, int], Entry]
 
 
-def signature_of(call: private_jax.JitCall) -> Signature:
+def signature_of(call: private_compiling.JitCall) -> Signature:
     walk, counts, signature = _Walk(), Counter[str](), Signature()
     for name, value, is_static in _arguments(call):
         signature[name, -1] = Form("by keyword" if name in call.kwargs else "by position")
@@ -69,7 +69,7 @@ def signature_of(call: private_jax.JitCall) -> Signature:
     return signature
 
 
-def _arguments(call: private_jax.JitCall) -> Iterator[tuple[str, Any, bool]]:
+def _arguments(call: private_compiling.JitCall) -> Iterator[tuple[str, Any, bool]]:
     names: list[str] = []
     with contextlib.suppress(TypeError, ValueError):
         parameters = inspect.signature(call.function).parameters.values()

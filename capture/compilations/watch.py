@@ -13,7 +13,7 @@ import jax
 
 from nnxprof.capture.compilations.causes import UNKNOWN, Cause, History
 from nnxprof.capture.compilations.signatures import signature_of
-from nnxprof.capture.internals import private_flax, private_jax
+from nnxprof.capture.internals import private_compiling, private_flax
 from nnxprof.capture.internals.hooks import Hook
 from nnxprof.capture.naming.context import NAMING
 from nnxprof.capture.naming.registry import shape_text
@@ -69,13 +69,13 @@ class CompilationWatch:
         self._thread = _Thread()
 
     def constants_hook(self) -> Hook:
-        return private_jax.constants_hook(self._on_constants)
+        return private_compiling.constants_hook(self._on_constants)
 
     def _on_start(self, event: str, value: float, **details: str | int) -> None:
         if event not in (TRACING, LOWERING, COMPILING):
             return
         thread, name = self._thread, str(details.get("fun_name", ""))
-        name = name if event == TRACING else private_jax.function_in(name)
+        name = name if event == TRACING else private_compiling.function_in(name)
         found = thread.unfinished.pop(name, None)
         if not found or event == TRACING or (event == LOWERING and found.record.lower_ms):
             found = _Compilation(CompilationRecord(name))
@@ -84,11 +84,11 @@ class CompilationWatch:
         thread.in_stage.append(found)
         # Without a signature only the cause is unknown, so a failure is passed over.
         with contextlib.suppress(Exception):
-            call = private_jax.jit_call(name)
+            call = private_compiling.jit_call(name)
             if call and (event == COMPILING or (event == TRACING and call.is_ahead_of_time)):
                 self._note_call(found, private_flax.as_the_user_called(call))
 
-    def _note_call(self, compilation: _Compilation, call: private_jax.JitCall) -> None:
+    def _note_call(self, compilation: _Compilation, call: private_compiling.JitCall) -> None:
         signature, is_jaxs = signature_of(call), call.is_jaxs
         function = weakref.ref(call.function)  # It may never be compiled.
         # `grad` of a jitted function is another program, and so is one with other module names.

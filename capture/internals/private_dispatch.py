@@ -9,7 +9,8 @@ import jax
 
 from nnxprof.capture.internals.features import Features, optional_module
 from nnxprof.capture.internals.hooks import Hook, installed
-from nnxprof.capture.internals.private_jax import function_in, hide_from_tracebacks
+from nnxprof.capture.internals.private_compiling import function_in
+from nnxprof.capture.internals.private_jax import hide_from_tracebacks
 
 api, profiler, pxla = (
     optional_module(f"jax._src.{name}") for name in ("api", "profiler", "interpreters.pxla")

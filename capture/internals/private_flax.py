@@ -9,7 +9,7 @@ from typing import Any
 import flax.linen
 import jax
 
-from nnxprof.capture.internals import private_jax
+from nnxprof.capture.internals import private_compiling, private_jax
 from nnxprof.capture.internals.features import Features, optional_module
 from nnxprof.capture.internals.hooks import Hook
 
@@ -79,7 +79,7 @@ def is_bound(function: Any) -> bool:
     return cache is not None or bool(is_partial)
 
 
-def as_the_user_called(call: private_jax.JitCall) -> private_jax.JitCall:
+def as_the_user_called(call: private_compiling.JitCall) -> private_compiling.JitCall:
     """With the modules themselves, if `nnx.jit` took them apart for this call."""
     frame = call.frame.f_back
     while frame and frame.f_globals.get("__name__", "").startswith("jax."):

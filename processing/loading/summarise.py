@@ -9,39 +9,31 @@ import numpy as np
 
 from nnxprof.processing.attribution.scopes import merged_rows
 from nnxprof.processing.errors import NnxprofError
-from nnxprof.processing.format.record import CompilationRecord, Record
+from nnxprof.processing.format.record import Record
 from nnxprof.processing.garbage import without_cycle_collection
-from nnxprof.processing.intervals import overlap, share_equally
-from nnxprof.processing.loading.compilations import are_jaxs, compilations_of
+from nnxprof.processing.loading.compilations import compilations_of
 from nnxprof.processing.loading.discovery import host_name
 from nnxprof.processing.loading.plans import as_plan
 from nnxprof.processing.loading.program_rows import program_rows
+from nnxprof.processing.loading.stepping import is_mostly_eager, unmarked_steps
+from nnxprof.processing.loading.sums import device_shares, sum_times
 from nnxprof.processing.loading.warnings import diagnose
-from nnxprof.processing.parallel import in_parallel
-from nnxprof.processing.paths import PHASES, SPECIAL_ROWS
+from nnxprof.processing.paths import PHASES
 from nnxprof.processing.profile.model import (
-    COLLECTIVE,
-    COMPUTE,
-    NO_PROGRAM,
-    NO_STEP,
     PS_PER_MS,
     Host,
     HostSpans,
     ModuleNode,
-    ModuleTimes,
-    OpTimes,
     Profile,
     ProgramRow,
     Runs,
     Shares,
 )
-from nnxprof.processing.profile.programs import heaviest
 from nnxprof.processing.profile.tree import build_tree
-from nnxprof.processing.tables import Floats, Ints, Lookup, distinct, expand, group, split, total
+from nnxprof.processing.tables import Floats, total
 from nnxprof.processing.trace.ops import AttributedOp
 from nnxprof.processing.trace.read import HostTrace, read_host
-from nnxprof.processing.trace.readers.activity import Activity
-from nnxprof.processing.trace.steps import Launches, marked_steps, steps_by_runs, users_numbers
+from nnxprof.processing.trace.steps import marked_steps, users_numbers
 from nnxprof.processing.xplane.files import open_space
 from nnxprof.processing.xplane.space import Space
 
@@ -73,12 +65,12 @@ def _summarise(
 ) -> Profile:
     activity, launches, spans = trace.activity, trace.launches, trace.host.spans
     runs, record = activity.runs, trace.record or Record()
-    ms = _device_shares(activity) / PS_PER_MS
+    ms = device_shares(activity) / PS_PER_MS
     busy = total(activity.slices.run, ms, len(runs))
     step, marks = marked_steps(launches, trace.host)
     compilations, is_loopless = compilations_of(trace), False
     if not marks:
-        step, is_loopless = _unmarked_steps(trace, busy, compilations)
+        step, is_loopless = unmarked_steps(trace, busy, compilations)
     programs = program_rows(trace)
     modules = _modules(trace, programs, total(runs.program + 1, busy, len(programs) + 1)[1:])
     shown = {module.path: module.record for module in modules}
@@ -87,7 +79,7 @@ def _summarise(
         for row in programs
     )
     shares = _shares(trace.ops, {module.path: row for row, module in enumerate(modules)})
-    op_times, module_times = _tally(trace, shares, ms, step, op_step)
+    op_times, module_times = sum_times(trace, shares, ms, step, op_step)
     extent = (launches.start.min(), launches.end.max()) if len(runs) else (0, 0)
     host = Host(
         host_name(file),
@@ -97,7 +89,7 @@ def _summarise(
         compile_ms=math.fsum(each.total_ms for each in compilations),
         compile_device_ms=activity.compile_ps / PS_PER_MS,
         compilations=compilations,
-        is_eager=is_loopless or _is_mostly_eager(launches, step),
+        is_eager=is_loopless or is_mostly_eager(launches, step),
         recorded=recorded,
         processes=record.processes,
     )
@@ -137,51 +129,6 @@ def _summarise(
         op_step=op_step,
         counts=tuple(record.counts[mark] for mark in marks if mark < len(record.counts)),
     )
-
-
-def _unmarked_steps(
-    trace: HostTrace, busy: Floats, compilations: Iterable[CompilationRecord]
-) -> tuple[Ints, bool]:
-    """Each run's step, and whether there is no loop at all. Building a model makes no steps."""
-    runs, launches = trace.activity.runs, trace.launches
-    is_jaxs = np.array([*are_jaxs(trace.programs.names, compilations), False])
-    may_be_step = ~is_jaxs[runs.program] | (launches.eager >= 0)
-    main = heaviest(runs.program, busy)
-    if main != NO_PROGRAM and not may_be_step[runs.program == main].any():
-        busy = np.where(is_jaxs[runs.program], 0, busy)
-        own = [x for x in distinct(runs.program[runs.program >= 0]).tolist() if not is_jaxs[x]]
-        if not any(_has_modules(trace, number) for number in own):
-            return np.zeros(len(runs), np.int64), True
-    return steps_by_runs(launches, runs.program, runs.call, busy), False
-
-
-def _has_modules(trace: HostTrace, program: int) -> bool:
-    if trace.record:  # Call stacks would give rows to a constructor's ops too.
-        opened = trace.programs.open(program)
-        return bool(opened and opened.record)
-    return not trace.paths_by_program[program].issubset(SPECIAL_ROWS)
-
-
-def _is_mostly_eager(launches: Launches, step: Ints) -> bool:
-    steps, eager = (np.unique(x[x != NO_STEP]) for x in (step, step[launches.eager >= 0]))
-    return bool((launches.eager >= 0).any()) and 2 * len(eager) >= len(steps)
-
-
-def _device_shares(activity: Activity) -> Floats:
-    """Each slice's share of its device's time."""
-    slices = activity.slices
-    if len(activity.devices) == 1:
-        return share_equally(slices.op, slices.start, slices.end)
-    shares = np.zeros(len(slices))
-    devices = split(activity.runs.device[slices.run])
-    found = in_parallel(
-        lambda rows: share_equally(slices.op[rows], slices.start[rows], slices.end[rows]),
-        devices,
-        slices.nbytes,
-    )
-    for rows, own in zip(devices, found, strict=True):
-        shares[rows] = own
-    return shares
 
 
 def _modules(
@@ -259,89 +206,3 @@ def _shares(ops: list[AttributedOp], module_rows: Mapping[str, int]) -> Shares:
         complete == 0,
         unskipped,
     )
-
-
-def _tally(
-    trace: HostTrace, shares: Shares, ms: Floats, step: Ints, op_step: int | None
-) -> tuple[OpTimes, ModuleTimes]:
-    slices, runs = trace.activity.slices, trace.activity.runs
-    # First by op, device and step, which leaves far fewer rows to divide among modules.
-    _, period = group(runs.device, step)
-    representatives, group_ids = group(slices.op, period.astype(np.int32)[slices.run])
-    op, run = slices.op[representatives], slices.run[representatives]
-    ms, op_ms, executions = (
-        total(group_ids, values, len(representatives))
-        for values in (ms, (slices.end - slices.start) / PS_PER_MS, slices.executions)
-    )
-    rows, exposed_ps = _exposed(trace)
-    exposed = total(group_ids[rows], exposed_ps / PS_PER_MS, len(representatives))
-    del group_ids
-    kept = slice(None) if op_step is None else step[run] == op_step
-    figures = (column[kept] for column in (ms, op_ms, executions, exposed))
-    op_times = _op_times(trace.activity, op[kept], runs.device[run[kept]], *figures)
-
-    counts = np.bincount(shares.op, minlength=len(trace.ops))
-    row, nth = expand(counts[op])
-    share = (np.cumsum(counts) - counts)[op[row]] + nth
-    program = np.array([attributed.row.program for attributed in trace.ops], np.int32)[shares.op]
-    _, owner = group(shares.module, shares.phase, shares.kind, program)
-    representatives, group_ids = group(period[run[row]], owner[share])
-    first, run = share[representatives], run[row[representatives]]
-    del nth, op, period
-
-    def summed(values: Floats, weights: Floats) -> Floats:
-        if not weights.any():
-            return np.zeros(len(representatives))
-        parts = weights.take(share)
-        parts *= values if len(row) == len(values) else values.take(row)
-        return total(group_ids, parts, len(representatives))
-
-    return op_times, ModuleTimes(
-        shares.module[first],
-        shares.phase.astype(np.int8)[first],
-        shares.kind.astype(np.int8)[first],
-        program[first],
-        runs.device.astype(np.int32)[run],
-        step.astype(np.int32)[run],
-        summed(ms, shares.fraction),
-        summed(op_ms, shares.fraction),
-        summed(ms, shares.fraction * shares.estimated),
-        summed(ms, shares.fraction * shares.uncounted),
-        summed(executions, shares.flops),
-        summed(executions, shares.bytes),
-        summed(executions, shares.estimated_flops),
-        summed(executions, shares.bytes * shares.estimated),
-    )
-
-
-def _op_times(activity: Activity, op: Ints, device: Ints, *figures: Floats) -> OpTimes:
-    representatives, group_ids = group(op, device)
-    ms, op_ms, count, exposed = (total(group_ids, x, len(representatives)) for x in figures)
-    ran = op[representatives], device[representatives]
-    return OpTimes(*ran, ms, op_ms, count, exposed, *_flights(activity, *ran))
-
-
-def _exposed(trace: HostTrace) -> tuple[Ints, Floats]:
-    """The collectives' slices, and how long in each its device computed nothing."""
-    slices = trace.activity.slices
-    kinds = np.array([op.kind for op in trace.ops], np.int8)[slices.op]
-    rows = np.flatnonzero(kinds == COLLECTIVE)
-    exposed = (slices.end[rows] - slices.start[rows]).astype(np.float64)
-    if len(rows):
-        device = trace.activity.runs.device[slices.run]
-        for own in split(device[rows]):
-            beside = (kinds == COMPUTE) & (device == device[rows[own[0]]])
-            spans = slices.start[beside], slices.end[beside]
-            exposed[own] -= overlap(*spans, slices.start[rows[own]], slices.end[rows[own]])
-    return rows, exposed.clip(0)
-
-
-def _flights(activity: Activity, op: Ints, device: Ints) -> tuple[Floats, Floats]:
-    """The time and the number of the flights of each pair of `op` and `device`."""
-    flights, count = activity.flights.take(activity.flights.op >= 0), len(activity.devices)
-    rows = Lookup((op.astype(np.int64) * count + device, np.arange(len(op))))(
-        flights.op * count + flights.device
-    )
-    flights, rows = flights.take(rows >= 0), rows[rows >= 0]
-    ms = (flights.end - flights.start) / PS_PER_MS
-    return total(rows, ms, len(op)), total(rows, np.ones(len(rows)), len(op))

@@ -5,6 +5,7 @@ import signal
 import pytest
 
 import nnxprof
+from nnxprof.capture.internals import private_dispatch
 from support.layers import leaves
 from support.scripts import NET, SCRIPT, run
 
@@ -149,3 +150,14 @@ assert signal.getsignal(signal.SIGTERM) is checkpoint
 
     assert (done.returncode, done.stdout.splitlines()[-1]) == (42, "checkpointed 15")
     assert set(leaves(nnxprof.load(tmp_path / "logs"))) == NET
+
+
+def test_without_jaxs_hook_the_script_still_runs_and_is_told_why(run_here, monkeypatch):
+    monkeypatch.setitem(
+        vars(private_dispatch.FEATURES), "missing", {"calls": "api._post_hook_state"}
+    )
+
+    status, _, err = run_here(f"{LOOP}prepare(X), prepare(X)", "--skip", "1", "train.py")
+
+    assert status == 0
+    assert "has no `_post_hook_state`" in err

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import nnxprof
-from nnxprof.capture.internals import private_flax, private_jax
+from nnxprof.capture.internals import private_dispatch, private_flax, private_jax
 from support.layers import Net, X, codes, gradient_step
 
 NAMES = sorted(
@@ -53,3 +53,4 @@ def test_a_private_name_is_gone(tmp_path, monkeypatch, library, name):
 
 def test_this_release_has_them_all():
     assert private_jax.FEATURES.missing == private_flax.FEATURES.missing == {}
+    assert private_dispatch.FEATURES.missing == {}

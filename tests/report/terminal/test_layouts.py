@@ -109,8 +109,8 @@ def test_functions_and_lines_split_each_self_time(tmp_path, by):
         assert sum(x["self_ms"] for x in parts if x["path"] == path) == pytest.approx(row.self_ms)
     for path, function in (("Rotating", rope), ("[outside modules]", squared_error)):
         line = f"test_layouts.py:{function.__code__.co_firstlineno + 1}"
-        longest = next(x[by] for x in parts if x["path"] == path)
-        assert longest == (function.__name__ if by == "function" else line)
+        named = {x[by] for x in parts if x["path"] == path} - {"[added by XLA]"}
+        assert named == {function.__name__ if by == "function" else line}
 
 
 def two_programs():

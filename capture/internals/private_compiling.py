@@ -1,0 +1,87 @@
+"""What JAX's private frames and jaxprs tell of a compilation that is under way."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from nnxprof.capture.internals import private_jax
+from nnxprof.capture.internals.hooks import Hook
+
+
+def constants_hook(watch: Callable[[list[Any]], None]) -> Hook:
+    """`watch` is given the arrays that a program closes over, if there are any."""
+
+    def replace(lower: Any) -> Any:
+        def hooked(*args: Any, **options: Any) -> Any:
+            with contextlib.suppress(Exception):
+                if arrays := {id(x): x for x in _constants(args[1], set())}:
+                    watch(list(arrays.values()))
+            return lower(*args, **options)
+
+        return hooked
+
+    return private_jax.mlir, "lower_jaxpr_to_module", replace
+
+
+def _constants(closed: Any, seen: set[int]) -> Iterator[Any]:
+    seen.add(id(closed))
+    yield from (x for x in getattr(closed, "consts", ()) if getattr(x, "ndim", 0))
+    for eqn in closed.eqns:
+        for value in eqn.params.values():
+            for inner in value if type(value) is tuple else (value,):
+                if hasattr(inner, "eqns") and id(inner) not in seen:
+                    yield from _constants(inner, seen)
+
+
+class JitCall(NamedTuple):
+    """A call of a jitted function that missed JAX's caches."""
+
+    function: Any
+    source: str  # "step at /src/train.py:12"
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    static_argnums: Sequence[int]
+    static_argnames: Sequence[str]
+    is_ahead_of_time: bool  # Through `.lower`.
+    frame: Any
+
+    @property
+    def is_jaxs(self) -> bool:
+        """Whether it is one of JAX's own ops, run outside jit."""
+        return f" at {os.path.dirname(jax.__file__)}{os.sep}" in self.source
+
+
+def jit_call(name: str) -> JitCall | None:
+    """The innermost one in progress on this thread, if its function has this name."""
+    if not private_jax.FEATURES.has("causes"):
+        return None
+    frame: Any = sys._getframe()
+    while frame and not (
+        frame.f_code.co_name in ("cache_miss", "jit_lower")
+        and frame.f_globals.get("__name__") == "jax._src.pjit"
+    ):
+        frame = frame.f_back
+    if frame is None:
+        return None
+    known = frame.f_locals
+    jitted = known.get("jit_func")
+    function, info = (
+        (jitted._fun, jitted._jit_info) if jitted else (known["fun"], known["jit_info"])
+    )
+    if not info.fun_sourceinfo.startswith(name):
+        return None
+    statics = info.static_argnums, info.static_argnames
+    arguments = known["args"], known["kwargs"]
+    return JitCall(function, info.fun_sourceinfo, *arguments, *statics, bool(jitted), frame)
+
+
+def function_in(program: str) -> str:
+    """Once `step` is traced, JAX calls it "jit(step)"."""
+    return program.partition("(")[2][:-1] or program
+
+
+private_jax.hide_from_tracebacks(__file__)
