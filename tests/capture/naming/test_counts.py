@@ -37,27 +37,21 @@ class Holder(nnx.Module):
         return self.held(x) * self.pair.scale[...] + self.pair.shift[...]
 
 
-def traced(folder, function, *arguments):
-    with nnxprof.trace(folder) as recording:
-        function(*arguments)
-    return recording.profile
-
-
-def test_parameters_in_a_pytree_and_a_dataclass_count(tmp_path):
+def test_parameters_in_a_pytree_and_a_dataclass_count(record):
     for rows in (
-        traced(tmp_path, nnx.jit(call), Holder(), X).modules,
+        record(nnx.jit(call), Holder(), X).modules,
         nnxprof.inspect(Holder(), X).modules,
     ):
         assert rows["Holder/held"].params == WIDTH**2
         assert rows["Holder"].params == WIDTH**2 + 2 * WIDTH
 
 
-def test_equinox_layers_have_paths_parameters_and_shapes(tmp_path):
+def test_equinox_layers_have_paths_parameters_and_shapes(record):
     model = eqx.nn.MLP(8, 4, 16, depth=2, key=jax.random.key(0))
     x = jnp.ones(8)
 
     for rows in (
-        traced(tmp_path, eqx.filter_jit(call), model, x).modules,
+        record(eqx.filter_jit(call), model, x).modules,
         nnxprof.inspect(model, x).modules,
     ):
         assert [rows[f"MLP/layers.{n}"].params for n in range(3)] == [144, 272, 68]
@@ -65,7 +59,7 @@ def test_equinox_layers_have_paths_parameters_and_shapes(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["checkpoint", "while", "enc->dec"])
-def test_a_linen_module_keeps_a_name_that_jax_also_uses(tmp_path, name):
+def test_a_linen_module_keeps_a_name_that_jax_also_uses(record, name):
     class Outer(nn.Module):
         @nn.compact
         def __call__(self, x):
@@ -73,7 +67,7 @@ def test_a_linen_module_keeps_a_name_that_jax_also_uses(tmp_path, name):
 
     variables = Outer().init(jax.random.key(0), X)
 
-    rows = traced(tmp_path, jax.jit(Outer().apply), variables, X).modules
+    rows = record(jax.jit(Outer().apply), variables, X).modules
 
     assert rows[f"Outer/{name}"].total_ms > 0
     assert rows["Outer"].params == rows[f"Outer/{name}"].params == 8 * WIDTH + 8
@@ -93,29 +87,29 @@ def test_each_program_has_its_own_shapes(tmp_path):
 
 
 @pytest.mark.parametrize(("padding", "strides"), [("VALID", 1), ("SAME", 1), ("VALID", 2)])
-def test_a_convolutions_two_gradients_each_cost_what_it_does(tmp_path, padding, strides):
+def test_a_convolutions_two_gradients_each_cost_what_it_does(record, padding, strides):
     conv = nnx.Conv(16, 16, (5, 5), strides, padding=padding, use_bias=False, rngs=nnx.Rngs(0))
     x = jnp.ones((4, 13, 13, 16))
-    profile = traced(tmp_path, nnx.jit(nnx.grad(loss, argnums=(0, 1))), conv, x)
+    profile = record(nnx.jit(nnx.grad(loss, argnums=(0, 1))), conv, x)
 
     forward = 2 * conv(x).size * 5 * 5 * 16
     assert profile.modules["Conv"].flops == pytest.approx(3 * forward, rel=0.01)
 
 
-def test_hijax_variables_count(tmp_path):
+def test_hijax_variables_count(record):
     with nnx.var_defaults(hijax=True):
         model = Net()
 
-    rows = traced(tmp_path, jax.jit(call), model, X).modules
+    rows = record(jax.jit(call), model, X).modules
 
     assert rows["Net"].params == 2 * rows["Net/layers.1"].params == 2 * WIDTH**2
 
 
-def test_an_ensemble_counts_all_its_members(tmp_path):
+def test_an_ensemble_counts_all_its_members(record):
     ensemble = nnx.vmap(lambda key: nnx.Linear(WIDTH, 4, rngs=nnx.Rngs(key)))(
         jax.random.split(jax.random.key(0), 5)
     )
 
-    rows = traced(tmp_path, nnx.jit(nnx.vmap(call, in_axes=(0, None))), ensemble, X).modules
+    rows = record(nnx.jit(nnx.vmap(call, in_axes=(0, None))), ensemble, X).modules
 
     assert rows["Linear"].params == 5 * (4 * WIDTH + 4)

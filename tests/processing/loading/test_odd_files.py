@@ -14,9 +14,9 @@ import pytest
 
 import nnxprof
 from nnxprof.processing.loading.memo import Memo
-from support.folders import TESTS
+from support.folders import ROOT
 
-DEMOS = TESTS.parent / "demo_logs"
+DEMOS = ROOT / "demo_logs"
 
 
 def demo(name):
