@@ -97,17 +97,18 @@ class _Walk:
             for name, entry in self._each(path, _fields(value), in_module=True):
                 yield name.replace(".attributes.", ".*.").removesuffix(".value"), entry
             return
-        if _is_module(value):
+        is_module, is_node = _is_module(value), jax.tree_util.is_tree_node(type(value))
+        if is_module:
             if id(value) in self._modules:
                 return
             self._modules.add(id(value))
             in_module = True
-        if _is_module(value) and not jax.tree_util.is_tree_node(type(value)):
+        if is_module and not is_node:
             for name, member in _fields(value):  # Only `nnx.jit` can take such a module.
                 walk = self.static if isinstance(member, _PLAIN) else self.traced
                 yield from walk(f"{path}.{name}", member, in_module)
             return
-        if value is None or not jax.tree_util.is_tree_node(type(value)):
+        if value is None or not is_node:
             yield from self.static(path, value, in_module)
             return
         children, structure = jax.tree_util.flatten_one_level_with_keys(value)
@@ -117,7 +118,7 @@ class _Walk:
             step = f".{name}" if in_module else jax.tree_util.keystr((key,))
             if not _is_plumbing(name):
                 yield from self.traced(path + step, child, in_module)
-        if dataclasses.is_dataclass(value) or _is_module(value):
+        if dataclasses.is_dataclass(value) or is_module:
             yield from self._each(path, [x for x in _fields(value) if x[0] not in keys], in_module)
         elif isinstance(value, dict | list | tuple):
             yield path, Form(type(value).__name__)

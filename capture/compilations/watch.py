@@ -82,10 +82,12 @@ class CompilationWatch:
         if event == TRACING and not thread.in_stage:
             thread_state.tracing_ms.clear()
         thread.in_stage.append(found)
+        if event == LOWERING:
+            return
         # Without a signature only the cause is unknown, so a failure is passed over.
         with contextlib.suppress(Exception):
             call = private_compiling.jit_call(name)
-            if call and (event == COMPILING or (event == TRACING and call.is_ahead_of_time)):
+            if call and (event == COMPILING or call.is_ahead_of_time):
                 self._note_call(found, private_flax.as_the_user_called(call))
 
     def _note_call(self, compilation: _Compilation, call: private_compiling.JitCall) -> None:

@@ -1,12 +1,9 @@
 """What JAX's private frames and jaxprs tell of a compilation that is under way."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
-
-import jax
 
 from nnxprof.capture.internals import private_jax
 from nnxprof.capture.internals.hooks import Hook
@@ -52,7 +49,7 @@ class JitCall(NamedTuple):
     @property
     def is_jaxs(self) -> bool:
         """Whether it is one of JAX's own ops, run outside jit."""
-        return f" at {os.path.dirname(jax.__file__)}{os.sep}" in self.source
+        return private_jax.is_jaxs_source(self.source)
 
 
 def jit_call(name: str) -> JitCall | None:

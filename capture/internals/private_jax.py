@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -69,6 +70,8 @@ FEATURES = Features(
     },
 )
 
+FOLDER = os.path.dirname(jax.__file__) + os.sep
+
 _trace_state: Callable[[], object] = jax.extend.core.get_opaque_trace_state
 _EAGER = _trace_state()
 _CALLBACK_MODULES = ("jax._src.buffer_callback", "jax._src.callback", "jax._src.debugging")
@@ -79,6 +82,11 @@ def hide_from_tracebacks(file: str) -> None:
     source_info_util.register_exclusion(file)
     if FEATURES.has("tracebacks"):
         traceback_util.register_exclusion(file)
+
+
+def is_jaxs_source(source: str) -> bool:
+    """Whether a function that JAX describes as "relu at /path/file.py:12" is one of its own."""
+    return f" at {FOLDER}" in source
 
 
 def origin(value: Any) -> Any:

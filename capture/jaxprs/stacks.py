@@ -5,13 +5,10 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-import jax
-
 from nnxprof import capture
 from nnxprof.capture.internals import private_jax
 from nnxprof.processing.program.model import Frame
 
-_JAX = os.path.dirname(jax.__file__) + os.sep
 _INSPECTION = os.path.join(capture.FOLDER, "inspection", "")
 
 
@@ -35,7 +32,7 @@ class Stack(Sequence[Frame]):
         frames = []
         for code, offset in private_jax.raw_frames(self._eqn):
             file = code.co_filename
-            if not file.startswith((_JAX, capture.FOLDER)):
+            if not file.startswith((private_jax.FOLDER, capture.FOLDER)):
                 frames.append(Frame(file, private_jax.line_of(code, offset), code.co_name))
             elif file.startswith(_INSPECTION):
                 break  # Beyond is whoever asked for the inspection.
@@ -46,4 +43,4 @@ def is_jax_function(eqn: Any) -> bool:
     """Whether `eqn` calls a jitted function of JAX's own, such as `relu` or `where`."""
     if eqn.primitive.name != "jit":
         return False
-    return f" at {_JAX}" in (eqn.params["jaxpr"].jaxpr.debug_info.func_src_info or "")
+    return private_jax.is_jaxs_source(eqn.params["jaxpr"].jaxpr.debug_info.func_src_info or "")

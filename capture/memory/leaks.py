@@ -8,12 +8,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
-
 from nnxprof import capture
 from nnxprof.capture.internals import private_jax
 
-_JAX = (os.path.dirname(jax.__file__) + os.sep, capture.FOLDER, "<frozen")
+_JAX = (private_jax.FOLDER, capture.FOLDER, "<frozen")
 _INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")})
 _LEAST_GROWTHS = 2  # After one, a loop may only be keeping its last result and the one before.
 _WARM_UP = 2  # Passes in which a line's arrays may exist and not yet grow in number.

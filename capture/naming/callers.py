@@ -8,14 +8,12 @@ from itertools import islice
 from types import FrameType, SimpleNamespace
 from typing import Any
 
-import jax
-
 from nnxprof import capture
-from nnxprof.capture.internals import private_flax
+from nnxprof.capture.internals import private_flax, private_jax
 from nnxprof.capture.naming.framework import Framework
 
 _FLAX = private_flax.FOLDER
-_JAX = os.path.dirname(jax.__file__) + os.sep
+_JAX = private_jax.FOLDER
 _USES_LOCALS = frozenset({"eval", "exec", "locals", "vars"})
 _LIBRARY = re.compile(r"[/\\](equinox[/\\]|contextlib\.py$)")
 _WIDEST = 64  # A longer list holds data, not models.

@@ -57,14 +57,14 @@ def source_line(op: Op) -> str | None:
     stack = op.stack or (op.calls[0].root.stack if op.opcode == "fusion" and op.calls else ())
     if not stack:
         return None
-    frame = next((frame for frame in stack if _users_file(frame.file)), stack[0])
-    file_name = _users_file(frame.file) or re.split(r"[/\\]", frame.file)[-1]
+    frame = next((frame for frame in stack if not _is_installed(frame.file)), stack[0])
+    file_name = re.split(r"[/\\]", frame.file)[-1]
     return f"{file_name}:{frame.line}"
 
 
 @lru_cache(maxsize=1 << 12)
-def _users_file(path: str) -> str | None:
-    return None if _INSTALLED.search(path) else re.split(r"[/\\]", path)[-1]
+def _is_installed(path: str) -> bool:
+    return bool(_INSTALLED.search(path))
 
 
 class _Index:

@@ -63,12 +63,13 @@ def _of_host(profile: Profile, host: int, steps: int) -> Iterator[Recompilation]
         profile.steps_marked or program.model_flops or function_key(program.function) in users
     )
     in_order = np.argsort(launches)
+    following = np.searchsorted(launches[in_order], again.end_ms).clip(max=len(runs) - 1)
+    step = runs.step[in_order[following]]  # That each compilation held up.
 
     for rows in split(again.label):
         function = profile.labels[again.label[rows[0]]]
         repeats = [record for record in records[function][-len(rows) :] if record.cause]
-        following = np.searchsorted(launches[in_order], again.end_ms[rows]).clip(max=len(runs) - 1)
-        is_habit = has_loop and len(np.unique(runs.step[in_order[following]])) >= LEAST_STEPS
+        is_habit = has_loop and len(np.unique(step[rows])) >= LEAST_STEPS
         if not repeats or (repeats[0].is_jaxs and not is_habit):
             continue
         kind = statistics.mode(record.kind for record in repeats)

@@ -75,7 +75,8 @@ def _of_host(
 
     gaps = _gaps(runs).take(chosen)
     gap_steps = np.searchsorted(runs.step[chosen][representatives], gaps.step)
-    parts = _causes(profile, gaps, _launching(profile.host_spans.take(rows)))
+    spans = profile.host_spans.take(rows)
+    parts = _causes(profile, gaps, _launching(spans))
     compiling, put = parts.pop("compile"), parts.pop("put")
     blocked_ms = typical(gap_steps, parts.pop("blocked"))
     python_ms = typical(gap_steps, parts["input-pipeline"])
@@ -92,10 +93,8 @@ def _of_host(
     causes: tuple[HostWork, ...] = ("nnx-traversal", "input-pipeline", "blocking-read", "dispatch")
     stakes = {work: typical(gap_steps, parts[work]) for work in causes}
     first_device = runs.device[chosen] == runs.device[chosen].min()
-    spans, main = (
-        profile.host_spans.take(rows),
-        heaviest(runs.program[chosen], runs.busy_ms[chosen]),
-    )
+    main = heaviest(runs.program[chosen], runs.busy_ms[chosen])
+    is_looped = _is_looped(profile, main)
     barriers, nnx_calls, bound_calls = (
         int(_marked(profile, spans, name).sum()) for name in (WAIT, NNX_CALL, BOUND_NNX_CALL)
     )
@@ -111,7 +110,7 @@ def _of_host(
                 put_ms=typical(gap_steps, put) if work == "input-pipeline" else 0,
                 is_marked="nnxprof" in profile.versions,
                 is_bound=bound_calls > nnx_calls,
-                is_looped=_is_looped(profile, main),
+                is_looped=is_looped,
                 arguments=profile.programs[main].arguments,
                 read=read if blocked_ms >= _LEAST_CAUSE * idle_ms else None,
                 python_ms=python_ms,

@@ -50,6 +50,7 @@ def summary(profile: Profile, selection: Selection = EVERYTHING) -> Summary:
     lost = [row for row, module in enumerate(profile.modules) if module.path == UNATTRIBUTED]
     hosts = {device.host for device in devices}
     narrowed = selection.host is not None or selection.device is not None
+    compiling = compiling_host(profile, selection)
     return Summary(
         hosts=len(hosts) if narrowed else len(profile.hosts),
         devices=len(devices),
@@ -57,8 +58,8 @@ def summary(profile: Profile, selection: Selection = EVERYTHING) -> Summary:
         wall_ms=_wall_ms(profile, selection, runs),
         busy_ms=busy,
         op_ms=float(times.op_ms.sum()),
-        compile_ms=compiling_host(profile, selection).compile_ms,
-        compile_device_ms=compiling_host(profile, selection).compile_device_ms,
+        compile_ms=compiling.compile_ms,
+        compile_device_ms=compiling.compile_device_ms,
         coverage=1 - float(times.ms[np.isin(times.module, lost)].sum()) / busy if busy else None,
         estimated_ms=float(times.estimated_ms.sum()),
         collective_ms=float(times.ms[times.kind == COLLECTIVE].sum()),

@@ -51,7 +51,7 @@ def details(capture: Capture, query: Query) -> Json:
 def origins(capture: Capture, query: Query) -> Json:
     """The module's self time by function, and by line."""
     path, selection = query.get("path"), selection_of(capture, query)
-    whole = summary(capture.profile, selection)
+    whole, capture = summary(capture.profile, selection), capture.at_step(selection.step)
     kinds: tuple[Origin, ...] = ("function", "source")
     return {
         kind: [
@@ -65,8 +65,8 @@ def origins(capture: Capture, query: Query) -> Json:
 def ir(capture: Capture, query: Query) -> Json:
     """The module's lines in the program where it takes most time. A fusion has its whole time."""
     path, selection = query.get("path"), selection_of(capture, query)
-    profile = capture.at_step(selection.step).profile
-    if all(op.program == NO_PROGRAM for op in op_stats(profile, path, selection)):
+    capture = capture.at_step(selection.step)
+    if all(op.program == NO_PROGRAM for op in op_stats(capture.profile, path, selection)):
         return {"program": None, "lines": [], "lines_left_out": 0}
     [(program, _, lines)] = listings(capture, path, selection, most=1, spelled_out=_MOST_LINES)
     return {
