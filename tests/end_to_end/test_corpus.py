@@ -63,10 +63,7 @@ def check_memory(compiled, counts_gaps_twice=False):
         expected["temp_bytes"] = pytest.approx(expected["temp_bytes"] - gaps, abs=2**15)
 
     assert {key: getattr(totals, key) for key in expected} == expected
-    # This one's heap trace lacks 9 MB of buffers, mostly its sparse cores' scratch space.
-    untraced = 9e6 if compiled.name == "tpu7x.fsdp" else 0
-    theirs = xlas_peak(compiled.hlo_proto)
-    assert our_peak(compiled.hlo_proto) - untraced == pytest.approx(theirs, rel=0.01)
+    assert our_peak(compiled.hlo_proto) == pytest.approx(xlas_peak(compiled.hlo_proto), abs=64)
 
 
 def check_graphs(compiled, graphs, second_kernel=None):
@@ -147,6 +144,18 @@ def test_tuning_changes_neither_the_steps_nor_any_modules_time(name):
 @every_program
 def test_memory_is_xlas(name):
     check_memory(corpus.read(name))
+
+
+def test_a_sparse_cores_scratch_space_goes_to_the_module_whose_collective_needs_it(tmp_path):
+    """It is set aside for the whole run, though this collective is not running at the peak."""
+    compiled = corpus.read("tpu7x.fsdp")
+    memory = profile_of(simulation.trace_of(compiled), folder=tmp_path).memory()
+    outside_the_heap = memory.temp_bytes - xlas_peak(compiled.hlo_proto)
+    scratch = next(buffer for buffer in memory.buffers if buffer.shape == "s32[3153920]")
+
+    assert (scratch.path, scratch.kind) == ("Scanned/head", "temporaries")
+    assert scratch.bytes == 4 * 3153920
+    assert memory.kinds["unused"] < outside_the_heap - scratch.bytes
 
 
 @pytest.mark.parametrize("name", [x for x in corpus.NAMES if x.endswith(".fsdp")])

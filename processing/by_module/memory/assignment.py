@@ -1,8 +1,10 @@
 """XLA's buffer assignment: what a program allocates, and which buffers fill that at the peak.
 
 A program holds its arguments, its outputs and a block of temporary space from start to end. Until
-an output is written, XLA reuses its space for temporaries. Field numbers are those of
-`hlo.proto` in openxla/xla.
+an output is written, XLA reuses its space for temporaries. Temporaries take turns in a heap, which
+is all of that block except on a TPU. There, room on either side of the heap is set aside for the
+whole run, mostly as the sparse cores' scratch space. Field numbers are those of `hlo.proto` in
+openxla/xla.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,12 +24,15 @@ AssignedHlo = declare(
     "buffers",
     {
         "Hlo": "Assignment assignment 3",
-        "Assignment": "repeated Buffer buffers 1, repeated Allocation allocations 3",
+        "Assignment": """repeated Buffer buffers 1, repeated Allocation allocations 3,
+            repeated HeapTrace heap_traces 4""",
         "Buffer": "int64 id 1, Location defined_at 3",
         "Location": "string instruction_name 2, repeated int64 index 3, int64 instruction_id 4",
         "Allocation": """int64 size 2, bool thread_local 3, bool argument 5, bool output 7,
             int64 space 8, repeated Slot slots 9, bool constant 12""",
         "Slot": "int64 buffer 1, int64 offset 2, int64 size 3",
+        "HeapTrace": "repeated HeapEvent events 1",
+        "HeapEvent": "int64 buffer 2",
     },
 )["Hlo"]
 
@@ -83,8 +88,10 @@ class Assignment:
         if _is_tpu(program) and not any(self._value(slot).shape for slot in slots):
             groups["temporary"] = []  # It has only tuples' pointers, and libtpu reports none.
         sizes = {name: sum(_checked(a.size) for a in group) for name, group in groups.items()}
+        self._in_heap: set[int] = set()  # Empty where the heap is all of the temporary space.
         if _is_tpu(program):
             sizes["temporary"] += -sizes["temporary"] % _TPU_PAGE
+            self._in_heap = {x.buffer for trace in message.heap_traces for x in trace.events}
         self.totals = Totals(
             argument_bytes=sizes["argument"] + sizes["donated"],
             output_bytes=sizes["output"] + sizes["donated"],
@@ -95,7 +102,7 @@ class Assignment:
         )
         schedule = RunOrder(program, flow)
         self.ops: Sequence[Op] = schedule.ops
-        self.temporary_bytes: Ints  # While each of `ops` runs.
+        self.temporary_bytes: Ints  # In the heap, while each of `ops` runs.
         self.peak: int  # Into those.
         self.held = [
             *self._arguments(groups["argument"] + groups["donated"]),
@@ -122,8 +129,13 @@ class Assignment:
     ) -> Iterator[Held]:
         ranges, values = [], []
         results: dict[int, Value] = {}
+        held: list[tuple[int, int, Value]] = []  # The allocation, the bytes and what they hold.
         for number, allocation in enumerate([*outputs, *temporary]):
             slots = allocation.slots
+            if number >= len(outputs) and any(slot.buffer in self._in_heap for slot in slots):
+                aside = [slot for slot in slots if slot.buffer not in self._in_heap]
+                held += [(number, size, value) for size, value in self._largest_tenants(aside)]
+                slots = [slot for slot in slots if slot.buffer in self._in_heap]
             for slot in slots:
                 value, size = self._value(slot), _checked(slot.size)
                 if number < len(outputs) and (len(slots) == 1 or self._is_returned(value)):
@@ -136,16 +148,27 @@ class Assignment:
                     ranges.append(LiveRange(number, slot.offset, *live_range, size))
                     values.append(value)
 
-        room = [allocation.size for allocation in (*outputs, *temporary)]
         for row in np.flatnonzero(self._find_peak(ranges, len(outputs))).tolist():
-            number = ranges[row].allocation
-            size = min(ranges[row].bytes, room[number])
+            held.append((ranges[row].allocation, ranges[row].bytes, values[row]))
+
+        room = [allocation.size for allocation in (*outputs, *temporary)]
+        for number, size, value in held:
+            size = min(size, room[number])
             room[number] -= size
-            yield Held("temporary", size, values[row])
+            yield Held("temporary", size, value)
         for number in range(len(outputs)):
             yield Held("output", room[number], results.get(number))
         rounding = self.totals.temp_bytes - sum(allocation.size for allocation in temporary)
         yield Held("temporary", sum(room[len(outputs) :]) + rounding, None)
+
+    def _largest_tenants(self, slots: Sequence[Any]) -> Iterator[tuple[int, Value]]:
+        """For each stretch of these slots' addresses, the largest array that is ever there."""
+        end = 0
+        for slot in sorted(slots, key=lambda slot: (slot.offset, -slot.size)):
+            value, reach = self._value(slot), slot.offset + _checked(slot.size)
+            if value.shape and reach > end:
+                yield reach - max(slot.offset, end), value
+                end = reach
 
     def _is_returned(self, value: Value) -> bool:
         uses = self._flow.uses(value, inside_fusions=False)

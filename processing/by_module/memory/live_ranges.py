@@ -50,18 +50,24 @@ class RunOrder:
 
     def _last_use(self, start: Value) -> int:
         last = self._end(start.op)
-        values, seen = [start], {start}
-        for value in values:
+        maker = self._asynchronous.get(start.op, start.op)
+        # An asynchronous op's result is its start's buffer under another name, and so lives on.
+        # What it only reads is free once it is done.
+        names = [(start, True)]
+        seen = set(names)
+        for value, is_same_buffer in names:
             for result in self._flow.uses(value, inside_fusions=False).results:
                 reader = result.op
                 last = max(last, self._needed_until(start.op, reader))
-                # An asynchronous op reads until it is done, and its result is the start's buffer.
-                is_result = reader.opcode in COMPLETIONS and (
-                    value.op is start.op or value.op.opcode == "async-update"
-                )
-                if (is_result or reader.opcode.endswith("-start")) and result not in seen:
-                    seen.add(result)
-                    values.append(Value(reader))
+                if reader.opcode.endswith(("-start", "-update")):
+                    name = Value(reader), is_same_buffer and _continues(reader, maker)
+                elif is_same_buffer and reader.opcode in COMPLETIONS:
+                    name = Value(reader), True
+                else:
+                    continue
+                if name not in seen:
+                    seen.add(name)
+                    names.append(name)
         return last
 
     def _needed_until(self, maker: Op, reader: Op) -> int:
@@ -101,3 +107,9 @@ def _all_inside(op: Op) -> Iterator[Op]:
             yield part
             if part.is_container and part.opcode != "fusion":
                 yield from _all_inside(part)
+
+
+def _continues(op: Op, start: Op) -> bool:
+    while op.opcode == "async-update":
+        op = op.operands[0]
+    return op is start
