@@ -27,6 +27,9 @@ class Evidence(Enum):
     NONE = "nothing"
 
 
+_READ = (Evidence.PARTS, Evidence.NAME, Evidence.DATAFLOW)  # The others are inferred.
+
+
 class Share(NamedTuple):
     """One owner's part of an op. `flops` and `bytes` are for one execution."""
 
@@ -47,11 +50,13 @@ class Found(NamedTuple):
 
     @property
     def heaviest(self) -> Owner:
+        if len(self.weights) == 1:
+            return next(iter(self.weights))
         return max(self.weights, key=self.weights.__getitem__)
 
     @property
     def is_estimate(self) -> bool:
-        if self.evidence in (Evidence.PARTS, Evidence.NAME, Evidence.DATAFLOW):
+        if self.evidence in _READ:
             return len(self.weights) > 1 or not self.is_certain
         return len(self.weights) > 1 or self.heaviest not in (NOWHERE, NO_MODULE)
 

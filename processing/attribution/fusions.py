@@ -1,7 +1,7 @@
 """The instructions inside a fusion, and the part of its bytes that each one causes."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from nnxprof.processing.program.cost.traffic import fused_reads, fused_writes
@@ -19,9 +19,9 @@ def wraps(op: Op) -> bool:
     return op.opcode == "fusion" or op.opcode.startswith("async-") or op.is_offload
 
 
-def parts_inside(op: Op) -> Iterator[Op]:
+def parts_inside(op: Op) -> list[Op]:
     """The instructions that do the work of a fusion, loop or call."""
-    bodies, seen = list(op.calls), set(op.calls)
+    parts, bodies, seen = [], list(op.calls), set(op.calls)
     while bodies:
         for part in bodies.pop().ops:
             if part.opcode in FREE:
@@ -30,7 +30,8 @@ def parts_inside(op: Op) -> Iterator[Op]:
                 bodies.extend(body for body in part.calls if body not in seen)
                 seen.update(part.calls)
             else:
-                yield part
+                parts.append(part)
+    return parts
 
 
 class Repeats(NamedTuple):

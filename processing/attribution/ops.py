@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from typing import NamedTuple
 
 from nnxprof.processing.attribution.call_stacks import CallTree
 from nnxprof.processing.attribution.collectives import CollectiveEvidence
@@ -45,12 +46,22 @@ from nnxprof.processing.program.opcodes import COMPLETIONS, CONTROL_FLOW
 
 _NEIGHBOURS_SEARCHED = 64
 _LEAST_PRICE = 1e-15  # So that ops with no arithmetic still divide a fusion that has none.
-_MAY_BE_PRODUCTS = frozenset({"convolution", "custom-call", "dot", "multiply", "reduce"})
+_PRODUCTS = ("convolution", "custom-call", "dot")
+_PRODUCTS_HALVES = ("multiply", "reduce")  # XLA writes a product with a dimension of 1 as these.
 # An op with no name of its own gets that of the call that XLA inlines it from.
 _CALL_NAMES = ("/closed_call", "/eval_jaxpr", "/shard_map", "/while")
 _REWRITTEN = ("convolution", "dot", "reduce", "reduce-window")
+_MAY_BE_MISNAMED = frozenset({*STARTED, *_PRODUCTS, *_PRODUCTS_HALVES, *_REWRITTEN})
 # A product that XLA folds one of these into may get its name, and so that of another module.
 _MOVE_NAMES = ("/convert_element_type", "/reshape", "/squeeze", "/transpose")
+
+
+class _Opened(NamedTuple):
+    """The instructions inside an op."""
+
+    op: Op
+    named: dict[Op, Found]  # Those whose owners are known.
+    nameless: list[Op]
 
 
 class OpAttributor:
@@ -75,11 +86,11 @@ class OpAttributor:
         )
         self._pieces: dict[Op, list[Owner | None]] = {}
         self.weight_by_argument = {x.argument: x for x in (record.weights if record else ())}
-        self._guessed: set[Op] = set()  # Placed by a stack that was not whole.
-        self._last_parts: tuple[Op | None, dict[Op, Found]] = None, {}
+        self._last_opened: _Opened | None = None
         self._named: dict[Op, Found | None] = {}
         self._in_names: dict[tuple[tuple[Owner, ...], bool], Found | None] = {}
         self._by_weight: dict[Op, Found | None] = {}
+        self._by_origin: dict[tuple[str, int], Found | None] = {}
 
     @cached_property
     def names(self) -> list[OpName]:
@@ -130,6 +141,7 @@ class OpAttributor:
         else:
             flops, guessed = self._flop_fractions(op, found) if whole.flops else (times, times)
         moved = fractions(self._bytes_by_owner(op)) if len(times) > 1 else {}
+        is_estimate = found.is_estimate
         return tuple(
             Share(
                 owner,
@@ -137,7 +149,7 @@ class OpAttributor:
                 fraction,
                 whole.flops * flops.get(owner, 0.0),
                 whole.bytes * (moved or times).get(owner, 0.0),
-                found.is_estimate or guessed.get(owner, 0.0) * bool(whole.flops) > 0.5,
+                is_estimate or guessed.get(owner, 0.0) * bool(whole.flops) > 0.5,
                 whole.complete,
                 whole.flops * guessed.get(owner, 0.0),
             )
@@ -213,12 +225,19 @@ class OpAttributor:
         return None
 
     def _parts(self, op: Op) -> dict[Op, Found]:
-        """The instructions inside `op` whose owners are known."""
-        last, parts = self._last_parts  # They are asked for several times in a row.
-        if last is not op:
-            parts = {part: found for part in parts_inside(op) if (found := self._own(part))}
-            self._last_parts = op, parts
-        return parts
+        return self._opened(op).named
+
+    def _opened(self, op: Op) -> _Opened:
+        opened = self._last_opened  # It is asked for several times in a row.
+        if not opened or opened.op is not op:
+            opened = _Opened(op, {}, [])
+            for part in parts_inside(op):
+                if found := self._own(part):
+                    opened.named[part] = found
+                else:
+                    opened.nameless.append(part)
+            self._last_opened = opened
+        return opened
 
     def _bytes_by_owner(self, op: Op) -> dict[Owner, float]:
         """Empty on CPU, where the price of each part includes its bytes."""
@@ -239,7 +258,7 @@ class OpAttributor:
         if found.evidence is not Evidence.PARTS:
             return times, times if found.is_estimate else {}
         parts = self._parts(op)
-        nameless = sum(own_flops(part) or 0 for part in parts_inside(op) if part not in parts)
+        nameless = sum(own_flops(part) or 0 for part in self._opened(op).nameless)
         if not nameless and not found.is_estimate:
             return times, {}
         named = sum_by_owner(parts, lambda part: own_flops(part) or 0)
@@ -250,23 +269,32 @@ class OpAttributor:
         return flops, guessed
 
     def _own(self, op: Op) -> Found | None:
-        """For one instruction: its name, unless a weight tells better."""
-        if op.opcode in STARTED and (found := self._by_dataflow(op)):
-            return found
-        owners = self._in_name(op)
-        if op.opcode in _MAY_BE_PRODUCTS:
+        """For one instruction: its name, unless its arrays tell better."""
+        origin = op.op_name, id(op.stack)  # Equal stacks are one object, and slow to hash.
+        if origin not in self._by_origin:
+            self._by_origin[origin] = self._in_origin(op)
+        named = self._by_origin[origin]
+        if op.opcode not in _MAY_BE_MISNAMED:
+            return named
+        if op.opcode in STARTED:
+            return self._by_dataflow(op) or named
+        has_own_name = bool(named) and not op.op_name.endswith(_CALL_NAMES)
+        if op.opcode in _PRODUCTS or (op.opcode in _PRODUCTS_HALVES and not has_own_name):
             if op not in self._by_weight:
                 self._by_weight[op] = None
                 with suppress(*DAMAGED):
-                    self._by_weight[op] = self._from_weights(op, owners)
+                    self._by_weight[op] = self._from_weights(op, self._in_name(op))
             if found := self._by_weight[op]:
                 return found
-        if op.opcode in _REWRITTEN and op.op_name.endswith(_CALL_NAMES):
-            return None  # Such as attention's products at batch 1. Its neighbours tell better.
-        key = (owners, op not in self._guessed)
+        # Such as attention's products at batch 1. Their neighbours tell better.
+        return None if op.opcode in _REWRITTEN and not has_own_name else named
+
+    def _in_origin(self, op: Op) -> Found | None:
+        """By its name and its stack. Equal results are one object."""
+        key = owners, is_certain = self._read_name(op)
         if key not in self._in_names:
             found = equally(owners, Evidence.NAME)
-            self._in_names[key] = found and found._replace(is_certain=key[1])
+            self._in_names[key] = found and found._replace(is_certain=is_certain)
         return self._in_names[key]
 
     def _sure_owner(self, op: Op) -> Owner | None:
@@ -283,21 +311,25 @@ class OpAttributor:
         return Found(sizes, Evidence.DATAFLOW) if sizes else None
 
     def _in_name(self, op: Op) -> tuple[Owner, ...]:
+        return self._read_name(op)[0]
+
+    def _read_name(self, op: Op) -> tuple[tuple[Owner, ...], bool]:
+        """The owners, and whether they are certain, as they are not from a part of a stack."""
         owners = self.resolver.owners(op.op_name)
         if len(owners) != 1:
-            return owners
+            return owners, True
         (path, phase, _), stack = owners[0], op.stack
         if phase == "forward" and path != OUTSIDE and not parent_of(path):
             is_optimizer = is_update(stack, in_scope=True)
         else:
             is_optimizer = owners == (NO_MODULE,) and is_update(stack)
         if is_optimizer:
-            return (Owner(OPTIMIZER, "optimizer"),)
+            return (Owner(OPTIMIZER, "optimizer"),), True
         if self.calls and path == OUTSIDE and stack and (placed := self.calls.place(tuple(stack))):
-            if not placed.is_certain:
-                self._guessed.add(op)
-            return (Owner(placed.path, "forward" if phase == "other" else phase),)
-        return owners
+            return (
+                Owner(placed.path, "forward" if phase == "other" else phase),
+            ), placed.is_certain
+        return owners, True
 
     def _from_weights(self, op: Op, named: tuple[Owner, ...]) -> Found | None:
         if not named or op.op_name.endswith(_CALL_NAMES):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -30,8 +30,7 @@ class Owner(NamedTuple):
     method: str | None = None  # Of the innermost module. None is `__call__`.
 
 
-@dataclass(frozen=True)
-class _Level:
+class _Level(NamedTuple):
     """One scope on the way from the root to an op."""
 
     scope: Scope
@@ -44,13 +43,15 @@ class ScopeResolver:
 
     def __init__(self, modules: Mapping[str, ModuleRecord] | None = None) -> None:
         self._recorded = modules or {}
-        self._owners: dict[str, tuple[Owner, ...]] = {}
+        self._owners: dict[str | tuple[OpName, ...], tuple[Owner, ...]] = {}
         self._known_levels: dict[tuple[Scope, ...], list[_Level]] = {}
 
     def owners(self, op_name: str) -> tuple[Owner, ...]:
         """The op's owner: several if XLA merged ops, none if the name tells nothing."""
         if op_name not in self._owners:
-            self._owners[op_name] = tuple(dict.fromkeys(map(self.owner, self.names(op_name))))
+            if (names := parse(op_name)) not in self._owners:
+                self._owners[names] = tuple(dict.fromkeys(map(self.owner, self.names(op_name))))
+            self._owners[op_name] = self._owners[names]
         return self._owners[op_name]
 
     def names(self, op_name: str) -> list[OpName]:
@@ -67,7 +68,7 @@ class ScopeResolver:
     def methods(self, op_name: str) -> set[tuple[str, str]]:
         """The path and method of each module that was running when the op was made."""
         owners = [
-            self.owner(replace(name, scopes=name.scopes[:end]))
+            self.owner(name._replace(scopes=name.scopes[:end]))
             for name in self.names(op_name)[:1]
             for end in range(len(name.scopes) + 1)
         ]
@@ -105,8 +106,9 @@ class ScopeResolver:
 
     def _levels(self, scopes: tuple[Scope, ...]) -> list[_Level]:
         if scopes not in self._known_levels:
-            levels = self._known_levels[scopes] = []
-            for scope in scopes:
+            known = self._known_levels.get(scopes[:-1])  # Siblings have all but the last in common.
+            levels = self._known_levels[scopes] = list(known or ())
+            for scope in scopes if known is None else scopes[-1:]:
                 self._enter(levels, scope)
         return self._known_levels[scopes]
 
@@ -121,14 +123,14 @@ class ScopeResolver:
             # Linen writes a method as `name.method`, for a child or for the module itself.
             name, _, method = scope.name.rpartition(".")
             if parent and parent.scope.name == name:
-                levels[-1] = replace(parent, scope=replace(parent.scope, method=method))
+                levels[-1] = parent._replace(scope=parent.scope._replace(method=method))
                 return
             if self._key(parent, Scope(name)) and not self._key(parent, scope):
                 scope = Scope(name, method=method)
         # A function lifted over a Linen module has its scope, and a call inside it has it again.
         lifted = parent and parent.scope.method and parent.scope.name == scope.name
         if parent and lifted and not self._key(parent, scope):
-            levels[-1] = replace(parent, scope=replace(parent.scope, method=scope.method))
+            levels[-1] = parent._replace(scope=parent.scope._replace(method=scope.method))
             return
         path = child_of(parent.path if parent else "", path_part(scope.name))
         key = self._key(parent, scope) or (parent.key if parent else "")

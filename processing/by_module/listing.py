@@ -14,7 +14,7 @@ from nnxprof.processing.paths import is_within, lineage
 from nnxprof.processing.profile.weights import spec_text
 from nnxprof.processing.program.arguments import argument_name
 from nnxprof.processing.program.hlo.text import instruction_text
-from nnxprof.processing.program.model import Computation, Op, Program
+from nnxprof.processing.program.model import Computation, Frame, Op, Program
 from nnxprof.processing.program.opcodes import CONTROL_FLOW, PLUMBING
 
 _INSTALLED = re.compile(r"(^|[/\\])(site|dist)-packages[/\\]|^<frozen ")
@@ -55,16 +55,14 @@ def list_module(
 def source_line(op: Op) -> str | None:
     """Where the user's own code made `op`, else where a library did: `model.py:41`."""
     stack = op.stack or (op.calls[0].root.stack if op.opcode == "fusion" and op.calls else ())
-    if not stack:
-        return None
-    frame = next((frame for frame in stack if not _is_installed(frame.file)), stack[0])
-    file_name = re.split(r"[/\\]", frame.file)[-1]
-    return f"{file_name}:{frame.line}"
+    return _users_line(tuple(stack)) if stack else None
 
 
 @lru_cache(maxsize=1 << 12)
-def _is_installed(path: str) -> bool:
-    return bool(_INSTALLED.search(path))
+def _users_line(stack: tuple[Frame, ...]) -> str:
+    frame = next((frame for frame in stack if not _INSTALLED.search(frame.file)), stack[0])
+    file_name = re.split(r"[/\\]", frame.file)[-1]
+    return f"{file_name}:{frame.line}"
 
 
 class _Index:

@@ -13,9 +13,7 @@ _MARKERS = 5
 def loops_of(program: Program, attributor: OpAttributor, ran: Container[str]) -> Iterator[LoopRow]:
     """`ran` names the ops that left events."""
     for op in program.walk():
-        # XLA makes loops of a scatter and the like, and JAX one of its random numbers.
-        is_written = op.op_name.endswith("/while") and "threefry" not in op.op_name
-        if op.opcode == "while" and op.calls and is_written:
+        if op.opcode == "while" and op.calls and _is_written(op):
             inside = [each.name for each in (op, *_below(op)) if each.name in ran]
             markers = [each.name for each in op.calls[0].ops if each.name in ran][:_MARKERS]
             # The CPU wraps a small loop in a call, and runs that as one kernel.
@@ -24,6 +22,11 @@ def loops_of(program: Program, attributor: OpAttributor, ran: Container[str]) ->
             if inside:
                 path, trips = attributor.owner(op).path, op.attributes.get("trip_count")
                 yield LoopRow(path, trips, markers, inside)
+
+
+def _is_written(loop: Op) -> bool:
+    """XLA makes loops of a scatter and the like, and JAX one of its random numbers."""
+    return loop.op_name.endswith("/while") and "threefry" not in loop.op_name
 
 
 def _below(op: Op) -> Iterator[Op]:

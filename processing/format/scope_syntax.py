@@ -9,9 +9,9 @@ A user's scope that would be misread is escaped, and has `%` for a class.
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from nnxprof.processing.paths import path_part
@@ -20,6 +20,8 @@ from nnxprof.processing.paths import path_part
 OPTIMIZER_SCOPE = "[nnxprof.optimizer]"
 # In a name, for the part that differs between modules that cannot be told apart: `blocks.*`.
 ANY = "*"
+# Every name with a tag has it; see `tagged`.
+TAG_WORD = "nnxprof"
 
 # XLA cuts a name off at "@" and joins merged names with ";". XProf drops a name with ":", and a
 # TraceMe ends at "#". The others are syntax, JAX's or ours.
@@ -63,8 +65,7 @@ _LONGEST = 8000
 _remembered = lru_cache(maxsize=1 << 15)
 
 
-@dataclass(frozen=True)
-class Scope:
+class Scope(NamedTuple):
     """One scope. Those of Linen, Haiku, Equinox and `jax.named_scope` have only a name."""
 
     name: str
@@ -74,8 +75,7 @@ class Scope:
     variant: int = 1
 
 
-@dataclass(frozen=True)
-class OpName:
+class OpName(NamedTuple):
     """An op's name, without JAX's own segments."""
 
     scopes: tuple[Scope, ...]
@@ -147,7 +147,7 @@ def program_ending(tag: str) -> str:
 
 def untagged(name: str) -> tuple[str, str | None]:
     """`name` without a tag, and the tag."""
-    match = "nnxprof" in name and _TAG.search(name)
+    match = TAG_WORD in name and _TAG.search(name)
     return (name[: match.start()] + name[match.end() :], match[1]) if match else (name, None)
 
 
@@ -178,6 +178,12 @@ def parse(op_name: str) -> tuple[OpName, ...]:
     """The names in `op_name`: several for ops that XLA merged, none for a parameter's."""
     if len(op_name) > _LONGEST:  # The time to parse a name can grow with the square of its length.
         op_name = op_name[:_LONGEST].rpartition(";")[0]
+    if ";" not in op_name:
+        stack, slash, primitive = op_name.rpartition("/")
+        if not slash:
+            return ()
+        if primitive != "op" and primitive.isidentifier():  # Many ops differ in nothing else.
+            return parse(f"{stack}/op")
     first, *others = _split(op_name, ";")
     head = _split(first, "/")
     names = [head]

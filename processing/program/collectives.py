@@ -1,7 +1,7 @@
 """Which ops communicate between devices."""
 
 import re
-from collections.abc import Iterator
+from functools import lru_cache
 
 from nnxprof.processing.program.model import Op
 from nnxprof.processing.program.opcodes import COMPLETIONS
@@ -27,6 +27,7 @@ _KERNEL = re.compile(r"[nr]ccl|msccl", re.IGNORECASE)
 _COMBINABLE = ("all-gather", *REDUCTIONS)
 
 
+@lru_cache(maxsize=1 << 10)
 def collective_kind(name: str) -> str | None:
     """`all-reduce` for `all-reduce-start`. Takes an opcode, an op's name or a TPU's category."""
     match = _KIND.match(name)
@@ -40,21 +41,22 @@ def is_collective(op: Op) -> bool:
     """
     op = unwrapped(op)
     if op.opcode == "fusion" or op.is_offload:
-        opcodes = set(_opcodes_inside(op))
-        is_named = bool(collective_kind(op.name)) or op.name.startswith("async-collective")
+        opcodes = _opcodes_inside(op)
+        is_named = bool(_KIND.match(op.name)) or op.name.startswith("async-collective")
         return is_named or (any(map(collective_kind, opcodes)) and "convolution" not in opcodes)
     if op.opcode.startswith(("send", "recv")):
         return not op.attributes.get("is_host_transfer")
     return bool(collective_kind(op.opcode))
 
 
-def _opcodes_inside(op: Op) -> Iterator[str]:
-    bodies = list(op.calls)
+def _opcodes_inside(op: Op) -> set[str]:
+    opcodes, bodies = set(), list(op.calls)
     for body in bodies:
         for part in body.ops:
-            yield part.opcode
+            opcodes.add(part.opcode)
             if part.calls:
                 bodies += [inner for inner in part.calls if inner not in bodies]
+    return opcodes
 
 
 def is_collective_kernel(name: str) -> bool:

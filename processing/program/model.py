@@ -78,7 +78,7 @@ class ConvolutionAxes(NamedTuple):
 class Op:
     """One instruction. Ops compare and hash by identity.
 
-    `attributes` has what applies of `id`, `parameter_number`, `tuple_index`, `trip_count`,
+    `attributes` has what applies of `parameter_number`, `tuple_index`, `trip_count`,
     `custom_call_target`, `deduplicated_name`, `backend_config` (parsed JSON), `window`,
     `convolution_axes`, and others under the names that HLO's text gives them.
     An op that did not come from HLO has its own `text`, and a jaxpr's has its `primitive`.
@@ -127,6 +127,8 @@ class Program:
     entry: Computation
     computations: list[Computation]  # The entry among them.
     tag: str | None = None  # Its key among the record's programs.
+    # Every op of a compiled program, by the instruction id that its buffers refer to.
+    ops_by_id: Mapping[int, Op] = field(default_factory=dict)
 
     def walk(self) -> Iterator[Op]:
         """Every op once, those inside fusions and loops included."""
@@ -167,8 +169,3 @@ class Program:
     @cached_property
     def computation_of(self) -> dict[Op, Computation]:
         return {op: computation for computation in self.computations for op in computation.ops}
-
-    @cached_property
-    def ops_by_id(self) -> dict[int, Op]:
-        """Every op of a compiled program, by the instruction id that its buffers refer to."""
-        return {op.attributes["id"]: op for op in self.walk()}

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import nnxprof
 from nnxprof.processing.program.hlo.schema import (
+    ColumnsMessage,
     DetailsMessage,
     HloMessage,
     MetadataMessage,
@@ -134,12 +135,12 @@ def hlo_proto(name, ops):
                 line=7,
                 deduplicated_name=each.same_kernel_as,
             )
-            instruction = message.instructions.add(
-                name=each.name,
-                opcode=each.name.split(".")[0],
-                id=ids[each.name],
-                shape=ShapeMessage(dtype=F32, dims=[each.size]).SerializeToString(),
-                metadata=metadata.SerializeToString(),
+            instruction = ColumnsMessage(
+                name=[each.name.encode()],
+                opcode=[each.name.split(".")[0].encode()],
+                id=[ids[each.name]],
+                shape=[ShapeMessage(dtype=F32, dims=[each.size]).SerializeToString()],
+                metadata=[metadata.SerializeToString()],
                 operand_ids=[ids[operand] for operand in each.reads],
                 called_ids=calls.get(each.name, ()),
             )
@@ -147,6 +148,7 @@ def hlo_proto(name, ops):
                 config = json.dumps({"known_trip_count": {"n": str(each.trips)}}).encode()
                 details = DetailsMessage(backend_config=config)
                 instruction.MergeFromString(details.SerializeToString())
+            message.instructions.append(instruction.SerializeToString())
         return number
 
     module.entry_id = computation(ops)

@@ -8,6 +8,7 @@ openxla/xla.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -229,7 +230,8 @@ def _grouped(allocations: Sequence[Any], program: Program) -> dict[str, list[Any
 
 def _is_tpu(program: Program) -> bool:
     """Only a TPU's layouts have tiles."""
-    return any(":T(" in op.attributes["type"] for op in program.entry.ops[-2:])
+    arrays = (op for op in reversed(program.entry.ops) if op.opcode != "tuple")  # Those are long.
+    return any(":T(" in op.attributes["type"] for op in islice(arrays, 2))
 
 
 def _checked(size: int) -> int:

@@ -5,13 +5,14 @@ docs/flops.md states the convention.
 
 import math
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import NamedTuple, Protocol, Self, TypeVar
 from weakref import WeakKeyDictionary
 
 from nnxprof.processing.program.cost import contractions
 from nnxprof.processing.program.cost.library_calls import library_flops
 from nnxprof.processing.program.cost.traffic import bytes_moved
-from nnxprof.processing.program.model import Computation, Op
+from nnxprof.processing.program.model import Computation, Op, Shape
 from nnxprof.processing.program.opcodes import ARITHMETIC, CONTROL_FLOW, NO_ARITHMETIC
 
 # What a rule raises on an op whose operands or attributes are not those of its kind.
@@ -63,7 +64,9 @@ def cost(op: Op, *, nested: bool = True) -> Cost:
     if op.opcode == "async-start" or op.is_offload:
         return _total(map(_body, op.calls))
     if op.opcode == "fusion":
-        inside = [own_flops(inner) for body in op.calls for inner in body.ops]
+        inside = [
+            own_flops(x) for body in op.calls for x in body.ops if x.opcode not in NO_ARITHMETIC
+        ]
         return Cost(sum(filter(None, inside)), bytes_moved(op), None not in inside)
     flops = own_flops(op)
     return Cost(flops or 0, bytes_moved(op), flops is not None)
@@ -112,13 +115,17 @@ def own_flops(op: Op) -> int | None:
         return 0
     try:
         if op.opcode in ARITHMETIC:
-            result = op.shapes[0]
-            return result.size if result.is_float else 0
+            return _float_elements(op.shapes[0])
         rule = _RULES.get(op.opcode)
         flops = rule(op) if rule else None
     except _MALFORMED:
         return None
     return flops if flops is not None and 0 <= flops <= _MOST else None
+
+
+@lru_cache(maxsize=1 << 12)  # A program has few distinct shapes.
+def _float_elements(shape: Shape) -> int:
+    return shape.size if shape.is_float else 0
 
 
 def _nested(op: Op) -> int | None:

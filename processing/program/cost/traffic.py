@@ -16,6 +16,7 @@ _FREE_CALLS = ("AllocateBuffer", "AssumeGatherIndicesInBound", "ConcatBitcast")
 _SLICES = ("dynamic-slice", "gather", "slice")
 # These write their first operand in place. The number is that of the operand with the new values.
 _UPDATES = {"dynamic-update-slice": 1, "scatter": -1}
+_READ_A_PART = frozenset({*_SLICES, *_UPDATES, "fusion"})
 
 
 def bytes_moved(op: Op) -> int:
@@ -63,12 +64,16 @@ def fused_reads(body: Computation) -> dict[Op, int]:
     """The bytes that a fusion reads of each parameter. Values inside it stay in registers."""
     read: dict[Op, int] = {}
     for op in body.ops:
-        if op.opcode != "bitcast":
-            for position, operand in enumerate(op.operands):
-                source = _behind_bitcasts(operand)
-                if source.opcode == "parameter":
-                    read[source] = read.get(source, 0) + _read_inside(op, position)
-    return {source: min(amount, _size(source)) for source, amount in read.items()}
+        if not op.operands or op.opcode == "bitcast":
+            continue
+        for position, operand in enumerate(op.operands):
+            source = _behind_bitcasts(operand) if operand.opcode == "bitcast" else operand
+            if source.opcode == "parameter":
+                reads_all = operand is source and op.opcode not in _READ_A_PART
+                whole = _total_bytes(source.shapes)
+                part = whole if reads_all else read.get(source, 0) + _read_inside(op, position)
+                read[source] = min(part, whole)
+    return read
 
 
 def fused_writes(body: Computation) -> list[int]:

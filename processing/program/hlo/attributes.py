@@ -4,7 +4,7 @@ import json
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
@@ -14,8 +14,7 @@ from nnxprof.processing.program.hlo.schema import (
     TUPLE,
     DetailsMessage,
     LiteralMessage,
-    MetadataMessage,
-    ShapeMessage,
+    OutlineMessage,
 )
 from nnxprof.processing.program.model import ConvolutionAxes, WindowAxis
 
@@ -24,48 +23,60 @@ _FFT_TYPES = {0: "FFT", 1: "IFFT", 2: "RFFT", 3: "IRFFT"}
 _SHORT_LITERAL = 64  # Bytes. Longer ones are arrays, which no listing shows.
 
 
+class Undecoded(NamedTuple):
+    """What a program's attributes are made from. All but `payloads` are by instruction."""
+
+    instructions: Sequence[bytes]
+    opcodes: Sequence[str]
+    numbers: Sequence[int]  # A parameter's number, or the position of a tuple's element.
+    payloads: Sequence[bytes]
+
+
 class Attributes(Mapping[str, Any]):
     """See `Op.attributes`. Damaged details read as absent."""
 
-    __slots__ = ("_decoded", "_instruction", "_payloads")
+    __slots__ = ("_decoded", "_row", "_source")
 
-    def __init__(self, instruction: Any, payloads: Sequence[bytes]) -> None:
-        self._instruction = instruction
-        self._payloads = payloads
+    def __init__(self, source: Undecoded, row: int) -> None:
+        self._source = source
+        self._row = row
         self._decoded: dict[str, Any] | None = None
 
     def __getitem__(self, key: str) -> Any:
+        source, row = self._source, self._row
         # These are asked of every op, or are dear to make, so they stay out of the rest.
-        if key == "id":
-            return self._instruction.id
-        if _NUMBERS.get(self._instruction.opcode) == key:
-            return getattr(self._instruction, key)
+        if _NUMBERS.get(source.opcodes[row]) == key:
+            return source.numbers[row]
         if key == "type":
-            return _type_text(ShapeMessage.FromString(self._instruction.shape))
+            return _type_text(self._outline().shape)
         if key == "nesting":
-            return _nesting(ShapeMessage.FromString(self._instruction.shape), count())
+            return _nesting(self._outline().shape, count())
         if key == "deduplicated_name":
-            if name := MetadataMessage.FromString(self._instruction.metadata).deduplicated_name:
+            if name := self._outline().metadata.deduplicated_name:
                 return name
             raise KeyError(key)
         return self._details()[key]
 
     def __iter__(self) -> Iterator[str]:
-        yield from ("id", "type", "nesting")
+        yield from ("type", "nesting")
         if "deduplicated_name" in self:
             yield "deduplicated_name"
-        if self._instruction.opcode in _NUMBERS:
-            yield _NUMBERS[self._instruction.opcode]
+        if number := _NUMBERS.get(self._source.opcodes[self._row]):
+            yield number
         yield from self._details()
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
+    def _outline(self) -> Any:
+        return OutlineMessage.FromString(self._source.instructions[self._row])
+
     def _details(self) -> dict[str, Any]:
         if self._decoded is None:
+            source, row = self._source, self._row
             try:
-                details = DetailsMessage.FromString(self._instruction.SerializeToString())
-                self._decoded = dict(_read(self._instruction.opcode, details, self._payloads))
+                details = DetailsMessage.FromString(source.instructions[row])
+                self._decoded = dict(_read(source.opcodes[row], details, source.payloads))
             except (DecodeError, ValueError, ZeroDivisionError):
                 self._decoded = {}
         return self._decoded

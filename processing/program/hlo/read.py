@@ -1,13 +1,16 @@
 """Reads a compiled program from XLA's `HloProto`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain, compress, count
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 from google.protobuf.message import DecodeError
 
 from nnxprof.processing.errors import NnxprofError
-from nnxprof.processing.format.scope_syntax import untagged
-from nnxprof.processing.program.hlo.attributes import Attributes
+from nnxprof.processing.format.scope_syntax import TAG_WORD, untagged
+from nnxprof.processing.program.hlo.attributes import Attributes, Undecoded
+from nnxprof.processing.program.hlo.columns import Columns, Ragged
 from nnxprof.processing.program.hlo.schema import (
     DTYPES,
     HOST_SPACE,
@@ -18,15 +21,13 @@ from nnxprof.processing.program.hlo.schema import (
     WrapperMessage,
 )
 from nnxprof.processing.program.model import Computation, Frame, Op, Program, Shape
-from nnxprof.processing.program.opcodes import ARITHMETIC, PLUMBING
+from nnxprof.processing.tables import Ints, Lookup
 
 MAX_NESTING = 100  # Of computations that call each other.
 _MAX_FRAMES = 64  # Kept of each stack, from its innermost end.
 _MAX_RANK = 64
 # Newer XLA puts the computation's id in the upper half of an instruction's.
 _LOCAL_ID = 0xFFFFFFFF
-_SOURCES = frozenset({"constant", "parameter"})
-_CALL_NOTHING = PLUMBING | ARITHMETIC | {"broadcast", "convert", "copy", "transpose"}
 
 _Value = TypeVar("_Value")
 
@@ -58,63 +59,111 @@ class _Decoded(dict[bytes, _Value], Generic[_Value]):
 
 
 def _read_module(module: Any) -> Program:
-    shapes = _Decoded(lambda data: tuple(_flatten(ShapeMessage.FromString(data))))
-    metadata = _Origins(module.frame_index)
-    origins = _Decoded(metadata.read)
+    bodies = list(module.computations)
+    members = [body.instructions[:] for body in bodies]
+    instructions = list(chain.from_iterable(members))
+    origins = _Origins(module.frame_index)
+    decoders: dict[str, Callable[[bytes], Any]] = {
+        "name": bytes.decode,
+        "opcode": _Decoded(bytes.decode).__getitem__,
+        "shape": _Decoded(lambda data: tuple(_flatten(ShapeMessage.FromString(data)))).__getitem__,
+        "metadata": _Decoded(origins.read).__getitem__,
+    }
+    columns = Columns(instructions, decoders)
+    ops = _unlinked_ops(instructions, columns, list(module.payloads))
+    ids = columns.numbers("id")
+    sizes = np.array(list(map(len, members)), np.int64)
+    index = _Index(ids, sizes)
+    _link_operands(ops, index, columns.lists("operand_ids"))
+
     schedules = {entry.key: entry.value for entry in module.schedule.sequences}
-    payloads = module.payloads
-    # Callees come before their callers, so a lookup here also rules out cycles.
-    computations: dict[int, Computation] = {}
-    depths: dict[Computation, int] = {}
-    for message in module.computations:
-        ops: dict[int, Op] = {}
-        depth = 0
-        for instruction in message.instructions:
-            op_name, stack = origins[instruction.metadata]
-            opcode = instruction.opcode
-            operands: tuple[Op, ...] = ()
-            calls: tuple[Computation, ...] = ()
-            # Even an empty repeated field is dear to ask for.
-            if opcode not in _SOURCES:
-                operands = tuple([ops[each & _LOCAL_ID] for each in instruction.operand_ids[:]])
-            if opcode not in _CALL_NOTHING and (called_ids := instruction.called_ids):
-                calls = tuple([computations[called] for called in called_ids[:]])
-                depth = max(depth, *[depths[called] + 1 for called in calls])
-            ops[instruction.id & _LOCAL_ID] = Op(
-                untagged(instruction.name)[0] if opcode == "parameter" else instruction.name,
-                opcode,
-                shapes[instruction.shape],
-                operands,
-                op_name,
-                stack,
-                calls,
-                Attributes(instruction, payloads),
-            )
-        if len(ops) != len(message.instructions):
-            raise ValueError("two instructions have one id")
-        if depth > MAX_NESTING:
-            raise NnxprofError(
-                f"The program {module.name!r} nests calls more than {MAX_NESTING} deep, which is "
-                "more than nnxprof reads. Capture a program with fewer levels of loops and calls."
-            )
-        computation = Computation(
-            message.name,
-            _in_order(ops, schedules.get(message.id)),
-            ops[message.root_id & _LOCAL_ID],
+    roots = index.rows(np.arange(len(bodies)), np.array([x.root_id for x in bodies], np.int64))
+    local_ids = (ids & _LOCAL_ID).tolist()
+    computations = [
+        Computation(
+            body.name, _in_order(ops[own], local_ids[own], schedules.get(body.id)), ops[root]
         )
-        computations[message.id] = computation
-        depths[computation] = depth
-    return Program(
-        untagged(module.name)[0], computations[module.entry_id], list(depths), metadata.tag
-    )
+        for body, own, root in zip(bodies, _stretches(sizes), roots.tolist(), strict=True)
+    ]
+    numbers = {body.id: number for number, body in enumerate(bodies)}
+    rows, called = columns.lists("called_ids")
+    callees = [numbers[each] for each in called.tolist()]
+    if _nesting_depth(index.computation[rows].tolist(), callees) > MAX_NESTING:
+        raise NnxprofError(
+            f"The program {module.name!r} nests calls more than {MAX_NESTING} deep, which is "
+            "more than nnxprof reads. Capture a program with fewer levels of loops and calls."
+        )
+    for row, callee in zip(rows.tolist(), callees, strict=True):
+        ops[row].calls += (computations[callee],)
+    entry, by_id = computations[numbers[module.entry_id]], dict(zip(ids.tolist(), ops, strict=True))
+    return Program(untagged(module.name)[0], entry, computations, origins.tag, by_id)
 
 
-def _in_order(ops: dict[int, Op], schedule: Any) -> list[Op]:
+def _unlinked_ops(instructions: list[bytes], columns: Columns, payloads: list[bytes]) -> list[Op]:
+    """Without their operands and calls."""
+    names, opcodes, shapes, origins = columns.decoded.values()
+    names = [untagged(name)[0] if TAG_WORD in name else name for name in names]
+    numbers = columns.numbers("parameter_number") + columns.numbers("tuple_index")
+    source = Undecoded(instructions, opcodes, numbers.tolist(), payloads)
+    return [
+        Op(name, opcode, shape, (), op_name, stack, (), Attributes(source, row))
+        for row, name, opcode, shape, (op_name, stack) in zip(
+            count(), names, opcodes, shapes, origins
+        )
+    ]
+
+
+class _Index:
+    """Finds an instruction's row by its computation's number and its id within that."""
+
+    def __init__(self, ids: Ints, sizes: Ints) -> None:
+        self.computation = np.repeat(np.arange(len(sizes)), sizes)  # Of each row.
+        every = np.arange(len(ids))
+        self._row_of = Lookup((self.computation << 32 | ids & _LOCAL_ID, every))
+        if (self.rows(self.computation, ids) != every).any():
+            raise ValueError("two instructions have one id")
+
+    def rows(self, computations: Ints, ids: Ints) -> Ints:
+        rows = self._row_of(computations << 32 | ids & _LOCAL_ID)
+        if (rows < 0).any():
+            raise ValueError("no instruction has this id")
+        return rows
+
+
+def _link_operands(ops: list[Op], index: _Index, operand_ids: Ragged) -> None:
+    users, ids = operand_ids
+    rows = index.rows(index.computation[users], ids)
+    if (rows >= users).any():  # This rules out cycles.
+        raise ValueError("an operand comes after its user")
+    operands = tuple(map(ops.__getitem__, rows.tolist()))
+    counts = np.bincount(users, minlength=len(ops))
+    for op, own in zip(compress(ops, counts.tolist()), _stretches(counts[counts > 0]), strict=True):
+        op.operands = operands[own]
+
+
+def _stretches(sizes: Ints) -> Iterator[slice]:
+    """Those of a list in which parts of these sizes follow each other."""
+    ends = np.cumsum(sizes).tolist()
+    return map(slice, [0, *ends], ends)
+
+
+def _nesting_depth(callers: list[int], callees: list[int]) -> int:
+    """Takes the numbers of the computations at both ends of each call, in the callers' order."""
+    depths: dict[int, int] = {}
+    for caller, callee in zip(callers, callees, strict=True):
+        if callee >= caller:  # This rules out cycles.
+            raise ValueError("a computation comes after its caller")
+        depths[caller] = max(depths.get(caller, 0), depths.get(callee, 0) + 1)
+    return max(depths.values(), default=0)
+
+
+def _in_order(ops: list[Op], local_ids: list[int], schedule: Any) -> list[Op]:
     if schedule is not None:
-        ids = [number & _LOCAL_ID for number in schedule.ids[:]]
-        if len(ids) == len(ops) and ops.keys() == set(ids):
-            return [ops[number] for number in ids]
-    return list(ops.values())
+        order = [number & _LOCAL_ID for number in schedule.ids[:]]
+        by_id = dict(zip(local_ids, ops, strict=True))
+        if len(order) == len(ops) and by_id.keys() == set(order):
+            return [by_id[number] for number in order]
+    return ops
 
 
 def _flatten(message: Any) -> list[Shape]:

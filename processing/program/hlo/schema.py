@@ -9,13 +9,15 @@ _classes = declare(
         "Wrapper": "bytes module 1",
         "Module": """string name 1, repeated Computation computations 3, int64 entry_id 6,
             Schedule schedule 7, FrameIndex frame_index 17, repeated bytes payloads 22""",
-        "Computation": """string name 1, repeated Instruction instructions 2, int64 id 5,
-            int64 root_id 6""",
-        # Shapes and metadata repeat, so they stay bytes and each is decoded once.
-        "Instruction": """string name 1, string opcode 2, bytes shape 3, bytes metadata 7,
-            int64 parameter_number 9, int64 tuple_index 13, int64 id 35,
-            repeated int64 operand_ids 36, repeated int64 called_ids 38""",
-        # The rest of an instruction, decoded only for the few whose details are asked for.
+        "Computation": "string name 1, repeated bytes instructions 2, int64 id 5, int64 root_id 6",
+        # Any number of instructions; see `columns.py`. Opcodes, shapes and metadata repeat, so
+        # they stay bytes and each is decoded once.
+        "Columns": """repeated bytes name 1, repeated bytes opcode 2, repeated bytes shape 3,
+            repeated bytes metadata 7, repeated int64 parameter_number 9,
+            repeated int64 tuple_index 13, repeated int64 id 35, repeated int64 operand_ids 36,
+            repeated int64 called_ids 38""",
+        # Parts of one instruction, decoded only for the few whose attributes are asked for.
+        "Outline": "Shape shape 3, Metadata metadata 7",
         "Details": """bytes literal 8, string fusion_kind 11,
             repeated int64 dimensions 14, Window window 15,
             ConvolutionDimensions convolution 16, repeated Slice slices 17,
@@ -73,6 +75,8 @@ _classes = declare(
 )
 HloMessage = _classes["Hlo"]
 WrapperMessage = _classes["Wrapper"]
+ColumnsMessage = _classes["Columns"]
+OutlineMessage = _classes["Outline"]
 DetailsMessage = _classes["Details"]
 LiteralMessage = _classes["Literal"]
 MetadataMessage = _classes["Metadata"]
