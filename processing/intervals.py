@@ -27,11 +27,13 @@ class Nesting:
 
     def at(self, times: Ints) -> Ints:
         """The innermost interval at each of `times`, or -1."""
-        rows = np.searchsorted(self._starts, times, side="right") - 1
-        return self._order[self._climb(rows, times)]
+        return self._order[self._climb(_last_before(self._starts, times), times)]
 
     def slices(self) -> tuple[Ints, Ints, Ints]:
         """The stretches in which one interval is innermost: its row, their starts, their ends."""
+        if (self._ends[:-2] <= self._starts[1:]).all():  # None is inside another.
+            lasting = np.flatnonzero(self._ends[:-1] > self._starts)
+            return self._order[lasting], self._starts[lasting], self._ends[lasting]
         times = np.concatenate([self._starts, self._ends[:-1]])
         times.sort(kind="stable")
         lasting = np.flatnonzero(times[1:] > times[:-1])
@@ -61,8 +63,20 @@ def outermost(starts: Ints, ends: Ints) -> Ints:
 
 def containing(starts: Ints, ends: Ints, times: Ints) -> Ints:
     """Among intervals in order of time, the one that holds each of `times`, or -1."""
-    rows = np.searchsorted(starts, times, side="right") - 1
-    return np.where(times <= np.append(ends, -1)[rows], rows, -1)
+    rows = _last_before(starts, times)
+    rows[times > np.append(ends, -1)[rows]] = -1
+    return rows
+
+
+def _last_before(starts: Ints, times: Ints) -> Ints:
+    """For each of `times`, the last of the sorted `starts` that is no later, or -1."""
+    if len(starts) < len(times) // 8 and (times[:-1] <= times[1:]).all():
+        # It is quicker to look the few up among the many.
+        counts = np.diff(np.searchsorted(times, starts), prepend=0, append=len(times))
+        return np.repeat(np.arange(-1, len(starts)), counts)
+    rows = np.searchsorted(starts, times, side="right")
+    rows -= 1
+    return rows
 
 
 def covered(starts: Ints, ends: Ints) -> int:
@@ -93,6 +107,8 @@ def share_equally(owners: Ints, starts: Ints, ends: Ints) -> Floats:
     An owner counts once however many of its intervals hold the instant: a matmul on eight threads
     is one op. The result sums to the length of the union.
     """
+    if (ends[:-1] <= starts[1:]).all():  # As on one stream.
+        return (ends - starts).astype(np.float64)
     count = len(starts)
     times = np.concatenate([starts, ends])
     order = np.argsort(times, kind="stable")

@@ -75,11 +75,13 @@ def group(*keys: Ints) -> tuple[Ints, Ints]:
             key, span = _compact(key)
             code, size = _compact(code)
             low = 0
-        if size > 1:
+        if size == 1:
+            np.subtract(key, np.int64(low), out=code, casting="unsafe")
+        else:
             code *= span
-        code += key
-        if low:
-            code -= low
+            code += key
+            if low:
+                code -= low
         size *= span
     if size <= 4 * rows:  # Counting beats sorting.
         member: Ints = np.full(size, -1, np.int32 if rows < 1 << 31 else np.int64)
@@ -99,6 +101,11 @@ def group(*keys: Ints) -> tuple[Ints, Ints]:
 
 def _compact(values: Ints) -> tuple[Ints, int]:
     """`values` renumbered from 0 in sorted order, and how many differ."""
+    changes = np.flatnonzero(values[1:] != values[:-1]) + 1
+    if 0 < len(changes) < len(values) // 4:  # As for a run's id, which its events have in a row.
+        numbers, count = _compact(values[np.append(0, changes)])
+        return np.repeat(numbers, np.diff(changes, prepend=0, append=len(values))), count
+    del changes
     ordered = np.sort(values)  # Much faster than the indirect sort inside `np.unique`.
     distinct = np.append(ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]])
     return np.searchsorted(distinct, values), len(distinct)
@@ -106,8 +113,9 @@ def _compact(values: Ints) -> tuple[Ints, int]:
 
 def split(*keys: Ints) -> list[Ints]:
     """The rows of each group of equal `keys`, in order."""
-    _, groups = group(*keys)
-    order = np.argsort(groups, kind="stable")
+    members, groups = group(*keys)
+    small = groups.astype(np.uint16) if len(members) <= 1 << 16 else groups  # Radix sort.
+    order = np.argsort(small, kind="stable")
     return np.split(order, np.cumsum(np.bincount(groups))[:-1]) if len(order) else []
 
 
@@ -121,6 +129,8 @@ def ranks(*keys: Ints) -> Ints:
 
 def total(groups: Ints, values: Floats | Ints | Bools, size: int) -> Floats:
     """The sum of `values` in each of `size` groups."""
+    if not values[:64].any() and not values.any():  # Many figures are 0 throughout.
+        return np.zeros(max(size, int(groups.max(initial=-1)) + 1))
     return np.bincount(groups, values, size).astype(np.float64, copy=False)
 
 
@@ -151,6 +161,8 @@ class Lookup:
         keys, values = pairs
         self._keys: Ints | None = None
         self._low = int(keys.min()) - 1 if len(keys) else 0
+        if 0 < self._low < 1024:
+            self._low = 0  # Which spares a subtraction.
         span = int(keys.max()) - self._low if len(keys) else 0
         if span <= 4 * len(keys) + 1024 and abs(self._low) < 1 << 62:
             self._values: Ints = np.full(span + 2, -1, np.int64)  # The ends catch all others.
@@ -161,7 +173,7 @@ class Lookup:
 
     def __call__(self, keys: Ints) -> Ints:
         if self._keys is None:
-            return self._values.take(keys - np.int64(self._low), mode="clip")
+            return self._values.take(keys - np.int64(self._low) if self._low else keys, mode="clip")
         at = np.searchsorted(self._keys, keys, side="right") - 1
         return np.where(self._keys[at] == keys, self._values[at], -1)
 

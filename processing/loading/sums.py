@@ -23,7 +23,7 @@ def device_shares(activity: Activity) -> Floats:
     if len(activity.devices) == 1:
         return share_equally(slices.op, slices.start, slices.end)
     shares = np.zeros(len(slices))
-    devices = split(activity.runs.device[slices.run])
+    devices = split(activity.runs.device.astype(np.int32)[slices.run])
     found = in_parallel(
         lambda rows: share_equally(slices.op[rows], slices.start[rows], slices.end[rows]),
         devices,
@@ -38,35 +38,33 @@ def sum_times(
     trace: HostTrace, shares: Shares, ms: Floats, step: Ints, op_step: int | None
 ) -> tuple[OpTimes, ModuleTimes]:
     slices, runs = trace.activity.slices, trace.activity.runs
-    # First by op, device and step, which leaves far fewer rows to divide among modules.
-    _, period = group(runs.device, step)
-    representatives, group_ids = group(slices.op, period.astype(np.int32)[slices.run])
-    op, run = slices.op[representatives], slices.run[representatives]
-    ms, op_ms, executions = (
-        total(group_ids, values, len(representatives))
-        for values in (ms, (slices.end - slices.start) / PS_PER_MS, slices.executions)
-    )
-    rows, exposed_ps = _exposed(trace)
-    exposed = total(group_ids[rows], exposed_ps / PS_PER_MS, len(representatives))
-    del group_ids
+    periods, period = group(runs.device, step)
+    op, run = slices.op, slices.run
+    figures = [ms, (slices.end - slices.start) / PS_PER_MS, slices.executions, _exposed_ms(trace)]
+    if len(slices) > 2 * len(trace.ops) * len(periods):
+        # Ops ran many times a step. Adding those up leaves far fewer rows to divide among modules.
+        representatives, group_ids = group(op, period.astype(np.int32)[run])
+        op, run = op[representatives], run[representatives]
+        figures = [total(group_ids, values, len(representatives)) for values in figures]
+        del group_ids
+    ms, op_ms, executions, _ = figures
     kept = slice(None) if op_step is None else step[run] == op_step
-    figures = (column[kept] for column in (ms, op_ms, executions, exposed))
-    op_times = _op_times(trace.activity, op[kept], runs.device[run[kept]], *figures)
+    device = runs.device.astype(np.int32)
+    op_times = _op_times(trace.activity, op[kept], device[run[kept]], *(x[kept] for x in figures))
 
-    counts = np.bincount(shares.op, minlength=len(trace.ops))
-    row, nth = expand(counts[op])
-    share = (np.cumsum(counts) - counts)[op[row]] + nth
+    row, share = _each_share(op, np.bincount(shares.op, minlength=len(trace.ops)))
     program = np.array([attributed.row.program for attributed in trace.ops], np.int32)[shares.op]
     _, owner = group(shares.module, shares.phase, shares.kind, program)
-    representatives, group_ids = group(period[run[row]], owner[share])
-    first, run = share[representatives], run[row[representatives]]
-    del nth, op, period
+    run = run[row]
+    representatives, group_ids = group(period.astype(np.int32)[run], owner.astype(np.int32)[share])
+    first, run = share[representatives], run[representatives]
+    del op
 
     def summed(values: Floats, weights: Floats) -> Floats:
         if not weights.any():
             return np.zeros(len(representatives))
         parts = weights.take(share)
-        parts *= values if len(row) == len(values) else values.take(row)
+        parts *= values[row]
         return total(group_ids, parts, len(representatives))
 
     return op_times, ModuleTimes(
@@ -74,7 +72,7 @@ def sum_times(
         shares.phase.astype(np.int8)[first],
         shares.kind.astype(np.int8)[first],
         program[first],
-        runs.device.astype(np.int32)[run],
+        device[run],
         step.astype(np.int32)[run],
         summed(ms, shares.fraction),
         summed(op_ms, shares.fraction),
@@ -87,6 +85,16 @@ def sum_times(
     )
 
 
+def _each_share(op: Ints, counts: Ints) -> tuple[Ints | slice, Ints]:
+    """A row for each share of each of `op`: its row in `op`, and its own. `counts` is by op."""
+    firsts = np.cumsum(counts) - counts
+    if (counts == 1).all():
+        return slice(None), firsts[op]
+    row, nth = expand(counts[op])
+    nth += firsts[op][row]
+    return row, nth
+
+
 def _op_times(activity: Activity, op: Ints, device: Ints, *figures: Floats) -> OpTimes:
     representatives, group_ids = group(op, device)
     ms, op_ms, count, exposed = (total(group_ids, x, len(representatives)) for x in figures)
@@ -94,19 +102,20 @@ def _op_times(activity: Activity, op: Ints, device: Ints, *figures: Floats) -> O
     return OpTimes(*ran, ms, op_ms, count, exposed, *_flights(activity, *ran))
 
 
-def _exposed(trace: HostTrace) -> tuple[Ints, Floats]:
-    """The collectives' slices, and how long in each its device computed nothing."""
+def _exposed_ms(trace: HostTrace) -> Floats:
+    """For each slice of a collective, how long in it its device computed nothing."""
     slices = trace.activity.slices
     kinds = np.array([op.kind for op in trace.ops], np.int8)[slices.op]
     rows = np.flatnonzero(kinds == COLLECTIVE)
-    exposed = (slices.end[rows] - slices.start[rows]).astype(np.float64)
+    exposed = np.zeros(len(slices))
     if len(rows):
         device = trace.activity.runs.device[slices.run]
-        for own in split(device[rows]):
-            beside = (kinds == COMPUTE) & (device == device[rows[own[0]]])
-            spans = slices.start[beside], slices.end[beside]
-            exposed[own] -= overlap(*spans, slices.start[rows[own]], slices.end[rows[own]])
-    return rows, exposed.clip(0)
+        for own in (rows[each] for each in split(device[rows])):
+            beside = (kinds == COMPUTE) & (device == device[own[0]])
+            starts, ends = slices.start[own], slices.end[own]
+            hidden = overlap(slices.start[beside], slices.end[beside], starts, ends)
+            exposed[own] = (ends - starts - hidden).clip(0) / PS_PER_MS
+    return exposed
 
 
 def _flights(activity: Activity, op: Ints, device: Ints) -> tuple[Floats, Floats]:

@@ -27,9 +27,9 @@ def model_flops(profile: Profile, selection: Selection) -> Floats:
         select_runs(profile, selection).program + 1, minlength=len(profile.programs) + 1
     )
     own = np.zeros(len(rows))
-    # For each program and module, what an executed FLOP adds. The last program stands for none.
+    # For each program and module, what an executed FLOP adds. The first program stands for none.
     as_run = np.zeros((len(profile.programs) + 1, len(rows)), np.float32)
-    for number, program in enumerate(profile.programs):
+    for number, program in enumerate(profile.programs, 1):
         if program.model_flops is None:
             as_run[number] = np.nan
             continue
@@ -37,11 +37,13 @@ def model_flops(profile: Profile, selection: Selection) -> Floats:
         for path, phases in program.model_flops.items():
             if not as_run[number, rows[path]]:
                 chosen = (x for phase, x in phases.items() if selection.phase in (None, phase))
-                own[rows[path]] += runs[number + 1] * sum(chosen)
+                own[rows[path]] += runs[number] * sum(chosen)
     times = select_times(profile, selection)
-    counts = np.flatnonzero((times.flops > 0) & (times.phase != PHASES.index("recompute")))
-    module = times.module[counts]
-    own += total(module, times.flops[counts] * as_run[times.program[counts], module], len(rows))
+    place = (times.program + np.int64(1)) * len(rows)
+    place += times.module
+    ran = total(place, times.flops * (times.phase != PHASES.index("recompute")), as_run.size)
+    ran = ran.reshape(as_run.shape)
+    own += np.where(ran > 0, ran * as_run, 0).sum(axis=0)
     return with_descendants(profile.modules, own)
 
 

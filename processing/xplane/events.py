@@ -96,12 +96,16 @@ class Events:
 
     def having(self, stat: str) -> Ints:
         """The rows that have the number `stat`, in order."""
+        if not self._numbers[stat]:
+            return np.zeros(0, np.intp)
         has = np.zeros(len(self), bool)
         for rows, _ in self._numbers[stat]:
             has[rows] = True
         return np.flatnonzero(has)
 
     def _column(self, parts: list[_Part], absent: int, dtype: type[np.integer[Any]]) -> Ints:
+        if not parts:
+            return np.broadcast_to(dtype(absent), len(self))
         column = np.full(len(self), absent, dtype)
         for rows, values in parts:
             column[rows] = values

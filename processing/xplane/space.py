@@ -61,14 +61,14 @@ class Plane:
     def __init__(self, space: "Space", data: memoryview) -> None:
         self.space = space
         self._lines: list[memoryview] = []
-        others = []
+        others, after_line = [], 0
         for number, kind, tag_start, start, end in fields(data, 0, space.allowance):
             if (number, kind) == (_LINES, DELIMITED):
                 space.allowance.spend(_COST)
                 self._lines.append(data[start:end])
-            else:
-                others.append(data[tag_start:end])
-        self._message = _parse(RawPlane, b"".join(others))
+                others.append(data[after_line:tag_start])
+                after_line = end
+        self._message = _parse(RawPlane, b"".join([*others, data[after_line:]]))
         self.name = _text(self._message.name)
         self._matches: dict[str, Bools] = {}
 
@@ -116,7 +116,7 @@ class Plane:
         """For each of `names`, whether the whole of it matches."""
         if pattern not in self._matches:
             match = re.compile(pattern, re.DOTALL).fullmatch
-            self._matches[pattern] = np.array([bool(match(name)) for name in self.names])
+            self._matches[pattern] = np.fromiter(map(bool, map(match, self.names)), bool)
         return self._matches[pattern]
 
     def values(self, stats: Iterable[Any]) -> dict[str, StatValue]:
@@ -207,8 +207,10 @@ def read_space(data: bytes, allowance: Allowance = UNLIMITED) -> Space:
 
 def bounded(offsets: Ints, durations: Ints, zero: int = 0) -> tuple[Ints, Ints]:
     """Starts and ends that are in order and in range, whatever the file held."""
-    starts = np.clip(np.clip(offsets, -_LONGEST_PS, _LONGEST_PS) + zero, 0, _LONGEST_PS)
-    return starts, starts + np.clip(durations, 0, _LONGEST_PS)
+    starts, ends = np.clip(offsets, -_LONGEST_PS, _LONGEST_PS), np.clip(durations, 0, _LONGEST_PS)
+    starts += zero
+    ends += np.clip(starts, 0, _LONGEST_PS, out=starts)
+    return starts, ends
 
 
 def _parse(message_class: Any, data: bytes | memoryview) -> Any:
@@ -218,5 +220,5 @@ def _parse(message_class: Any, data: bytes | memoryview) -> Any:
         raise Damaged("a part of it cannot be decoded") from error
 
 
-def _text(data: bytes) -> str:
-    return data.decode(errors="replace")
+def _text(data: bytes | memoryview) -> str:
+    return str(data, "utf-8", "replace")

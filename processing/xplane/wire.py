@@ -55,7 +55,9 @@ def fields(
     while position < len(message):
         allowance.spend(1)
         tag_start = position
-        tag, start = varint(message, position)
+        tag, start = message[position], position + 1
+        if tag > 0x7F:
+            tag, start = varint(message, position)
         kind = tag & 7
         if tag >> 3 == 0 or tag >> 32 or kind > FIXED32 or (kind == END_GROUP and not groups):
             raise Damaged("a field has no valid tag")
@@ -85,6 +87,8 @@ def signed(number: int) -> int:
 
 def varint(data: memoryview, position: int) -> tuple[int, int]:
     """The number at `position`, and the position after it."""
+    if position < len(data) and data[position] < 0x80:
+        return data[position], position + 1
     value = 0
     for shift in range(0, 70, 7):
         if position >= len(data):

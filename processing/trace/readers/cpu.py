@@ -167,7 +167,7 @@ def _regions(thread: Thread, ops: Ints) -> tuple[Ints, Ints]:
     """The rows that start a region of the thread pool, and when each region's own work ends."""
     marks = thread.named("ThreadpoolListener::(Start|Stop)Region")
     marks = marks[np.argsort(thread.starts[marks], kind="stable")]
-    opens = np.isin(marks, thread.named("ThreadpoolListener::StartRegion"))
+    opens = thread.plane.matching("ThreadpoolListener::StartRegion")[thread.names[marks]]
     paired = np.flatnonzero(opens[:-1] & ~opens[1:])
     regions = marks[paired]
     # The thread that finishes an op goes on to schedule the next ones inside the same region. So

@@ -197,7 +197,7 @@ class HostReader:
         modules = _enclosing(thread, thread.events.having(EAGER_STAT), times)
         eager = np.full(len(times), -1)
         eager[modules >= 0] = self._labels_at(thread, modules[modules >= 0])
-        marks = np.append(thread.events.number(EAGER_STAT), 0)[modules]
+        marks = np.where(modules >= 0, thread.events.number(EAGER_STAT)[modules], 0)
         device = np.where(marks >= EAGER_ON_DEVICE, marks - EAGER_ON_DEVICE, -1)
         self._calls.append(
             Calls(

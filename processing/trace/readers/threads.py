@@ -24,7 +24,10 @@ class Thread:
 
     def named(self, pattern: str) -> Ints:
         """The rows whose whole name matches."""
-        return np.flatnonzero(self.plane.matching(pattern)[self.names])
+        matches = self.plane.matching(pattern)
+        if not matches.any():
+            return np.zeros(0, np.intp)
+        return np.flatnonzero(matches.take(self.names))
 
 
 def threads(
