@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from rich.text import Text
-
 from nnxprof.processing.by_origin import self_time_by
 from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.loading.capture import Capture
@@ -13,7 +11,7 @@ from nnxprof.processing.profile.layout import Layout, arranged
 from nnxprof.processing.profile.selection import Selection
 from nnxprof.processing.profile.summary import summary
 from nnxprof.report.data.profile import flat_rows, marked_rows
-from nnxprof.report.terminal.lines import plain
+from nnxprof.report.terminal.lines import Text, plain
 from nnxprof.report.terminal.profile import module_table, part_table, shown_rows
 
 

@@ -35,6 +35,7 @@ _Level = tuple[str, bool]  # A row's name, and whether it is a class.
 _Chain = tuple[Frame, ...]  # Outermost first, without machinery.
 _Call = tuple[Frame, str]  # A line, and the function that it calls.
 _UNKNOWN: _Chain = (Frame("", 0, UNKNOWN_CALLERS),)
+_HEAVY = frozenset({"convolution", "custom-call", "dot"})
 _MOST_CHAINS, _DEEPEST = 16, 100
 
 
@@ -152,8 +153,8 @@ def call_tree(program: Program, use: StackUse) -> CallTree | None:
     """None where the program's own scopes name most of its work, or its stacks tell nothing."""
     if use == "none" or program.tag:
         return None
-    named = [op for op in program.walk() if op.stack and op.opcode not in FREE]
-    main = [op for op in named if op.opcode in ("convolution", "custom-call", "dot")] or named
+    main = [op for op in program.walk() if op.opcode in _HEAVY and op.stack]
+    main = main or [op for op in program.walk() if op.stack and op.opcode not in FREE]
     scopes = [[x for name in parse(op.op_name) for x in name.scopes] for op in main]
     if 2 * sum(map(bool, scopes)) >= len(main) or any(x.root for each in scopes for x in each):
         return None

@@ -69,8 +69,9 @@ def sum_by_owner(parts: Mapping[Op, Found], amount: Callable[[Op], float]) -> di
     sums: dict[Owner, float] = defaultdict(float)
     for part, found in parts.items():
         if value := amount(part):
-            for owner, fraction in fractions(found.weights).items():
-                sums[owner] += value * fraction
+            whole = sum(found.weights.values())
+            for owner, weight in found.weights.items():
+                sums[owner] += value * (weight / whole)
     return sums
 
 

@@ -87,6 +87,7 @@ class OpAttributor:
         self._pieces: dict[Op, list[Owner | None]] = {}
         self.weight_by_argument = {x.argument: x for x in (record.weights if record else ())}
         self._last_opened: _Opened | None = None
+        self._owners: dict[Op, Owner] = {}
         self._named: dict[Op, Found | None] = {}
         self._in_names: dict[tuple[tuple[Owner, ...], bool], Found | None] = {}
         self._by_weight: dict[Op, Found | None] = {}
@@ -110,7 +111,9 @@ class OpAttributor:
 
     def owner(self, op: Op) -> Owner:
         """The owner that has most of `op`."""
-        return self._find(op).heaviest
+        if op not in self._owners:
+            self._owners[op] = self._find(op).heaviest
+        return self._owners[op]
 
     def owner_of(self, value: Value) -> Owner:
         """The owner of one array, which for a merged collective need not be that of the op."""
@@ -195,7 +198,7 @@ class OpAttributor:
         parts = self._parts(op)
         kinds = list({id(found): found for found in parts.values()}.values())
         if len(kinds) == 1 and kinds[0].evidence in (Evidence.NAME, Evidence.DATAFLOW):
-            return kinds[0]._replace(evidence=Evidence.PARTS)
+            return Found(kinds[0].weights, Evidence.PARTS, kinds[0].is_certain)
         counts = repeats_inside(op) if op.opcode in CONTROL_FLOW else {}
         weights = sum_by_owner(
             parts,

@@ -33,9 +33,7 @@ def module_graph(program: Program, attributor: OpAttributor) -> GraphData:
         if owner.phase == "forward" or (owner.phase == "other" and forward.keys() >= set(read)):
             forward[op] = owner
     finest = _ModuleGraph(flow, forward or owners).build()
-    return (
-        _as_returned(finest, attributor.rows) if "id" in program.entry.root.attributes else finest
-    )
+    return _as_returned(finest, attributor.rows) if program.is_compiled else finest
 
 
 def op_graph(

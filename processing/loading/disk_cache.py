@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +84,7 @@ def store(key: str, profile: Profile) -> None:
             arrays |= {f"{field.name}.{name}": column for name, column in value.columns().items()}
         else:
             head[field.name] = value
-    arrays["head"] = np.frombuffer(json.dumps(head, default=asdict).encode(), np.uint8)
+    arrays["head"] = np.frombuffer(json.dumps(head, default=vars).encode(), np.uint8)
     with suppress(OSError):
         folder().mkdir(parents=True, exist_ok=True, mode=0o700)
         handle, draft = tempfile.mkstemp(f"{_SUFFIX}.part", dir=folder())

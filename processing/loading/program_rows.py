@@ -65,7 +65,7 @@ def _lists(axes: Sequence[Sequence[str]] | None) -> list[list[str]] | None:
 
 def _with_ops(row: ProgramRow, opened: OpenedProgram, ran: Set[str]) -> ProgramRow:
     program, attributor = opened.program, opened.attributor
-    ops = [op for op in program.walk() if op.name in ran]
+    ops = [op for name, op in program.ops.items() if name in ran]
     return replace(
         row,
         checksum=program.checksum,

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 
 from nnxprof.processing.program.collectives import collective_kind, is_combined
 from nnxprof.processing.program.model import Computation, Op, Program, Shape
-from nnxprof.processing.program.opcodes import CONTROL_FLOW
+from nnxprof.processing.program.opcodes import ARITHMETIC, CONTROL_FLOW
 
 _RENAMES = frozenset({"add-dependency", "bitcast", "domain", "opt-barrier"})
 # These hand their operands on, rather than read them.
@@ -18,6 +18,13 @@ DEEPEST_TUPLE = 8
 # What following an array raises in a program whose ops do not fit together.
 DAMAGED = (DecodeError, LookupError, RecursionError, ValueError)
 _MOST_NAMES = 200_000
+_FEW = 16
+# The ops for which `sources` may have an answer.
+_MAY_BE_NAMES = (
+    FORWARDING
+    | {"custom-call", "fusion", "parameter"}
+    | {"async-start", "async-update", "async-done"}
+)
 
 
 class Value(NamedTuple):
@@ -62,6 +69,8 @@ class Dataflow:
 
         In a loop there are two: the op in the body, and, if that is in `but`, the first value's.
         """
+        if value.op.opcode not in _MAY_BE_NAMES:
+            return value
         pending, seen = [value], {value}
         while pending:
             sources = self.sources(current := pending.pop())
@@ -81,13 +90,18 @@ class Dataflow:
         results: list[Value] = []
         returned = False
         names, seen = [value], {value}
+        root, users, returns = self._program.entry.root, self._program.users, self._returns
         for op, index in names:
             _check_finite(index, len(names))
-            returned |= op is self._program.entry.root
-            aliases = list(self._outside(op, index)) if op in self._returns else []
-            for user in self._users(op, index):
+            returned |= op is root
+            aliases = list(self._outside(op, index)) if op in returns else []
+            for user in self._users(op, index) if index else users.get(op, ()):
                 opcode = user.opcode
-                if opcode == "get-tuple-element":
+                if opcode == "fusion" and inside_fusions:  # The commonest two come first.
+                    aliases += [Value(inner, index) for inner in self.inside(op, user)]
+                elif opcode in ARITHMETIC:
+                    results.append(Value(user))
+                elif opcode == "get-tuple-element":
                     aliases.append(Value(user, index[1:]))
                 elif opcode in _RENAMES:
                     aliases.append(Value(user, index))
@@ -177,6 +191,8 @@ class Dataflow:
     # A loop's tuple can hold thousands of arrays, so the next two never search it twice.
 
     def _positions_of(self, operand: Op, user: Op) -> list[int]:
+        if len(user.operands) < _FEW and user.operands.count(operand) == 1:
+            return [user.operands.index(operand)]
         if user not in self._positions:
             positions = self._positions[user] = {}
             for at, op in enumerate(user.operands):
@@ -184,12 +200,9 @@ class Dataflow:
         return self._positions[user][operand]
 
     def _users(self, op: Op, index: tuple[int, ...]) -> list[Op]:
-        users = self._program.users.get(op, [])
-        if not index:
-            return users
         if op not in self._elements:
             elements = self._elements[op] = {}
-            for user in users:
+            for user in self._program.users.get(op, ()):
                 picks = user.opcode == "get-tuple-element"
                 key = user.attributes["tuple_index"] if picks else None
                 elements.setdefault(key, []).append(user)

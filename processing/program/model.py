@@ -6,10 +6,12 @@ The vocabulary is HLO's: an op with several results is a tuple, read by `get-tup
 import math
 import re
 import zlib
+from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from nnxprof.processing.program.dtypes import bits
@@ -130,6 +132,10 @@ class Program:
     # Every op of a compiled program, by the instruction id that its buffers refer to.
     ops_by_id: Mapping[int, Op] = field(default_factory=dict)
 
+    @property
+    def is_compiled(self) -> bool:
+        return bool(self.ops_by_id)
+
     def walk(self) -> Iterator[Op]:
         """Every op once, those inside fusions and loops included."""
         return chain.from_iterable(computation.ops for computation in self.computations)
@@ -151,11 +157,12 @@ class Program:
     @cached_property
     def checksum(self) -> int:
         """Equal for the copies of a program that several hosts compiled, whose ids may differ."""
-        ops = list(self.walk())
-        shapes = Numbering[tuple[Shape, ...]]()
-        numbers = [shapes[op.shapes] for op in ops]
-        names = "\n".join([op.name + op.op_name for op in ops])
-        return zlib.crc32(f"{names}{numbers}{shapes.all}".encode(errors="replace"))
+        checksum = zlib.crc32("\n".join(self.ops).encode(errors="replace"))
+        for each in ("op_name", "shapes"):  # Both have few distinct values.
+            values = Numbering[Any]()
+            numbers = array("I", map(values.__getitem__, map(attrgetter(each), self.walk())))
+            checksum = zlib.crc32(ascii(values.all).encode() + numbers.tobytes(), checksum)
+        return checksum
 
     @cached_property
     def callers(self) -> dict[Computation, list[Op]]:

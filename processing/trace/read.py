@@ -1,7 +1,7 @@
 """Reads one host's xplane as far as single events: what ran when, for which module and call."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -17,20 +17,10 @@ from nnxprof.processing.trace.ops import AttributedOp, attribute_eagerly, attrib
 from nnxprof.processing.trace.programs import Programs
 from nnxprof.processing.trace.readers import host as hosts
 from nnxprof.processing.trace.readers.activity import Activity, Reader
-from nnxprof.processing.trace.readers.cpu import CpuReader
 from nnxprof.processing.trace.readers.devices import accelerator_planes
-from nnxprof.processing.trace.readers.gpu import GpuReader
-from nnxprof.processing.trace.readers.plan import PlanReader
 from nnxprof.processing.trace.readers.threads import host_threads
-from nnxprof.processing.trace.readers.tpu import TpuReader
 from nnxprof.processing.trace.steps import Launches, find_launches
 from nnxprof.processing.xplane.space import Plane, Space
-
-_READERS: dict[str, Callable[[Programs, list[Plane]], Reader]] = {
-    "cpu": lambda programs, planes: CpuReader(programs),
-    "gpu": GpuReader,
-    "tpu": TpuReader,
-}
 
 
 @dataclass(frozen=True)
@@ -68,14 +58,12 @@ class HostTrace:
 def read_host(space: Space) -> HostTrace:
     record = read_record(space)
     planes = accelerator_planes(space)
-    reader: Reader
     if record and record.plan:
-        programs = Programs(space, record, find_target(record.plan.target).backend)
-        reader = PlanReader(programs, record.plan)
+        backend = find_target(record.plan.target).backend
     else:
         backend = "cpu" if not planes else "gpu" if "GPU" in planes[0].name else "tpu"
-        programs = Programs(space, record, backend)
-        reader = _READERS[backend](programs, planes)
+    programs = Programs(space, record, backend)
+    reader = _reader(programs, planes, record.plan if record else None)
     host_reader = hosts.HostReader()
     for thread in host_threads(space, hosts.NUMBERS + reader.numbers, reader.texts):
         reader.add(thread)
@@ -90,6 +78,25 @@ def read_host(space: Space) -> HostTrace:
         activity, attribute_ops(activity.ops, programs), launches, host, programs, record
     )
     return _with_eager_modules(trace) if trace.is_eager else trace
+
+
+def _reader(programs: Programs, planes: list[Plane], plan: records.PlanRecord | None) -> Reader:
+    """Only the one that is needed is imported, as start-up is much of a small trace's time."""
+    if plan:
+        from nnxprof.processing.trace.readers.plan import PlanReader
+
+        return PlanReader(programs, plan)
+    if programs.backend == "gpu":
+        from nnxprof.processing.trace.readers.gpu import GpuReader
+
+        return GpuReader(programs, planes)
+    if programs.backend == "tpu":
+        from nnxprof.processing.trace.readers.tpu import TpuReader
+
+        return TpuReader(programs, planes)
+    from nnxprof.processing.trace.readers.cpu import CpuReader
+
+    return CpuReader(programs)
 
 
 def read_record(space: Space) -> records.Record | None:

@@ -2,15 +2,13 @@
 
 from dataclasses import replace
 
-from rich.text import Text
-
 from nnxprof.processing.profile.communication import by_axes, collectives, traffic
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.selection import Selection
 from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.profile.weights import selected_mesh
 from nnxprof.processing.text import printable
-from nnxprof.report.terminal.lines import table
+from nnxprof.report.terminal.lines import Text, table
 from nnxprof.report.wording.plans import predicted_for
 from nnxprof.report.wording.units import UNKNOWN, count, duration, figure, size
 

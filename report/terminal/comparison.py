@@ -2,12 +2,10 @@
 
 from collections.abc import Callable, Mapping
 
-from rich.text import Text
-
 from nnxprof.processing.comparison.model import ComparisonResult, ModuleChange
 from nnxprof.processing.paths import SPECIAL_ROWS, Phase, is_within_depth
 from nnxprof.processing.text import printable
-from nnxprof.report.terminal.lines import indented, table, warning_lines
+from nnxprof.report.terminal.lines import Text, indented, table, warning_lines
 from nnxprof.report.wording import units
 from nnxprof.report.wording.units import figure
 from nnxprof.report.wording.verdicts import (
@@ -40,8 +38,9 @@ def comparison_lines(comparison: ComparisonResult, depth: int | None = None) -> 
     if rows := timed_rows(comparison, depth):
         titles, cells = comparison_cells(rows, indented, net=shows_net(comparison))
         heading, *body = table(titles, cells, left={0, 4})
-        for line, row in zip(body, rows, strict=True):
-            line.style = _STYLES.get(row.verdict, "")
+        body = [
+            Text(x.text, _STYLES.get(row.verdict, "")) for x, row in zip(body, rows, strict=True)
+        ]
         lines += [Text(), heading, *body, Text(comparison_legend(comparison), "dim")]
     return [*lines, *warning_lines(comparison.warnings)]
 

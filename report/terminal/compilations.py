@@ -1,11 +1,9 @@
 """What was compiled, for how long and why, as a table."""
 
-from rich.text import Text
-
 from nnxprof.processing.profile.compilations import compilations
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.selection import Selection
-from nnxprof.report.terminal.lines import table
+from nnxprof.report.terminal.lines import Text, table
 from nnxprof.report.wording.units import UNKNOWN, duration, figure, plural
 
 

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-from rich.text import Text
-
 from nnxprof.processing.profile.floor import floor_ms
 from nnxprof.processing.profile.loops import loops
 from nnxprof.processing.profile.model import Plan, Profile
@@ -13,6 +11,7 @@ from nnxprof.processing.profile.series import device_times, host_times
 from nnxprof.processing.profile.summary import Summary, pace, program_share
 from nnxprof.processing.profile.throughput import Throughput, throughput
 from nnxprof.processing.text import printable
+from nnxprof.report.terminal.lines import Text
 from nnxprof.report.wording import units
 from nnxprof.report.wording.plans import fit, limit, predicted_for
 from nnxprof.report.wording.units import duration, percent, plural

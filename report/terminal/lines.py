@@ -2,13 +2,23 @@
 
 import io
 from collections.abc import Iterable, Iterator, Sequence
-
-from rich.console import Console
-from rich.text import Text
+from typing import NamedTuple
 
 from nnxprof.processing.errors import Notice
 from nnxprof.processing.paths import depth_of, name_of
 from nnxprof.processing.text import aligned, printable
+
+
+class Text(NamedTuple):
+    """One line. The styles are Rich's, which is slow to import and only a terminal needs."""
+
+    text: str = ""
+    style: str = ""
+    label: str = ""  # It goes before the text, and if there is one, it alone has the style.
+
+    @property
+    def plain(self) -> str:
+        return self.label + self.text
 
 
 def table(titles: Sequence[str], rows: Sequence[Sequence[str]], left: set[int]) -> list[Text]:
@@ -19,7 +29,7 @@ def table(titles: Sequence[str], rows: Sequence[Sequence[str]], left: set[int]) 
 def warning_lines(warnings: Iterable[Notice]) -> Iterator[Text]:
     for notice in warnings:
         yield Text()
-        yield Text.assemble(("Warning: ", "yellow"), printable(notice.message))
+        yield Text(printable(notice.message), "yellow", "Warning: ")
 
 
 def indented(path: str) -> str:
@@ -33,6 +43,13 @@ def plain(lines: Sequence[Text]) -> str:
 
 def styled(lines: Sequence[Text]) -> str:
     """With the terminal's escape codes for bold and colour."""
-    text = io.StringIO()
-    Console(file=text, force_terminal=True, soft_wrap=True).print(Text("\n").join(lines), end="")
-    return text.getvalue()
+    import rich.console
+    import rich.text
+
+    whole, file = rich.text.Text(), io.StringIO()
+    for number, (text, style, label) in enumerate(lines):
+        whole.append("\n" if number else "").append(label, style).append(
+            text, "" if label else style
+        )
+    rich.console.Console(file=file, force_terminal=True, soft_wrap=True).print(whole, end="")
+    return file.getvalue()

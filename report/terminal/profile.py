@@ -2,11 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from rich.text import Text
-
-from nnxprof.processing.by_origin import Part
 from nnxprof.processing.paths import SPECIAL_ROWS, Phase, name_of
 from nnxprof.processing.profile.layout import TREE, Layout, Line, arranged
 from nnxprof.processing.profile.model import Profile
@@ -17,10 +14,13 @@ from nnxprof.processing.profile.selection import EVERYTHING, Selection
 from nnxprof.processing.profile.summary import Summary, summary
 from nnxprof.processing.text import printable
 from nnxprof.report.terminal.heading import heading
-from nnxprof.report.terminal.lines import indented, table, warning_lines
+from nnxprof.report.terminal.lines import Text, indented, table, warning_lines
 from nnxprof.report.wording import units
 from nnxprof.report.wording.findings import findings
 from nnxprof.report.wording.units import figure, percent
+
+if TYPE_CHECKING:  # A report from the cache needs none of the attribution.
+    from nnxprof.processing.by_origin import Part
 
 _BAR_WIDTH = 10
 
@@ -59,7 +59,7 @@ def report_lines(
     elif profile.modules:
         lines.append(Text("No op ran in this selection."))
     for finding in findings(profile, selection):
-        lines += [Text(), Text.assemble(("Finding: ", "cyan"), printable(finding.message))]
+        lines += [Text(), Text(printable(finding.message), "cyan", "Finding: ")]
     lines += warning_lines(profile.warnings)
     return lines if profile.modules else lines[1:]
 
@@ -69,7 +69,7 @@ def module_table(lines: Sequence[Line], whole: Summary, layout: Layout) -> list[
     return table(*module_cells([line.figures for line in lines], labels, whole))
 
 
-def part_table(parts: Sequence[Part], whole: Summary, origin: str) -> list[Text]:
+def part_table(parts: Sequence["Part"], whole: Summary, origin: str) -> list[Text]:
     rows = [
         [x.path, x.name, figure(whole.per_step(x.ms)), percent(x.ms / whole.busy_ms)] for x in parts
     ]

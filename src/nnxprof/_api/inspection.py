@@ -170,8 +170,7 @@ class Inspection:
     def _attributor(self, program: Program) -> OpAttributor:
         if program not in self._attributors:
             traced = self._traced
-            is_compiled = "id" in program.entry.root.attributes
-            details = (traced.compiled.backend, traced.described) if is_compiled else ()
+            details = (traced.compiled.backend, traced.described) if program.is_compiled else ()
             self._attributors[program] = OpAttributor(program, self._resolver, *details)
         return self._attributors[program]
 

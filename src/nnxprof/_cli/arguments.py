@@ -6,11 +6,9 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from rich.text import Text
-
 from nnxprof.processing.errors import NnxprofError, Notice
 from nnxprof.processing.text import printable
-from nnxprof.report.terminal.lines import plain, styled
+from nnxprof.report.terminal.lines import Text, plain, styled
 
 PATH_HELP = "a logdir (its newest capture), a capture's folder or an xplane file, a URL, or -"
 

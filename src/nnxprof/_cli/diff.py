@@ -6,8 +6,6 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 
-from rich.text import Text
-
 from nnxprof._api.profile import load_capture
 from nnxprof._cli.arguments import PATH_HELP, add_cache, add_output, whole_number, write
 from nnxprof.processing.comparison.compare import compare
@@ -18,6 +16,7 @@ from nnxprof.processing.profile.selection import Selection, select
 from nnxprof.report.data.comparison import comparison_data
 from nnxprof.report.exports.markdown import comparison_markdown
 from nnxprof.report.terminal.comparison import comparison_lines
+from nnxprof.report.terminal.lines import Text
 
 _FORMATS: dict[str, Callable[[ComparisonResult, int | None], str | Sequence[Text]]] = {
     "text": comparison_lines,

@@ -8,8 +8,6 @@ from concurrent.futures import Executor
 from contextlib import contextmanager
 from typing import Any
 
-from rich.text import Text
-
 from nnxprof._api.profile import load_capture
 from nnxprof._cli.arguments import PATH_HELP, add_cache, add_output, warn, whole_number, write
 from nnxprof.processing.errors import NnxprofError
@@ -31,7 +29,7 @@ from nnxprof.report.data.profile import (
 from nnxprof.report.terminal.collectives import collective_lines
 from nnxprof.report.terminal.compilations import compilation_lines
 from nnxprof.report.terminal.heading import heading
-from nnxprof.report.terminal.lines import warning_lines
+from nnxprof.report.terminal.lines import Text, warning_lines
 from nnxprof.report.terminal.profile import ops_lines, report_lines
 
 _MOST_OPS = 30
