@@ -129,9 +129,16 @@ def ranks(*keys: Ints) -> Ints:
 
 def total(groups: Ints, values: Floats | Ints | Bools, size: int) -> Floats:
     """The sum of `values` in each of `size` groups."""
-    if not values[:64].any() and not values.any():  # Many figures are 0 throughout.
-        return np.zeros(max(size, int(groups.max(initial=-1)) + 1))
+    if is_constant(values) and not values[0]:  # Many figures are 0 throughout.
+        return np.zeros(max(size, int(groups.max()) + 1))
     return np.bincount(groups, values, size).astype(np.float64, copy=False)
+
+
+def is_constant(column: NDArray[Any]) -> bool:
+    """Whether it has one value, once or more. Most columns that do not are told at once."""
+    if not len(column) or not column.strides[0]:
+        return len(column) > 0
+    return bool((column[:64] == column[0]).all() and (column == column[0]).all())
 
 
 def expand(counts: Ints) -> tuple[Ints, Ints]:

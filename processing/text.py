@@ -20,6 +20,12 @@ def printable(text: str) -> str:
     )
 
 
+def listed(names: Sequence[str], most: int) -> str:
+    """`a, b and 1,200 more`."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
 def aligned(rows: Iterable[Sequence[str]], left: Container[int]) -> list[str]:
     """A line for each row. The columns in `left` are flush left, and the others flush right.
 

@@ -10,6 +10,7 @@ from nnxprof.processing.errors import Notice
 from nnxprof.processing.format.record import ModuleRecord
 from nnxprof.processing.garbage import without_cycle_collection
 from nnxprof.processing.paths import SPECIAL_ROWS, child_of, lineage, name_of, parent_of
+from nnxprof.processing.text import listed
 
 
 class Counts:
@@ -72,8 +73,7 @@ class Counts:
         notices = [
             Notice(
                 "incomplete-flops",
-                f"FLOPs are only a lower bound, because of {reason} in {paths[0]}"
-                + (f" and {len(paths) - 1} more." if paths[1:] else "."),
+                f"FLOPs are only a lower bound, because of {reason} in {listed(paths, 1)}.",
             )
             for reason, paths in places.items()
         ]

@@ -33,6 +33,7 @@ from nnxprof.processing.profile.model import (
     Shares,
     WeightRow,
 )
+from nnxprof.processing.tables import is_constant
 from nnxprof.processing.version import VERSION
 
 LARGEST_BYTES = 1 << 30
@@ -81,7 +82,9 @@ def store(key: str, profile: Profile) -> None:
     for field in fields(profile):
         value = getattr(profile, field.name)
         if field.name in _TABLES:
-            arrays |= {f"{field.name}.{name}": column for name, column in value.columns().items()}
+            head[field.name] = len(value)
+            for name, column in value.columns().items():
+                arrays[f"{field.name}.{name}"] = column[:1] if is_constant(column) else column
         else:
             head[field.name] = value
     arrays["head"] = np.frombuffer(json.dumps(head, default=vars).encode(), np.uint8)
@@ -122,7 +125,8 @@ def _profile(head: dict[str, Any], arrays: Any) -> Profile:
     for name, make in rows.items():
         head[name] = tuple(map(make, head[name]))
     for name, table in _TABLES.items():
-        head[name] = table(*(arrays[f"{name}.{column.name}"] for column in fields(table)))
+        columns = (arrays[f"{name}.{column.name}"] for column in fields(table))
+        head[name] = table(*(np.broadcast_to(column, head[name]) for column in columns))
     head["plan"] = head["plan"] and Plan(**head["plan"])
     return Profile(**head)
 

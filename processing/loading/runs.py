@@ -9,6 +9,7 @@ from nnxprof.processing.paths import SPECIAL_ROWS
 from nnxprof.processing.profile.merge import Merger
 from nnxprof.processing.profile.model import NO_PROGRAM, Profile
 from nnxprof.processing.profile.programs import main_program
+from nnxprof.processing.text import listed
 
 _CLOCK_SKEW_S = 120
 
@@ -75,17 +76,13 @@ class NewestRun:
         if self._left_out:
             problem = (
                 "This folder holds files of different runs. These figures are the newest run's, "
-                f"without {_some(self._left_out)}."
+                f"without {listed(self._left_out, 3)}."
             )
         elif self._doubtful:
             problem = (
                 f"These figures average files that seem to be of different runs: {self._kept[0]} "
-                f"was recorded at another time than {_some(self._doubtful)}, by a lone process."
+                f"was recorded at another time than {listed(self._doubtful, 3)}, by a lone process."
             )
         advice = "Give one file's path, or put each run in a folder of its own."
         notices = [Notice("mixed-runs", f"{problem} {advice}")] if problem else []
         return replace(profile, warnings=(*notices, *profile.warnings))
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")

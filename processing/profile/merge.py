@@ -24,6 +24,7 @@ from nnxprof.processing.profile.model import (
 )
 from nnxprof.processing.profile.tree import build_tree
 from nnxprof.processing.tables import Ints, Numbering, split
+from nnxprof.processing.text import listed
 
 
 class Merger:
@@ -144,5 +145,4 @@ class Merger:
     def _with_hosts(self, notice: Notice, hosts: list[str]) -> Notice:
         if len(hosts) == len(self._hosts):
             return notice
-        others = f" and {len(hosts) - 3} more" if len(hosts) > 3 else ""
-        return Notice(notice.code, f"On {', '.join(hosts[:3])}{others}: {notice.message}")
+        return Notice(notice.code, f"On {listed(hosts, 3)}: {notice.message}")

@@ -13,6 +13,7 @@ from nnxprof.processing.profile.floor import Floors
 from nnxprof.processing.profile.model import (
     COLLECTIVE,
     NO_PROGRAM,
+    ModuleTimes,
     Profile,
     WeightRow,
 )
@@ -23,7 +24,7 @@ from nnxprof.processing.profile.summary import Summary, summary
 from nnxprof.processing.profile.tree import with_descendants
 from nnxprof.processing.profile.weights import Weight, weights_by_module
 from nnxprof.processing.profile.work import PeakRates, model_flops
-from nnxprof.processing.tables import Ints, common, distinct, total
+from nnxprof.processing.tables import Floats, common, distinct, total
 
 
 @dataclass(frozen=True)
@@ -87,35 +88,15 @@ def module_stats(
 ) -> list[Module]:
     """The tree, depth first. A narrower selection leaves out the rows that have no op in it."""
     times, whole = select_times(profile, selection), summary(profile, selection)
-    times = replace(
-        times, module=times.module.astype(np.intp)
-    )  # Or each `bincount` would convert it.
     count = len(profile.modules)
-    own = {
-        "present": np.ones(len(times)),
-        "ms": times.ms,
-        "estimated": times.estimated_ms,
-        "uncounted": times.uncounted_ms,
-        "collective": times.ms * (times.kind == COLLECTIVE),
-        "flops": times.flops,
-        "again": times.flops * (times.phase == PHASES.index("recompute")),
-        "bytes": times.bytes,
-        "estimated_flops": times.estimated_flops,
-        "estimated_bytes": times.estimated_bytes,
-    }
-    sums = {
-        k: with_descendants(profile.modules, total(times.module, v, count)).tolist()
-        for k, v in own.items()
-    }
-    self_ms = total(times.module, times.ms, count).tolist()
-    phases = with_descendants(
-        profile.modules, time_matrix(times, times.phase, len(PHASES), count)
-    ).tolist()
+    ms_by_phase, own = _own_sums(times, count)
+    sums = {name: with_descendants(profile.modules, x).tolist() for name, x in own.items()}
+    self_ms = own["ms"].tolist()
+    phases = with_descendants(profile.modules, ms_by_phase).tolist()
     devices = distinct(select_runs(profile, selection).device)
-    on_devices = with_descendants(
-        profile.modules,
-        time_matrix(times, _positions(devices, times.device), len(devices) or 1, count),
-    )
+    first, last = (int(devices[0]), int(devices[-1])) if len(devices) else (0, 0)
+    on_devices = time_matrix(times, times.device - first, last - first + 1, count)
+    on_devices = with_descendants(profile.modules, on_devices[:, devices - first if last else [0]])
     least, most = on_devices.min(axis=1).tolist(), on_devices.max(axis=1).tolist()
     peaks = _peak_bytes(profile, selection)
     rates = PeakRates(
@@ -171,6 +152,32 @@ def module_stats(
             )
         )
     return rows
+
+
+def _own_sums(times: ModuleTimes, count: int) -> tuple[Floats, dict[str, Floats]]:
+    """For each of `count` modules without its children: its time by phase, and each figure."""
+    place = times.module * np.intp(len(PHASES))
+    place += times.phase
+
+    def by_phase(values: Floats) -> Floats:
+        return total(place, values, count * len(PHASES)).reshape(count, len(PHASES))
+
+    ms, flops = by_phase(times.ms), by_phase(times.flops)
+    collectives = np.flatnonzero(times.kind == COLLECTIVE)
+    present = np.zeros(count)
+    present[times.module] = 1
+    return ms, {
+        "present": present,
+        "ms": ms.sum(axis=1),
+        "estimated": by_phase(times.estimated_ms).sum(axis=1),
+        "uncounted": by_phase(times.uncounted_ms).sum(axis=1),
+        "collective": total(times.module[collectives], times.ms[collectives], count),
+        "flops": flops.sum(axis=1),
+        "again": flops[:, PHASES.index("recompute")],
+        "bytes": by_phase(times.bytes).sum(axis=1),
+        "estimated_flops": by_phase(times.estimated_flops).sum(axis=1),
+        "estimated_bytes": by_phase(times.estimated_bytes).sum(axis=1),
+    }
 
 
 def combined(members: Sequence[Module], whole: Summary) -> Module:
@@ -287,7 +294,3 @@ def _peak_bytes(profile: Profile, selection: Selection) -> list[int | None]:
         strict=True,
     )
     return [int(size) if takes_part else None for size, takes_part in sums]
-
-
-def _positions(distinct: Ints, numbers: Ints) -> Ints:
-    return np.searchsorted(distinct, np.arange(distinct.max(initial=0) + 1)).take(numbers)

@@ -9,6 +9,7 @@ from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.paths import PHASES, Phase
 from nnxprof.processing.profile.model import ModuleTimes, Profile, Runs
 from nnxprof.processing.tables import Bools, Ints
+from nnxprof.processing.text import listed
 
 _MOST_LISTED = 12
 
@@ -142,6 +143,5 @@ def _find(noun: str, wanted: int | str, names: Sequence[str]) -> int:
         return names.index(wanted)
     if str(wanted).isdecimal() and int(wanted) < len(names):
         return int(wanted)
-    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    choices = f"Choose from {', '.join(names[:_MOST_LISTED])}{more}." if names else "It has none."
+    choices = f"Choose from {listed(names, _MOST_LISTED)}." if names else "It has none."
     raise NnxprofError(f"No {noun} {wanted!r} in this capture. {choices}")

@@ -10,7 +10,7 @@ from nnxprof.processing.profile.selection import Selection, device_names
 from nnxprof.processing.profile.series import device_times, host_times
 from nnxprof.processing.profile.summary import Summary, pace, program_share
 from nnxprof.processing.profile.throughput import Throughput, throughput
-from nnxprof.processing.text import printable
+from nnxprof.processing.text import listed, printable
 from nnxprof.report.terminal.lines import Text
 from nnxprof.report.wording import units
 from nnxprof.report.wording.plans import fit, limit, predicted_for
@@ -50,9 +50,8 @@ def heading(
     programs = program_runs(profile, selection)
     if len(programs) > 1 and whole.busy_ms:
         busy = sum(ms for _, _, ms in programs) or 1
-        shown = [f"{name} {percent(ms / busy)}" for name, _, ms in programs[:4]]
-        more = f" and {len(programs) - 4} more" if len(programs) > 4 else ""
-        yield Text(printable(f"programs: {', '.join(shown)}{more}"))
+        shown = [f"{name} {percent(ms / busy)}" for name, _, ms in programs]
+        yield Text(printable(f"programs: {listed(shown, 4)}"))
     if not per_step:
         return
     yield from _long_loops(profile, selection, whole)

@@ -16,6 +16,7 @@ from nnxprof.processing.program.dataflow import DAMAGED
 from nnxprof.processing.program.model import Op
 from nnxprof.processing.tables import Floats, Ints, total
 from nnxprof.processing.targets import find_target
+from nnxprof.processing.text import listed
 from nnxprof.processing.trace.programs import OpenedProgram, Programs
 from nnxprof.processing.trace.readers.activity import (
     UNKNOWN,
@@ -82,8 +83,7 @@ def _ps(seconds: Floats) -> Ints:
 
 def _doubts(schedule: Schedule, opened: OpenedProgram) -> Iterator[Notice]:
     def where(ops: list[Op]) -> str:
-        first, *others = dict.fromkeys(opened.attributor.owner(op).path for op in ops)
-        return first + (f" and {len(others)} more" if others else "")
+        return listed(list(dict.fromkeys(opened.attributor.owner(op).path for op in ops)), 1)
 
     if schedule.endless:
         yield Notice(
