@@ -45,6 +45,12 @@ def inspect_large_model() -> None:
     print(info)
 
 
+def trace_gradient(model: nnx.Module, x: jax.Array) -> None:
+    """The least that counting the backward pass takes. It uses no nnxprof."""
+    graph, state = nnx.split(model)
+    jax.make_jaxpr(jax.grad(lambda state, x: nnx.merge(graph, state)(x).sum()))(state, x)
+
+
 def main() -> None:
     model, tokens = Transformer(12, 128, 512, 1000), jnp.zeros((2, 64), jnp.int32)
 
@@ -56,22 +62,26 @@ def main() -> None:
     def flops() -> list[int]:
         return [module.flops for module in nnxprof.inspect(model, tokens).modules.values()]
 
-    counted, printed, tabulated = side_by_side(
+    counted, printed, tabulated, traced = side_by_side(
         flops,
         lambda: str(nnxprof.inspect(model, tokens)),
         lambda: nnx.tabulate(model, tokens, compute_flops=True),
+        lambda: trace_gradient(model, tokens),
         before=start_cold,
     )
     print_ratio("inspect with FLOPs / tabulate, 12 layers", counted, tabulated, "s", 0.1)
     print_ratio("the same, printed, with the backward pass", printed, tabulated, "s", 0.1)
+    print(f"  JAX's own tracing of both passes alone: {traced / tabulated:.3f}×")
     attention = nnx.MultiHeadAttention(8, 512, decode=False, rngs=nnx.Rngs(0))
     x = jnp.zeros((4, 128, 512))
-    printed, tabulated = side_by_side(
+    printed, tabulated, traced = side_by_side(
         lambda: str(nnxprof.inspect(attention, x)),
         lambda: nnx.tabulate(attention, x, compute_flops=True),
+        lambda: trace_gradient(attention, x),
         before=start_cold,
     )
     print_ratio("the README's example, printed", printed, tabulated, "s", 0.1)
+    print(f"  JAX's own tracing of both passes alone: {traced / tabulated:.3f}×")
     peak_mb = run_python([__file__, "large"]).peak_mb
     print_ratio("peak memory for 7 billion parameters / 1 GB", peak_mb, 1000, "MB", 1)
 

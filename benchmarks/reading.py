@@ -33,6 +33,12 @@ with tempfile.TemporaryDirectory() as folder:
     data, _ = raw_to_tool_data.xspace_to_tool_data([link], "hlo_stats", {})
     assert data
 """
+# What any reader that is built on these two pays before it opens a file.
+LIBRARIES = """
+import os
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+import numpy, google.protobuf.descriptor_pb2
+"""
 MERGE = """
 import resource, sys, time, nnxprof
 start = time.perf_counter()
@@ -68,11 +74,11 @@ def beside_xprof(name: str) -> tuple[Usage, Usage]:
     """Returns our usage, cold and from the cache."""
     file = recording(name) / "host.xplane.pb"
     repeats = REPEATS if file.stat().st_size > 100e6 else SHORT_REPEATS
-    turns = [
-        (*cold_then_cached(file), run_python(["-c", XPROF, str(file)])) for _ in range(repeats)
-    ]
-    cold, cached, theirs = (median(list(samples)) for samples in zip(*turns, strict=True))
+    others = ["-c", XPROF, str(file)], ["-c", LIBRARIES]
+    turns = [(*cold_then_cached(file), *map(run_python, others)) for _ in range(repeats)]
+    cold, cached, theirs, start = (median(list(samples)) for samples in zip(*turns, strict=True))
     compare(f"{name} ({file.stat().st_size / 1e6:.0f} MB) / XProf", cold, theirs, *TARGETS[name])
+    print(f"  starting Python with NumPy and protobuf alone: {start.seconds / theirs.seconds:.3f}×")
     return cold, cached
 
 

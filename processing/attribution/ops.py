@@ -18,7 +18,6 @@ from nnxprof.processing.attribution.evidence import (
     fractions,
     sum_by_owner,
 )
-from nnxprof.processing.attribution.frames import is_update
 from nnxprof.processing.attribution.fusions import (
     FREE,
     bytes_by_part,
@@ -26,16 +25,15 @@ from nnxprof.processing.attribution.fusions import (
     repeats_inside,
     wraps,
 )
+from nnxprof.processing.attribution.names import NameEvidence
 from nnxprof.processing.attribution.scopes import Owner, ScopeResolver
 from nnxprof.processing.attribution.weights import WeightEvidence
 from nnxprof.processing.format.record import ModuleRecord, ProgramRecord
 from nnxprof.processing.format.scope_syntax import OpName
 from nnxprof.processing.paths import (
-    OPTIMIZER,
     OUTSIDE,
     Phase,
     common_ancestor,
-    parent_of,
 )
 from nnxprof.processing.program.collectives import STARTED, is_collective, is_combined, unwrapped
 from nnxprof.processing.program.cost.flops import Cost, cost, own_flops
@@ -80,18 +78,19 @@ class OpAttributor:
         self._backend = backend
         self.calls = calls
         self.flow = Dataflow(program)
-        self.weights = WeightEvidence(self.flow, record.readers if record else {}, self._in_name)
+        self._names = NameEvidence(resolver, calls)
+        self.weights = WeightEvidence(
+            self.flow, record.readers if record else {}, self._names.owners
+        )
         self._collectives = CollectiveEvidence(
-            self.flow, self.weights, self._in_name, self._sure_owner
+            self.flow, self.weights, self._names.owners, self._sure_owner
         )
         self._pieces: dict[Op, list[Owner | None]] = {}
         self.weight_by_argument = {x.argument: x for x in (record.weights if record else ())}
         self._last_opened: _Opened | None = None
         self._owners: dict[Op, Owner] = {}
         self._named: dict[Op, Found | None] = {}
-        self._in_names: dict[tuple[tuple[Owner, ...], bool], Found | None] = {}
         self._by_weight: dict[Op, Found | None] = {}
-        self._by_origin: dict[tuple[str, int], Found | None] = {}
 
     @cached_property
     def names(self) -> list[OpName]:
@@ -105,7 +104,7 @@ class OpAttributor:
         rows = self.resolver.rows(self.names)
         if self.calls:
             for op in self._program.walk():
-                self._in_name(op)
+                self._names.owners(op)
             return self.calls.rows | rows
         return rows
 
@@ -273,10 +272,7 @@ class OpAttributor:
 
     def _own(self, op: Op) -> Found | None:
         """For one instruction: its name, unless its arrays tell better."""
-        origin = op.op_name, id(op.stack)  # Equal stacks are one object, and slow to hash.
-        if origin not in self._by_origin:
-            self._by_origin[origin] = self._in_origin(op)
-        named = self._by_origin[origin]
+        named = self._names.find(op)
         if op.opcode not in _MAY_BE_MISNAMED:
             return named
         if op.opcode in STARTED:
@@ -286,19 +282,11 @@ class OpAttributor:
             if op not in self._by_weight:
                 self._by_weight[op] = None
                 with suppress(*DAMAGED):
-                    self._by_weight[op] = self._from_weights(op, self._in_name(op))
+                    self._by_weight[op] = self._from_weights(op, self._names.owners(op))
             if found := self._by_weight[op]:
                 return found
         # Such as attention's products at batch 1. Their neighbours tell better.
         return None if op.opcode in _REWRITTEN and not has_own_name else named
-
-    def _in_origin(self, op: Op) -> Found | None:
-        """By its name and its stack. Equal results are one object."""
-        key = owners, is_certain = self._read_name(op)
-        if key not in self._in_names:
-            found = equally(owners, Evidence.NAME)
-            self._in_names[key] = found and found._replace(is_certain=is_certain)
-        return self._in_names[key]
 
     def _sure_owner(self, op: Op) -> Owner | None:
         found = self._own(op)
@@ -312,27 +300,6 @@ class OpAttributor:
             if owner:
                 sizes[owner] += sum(shape.bytes for shape in operand.shapes) or 1
         return Found(sizes, Evidence.DATAFLOW) if sizes else None
-
-    def _in_name(self, op: Op) -> tuple[Owner, ...]:
-        return self._read_name(op)[0]
-
-    def _read_name(self, op: Op) -> tuple[tuple[Owner, ...], bool]:
-        """The owners, and whether they are certain, as they are not from a part of a stack."""
-        owners = self.resolver.owners(op.op_name)
-        if len(owners) != 1:
-            return owners, True
-        (path, phase, _), stack = owners[0], op.stack
-        if phase == "forward" and path != OUTSIDE and not parent_of(path):
-            is_optimizer = is_update(stack, in_scope=True)
-        else:
-            is_optimizer = owners == (NO_MODULE,) and is_update(stack)
-        if is_optimizer:
-            return (Owner(OPTIMIZER, "optimizer"),), True
-        if self.calls and path == OUTSIDE and stack and (placed := self.calls.place(tuple(stack))):
-            return (
-                Owner(placed.path, "forward" if phase == "other" else phase),
-            ), placed.is_certain
-        return owners, True
 
     def _from_weights(self, op: Op, named: tuple[Owner, ...]) -> Found | None:
         if not named or op.op_name.endswith(_CALL_NAMES):

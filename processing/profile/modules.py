@@ -24,7 +24,7 @@ from nnxprof.processing.profile.summary import Summary, summary
 from nnxprof.processing.profile.tree import with_descendants
 from nnxprof.processing.profile.weights import Weight, weights_by_module
 from nnxprof.processing.profile.work import PeakRates, model_flops
-from nnxprof.processing.tables import Floats, common, distinct, total
+from nnxprof.processing.tables import Floats, Ints, common, distinct, total
 
 
 @dataclass(frozen=True)
@@ -94,9 +94,7 @@ def module_stats(
     self_ms = own["ms"].tolist()
     phases = with_descendants(profile.modules, ms_by_phase).tolist()
     devices = distinct(select_runs(profile, selection).device)
-    first, last = (int(devices[0]), int(devices[-1])) if len(devices) else (0, 0)
-    on_devices = time_matrix(times, times.device - first, last - first + 1, count)
-    on_devices = with_descendants(profile.modules, on_devices[:, devices - first if last else [0]])
+    on_devices = with_descendants(profile.modules, _time_on(devices, times, count))
     least, most = on_devices.min(axis=1).tolist(), on_devices.max(axis=1).tolist()
     peaks = _peak_bytes(profile, selection)
     rates = PeakRates(
@@ -178,6 +176,14 @@ def _own_sums(times: ModuleTimes, count: int) -> tuple[Floats, dict[str, Floats]
         "estimated_flops": by_phase(times.estimated_flops).sum(axis=1),
         "estimated_bytes": by_phase(times.estimated_bytes).sum(axis=1),
     }
+
+
+def _time_on(devices: Ints, times: ModuleTimes, count: int) -> Floats:
+    """The self time of `count` modules (rows) on each of `devices`, which are in order."""
+    if not len(devices):
+        return np.zeros((count, 1))
+    first, last = int(devices[0]), int(devices[-1])
+    return time_matrix(times, times.device - first, last - first + 1, count)[:, devices - first]
 
 
 def combined(members: Sequence[Module], whole: Summary) -> Module:

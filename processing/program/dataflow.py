@@ -18,13 +18,7 @@ DEEPEST_TUPLE = 8
 # What following an array raises in a program whose ops do not fit together.
 DAMAGED = (DecodeError, LookupError, RecursionError, ValueError)
 _MOST_NAMES = 200_000
-_FEW = 16
-# The ops for which `sources` may have an answer.
-_MAY_BE_NAMES = (
-    FORWARDING
-    | {"custom-call", "fusion", "parameter"}
-    | {"async-start", "async-update", "async-done"}
-)
+_FEW = 16  # Operands, which are quicker to search than to index.
 
 
 class Value(NamedTuple):
@@ -69,7 +63,7 @@ class Dataflow:
 
         In a loop there are two: the op in the body, and, if that is in `but`, the first value's.
         """
-        if value.op.opcode not in _MAY_BE_NAMES:
+        if value.op.opcode in ARITHMETIC:
             return value
         pending, seen = [value], {value}
         while pending:

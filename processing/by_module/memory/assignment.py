@@ -8,7 +8,6 @@ openxla/xla.
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -84,13 +83,14 @@ class Assignment:
         self._program = program
         self._flow = flow
         self._locations = {buffer.id: buffer.defined_at for buffer in message.buffers}
-        groups = _grouped(message.allocations, program)
+        is_tpu = _is_tpu(program)
+        groups = _grouped(message.allocations, is_tpu)
         slots = (slot for allocation in groups["temporary"] for slot in allocation.slots)
-        if _is_tpu(program) and not any(self._value(slot).shape for slot in slots):
+        if is_tpu and not any(self._value(slot).shape for slot in slots):
             groups["temporary"] = []  # It has only tuples' pointers, and libtpu reports none.
         sizes = {name: sum(_checked(a.size) for a in group) for name, group in groups.items()}
         self._in_heap: set[int] = set()  # Empty where the heap is all of the temporary space.
-        if _is_tpu(program):
+        if is_tpu:
             sizes["temporary"] += -sizes["temporary"] % _TPU_PAGE
             self._in_heap = {x.buffer for trace in message.heap_traces for x in trace.events}
         self.totals = Totals(
@@ -208,11 +208,10 @@ def as_assigned_hlo(assignment_proto: bytes) -> bytes:
     return bytes(message.SerializeToString())
 
 
-def _grouped(allocations: Sequence[Any], program: Program) -> dict[str, list[Any]]:
+def _grouped(allocations: Sequence[Any], is_tpu: bool) -> dict[str, list[Any]]:
     names = ("host", "constant", "donated", "argument", "output", "temporary")
     groups: dict[str, list[Any]] = {name: [] for name in names}
     # A TPU's other spaces are small memories on the chip. A GPU's are parts of its one memory.
-    is_tpu = _is_tpu(program)
     for allocation in allocations:
         if allocation.space == HOST_SPACE:
             name = "host"
@@ -230,8 +229,7 @@ def _grouped(allocations: Sequence[Any], program: Program) -> dict[str, list[Any
 
 def _is_tpu(program: Program) -> bool:
     """Only a TPU's layouts have tiles."""
-    arrays = (op for op in reversed(program.entry.ops) if op.opcode != "tuple")  # Those are long.
-    return any(":T(" in op.attributes["type"] for op in islice(arrays, 2))
+    return any(":T(" in op.attributes["type"] for op in program.entry.ops[-2:])
 
 
 def _checked(size: int) -> int:

@@ -1,6 +1,6 @@
 """Reads a compiled program from XLA's `HloProto`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, compress, count
 from typing import Any, Generic, TypeVar
 
@@ -61,8 +61,36 @@ class _Decoded(dict[bytes, _Value], Generic[_Value]):
 def _read_module(module: Any) -> Program:
     bodies = list(module.computations)
     members = [body.instructions[:] for body in bodies]
-    instructions = list(chain.from_iterable(members))
     origins = _Origins(module.frame_index)
+    ops, columns = _read_ops(list(chain.from_iterable(members)), origins, list(module.payloads))
+    ids, sizes = columns.numbers("id"), np.array(list(map(len, members)), np.int64)
+    index = _Index(ids, sizes)
+    _link_operands(ops, index, columns.lists("operand_ids"))
+
+    schedules = {entry.key: entry.value for entry in module.schedule.sequences}
+    roots = index.rows(np.arange(len(bodies)), np.array([x.root_id for x in bodies], np.int64))
+    computations = [
+        Computation(body.name, _in_order(ops[own], ids[own], schedules.get(body.id)), ops[root])
+        for body, own, root in zip(bodies, _stretches(sizes), roots.tolist(), strict=True)
+    ]
+    numbers = {body.id: number for number, body in enumerate(bodies)}
+    rows, called_ids = columns.lists("called_ids")
+    callees = [numbers[each] for each in called_ids.tolist()]
+    if _nesting_depth(index.computation[rows].tolist(), callees) > MAX_NESTING:
+        raise NnxprofError(
+            f"The program {module.name!r} nests calls more than {MAX_NESTING} deep, which is "
+            "more than nnxprof reads. Capture a program with fewer levels of loops and calls."
+        )
+    for op, calls in _dealt_out(ops, rows, map(computations.__getitem__, callees)):
+        op.calls = calls
+    entry, by_id = computations[numbers[module.entry_id]], dict(zip(ids.tolist(), ops, strict=True))
+    return Program(untagged(module.name)[0], entry, computations, origins.tag, by_id)
+
+
+def _read_ops(
+    instructions: list[bytes], origins: "_Origins", payloads: list[bytes]
+) -> tuple[list[Op], Columns]:
+    """The ops still lack their operands and calls, whose ids are among the columns."""
     decoders: dict[str, Callable[[bytes], Any]] = {
         "name": bytes.decode,
         "opcode": _Decoded(bytes.decode).__getitem__,
@@ -70,47 +98,16 @@ def _read_module(module: Any) -> Program:
         "metadata": _Decoded(origins.read).__getitem__,
     }
     columns = Columns(instructions, decoders)
-    ops = _unlinked_ops(instructions, columns, list(module.payloads))
-    ids = columns.numbers("id")
-    sizes = np.array(list(map(len, members)), np.int64)
-    index = _Index(ids, sizes)
-    _link_operands(ops, index, columns.lists("operand_ids"))
-
-    schedules = {entry.key: entry.value for entry in module.schedule.sequences}
-    roots = index.rows(np.arange(len(bodies)), np.array([x.root_id for x in bodies], np.int64))
-    local_ids = (ids & _LOCAL_ID).tolist()
-    computations = [
-        Computation(
-            body.name, _in_order(ops[own], local_ids[own], schedules.get(body.id)), ops[root]
-        )
-        for body, own, root in zip(bodies, _stretches(sizes), roots.tolist(), strict=True)
-    ]
-    numbers = {body.id: number for number, body in enumerate(bodies)}
-    rows, called = columns.lists("called_ids")
-    callees = [numbers[each] for each in called.tolist()]
-    if _nesting_depth(index.computation[rows].tolist(), callees) > MAX_NESTING:
-        raise NnxprofError(
-            f"The program {module.name!r} nests calls more than {MAX_NESTING} deep, which is "
-            "more than nnxprof reads. Capture a program with fewer levels of loops and calls."
-        )
-    for row, callee in zip(rows.tolist(), callees, strict=True):
-        ops[row].calls += (computations[callee],)
-    entry, by_id = computations[numbers[module.entry_id]], dict(zip(ids.tolist(), ops, strict=True))
-    return Program(untagged(module.name)[0], entry, computations, origins.tag, by_id)
-
-
-def _unlinked_ops(instructions: list[bytes], columns: Columns, payloads: list[bytes]) -> list[Op]:
-    """Without their operands and calls."""
-    names, opcodes, shapes, origins = columns.decoded.values()
+    names, opcodes, shapes, metadata = columns.decoded.values()
     names = [untagged(name)[0] if TAG_WORD in name else name for name in names]
     numbers = columns.numbers("parameter_number") + columns.numbers("tuple_index")
     source = Undecoded(instructions, opcodes, numbers.tolist(), payloads)
-    return [
+    rows = zip(count(), names, opcodes, shapes, metadata)
+    ops = [
         Op(name, opcode, shape, (), op_name, stack, (), Attributes(source, row))
-        for row, name, opcode, shape, (op_name, stack) in zip(
-            count(), names, opcodes, shapes, origins
-        )
+        for row, name, opcode, shape, (op_name, stack) in rows
     ]
+    return ops, columns
 
 
 class _Index:
@@ -135,10 +132,17 @@ def _link_operands(ops: list[Op], index: _Index, operand_ids: Ragged) -> None:
     rows = index.rows(index.computation[users], ids)
     if (rows >= users).any():  # This rules out cycles.
         raise ValueError("an operand comes after its user")
-    operands = tuple(map(ops.__getitem__, rows.tolist()))
-    counts = np.bincount(users, minlength=len(ops))
-    for op, own in zip(compress(ops, counts.tolist()), _stretches(counts[counts > 0]), strict=True):
-        op.operands = operands[own]
+    for op, operands in _dealt_out(ops, users, map(ops.__getitem__, rows.tolist())):
+        op.operands = operands
+
+
+def _dealt_out(
+    ops: list[Op], rows: Ints, values: Iterable[_Value]
+) -> Iterator[tuple[Op, tuple[_Value, ...]]]:
+    """Each op that has any of `values`, with its own. `rows` has each value's op, in order."""
+    counts = np.bincount(rows)
+    own = map(tuple(values).__getitem__, _stretches(counts[counts > 0]))
+    return zip(compress(ops, counts.tolist()), own, strict=True)
 
 
 def _stretches(sizes: Ints) -> Iterator[slice]:
@@ -157,10 +161,10 @@ def _nesting_depth(callers: list[int], callees: list[int]) -> int:
     return max(depths.values(), default=0)
 
 
-def _in_order(ops: list[Op], local_ids: list[int], schedule: Any) -> list[Op]:
+def _in_order(ops: list[Op], ids: Ints, schedule: Any) -> list[Op]:
     if schedule is not None:
         order = [number & _LOCAL_ID for number in schedule.ids[:]]
-        by_id = dict(zip(local_ids, ops, strict=True))
+        by_id = dict(zip((ids & _LOCAL_ID).tolist(), ops, strict=True))
         if len(order) == len(ops) and by_id.keys() == set(order):
             return [by_id[number] for number in order]
     return ops
