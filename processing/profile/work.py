@@ -42,8 +42,8 @@ def model_flops(profile: Profile, selection: Selection) -> Floats:
     place = (times.program + np.int64(1)) * len(rows)
     place += times.module
     ran = total(place, times.flops * (times.phase != PHASES.index("recompute")), as_run.size)
-    ran = ran.reshape(as_run.shape)
-    own += np.where(ran > 0, ran * as_run, 0).sum(axis=0)
+    used = np.flatnonzero(ran)
+    own += total(used % max(len(rows), 1), ran[used] * as_run.flat[used], len(rows))
     return with_descendants(profile.modules, own)
 
 
