@@ -98,6 +98,8 @@ def _each_share(op: Ints, counts: Ints) -> tuple[Ints | slice, Ints]:
 def _op_times(activity: Activity, op: Ints, device: Ints, *figures: Floats) -> OpTimes:
     representatives, group_ids = group(op, device)
     ms, op_ms, count, exposed = (total(group_ids, x, len(representatives)) for x in figures)
+    # An op's kernels each count a fraction of an execution, and thirds do not add up exactly.
+    count = np.where(np.isclose(count, count.round(), rtol=1e-9), count.round(), count)
     ran = op[representatives], device[representatives]
     return OpTimes(*ran, ms, op_ms, count, exposed, *_flights(activity, *ran))
 
