@@ -85,7 +85,12 @@ _MISPLACED = """() => {
 
 
 def misplaced(page):
-    return page.evaluate(_MISPLACED)
+    """A view is laid out again in the frames after its size changes, so this gives it some."""
+    return page.evaluate(f"""async () => {{
+      const find = {_MISPLACED};
+      for (let n = 0; n < 60 && find().length; n++) await new Promise(requestAnimationFrame);
+      return find();
+    }}""")
 
 
 def visit_every_view(page, profile, folder):
