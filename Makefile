@@ -3,9 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # uv is much faster where there is one.
 INSTALL := $(if $(shell command -v uv),uv pip install --python $(BIN)/python,$(BIN)/python -m pip install) --quiet
+install-compiler = $(INSTALL) --no-deps --target $(VENV)/compilers $$(PYTHONPATH=tests $(BIN)/python -m support.compilers $(1))
 BENCHMARKS := $(filter-out %/cuda_events.py %/harness.py %/recordings.py,$(wildcard benchmarks/*.py))
 
-.PHONY: demo test compilers corpus lint bench frontend check-frontend
+.PHONY: demo test gpu-compiler compilers corpus lint bench frontend check-frontend
 
 demo: $(VENV)/.installed
 	$(BIN)/nnxprof demo $(ARGS)
@@ -14,7 +15,8 @@ test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 # XLA's GPU compiler and libtpu, 1 GB in all. They are kept off the path, where JAX would load them.
-compilers: $(VENV)/.installed-compilers
+gpu-compiler: $(VENV)/.installed-gpu-compiler
+compilers: gpu-compiler $(VENV)/.installed-tpu-compiler
 
 corpus: compilers
 	PYTHONPATH=tests $(BIN)/python -m support.corpus $(ARGS)
@@ -51,7 +53,11 @@ $(VENV)/.installed-dev: pyproject.toml setup.py | $(BIN)/python
 	$(INSTALL) --editable '.[test,lint]'
 	touch $@ $(VENV)/.installed
 
-$(VENV)/.installed-compilers: $(VENV)/.installed-dev
+$(VENV)/.installed-gpu-compiler: $(VENV)/.installed-dev
 	rm -rf $(VENV)/compilers
-	$(INSTALL) --no-deps --target $(VENV)/compilers $$(PYTHONPATH=tests $(BIN)/python -m support.compilers)
+	$(call install-compiler,gpu)
+	touch $@
+
+$(VENV)/.installed-tpu-compiler: $(VENV)/.installed-gpu-compiler
+	$(call install-compiler,tpu)
 	touch $@

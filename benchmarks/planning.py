@@ -92,10 +92,13 @@ def published() -> None:
 
 
 def main() -> None:
-    if reason := compilers.why_unusable():
+    if reason := compilers.why_unusable("gpu"):
         print(f"Skipped: {reason}.")
         return
     for case in sys.argv[1:] or CASES:
+        if "H100" not in case and (reason := compilers.why_unusable("tpu")):
+            print(f"{case}: skipped: {reason}.")
+            continue
         *said, ours = compilers.run_python(__file__, "--measure", case, "plan").splitlines()
         ours, alone = (
             json.loads(ours),

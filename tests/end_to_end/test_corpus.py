@@ -201,44 +201,42 @@ def test_under_tensor_parallelism_each_half_of_a_block_reduces_once_a_pass(name)
     }
 
 
-@pytest.fixture
-def real_compilers():
-    if reason := compilers.why_unusable():
-        pytest.skip(reason)
+@pytest.mark.parametrize(("backend", "name"), [("gpu", "h100-cublas.fsdp"), ("tpu", "v6e.decode")])
+def test_todays_compiler_still_agrees(backend, name, tmp_path):
+    compilers.require(backend)
+    corpus.compile_into(tmp_path, [name])
+    compiled = corpus.read(name, tmp_path)
 
-
-def test_todays_compilers_still_agree(real_compilers, tmp_path):
-    names = ["h100-cublas.fsdp", "v6e.decode"]
-    corpus.compile_into(tmp_path, names)
-
-    for compiled in (corpus.read(name, tmp_path) for name in names):
-        check_executed_flops(compiled, profile_of(simulation.trace_of(compiled)))
-        # As the libtpu of JAX 0.10 does in `memory_analysis()`.
-        check_memory(compiled, not compiled.is_gpu and jax.__version_info__ < (0, 11))
-        if compiled.is_gpu:
-            check_graphs(compiled, "as compiled")
+    check_executed_flops(compiled, profile_of(simulation.trace_of(compiled)))
+    # As the libtpu of JAX 0.10 does in `memory_analysis()`.
+    check_memory(compiled, not compiled.is_gpu and jax.__version_info__ < (0, 11))
+    if compiled.is_gpu:
+        check_graphs(compiled, "as compiled")
 
 
 INSPECT = """
-import jax, jax.numpy as jnp, nnxprof
+import sys, jax, jax.numpy as jnp, nnxprof
 from flax import nnx
 from support import corpus, workloads
 
-for target in ("h100", "v6e"):
-    one = jax.NamedSharding(jax.sharding.Mesh(corpus.devices_of(target)[:1], "one"), jax.P())
-    graph, state = nnx.split(nnx.eval_shape(lambda: workloads.MLP(512, nnx.Rngs(0))))
-    placed = lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=one)
-    arguments = jax.tree.map(placed, (state, jnp.ones((4096, 512))))
-    step = jax.jit(lambda state, x: nnx.merge(graph, state)(x))
-    memory = nnxprof.inspect(step, *arguments).memory()
-    theirs = step.lower(*arguments).compile().memory_analysis()
+target = sys.argv[1]
+one = jax.NamedSharding(jax.sharding.Mesh(corpus.devices_of(target)[:1], "one"), jax.P())
+graph, state = nnx.split(nnx.eval_shape(lambda: workloads.MLP(512, nnx.Rngs(0))))
+placed = lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=one)
+arguments = jax.tree.map(placed, (state, jnp.ones((4096, 512))))
+step = jax.jit(lambda state, x: nnx.merge(graph, state)(x))
+memory = nnxprof.inspect(step, *arguments).memory()
+theirs = step.lower(*arguments).compile().memory_analysis()
 
-    assert memory.temp_bytes == theirs.temp_size_in_bytes, target
-    assert memory.argument_bytes == theirs.argument_size_in_bytes, target
-    assert memory.modules["MLP/down"].peak_bytes >= 2048 * 512 * 4, target
-    print(target)
+assert memory.temp_bytes == theirs.temp_size_in_bytes
+assert memory.argument_bytes == theirs.argument_size_in_bytes
+assert memory.modules["MLP/down"].peak_bytes >= 2048 * 512 * 4
+print(target)
 """
 
 
-def test_inspect_gives_memory_under_both_compilers(real_compilers):
-    assert compilers.run_python("-c", INSPECT).split() == ["h100", "v6e"]
+@pytest.mark.parametrize(("backend", "target"), [("gpu", "h100"), ("tpu", "v6e")])
+def test_inspect_gives_memory_under_each_compiler(backend, target):
+    compilers.require(backend)
+
+    assert compilers.run_python("-c", INSPECT, target).split() == [target]

@@ -9,14 +9,16 @@ from support import compilers, plans
 from support.traces import warning_codes
 
 GIB = 2**30
+NO_TPU = compilers.why_unusable("tpu")
+on_tpu = pytest.mark.skipif(bool(NO_TPU), reason=NO_TPU or "")
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    if reason := compilers.why_unusable():
-        pytest.skip(reason)
+    compilers.require("gpu")
     made = tmp_path_factory.mktemp("plans")
-    (made / "stderr").write_text(compilers.run(plans.__file__, made, as_installed=True).stderr)
+    done = compilers.run(plans.__file__, made, *([] if NO_TPU else ["--tpu"]), as_installed=True)
+    (made / "stderr").write_text(done.stderr)
     return made
 
 
@@ -25,7 +27,7 @@ def facts(folder):
     return json.loads((folder / "facts.json").read_text())
 
 
-@pytest.mark.parametrize("name", ["data", "tpu-data"])
+@pytest.mark.parametrize("name", ["data", pytest.param("tpu-data", marks=on_tpu)])
 def test_memory_totals_are_those_of_memory_analysis(folder, facts, name):
     memory = nnxprof.load(folder / name).memory()
 
@@ -65,6 +67,7 @@ def test_a_plan_that_does_not_fit_says_what_each_cure_would_free(folder):
     assert "sharding the optimizer state would free at most 16.0 GiB" in first.message
 
 
+@on_tpu
 def test_a_program_that_the_tpu_compiler_refuses_is_still_planned(folder):
     plan = nnxprof.load(folder / "tpu-too-large")
 
@@ -97,7 +100,8 @@ def test_code_that_asks_for_the_backend_gets_cudnn_attention_and_stores_no_score
 
 
 @pytest.mark.parametrize(
-    ("name", "call"), [("splash", "tpu_custom_call"), ("mosaic", "mosaic_gpu")]
+    ("name", "call"),
+    [pytest.param("splash", "tpu_custom_call", marks=on_tpu), ("mosaic", "mosaic_gpu")],
 )
 def test_pallas_attention_is_compiled_and_counted(folder, name, call):
     plan = nnxprof.load(folder / name)
@@ -132,5 +136,10 @@ def test_bad_requests_say_what_to_do(facts):
     assert "Pass its inputs as arguments" in facts["no-arrays"]
 
 
-def test_each_target_has_as_many_devices_as_jax_would_see(facts):
-    assert facts["devices"] == {"72xGB200": 72, "v5p-16": 8, "tpu7x-16": 16, "v6e-8": 8}
+def test_a_rack_of_gpus_has_as_many_devices_as_jax_would_see(facts):
+    assert facts["72xGB200"] == 72
+
+
+@on_tpu
+def test_each_tpu_slice_has_as_many_devices_as_jax_would_see(facts):
+    assert [facts[on] for on in ("v5p-16", "tpu7x-16", "v6e-8")] == [8, 16, 8]

@@ -1,7 +1,5 @@
 import re
 
-import pytest
-
 import nnxprof
 from support import compilers
 from support.folders import ROOT
@@ -10,8 +8,7 @@ SCRIPT = ROOT / "examples" / "planning_tutorial.py"
 
 
 def test_the_tutorial_takes_a_model_that_does_not_fit_to_one_that_does(tmp_path):
-    if reason := compilers.why_unusable():
-        pytest.skip(reason)
+    compilers.require("gpu")
 
     printed = compilers.run(SCRIPT, tmp_path, as_installed=True).stdout
     saved = nnxprof.load(tmp_path)

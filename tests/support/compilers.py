@@ -1,6 +1,6 @@
 """Runs Python with XLA's GPU or TPU compiler, neither of which needs a device.
 
-`make compilers` installs them. Run as a script, this file lists the packages for that.
+`make compilers` installs them. Run as a script with `gpu` or `tpu`, this file lists the packages.
 """
 
 import importlib.metadata
@@ -14,6 +14,7 @@ from pathlib import Path
 from support.folders import TESTS
 
 FOLDER = Path(sys.prefix, "compilers")
+_PACKAGES = {"gpu": "jax_cuda12_plugin", "tpu": "libtpu"}
 # libtpu is made for a cloud, and must find no network to look for one in.
 _WITHOUT_NETWORK = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"])]
 _TPU = {
@@ -25,19 +26,28 @@ _TPU = {
 }
 
 
-def packages():
+def packages(backend):
     version = importlib.metadata.version("jax")
     (libtpu,) = {x.partition(";")[0] for x in importlib.metadata.requires("jax") if "libtpu" in x}
     cuda = [f"jax-cuda12-{part}=={version}" for part in ("plugin", "pjrt")]
-    return [libtpu, *cuda, "nvidia-cuda-nvcc-cu12"]
+    return {"gpu": [*cuda, "nvidia-cuda-nvcc-cu12"], "tpu": [libtpu]}[backend]
 
 
-def why_unusable():
-    if not FOLDER.is_dir():
-        return "the GPU and TPU compilers are not installed: run `make compilers`"
+def why_unusable(backend):
+    package = _PACKAGES[backend]
+    if not (FOLDER / package).is_dir():
+        return f"{package} is not installed: `make compilers` gets it from an index that offers it"
     if not shutil.which("unshare") or subprocess.run([*_WITHOUT_NETWORK, "true"]).returncode:
         return "`unshare --net` is refused here, and the compilers are loaded only inside it"
     return None
+
+
+def require(backend):
+    """Skips the test without that compiler."""
+    import pytest
+
+    if reason := why_unusable(backend):
+        pytest.skip(reason)
 
 
 def run_python(*arguments):
@@ -71,4 +81,4 @@ def run(*arguments, as_installed=False):
 
 
 if __name__ == "__main__":
-    print(*packages())
+    print(*packages(sys.argv[1]))

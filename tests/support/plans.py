@@ -173,11 +173,11 @@ def process_state():
     ]
 
 
-def main(folder):
+def main(folder, with_tpu):
     jax.config.update("jax_num_cpu_devices", 4)
     before = process_state()
     print("started", file=sys.stderr, flush=True)
-    for name, plan in [*gpu_plans(), *tpu_plans()]:
+    for name, plan in [*gpu_plans(), *(tpu_plans() if with_tpu else ())]:
         plan.save(Path(folder, name))
     print("planned", file=sys.stderr, flush=True)
     plan = functools.partial(nnxprof.plan, on="8xH100")
@@ -185,15 +185,15 @@ def main(folder):
         "before": before,
         "after": process_state(),
         "data": analysed("16xH100", 1024),
-        "tpu-data": analysed("v5e-4", 1024),
         "wrong-mesh": error_of(lambda: plan(train, *training(8, 8, abstract_mesh(4)))),
         "no-arrays": error_of(lambda: plan(lambda: jnp.ones(4))),
-        "devices": {
-            on: len(nnxprof.devices(on)) for on in ("72xGB200", "v5p-16", "tpu7x-16", "v6e-8")
-        },
+        "72xGB200": len(nnxprof.devices("72xGB200")),
     }
+    if with_tpu:
+        facts["tpu-data"] = analysed("v5e-4", 1024)
+        facts |= {on: len(nnxprof.devices(on)) for on in ("v5p-16", "tpu7x-16", "v6e-8")}
     Path(folder, "facts.json").write_text(json.dumps(facts))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], with_tpu="--tpu" in sys.argv[2:])
