@@ -10,7 +10,7 @@ from nnxprof.processing.by_module.memory.peak import peak_memory
 from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.format.record import ProgramRecord
 from nnxprof.processing.format.scope_syntax import numbered
-from nnxprof.processing.profile.model import ProgramRow, WeightRow
+from nnxprof.processing.profile.model import COMPUTE, ProgramRow, WeightRow
 from nnxprof.processing.trace.programs import OpenedProgram
 from nnxprof.processing.trace.read import HostTrace
 
@@ -18,8 +18,11 @@ from nnxprof.processing.trace.read import HostTrace
 def program_rows(trace: HostTrace) -> tuple[ProgramRow, ...]:
     programs, rows, seen = trace.programs, [], Counter[str]()
     ran: dict[int, set[str]] = defaultdict(set)
+    moving: dict[int, set[str]] = defaultdict(set)  # Those that are collectives or transfers.
     for op in trace.ops:
         ran[op.row.program].add(op.row.name)
+        if op.kind != COMPUTE:
+            moving[op.row.program].add(op.row.name)
     for number, function in enumerate(programs.names):
         seen[function] += 1
         name = numbered(function, seen[function])
@@ -32,7 +35,7 @@ def program_rows(trace: HostTrace) -> tuple[ProgramRow, ...]:
                 row = replace(
                     row, model_flops={}, varying=tuple(sorted(trace.paths_by_program[number]))
                 )
-            row = _with_ops(row, opened, ran[number])
+            row = _with_ops(row, opened, ran[number], moving[number])
             try:
                 row = _with_memory(row, opened)
             except NnxprofError as error:
@@ -63,9 +66,11 @@ def _lists(axes: Sequence[Sequence[str]] | None) -> list[list[str]] | None:
     return None if axes is None else list(map(list, axes))
 
 
-def _with_ops(row: ProgramRow, opened: OpenedProgram, ran: Set[str]) -> ProgramRow:
+def _with_ops(
+    row: ProgramRow, opened: OpenedProgram, ran: Set[str], moving: Set[str]
+) -> ProgramRow:
     program, attributor = opened.program, opened.attributor
-    ops = [op for name, op in program.ops.items() if name in ran]
+    ops = [op for name, op in program.ops.items() if name in moving] if moving else []
     return replace(
         row,
         checksum=program.checksum,
