@@ -52,7 +52,7 @@ def exchanges(ran: Iterable[Op]) -> Iterator[Exchange]:
 def collectives_of(
     ran: Sequence[Op], attributor: OpAttributor, mesh: Mapping[str, int]
 ) -> Iterator[CollectiveRow]:
-    """`ran` has the ops that left events, in the program's order."""
+    """Those among `ran`, which are ops that left events, in the program's order."""
     for ops, core, kind in exchanges(ran):
         axes, size = _span(core, mesh)
         sizes = bytes_by_owner(core, attributor, size)

@@ -1,7 +1,7 @@
 """What a profile keeps of each program, so that no table has to open the program again."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from dataclasses import replace
 
 from nnxprof.processing.by_module.communication import collectives_of
@@ -11,18 +11,16 @@ from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.format.record import ProgramRecord
 from nnxprof.processing.format.scope_syntax import numbered
 from nnxprof.processing.profile.model import COMPUTE, ProgramRow, WeightRow
+from nnxprof.processing.trace.ops import AttributedOp
 from nnxprof.processing.trace.programs import OpenedProgram
 from nnxprof.processing.trace.read import HostTrace
 
 
 def program_rows(trace: HostTrace) -> tuple[ProgramRow, ...]:
     programs, rows, seen = trace.programs, [], Counter[str]()
-    ran: dict[int, set[str]] = defaultdict(set)
-    moving: dict[int, set[str]] = defaultdict(set)  # Those that are collectives or transfers.
+    ran: dict[int, list[AttributedOp]] = defaultdict(list)
     for op in trace.ops:
-        ran[op.row.program].add(op.row.name)
-        if op.kind != COMPUTE:
-            moving[op.row.program].add(op.row.name)
+        ran[op.row.program].append(op)
     for number, function in enumerate(programs.names):
         seen[function] += 1
         name = numbered(function, seen[function])
@@ -35,7 +33,7 @@ def program_rows(trace: HostTrace) -> tuple[ProgramRow, ...]:
                 row = replace(
                     row, model_flops={}, varying=tuple(sorted(trace.paths_by_program[number]))
                 )
-            row = _with_ops(row, opened, ran[number], moving[number])
+            row = _with_ops(row, opened, ran[number])
             try:
                 row = _with_memory(row, opened)
             except NnxprofError as error:
@@ -66,10 +64,9 @@ def _lists(axes: Sequence[Sequence[str]] | None) -> list[list[str]] | None:
     return None if axes is None else list(map(list, axes))
 
 
-def _with_ops(
-    row: ProgramRow, opened: OpenedProgram, ran: Set[str], moving: Set[str]
-) -> ProgramRow:
+def _with_ops(row: ProgramRow, opened: OpenedProgram, ran: Sequence[AttributedOp]) -> ProgramRow:
     program, attributor = opened.program, opened.attributor
+    moving = {op.row.name for op in ran if op.kind != COMPUTE}  # Collectives and transfers.
     ops = [op for name, op in program.ops.items() if name in moving] if moving else []
     return replace(
         row,
@@ -78,7 +75,7 @@ def _with_ops(
         from_stacks=bool(attributor.calls and attributor.calls.rows),
         records=attributor.rows,
         collectives=tuple(collectives_of(ops, attributor, row.mesh)),
-        loops=tuple(loops_of(program, attributor, ran)),
+        loops=tuple(loops_of(program, attributor, {op.row.name for op in ran})),
     )
 
 
