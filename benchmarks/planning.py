@@ -16,6 +16,7 @@ sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "examples")]
 
 from harness import print_ratio  # noqa: E402
 
+from nnxprof.processing.targets import find_target  # noqa: E402
 from support import compilers  # noqa: E402
 
 LLAMA_70B = {"layers": 80, "width": 8192, "hidden": 28672, "kv_heads": 8}
@@ -54,7 +55,6 @@ def measure(case: str, how: str) -> dict[str, float]:
 
     import nnxprof
     from nnxprof.capture.planning.pretence import as_if_on
-    from nnxprof.processing.targets import find_target
 
     target = find_target(CASES[case][0])
     mesh, arguments = arguments_for(case)
@@ -96,7 +96,7 @@ def main() -> None:
         print(f"Skipped: {reason}.")
         return
     for case in sys.argv[1:] or CASES:
-        if "H100" not in case and (reason := compilers.why_unusable("tpu")):
+        if reason := compilers.why_unusable(find_target(CASES[case][0]).backend):
             print(f"{case}: skipped: {reason}.")
             continue
         *said, ours = compilers.run_python(__file__, "--measure", case, "plan").splitlines()
