@@ -185,7 +185,9 @@ def test_the_installed_flax_offers_the_cures_for_its_traversal():
     ids=["float", "item", "method", "several"],
 )
 def test_a_blocking_read(tmp_path, read):
-    model, batch = Stack(), rows(4096)
+    # XLA's threads can take the host's core for a time slice or two, which shortens its wait.
+    # The step has to outlast many slices.
+    model, batch = Stack(passes=(16, 16, 16, 16)), rows(4096)
 
     def run_step(_):
         start = time.perf_counter()
