@@ -9,11 +9,12 @@ import jax
 from nnxprof.capture.frameworks import containers
 from nnxprof.capture.frameworks.containers import Kind
 from nnxprof.capture.naming.framework import (
-    CallSite,
     Framework,
     Invoke,
     Members,
+    RematFunction,
     is_float_array,
+    split_arguments,
     through_transform,
 )
 
@@ -21,6 +22,7 @@ from nnxprof.capture.naming.framework import (
 class Equinox(Framework):
     name = "Equinox"
     holds_state = True
+    remat = RematFunction("equinox", "eqx", "filter_checkpoint", takes_module=False)
 
     def base_class(self) -> type | None:
         return _base()
@@ -44,14 +46,14 @@ class Equinox(Framework):
     def rematerialised(
         self, module: Any, invoke: Invoke, args: Any, kwargs: Any, policy: Any
     ) -> Any:
-        return through_transform(
-            lambda function: jax.checkpoint(function, policy=policy)(),
-            lambda: invoke(module, args, kwargs),
+        """As in `filter_checkpoint`, the module is closed over and traced arguments are passed."""
+        arrays, merge = split_arguments(
+            (args, kwargs), lambda leaf: isinstance(leaf, jax.core.Tracer), self.is_state
         )
-
-    def remat_code(self, site: CallSite, class_name: str, policy: str) -> str:
-        wrapped = f"eqx.filter_checkpoint({site.module or 'module'}{site.method}{policy})"
-        return f"{wrapped}({site.arguments})" if site.module else wrapped
+        return through_transform(
+            lambda function: jax.checkpoint(function, policy=policy)(arrays),
+            lambda arrays: invoke(module, *merge(arrays)),
+        )
 
     def _kind_of(self, value: Any) -> Kind:
         if is_float_array(value):

@@ -13,10 +13,10 @@ from nnxprof.capture.internals import private_flax, private_jax
 from nnxprof.capture.internals.hooks import Hook
 from nnxprof.capture.naming.fingerprints import ModelFingerprint
 from nnxprof.capture.naming.framework import (
-    CallSite,
     Framework,
     Invoke,
     Members,
+    RematFunction,
     size_of,
     through_transform,
     weights_of,
@@ -46,6 +46,7 @@ private_jax.hide_from_tracebacks(__file__)
 class Linen(Framework):
     name = "Linen"
     holds_state = False
+    remat = RematFunction("flax.linen", "nn", "remat", takes_module=True)
 
     def hooks(self) -> list[Hook]:
         if not private_flax.has_linen_hooks():
@@ -75,11 +76,6 @@ class Linen(Framework):
             ),
             lambda copy: invoke(copy, args, kwargs),
         )
-
-    def remat_code(self, site: CallSite, class_name: str, policy: str) -> str:
-        if site.module is None:  # As under `nn.scan`, which is given the class.
-            return f"nn.remat({class_name}{policy})"
-        return site.as_lambda("nn.remat", policy)
 
 
 LINEN = Linen()

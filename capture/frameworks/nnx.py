@@ -16,11 +16,12 @@ from nnxprof.capture.internals.stand_ins import StandIn
 from nnxprof.capture.naming.calls import call_optimizer
 from nnxprof.capture.naming.context import NAMING
 from nnxprof.capture.naming.framework import (
-    CallSite,
     Framework,
     Invoke,
     Members,
+    RematFunction,
     is_float_array,
+    split_arguments,
     through_transform,
 )
 from nnxprof.capture.naming.host_marks import host_mark
@@ -37,6 +38,7 @@ _NO_WEIGHTS = (nnx.Rngs, nnx.RngStream)  # They are callable, but no layers.
 class Nnx(Framework):
     name = "NNX"
     holds_state = True
+    remat = RematFunction("flax.nnx", "nnx", "remat", takes_module=True)
 
     def base_class(self) -> type:
         return nnx.Pytree
@@ -85,21 +87,12 @@ class Nnx(Framework):
         self, module: Any, invoke: Invoke, args: Any, kwargs: Any, policy: Any
     ) -> Any:
         """Only NNX objects are passed in. The rest is closed over, so a flag stays a flag."""
-        leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=self.is_state)
-
-        def call(copy: Any, state: dict[int, Any]) -> Any:
-            args, kwargs = jax.tree.unflatten(
-                structure, [state.get(n, x) for n, x in enumerate(leaves)]
-            )
-            return invoke(copy, args, kwargs)
-
-        state = {n: x for n, x in enumerate(leaves) if self.is_state(x)}
+        state, merge = split_arguments((args, kwargs), self.is_state, self.is_state)
         return through_transform(
-            lambda function: nnx.remat(function, policy=policy)(module, state), call, self.is_state
+            lambda function: nnx.remat(function, policy=policy)(module, state),
+            lambda copy, state: invoke(copy, *merge(state)),
+            self.is_state,
         )
-
-    def remat_code(self, site: CallSite, class_name: str, policy: str) -> str:
-        return site.as_lambda("nnx.remat", policy)
 
 
 NNX = Nnx()

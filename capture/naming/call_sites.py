@@ -1,64 +1,136 @@
-"""The user's expression that calls a module, from which a plan words the remat to write."""
+"""What is seen at an expression of the user's whose calls a plan puts under remat."""
 
 import ast
+import functools
 import inspect
-import linecache
-import os
-from contextlib import suppress
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
 
 import jax
+import numpy as np
 
-from nnxprof.capture.naming.callers import users_frame
-from nnxprof.capture.naming.framework import CallSite, Framework
+from nnxprof.capture.naming import callers
+from nnxprof.capture.naming.framework import Framework
+from nnxprof.capture.naming.source_files import SourceFile
+from nnxprof.processing.format.record import RematDoubt
 
-
-def call_site(framework: Framework, method: str, args: Any, kwargs: Any) -> CallSite:
-    """Of the module's method that is being called with `args` and `kwargs`."""
-    frame, is_direct = users_frame()
-    source = frame and f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
-    call = _expression(frame) if frame and is_direct else None
-    suffix = "" if method == "__call__" else f".{method}"
-    if call is None or not ast.unparse(call.func).endswith(suffix):
-        return CallSite(source, None, suffix, "...", "...", {})
-    module = ast.unparse(call.func).removesuffix(suffix)
-    outside: dict[str, str] = {}
-
-    def passed(node: ast.expr, value: Any) -> ast.expr:
-        """State, such as `rngs`, must go through the remat, and a computation must stay outside."""
-        leaves = jax.tree.leaves(value, is_leaf=framework.is_state)
-        is_computed = not isinstance(node, ast.Name | ast.Attribute | ast.Constant)
-        is_arrays = bool(leaves) and all(isinstance(leaf, jax.Array) for leaf in leaves)
-        if not any(map(framework.is_state, leaves)) and not (is_computed and is_arrays):
-            return node
-        name = node.id if isinstance(node, ast.Name) else f"arg{len(outside)}"
-        outside[name] = ast.unparse(node)
-        return ast.Name(name)
-
-    written = ", ".join(map(ast.unparse, [*call.args, *call.keywords]))
-    if len(call.args) == len(args) and not any(isinstance(x, ast.Starred) for x in call.args):
-        call.args = list(map(passed, call.args, args))
-    for keyword in call.keywords:
-        keyword.value = passed(keyword.value, kwargs.get(keyword.arg))
-    arguments = ", ".join(map(ast.unparse, [*call.args, *call.keywords]))
-    return CallSite(source, module, suffix, written, arguments, outside)
+# What a leaf of an argument or of a result is. A concrete array would become traced in a remat.
+Kind = Literal["state", "traced", "concrete", "static"]
 
 
-def _expression(frame: FrameType) -> ast.Call | None:
-    """The call that `frame` is making, without its strings, which may be private."""
-    where = inspect.getframeinfo(frame, context=0).positions
-    with suppress(SyntaxError, ValueError):
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Call) and where == (
-                node.lineno,
-                node.end_lineno,
-                node.col_offset,
-                node.end_col_offset,
-            ):
-                for part in ast.walk(node):
-                    if isinstance(part, ast.Constant) and isinstance(part.value, str | bytes):
-                        part.value = ...
-                return node
+@dataclass(eq=False)
+class CallSite:
+    """An expression such as `self.attn(self.norm(x), rngs=rngs)`, over all the calls it makes."""
+
+    file: SourceFile
+    line: int
+    framework: Framework
+    node: ast.Call | None = None  # None if the source is not known to be what runs.
+    names: dict[str, Any] = field(default_factory=dict)  # The globals there.
+    policies: dict[str, str] = field(default_factory=dict)  # As code, by the module's path.
+    calls: int = 0
+    doubt: RematDoubt | None = None
+    callee: ast.expr | None = None  # What gives the module, or its method.
+    method: str = "__call__"
+    arguments: dict[ast.AST, set[Kind]] = field(default_factory=lambda: defaultdict(set))
+    results: set[Kind] = field(default_factory=set)
+
+    def note(
+        self,
+        frame: FrameType,
+        position: Any,
+        is_direct: bool,
+        module: Any,
+        method: str,
+        arguments: Any,
+    ) -> None:
+        """Notes that `frame` calls a module's method, directly or else through a library."""
+        self.calls += 1
+        if self.calls == 1:
+            self.node, self.names = self.file.call_at(frame.f_code, position), frame.f_globals
+        if self.node is None:
+            return
+        values = functools.partial(_values, frame.f_globals | callers.variables_of(frame))
+        callee, self.method = self.node.func, method
+        while not self.framework.remat.takes_module and (mapped := _mapped(callee, values)):
+            callee, is_direct = mapped, True
+        self.callee, owner = callee, owner_of(callee, method)
+        given = _given(self.node, *arguments)
+        if not is_direct or given is None or not _gives(owner, module, values, self.node):
+            self.doubt = "indirect"
+        for node, value in (given or {}).items():
+            self.arguments[node] |= self.kinds(value)
+
+    def kinds(self, value: Any) -> set[Kind]:
+        def is_state(leaf: Any) -> bool:
+            return self.framework.remat.takes_module and self.framework.is_state(leaf)
+
+        def kind(leaf: Any) -> Kind:
+            if is_state(leaf):
+                return "state"
+            if isinstance(leaf, jax.core.Tracer):
+                return "traced"
+            return "concrete" if isinstance(leaf, jax.Array | np.ndarray | np.generic) else "static"
+
+        return set(map(kind, jax.tree.leaves(value, is_leaf=is_state)))
+
+
+def owner_of(callee: ast.expr, method: str) -> ast.expr:
+    """The `self.embed` of `self.embed.attend`."""
+    return callee.value if isinstance(callee, ast.Attribute) and callee.attr == method else callee
+
+
+def _given(call: ast.Call, args: Any, kwargs: Any) -> dict[ast.AST, Any] | None:
+    """The value of each argument. None if the module got others, as through a `partial`."""
+    positional, named = list(args), dict(kwargs)
+    stars = [n for n, x in enumerate(call.args) if isinstance(x, ast.Starred)]
+    if len(stars) == 1:
+        starred = slice(stars[0], stars[0] + len(args) - len(call.args) + 1)
+        positional[starred] = [positional[starred]]
+    keywords = [x for x in call.keywords if x.arg]
+    unpacked = [x for x in call.keywords if not x.arg]
+    given: dict[ast.AST, Any] = {x: named.pop(x.arg, None) for x in keywords}
+    if len(stars) > 1 or len(positional) != len(call.args) or (named and not unpacked):
+        return None
+    return given | dict(zip(call.args, positional, strict=True)) | dict.fromkeys(unpacked, named)
+
+
+_Values = Callable[[ast.expr], list[Any]]
+
+
+def _mapped(callee: ast.expr, values: _Values) -> ast.expr | None:
+    """The `layer` of `jax.vmap(layer)`."""
+    maps = jax.vmap, getattr(sys.modules.get("equinox"), "filter_vmap", jax.vmap)
+    if isinstance(callee, ast.Call) and callee.args:
+        is_map = any(x is each for x in values(callee.func) for each in maps)
+        return callee.args[0] if is_map else None
     return None
+
+
+def _gives(owner: ast.expr, module: Any, values: _Values, call: ast.Call) -> bool:
+    """Whether `owner` is the module itself. Python shows no frame for a `partial` or a `map`."""
+    if not isinstance(owner, ast.Call):
+        return any(x is module for x in values(owner))
+    makers = values(owner.func)
+    if any(x is type(module) for x in makers):
+        return True
+    # Such as `nnx.merge(...)`. A `partial` that it returned would have added arguments.
+    unpacks = any(isinstance(x, ast.Starred) for x in call.args)
+    unpacks |= any(x.arg is None for x in call.keywords)
+    return owner is call.func and not unpacks and not any(x is functools.partial for x in makers)
+
+
+def _values(variables: dict[str, Any], node: ast.expr) -> list[Any]:
+    """What an expression may stand for, for any index. None of the user's code runs."""
+    match node:
+        case ast.Name(id=name):
+            return [variables.get(name)]
+        case ast.Attribute(value=owner, attr=name):
+            return [inspect.getattr_static(x, name, None) for x in _values(variables, owner)]
+        case ast.Subscript(value=owner):
+            return [item for x in _values(variables, owner) for item in callers.items_in(x)]
+    return []

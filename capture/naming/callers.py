@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from types import FrameType, SimpleNamespace
 from typing import Any
@@ -27,7 +27,7 @@ def held_modules(framework: Framework) -> Iterator[list[Any]]:
         file = frame.f_code.co_filename
         if file.startswith(capture.FOLDER):
             continue
-        variables = _variables(frame)
+        variables = variables_of(frame)
         values = list(variables.values())
         if not file.startswith((_FLAX, _JAX)):
             if not framework.is_module(type(owner := variables.get("self"))):
@@ -56,10 +56,21 @@ def users_frame() -> tuple[FrameType | None, bool]:
         file = frame.f_code.co_filename
         if file.startswith((capture.FOLDER, "<frozen")) or _DISPATCH.search(file):
             continue
-        if not file.startswith((_FLAX, _JAX)) and not _LIBRARY.search(file):
+        if not is_library(file):
             return frame, is_direct
         is_direct = False
     return None, False
+
+
+def is_library(file: str) -> bool:
+    return file.startswith((capture.FOLDER, _FLAX, _JAX)) or bool(_LIBRARY.search(file))
+
+
+def items_in(container: object) -> Iterable[object]:
+    """Those of a list or a dict, or of one of Flax's, which hold theirs as attributes."""
+    if isinstance(container, Mapping):
+        return container.values()
+    return container if isinstance(container, list | tuple) else _attributes(container)
 
 
 def _frames() -> Iterator[FrameType]:
@@ -69,7 +80,7 @@ def _frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _variables(frame: FrameType) -> dict[str, object]:
+def variables_of(frame: FrameType) -> dict[str, object]:
     is_function = frame.f_code.co_flags & 1
     if (
         is_function

@@ -23,21 +23,17 @@ class Members(NamedTuple):
     others: dict[Keys, Any] = {}  # noqa: RUF012
 
 
-class CallSite(NamedTuple):
-    """A module's call in the user's code, such as `self.attn(self.norm(x), rngs=rngs)`."""
+class RematFunction(NamedTuple):
+    """How a library's form of `jax.checkpoint` is written."""
 
-    source: str | None  # "model.py:41"
-    module: str | None  # "self.attn". None where a library makes the call.
-    method: str  # ".encode", or empty for `__call__`.
-    arguments: str  # "self.norm(x), rngs=rngs"
-    inside: str  # The same within a lambda: "arg0, rngs=rngs".
-    passed: dict[str, str]  # That lambda's parameters, and the user's expression for each.
+    library: str  # "flax.linen"
+    alias: str  # "nn"
+    function: str  # "remat"
+    takes_module: bool  # Whether it wraps a function of the module, rather than the module.
 
-    def as_lambda(self, remat: str, policy: str) -> str:
-        """The call, through a `remat` that takes a function of the module."""
-        names = ", ".join(["m", *self.passed])
-        given = ", ".join([self.module or "module", *self.passed.values()])
-        return f"{remat}(lambda {names}: m{self.method}({self.inside}){policy})({given})"
+    @property
+    def usual_name(self) -> str:
+        return f"{self.alias}.{self.function}"
 
 
 class Framework(Protocol):
@@ -45,6 +41,7 @@ class Framework(Protocol):
     # Whether a module object holds its children and weights, so that they can be indexed before
     # it is called. A Linen module is only a description, and is given its weights for each call.
     holds_state: bool
+    remat: RematFunction
 
     def base_class(self) -> type | None:
         """The class whose subclasses have their methods wrapped. None if it is not imported."""
@@ -96,8 +93,17 @@ class Framework(Protocol):
     ) -> Any:
         """The result of a method, called under the library's form of `jax.checkpoint`."""
 
-    def remat_code(self, site: CallSite, class_name: str, policy: str) -> str:
-        """The user's call, written to do the same. `policy` is empty or ", policy=..."."""
+
+def split_arguments(
+    arguments: Any, is_passed: Callable[[Any], bool], is_leaf: Callable[[Any], bool]
+) -> tuple[dict[int, Any], Callable[[dict[int, Any]], Any]]:
+    """The leaves to pass through a transform, and what puts their copies back in `arguments`."""
+    leaves, structure = jax.tree.flatten(arguments, is_leaf=is_leaf)
+
+    def merge(copies: dict[int, Any]) -> Any:
+        return jax.tree.unflatten(structure, [copies.get(n, x) for n, x in enumerate(leaves)])
+
+    return {n: x for n, x in enumerate(leaves) if is_passed(x)}, merge
 
 
 def through_transform(

@@ -1,16 +1,22 @@
 """Runs chosen modules' calls under `jax.checkpoint`. Only a plan does this, never a real run."""
 
+import functools
+import inspect
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import jax
 
 from nnxprof.capture.internals import private_jax
-from nnxprof.capture.naming.call_sites import call_site
-from nnxprof.capture.naming.framework import Invoke
+from nnxprof.capture.naming.call_counts import CallCounts
+from nnxprof.capture.naming.call_sites import CallSite
+from nnxprof.capture.naming.callers import users_frame
+from nnxprof.capture.naming.edits import edits_of
+from nnxprof.capture.naming.framework import Framework, Invoke
+from nnxprof.capture.naming.source_files import SourceFile
 from nnxprof.capture.naming.stack import Call
 from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.format.record import RematSite
@@ -22,6 +28,7 @@ Policy = str | Callable[..., Any]
 
 _DOTS = "dots_with_no_batch_dims_saveable"  # It keeps the layers' matmuls, and no attention scores.
 _READY_MADE = (_DOTS, "dots_saveable", "everything_saveable", "nothing_saveable")
+_CUSTOM = "your_policy"
 
 
 class Remat:
@@ -37,13 +44,21 @@ class Remat:
                 )
         self._wanted = {path.strip("/"): policy for path, policy in wanted.items()}
         self._called: dict[str, None] = {}
-        self._sites: dict[tuple[str | None, str], dict[str, None]] = {}
+        self._added: set[str] = set()  # Those of `_wanted` that decided a call's policy.
+        self._files = functools.cache(SourceFile)
+        self._sites: dict[tuple[str, Any], CallSite] = {}  # By file and position.
+        self.counts = CallCounts()
         self._is_entering = False
         self._failure: tuple[str, Exception] | None = None
 
     @property
     def policies(self) -> dict[str, str]:
-        return {path: _name_of(policy) for path, policy in self._wanted.items()}
+        """Those that were added."""
+        return {path: _name_of(x) for path, x in self._wanted.items() if path in self._added}
+
+    @property
+    def is_wanted(self) -> bool:
+        return bool(self._wanted)
 
     def wants(self, call: Call) -> bool:
         """Whether `run` is to make this call. It then comes by again, from inside the remat."""
@@ -57,18 +72,24 @@ class Remat:
         assert framework
         # A path with fewer stars outranks one with more.
         wanted = min((x for x in self._wanted if _matches(x, path)), key=lambda x: x.count("*"))
-        policy, site = self._wanted[wanted], call_site(framework, method, args, kwargs)
-        code = framework.remat_code(site, type(call.module).__name__, _as_code(policy))
-        self._sites.setdefault((site.source, code), {})[path] = None
-        self._is_entering = True
+        policy = self._wanted[wanted]
         try:
-            return framework.rematerialised(call.module, invoke, args, kwargs, _as_jaxs(policy))
+            site = self._site(framework, call.module, method, args, kwargs)
+            site.policies[path] = _as_code(policy)
+            self._is_entering = True
+            checked = functools.partial(_with_arguments_intact, framework, invoke)
+            result = framework.rematerialised(call.module, checked, args, kwargs, _as_jaxs(policy))
+            site.results |= site.kinds(result)
         except Exception as error:  # The hook that called us goes on without remat.
             self._failure = self._failure or (path, error)
             raise
+        finally:
+            self._is_entering = False
+        self._added.add(wanted)
+        return result
 
     def sites(self) -> tuple[RematSite, ...]:
-        """The code to write, once the tracing has ended. It raises if any remat was not added."""
+        """What to change, once the tracing has ended. It raises if any remat was not added."""
         if self._failure:
             path, error = self._failure
             raise NnxprofError(
@@ -78,14 +99,43 @@ class Remat:
         for wanted in self._wanted:
             if not any(_matches(wanted, path) for path in self._called):
                 known_path(wanted, dict.fromkeys([*map(pattern_of, self._called), *self._called]))
-        return tuple(
-            RematSite(source, code, tuple(paths), self._has_all_layers(paths))
-            for (source, code), paths in self._sites.items()
-        )
+        for (file, position), site in self._sites.items():
+            policies = set(site.policies.values())
+            if not site.doubt and _CUSTOM in policies:
+                site.doubt = "policy"
+            if not site.doubt and (
+                len(policies) > 1 or self.counts.at(file, position) != site.calls
+            ):
+                site.doubt = "shared"
+        return tuple(edits_of(self._sites.values()))
 
-    def _has_all_layers(self, paths: Mapping[str, None]) -> bool:
-        patterns = set(map(pattern_of, paths))
-        return all(path in paths for path in self._called if pattern_of(path) in patterns)
+    def _site(
+        self, framework: Framework, module: Any, method: str, args: Any, kwargs: Any
+    ) -> CallSite:
+        """Notes the call at the user's expression. A fault here costs only the edit's code."""
+        frame, is_direct = users_frame()
+        if frame is None:
+            return self._sites.setdefault(("", None), CallSite(self._files(""), 0, framework))
+        file, position = frame.f_code.co_filename, inspect.getframeinfo(frame, 0).positions
+        new = CallSite(self._files(file), frame.f_lineno, framework)
+        site = self._sites.setdefault((file, position), new)
+        try:
+            site.note(frame, position, is_direct, module, method, (args, kwargs))
+        except Exception:
+            site.node = None
+        return site
+
+
+def _with_arguments_intact(
+    framework: Framework, invoke: Invoke, module: Any, args: Any, kwargs: Any
+) -> Any:
+    """What a module adds to a list or a dict among its arguments cannot leave the remat."""
+    before = jax.tree.leaves((args, kwargs), is_leaf=framework.is_state)
+    result = invoke(module, args, kwargs)
+    after = jax.tree.leaves((args, kwargs), is_leaf=framework.is_state)
+    if list(map(id, before)) != list(map(id, after)):
+        raise ValueError("It changes a list or a dict that it is given.")
+    return result
 
 
 class _Thread(threading.local):
@@ -97,9 +147,10 @@ _thread = _Thread()
 
 @contextmanager
 def adding(remat: Remat) -> Iterator[None]:
-    outer, _thread.remat = _thread.remat, remat if remat.policies else None
+    outer, _thread.remat = _thread.remat, remat if remat.is_wanted else None
     try:
-        yield
+        with remat.counts.counting() if remat.is_wanted else nullcontext():
+            yield
     finally:
         _thread.remat = outer
 
@@ -121,7 +172,7 @@ def _name_of(policy: Policy) -> str:
     if isinstance(policy, str):
         return policy
     names = (x for x in _READY_MADE if getattr(jax.checkpoint_policies, x) is policy)
-    return next(names, "your_policy")
+    return next(names, _CUSTOM)
 
 
 def _as_jaxs(policy: Policy) -> Any:
@@ -132,7 +183,6 @@ def _as_jaxs(policy: Policy) -> Any:
 
 
 def _as_code(policy: Policy) -> str:
-    """What follows the function in a call of remat."""
     name = _DOTS if policy == "dots" else _name_of(policy)
     home = "jax.checkpoint_policies." if name in _READY_MADE else ""
-    return "" if name == "full" else f", policy={home}{name}"
+    return "" if name == "full" else home + name

@@ -20,7 +20,7 @@ from nnxprof.capture.planning.target_answers import as_if_on
 from nnxprof.capture.recording.session import versions
 from nnxprof.processing.errors import NnxprofError, Notice
 from nnxprof.processing.format.plan_file import encode_plan
-from nnxprof.processing.format.record import PlanRecord, Record
+from nnxprof.processing.format.record import PlanRecord, Record, RematSite
 from nnxprof.processing.prediction.kernels import estimated_cycles
 from nnxprof.processing.program.hlo.read import as_hlo_proto, read_hlo
 from nnxprof.processing.program.opcodes import PLUMBING
@@ -47,7 +47,8 @@ class Request(NamedTuple):
 
 def compile_plan(
     request: Request, add_remat: Mapping[str, Policy], on_stage: Callable[[str], None]
-) -> bytes:
+) -> tuple[bytes, tuple[RematSite, ...]]:
+    """The file, and its remat's edits with the user's strings, which the file leaves out."""
     call, given, target, counts = request
     remat = Remat(add_remat)
     target_devices(target)  # A missing compiler is the first thing to hear of.
@@ -79,7 +80,7 @@ def compile_plan(
         compiled.cycles,
         tuple(lowering.unread),
         remat.policies,
-        remat_sites,
+        tuple(site.without_strings() for site in remat_sites),
     )
     programs = {"": lowering.program}
     record = Record(
@@ -91,7 +92,7 @@ def compile_plan(
         in_call_order=True,
         plan=plan,
     )
-    return encode_plan(f"jit_{called.name}", compiled.hlo_proto, record)
+    return encode_plan(f"jit_{called.name}", compiled.hlo_proto, record), remat_sites
 
 
 def _hidden_mesh(call: Callable[[], CallTarget], target: Target) -> Any:

@@ -6,6 +6,7 @@ earlier `FORMAT`: add optional keys freely, and raise it only if older readers w
 """
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Annotated, Literal
@@ -102,14 +103,42 @@ class UnreadRecord:
     bytes: _Count
 
 
+# Why a line has no code: it makes other calls too, or a library makes the call for it, or its
+# policy cannot be spelt, or it holds a string and the plan was stored.
+RematDoubt = Literal["shared", "indirect", "policy", "private"]
+
+
 @dataclass(frozen=True)
 class RematSite:
     """A line of the user's at which a plan added remat."""
 
     source: str | None  # "model.py:41"
-    code: str  # To write there.
+    # By path, the function to wrap it in, and the policy as code. No policy is empty.
+    wrapped: Mapping[str, tuple[str, str]]
+    doubt: RematDoubt | None = None
+    # The line as it is, and as it should be. Both are empty unless that gives the planned program.
+    old: str = ""
+    new: str = ""
+    imports: tuple[str, ...] = ()  # The statements that `new` needs, and its file lacks.
+
+    def without_strings(self) -> "RematSite":
+        """For a file, as a string in the user's source may be a secret."""
+        has_strings = "'" in self.old or '"' in self.old
+        return RematSite(self.source, self.wrapped, "private") if has_strings else self
+
+
+@dataclass(frozen=True)
+class RematCall:
+    """What earlier releases stored in place of a `RematSite`. Its code can change the model."""
+
+    source: str | None
+    code: str
     paths: tuple[str, ...]
-    has_all_layers: bool  # Whether none of their numbered siblings is left out.
+
+    def in_words(self) -> RematSite:
+        policies = re.findall(r", policy=(jax\.checkpoint_policies\.\w+|your_policy)\)", self.code)
+        how = self.code.partition("(")[0], "".join(policies[:1])
+        return RematSite(self.source, dict.fromkeys(self.paths, how))
 
 
 @dataclass(frozen=True)
@@ -129,7 +158,8 @@ class PlanRecord:
     cycles: Mapping[str, _Count]
     unread: tuple[UnreadRecord, ...] = ()
     added_remat: Mapping[str, str] = field(default_factory=dict)  # Policies' names, by path.
-    remat_sites: tuple[RematSite, ...] = ()
+    remat_edits: tuple[RematSite, ...] = ()
+    remat_sites: tuple[RematCall, ...] = ()  # It is read, and no longer written.
 
 
 CauseKind = Literal[

@@ -83,7 +83,7 @@ def _memory(record: PlanRecord, target: Target, opened: OpenedProgram) -> Plan:
         ),
         float32_bytes=sum(x.bytes for x in weights if (x.shape or "").startswith("f32")),
         added_remat=record.added_remat,
-        remat_sites=record.remat_sites,
+        remat_sites=record.remat_edits or tuple(x.in_words() for x in record.remat_sites),
     )
 
 

@@ -1,12 +1,16 @@
 """What is said of a plan: that it is one, whether it fits, and what to do if not."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 from nnxprof.processing.findings.model import Cure, TooLarge
+from nnxprof.processing.format.record import RematDoubt, RematSite
 from nnxprof.processing.paths import next_layers, pattern_of
 from nnxprof.processing.profile.model import Plan
 from nnxprof.report.wording.units import size
+
+_Value = TypeVar("_Value")
 
 _CURES: dict[Cure, str] = {
     "donate": "donate the state with `donate_argnums`",
@@ -17,6 +21,24 @@ _CURES: dict[Cure, str] = {
     "quarter-batch": "use a quarter of the batch",
     "eighth-batch": "use an eighth of the batch",
     "narrow-weights": "keep the weights in bfloat16",
+}
+_POLICIES = {"": "no policy", "your_policy": "the policy that you gave `add_remat=`"}
+_DOUBTS: dict[RematDoubt | None, str] = {
+    "shared": " Leave any other call that this line makes as it is.",
+    "indirect": " The call goes through other code, such as a `Sequential`, a transform or a "
+    "`partial`. Put the remat inside that, around the module alone.",
+    "private": " A stored plan has no code for this line, as it keeps none of your strings.",
+}
+_HOW_TO_WRAP = {
+    "nnx.remat": "In NNX, `block(x, rngs, train=True)` becomes `nnx.remat(lambda m, rngs: m(x, "
+    "rngs, train=True))(block, rngs)`. Pass every NNX object, compute the arguments beforehand, "
+    "and return only arrays.",
+    "nn.remat": "In Linen, `block(x, train=True)` becomes `nn.remat(lambda m: m(x, train=True))"
+    "(block)`. Compute the arguments beforehand, and return only arrays. Give `nn.scan` or "
+    "`nn.vmap` the class `nn.remat(Block)`, with its flags in `static_argnums`, and set `name=` to "
+    "the name that it has now.",
+    "eqx.filter_checkpoint": "In Equinox, `block(x)` becomes `eqx.filter_checkpoint(block)(x)`. "
+    "That traces every array among its arguments, so close over one that must stay concrete.",
 }
 
 
@@ -53,19 +75,36 @@ def _share(plan: Plan, backend: str) -> str:
 
 
 def added_remat(plan: Plan) -> list[str]:
-    """What `add_remat=` added, and then the code to write at each line."""
+    """What `add_remat=` added, and then what to change at each line."""
     if not plan.added_remat:
         return []
-    by_policy: dict[str, list[str]] = {}
-    for path, policy in plan.added_remat.items():
-        by_policy.setdefault(policy, []).append(path)
-    added = "; ".join(f"{_layers(paths)} ({policy})" for policy, paths in by_policy.items())
-    sentences = [f"This plan adds remat to {added}."]
-    for site in plan.remat_sites:
-        where = f"At {site.source}" if site.source else "At the call"
-        only = "" if site.has_all_layers else f", for {_layers(site.paths)} only"
-        sentences.append(f"{where}{only}, write `{site.code}`")
-    return sentences
+    added = "; ".join(f"{layers} ({policy})" for policy, layers in _grouped(plan.added_remat))
+    in_words = (site for site in plan.remat_sites if not site.new)
+    functions = {function for site in in_words for function, _ in site.wrapped.values()}
+    return [
+        f"This plan adds remat to {added}.",
+        *map(_edit, plan.remat_sites),
+        *(text for function, text in _HOW_TO_WRAP.items() if function in functions),
+    ]
+
+
+def _edit(site: RematSite) -> str:
+    where = f"At {site.source}" if site.source else "At the call"
+    if site.new:
+        imports = "".join(f"add `{x}` to the imports, and " for x in site.imports)
+        return f"{where}, {imports}in place of `{site.old}`, write `{site.new}`"
+    wraps = ", and ".join(
+        f"{layers} in `{function}` with {_POLICIES.get(policy, f'`policy={policy}`')}"
+        for (function, policy), layers in _grouped(site.wrapped)
+    )
+    return f"{where}, wrap {wraps}.{_DOUBTS.get(site.doubt, '')}"
+
+
+def _grouped(by_path: Mapping[str, _Value]) -> list[tuple[_Value, str]]:
+    paths: dict[_Value, list[str]] = {}
+    for path, value in by_path.items():
+        paths.setdefault(value, []).append(path)
+    return [(value, _layers(each)) for value, each in paths.items()]
 
 
 def _layers(paths: Sequence[str]) -> str:

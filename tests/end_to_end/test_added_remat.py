@@ -116,9 +116,12 @@ def planned(tmp_path_factory):
 @pytest.mark.parametrize("name", NAMES)
 def test_added_remat_is_the_program_that_the_printed_code_gives(planned, name):
     plain, full, written = (planned(f"{name}.{x}") for x in ("plain", "full", "written"))
-    (code,) = re.findall(r"remat_models.py:\d+, write `(.*)`", str(full))
-
-    assert f"{code}  # Printed for {name}." in Path(remat_models.__file__).read_text()
+    if name == "linen-scan":  # The class is given to `nn.scan` on another line than the call's.
+        assert "wrap Stack/layers in `nn.remat` with no policy" in str(full)
+        assert "the class `nn.remat(Block)`" in str(full)
+    else:
+        (code,) = re.findall(r"remat_models.py:\d+, in place of `.*`, write `(.*)`", str(full))
+        assert f" {code}  # Printed for {name}." in Path(remat_models.__file__).read_text()
     assert full.memory().total_bytes == pytest.approx(written.memory().total_bytes, rel=0.02)
     assert full.wall_ms == pytest.approx(written.wall_ms, rel=0.02)
     assert full.memory().total_bytes < 0.9 * plain.memory().total_bytes

@@ -16,7 +16,8 @@ def test_the_tutorial_takes_a_model_that_does_not_fit_to_one_that_does(tmp_path)
     assert printed.startswith("Predicted for 8 × H100 | does not fit")
     assert "less memory, and now fits" in printed
     assert saved.added_remat["LM/blocks/mlp"] == "dots"
-    assert "(self.mlp, self.norm2(x))`" in printed  # The norm stays outside the MLP's remat.
+    # The norm stays outside the MLP's remat, and has its own.
+    assert "(self.mlp, nnx.remat(lambda m: m(x))(self.norm2)))`" in printed
     assert "the FLOPs of its code" not in printed
     assert [path for path in saved.modules if "blocks/blocks" in path] == []
     assert (saved.fits, saved.modules["LM"].params) == (True, 6_738_411_520)

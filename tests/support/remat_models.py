@@ -87,7 +87,7 @@ class Stack(nn.Module):
         if self.scan:
             layer = Layer
             if self.remat:
-                layer = nn.remat(Layer)  # Printed for linen-scan.
+                layer = nn.remat(Layer)  # Said in words for linen-scan.
             axes, rngs = {"params": 0, "batch_stats": 0}, {"params": True, "dropout": True}
             scan = nn.scan(layer, variable_axes=axes, split_rngs=rngs, length=LAYERS)
             return scan(name="layers")(x, None)[0]

@@ -3,6 +3,7 @@
 import numbers
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ from nnxprof.capture.planning.plan import Request, compile_plan
 from nnxprof.capture.recording.folders import ScratchFolder
 from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.format import plan_file
+from nnxprof.processing.format.record import RematSite
 from nnxprof.processing.largest import greatest_fitting
 from nnxprof.processing.loading.capture import open_capture
 from nnxprof.processing.program_queries import program_memory
@@ -84,7 +86,7 @@ def plan_request(request: Request, add_remat: object) -> Profile:
     with elapsed_time(f"for {request.target.title}") as on_stage:
 
         def trial(policies: Mapping[str, Policy]) -> Trial[Profile]:
-            planned = opened_plan(compile_plan(request, policies, on_stage))
+            planned = opened_plan(*compile_plan(request, policies, on_stage))
             excess = -(planned.headroom_bytes or 0)
             return Trial(planned, excess if planned.fits else max(excess, 1), planned.wall_ms)
 
@@ -96,13 +98,16 @@ def plan_request(request: Request, add_remat: object) -> Profile:
         return fastest_fitting(first, blocks, trial)
 
 
-def opened_plan(data: bytes) -> Profile:
-    # Read back as any capture is, so that a saved plan cannot differ from this one.
+def opened_plan(data: bytes, remat_sites: tuple[RematSite, ...] = ()) -> Profile:
+    # Read back as any capture is, so that a saved plan's figures cannot differ from this one's.
     scratch = ScratchFolder()
     file = Path(scratch.path, "plan", plan_file.FILE_NAME)
     file.parent.mkdir()
     file.write_bytes(data)
     capture = open_capture(file, use_disk_cache=False)
+    if remat_sites and (stored := capture.profile.plan):
+        whole = replace(stored, remat_sites=remat_sites)
+        capture = replace(capture, profile=replace(capture.profile, plan=whole))
     weakref.finalize(capture, id, scratch)  # This keeps the folder for as long as the capture.
     return Profile(capture)
 
