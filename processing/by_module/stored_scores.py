@@ -13,17 +13,18 @@ from typing import NamedTuple
 
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.by_module.listing import source_line
+from nnxprof.processing.by_module.score_operands import Operands
+from nnxprof.processing.by_module.score_steps import UNREAD, steps_before
 from nnxprof.processing.by_module.waste import WasteFinder
-from nnxprof.processing.profile.model import Obstacle, ScoresRow
+from nnxprof.processing.profile.model import ScoresRow, ScoreSteps
 from nnxprof.processing.program.cost.flops import own_flops
 from nnxprof.processing.program.cost.roofline import is_matmul
 from nnxprof.processing.program.dataflow import Dataflow, Value
 from nnxprof.processing.program.dtypes import bits
 from nnxprof.processing.program.model import Op, Program
-from nnxprof.processing.program.parts import parts_of, wraps
+from nnxprof.processing.program.parts import wraps
 
 _FEWEST_SCORES = 1 << 16
-_LARGEST_HEAD = 256  # That cuDNN takes, in multiples of 8.
 _SOURCES = ("broadcast", "constant", "iota", "parameter")  # Layers may share these.
 
 
@@ -43,11 +44,13 @@ def stored_scores(program: Program, attributor: OpAttributor) -> Iterator[Scores
             chain = _follow(op, attributor.flow)
             seen.update(chain.inside)
             chains.setdefault((attributor.owner(op).path, _size(op)), []).append(chain)
-    weights = WasteFinder(program, attributor)
+    weights, operands = WasteFinder(program, attributor), Operands(attributor.flow)
     for (path, _), found in chains.items():
         for chain in found:
             if first := _first_matmul(chain, attributor, weights):
-                yield _row(path, first, chain, [_kernel(x, program) for x in _ops(found)])
+                kernels = [_kernel(x, program) for x in _ops(found)]
+                steps = [x for each in found for x in _steps(each, attributor, operands)]
+                yield _row(path, first, chain, kernels, ScoreSteps.of_all(steps or [UNREAD]))
                 break
 
 
@@ -63,7 +66,7 @@ def _follow(exponential: Op, flow: Dataflow) -> _Chain:
                 seen.add(source)
                 waiting.append(source)
                 (chain.before if is_matmul(source) else chain.inside).append(source)
-        for user in (x.op for x in flow.uses(Value(op, (0,) * (len(op.shapes) > 1))).results):
+        for user in _users(op, flow):
             if user not in seen:
                 seen.add(user)
                 # A scan stacks the scores of its layers for the backward pass.
@@ -76,13 +79,9 @@ def _follow(exponential: Op, flow: Dataflow) -> _Chain:
 
 def _first_matmul(chain: _Chain, attributor: OpAttributor, weights: WasteFinder) -> Op | None:
     """That of queries and keys. A loss's or a router's softmax follows a weight's matmul."""
-
-    def forward_matmuls(ops: list[Op]) -> Iterator[Op]:
-        return (
-            x for x in ops if is_matmul(x) and attributor.owner(x).phase in ("forward", "other")
-        )
-
-    for matmul in forward_matmuls(chain.before) if any(forward_matmuls(chain.after)) else ():
+    if not _forward_matmuls(chain.after, attributor):
+        return None
+    for matmul in _forward_matmuls(chain.before, attributor):
         operands = matmul.operands[:2]
         # With few queries, as in decoding, the scores are small beside the keys.
         is_large = _size(matmul) > max(map(_size, operands), default=0)
@@ -91,27 +90,39 @@ def _first_matmul(chain: _Chain, attributor: OpAttributor, weights: WasteFinder)
     return None
 
 
-def _row(path: str, first: Op, chain: _Chain, kernels: list[Op]) -> ScoresRow:
-    kernels = list(dict.fromkeys(kernels))
-    opcodes = {part.opcode for kernel in kernels for part in parts_of(kernel)}
-    head = (own_flops(first) or 0) // (2 * _size(first))
-    obstacles: dict[Obstacle, bool] = {
-        "soft-cap": any(op.opcode == "tanh" for op in chain.inside),
-        "dropout": any(
-            "dropout" in op.op_name.lower() or "bernoulli" in op.op_name for op in chain.inside
-        ),
-        "float32": all(bits(x.shapes[0].dtype) > 16 for x in first.operands[:2]),
-        "head-size": head > _LARGEST_HEAD or head % 8 > 0,
-    }
+def _steps(chain: _Chain, attributor: OpAttributor, operands: Operands) -> Iterator[ScoreSteps]:
+    """One for each matmul with the values. Layers that share a bias are in one chain."""
+    scores = _forward_matmuls(chain.before, attributor)
+    inside = {op for op in chain.inside if op.opcode != "reduce-window"}
+    for op in scores:  # The chain also has the masks and biases that are as large as the scores.
+        users = [x for x in _users(op, attributor.flow) if x in inside]
+        inside.difference_update(users)
+        scores += users
+    for matmul in _forward_matmuls(chain.after, attributor):
+        for position, operand in enumerate(matmul.operands[:2]):
+            if attributor.flow.origin(Value(operand)).op in scores:
+                yield steps_before(matmul, position, scores, operands)
+
+
+def _row(path: str, first: Op, chain: _Chain, kernels: list[Op], steps: ScoreSteps) -> ScoresRow:
     return ScoresRow(
         path,
         source_line(chain.exponential),
         str(chain.exponential.shapes[0]),
-        [kernel.name for kernel in kernels],
+        [kernel.name for kernel in dict.fromkeys(kernels)],
         query_bytes=max(x.shapes[0].bytes for x in first.operands[:2]),
-        is_causal="iota" in opcodes and "compare" in opcodes,
-        obstacles=[name for name, applies in obstacles.items() if applies],
+        head_size=(own_flops(first) or 0) // (2 * _size(first)),
+        is_float32=all(bits(x.shapes[0].dtype) > 16 for x in first.operands[:2]),
+        steps=steps,
     )
+
+
+def _forward_matmuls(ops: list[Op], attributor: OpAttributor) -> list[Op]:
+    return [x for x in ops if is_matmul(x) and attributor.owner(x).phase in ("forward", "other")]
+
+
+def _users(op: Op, flow: Dataflow) -> list[Op]:
+    return [x.op for x in flow.uses(Value(op, (0,) * (len(op.shapes) > 1))).results]
 
 
 def _ops(chains: Iterable[_Chain]) -> Iterator[Op]:

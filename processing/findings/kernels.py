@@ -19,7 +19,7 @@ from nnxprof.processing.findings.model import (
 )
 from nnxprof.processing.paths import PHASES, common_ancestor, is_special, pattern_of
 from nnxprof.processing.prediction.efficiency import GPU, attention_s
-from nnxprof.processing.profile.model import COMPUTE, ScoresRow, Waste
+from nnxprof.processing.profile.model import COMPUTE, ScoresRow, ScoreSteps, Waste
 from nnxprof.processing.profile.ops import WholeOp, ops_by_row
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.summary import summary
@@ -101,7 +101,7 @@ def _unfused_attention(ops: _Ops) -> Iterator[UnfusedAttention]:
                     (layer, sum(op.ms for op in own), _fused_ms(layer, matmuls, peak, bandwidth))
                 )
     for equal in _grouped(sorted(layers, key=lambda x: -x[1]), lambda x: pattern_of(x[0].path)):
-        first = equal[0][0]
+        first = equal[0][0]._replace(steps=ScoreSteps.of_all([x.steps for x, _, _ in equal]))
         ms = selected.per_step(sum(own_ms for _, own_ms, _ in equal))
         fused_ms = selected.per_step(sum(fused for _, _, fused in equal))
         place = _place([layer.path for layer, _, _ in equal], first.source)
@@ -115,7 +115,7 @@ def _fused_ms(layer: ScoresRow, matmuls: Sequence[WholeOp], peak: float, bandwid
         is_backward = phase[0].phase == "backward"
         calls = sum(op.executions for op in phase) / (4 if is_backward else 2)
         flops = sum(op.flops or 0 for op in phase) * (1.25 if is_backward else 1)
-        each = flops / calls * (0.5 if layer.is_causal else 1) / peak if calls else 0
+        each = flops / calls * (0.5 if layer.steps.is_causal else 1) / peak if calls else 0
         moving = layer.query_bytes * (8 if is_backward else 4) / bandwidth
         ms += calls * attention_s(each, moving, is_backward=is_backward) * 1e3
     return ms

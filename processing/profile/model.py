@@ -49,8 +49,9 @@ Cause = Literal[
     "odd-size",
     "few-channels",
 ]
-# What a layer does that cuDNN's attention, as JAX offers it, does not.
-Obstacle = Literal["soft-cap", "dropout", "float32", "head-size"]
+# What attention does to its scores besides a softmax. "causal" is proved, and any other mask is
+# a "mask", or a "bias" if it is added. A "scaled-bias" is multiplied by something before it counts.
+ScoreStep = Literal["causal", "mask", "bias", "scaled-bias", "soft-cap", "dropout", "other"]
 
 # What a host was doing, as held in `HostSpans.kind`.
 ACTIVITIES = (
@@ -172,6 +173,27 @@ class CollectiveRow(NamedTuple):
     source: str | None
 
 
+class ScoreSteps(NamedTuple):
+    """What a fused kernel must do to the scores in order to give the layer's result."""
+
+    steps: Sequence[ScoreStep]
+    scale: float | None  # Of the product of the queries and the keys. None if it is not proved.
+    early_scale: float = 1  # The part of that which is applied to the queries or the keys.
+
+    @property
+    def is_causal(self) -> bool:
+        return "causal" in self.steps and "mask" not in self.steps
+
+    @staticmethod
+    def of_all(layers: Sequence["ScoreSteps"]) -> "ScoreSteps":
+        """What is true of each of several layers, such as local and global ones that alternate."""
+        steps = {step for layer in layers for step in layer.steps}
+        if "causal" in steps and not all(layer.is_causal for layer in layers):
+            steps.add("mask")
+        scales = {(layer.scale, layer.early_scale) for layer in layers}
+        return ScoreSteps(sorted(steps), *(scales.pop() if len(scales) == 1 else (None, 1)))
+
+
 class ScoresRow(NamedTuple):
     """Attention that keeps its scores in memory."""
 
@@ -180,8 +202,9 @@ class ScoresRow(NamedTuple):
     shape: str  # Of the scores.
     ops: Sequence[str]  # All that a fused kernel would replace.
     query_bytes: int
-    is_causal: bool
-    obstacles: Sequence[Obstacle]
+    head_size: int
+    is_float32: bool
+    steps: ScoreSteps
 
 
 class DonationRow(NamedTuple):

@@ -1,5 +1,8 @@
 """The findings on a model's own kernels in words: where, how much, and the change in the code."""
 
+import math
+from collections.abc import Iterator
+
 from nnxprof.processing.findings.model import (
     ExtraFlops,
     NoDonation,
@@ -9,17 +12,37 @@ from nnxprof.processing.findings.model import (
     UnusableDonation,
     WeightCasts,
 )
-from nnxprof.processing.profile.model import Cause, Obstacle
+from nnxprof.processing.profile.model import Cause, ScoresRow, ScoreStep
 from nnxprof.processing.program.model import Shape
 from nnxprof.report.wording.units import duration, plural, size
 
 _CUDNN = '`jax.nn.dot_product_attention(..., implementation="cudnn")`'
-_OBSTACLES: dict[Obstacle, str] = {
-    "float32": "It takes no float32, so give the layer `dtype=jnp.bfloat16` first.",
-    "dropout": "It has no dropout on the scores: drop that, or use Transformer Engine's kernel.",
-    "soft-cap": "It cannot cap the logits, as this layer does: that needs a Pallas kernel, such "
-    "as Tokamax's with `logits_soft_cap=`.",
-    "head-size": "It needs a head size that is a multiple of 8, up to 256, and this one is not.",
+_LARGEST_HEAD = 256  # That cuDNN takes, in multiples of 8.
+_OTHER_STEPS = (
+    "The layer does something else to its scores or their softmax, which the kernel may not do: "
+    "keep every mask, bias, scale and dropout, and compare the results."
+)
+_CUDNN_STEPS: dict[ScoreStep, str] = {
+    "mask": "Pass the layer's whole mask as `mask=`, true where a query sees a key.",
+    "bias": "Pass the bias or mask that the layer adds to its scores as `bias=`.",
+    "scaled-bias": "Pass the bias or mask that the layer adds to its scores as `bias=`, with the "
+    "sign and the scale that it has at the softmax.",
+    "soft-cap": "The kernel cannot cap the logits, as this layer does: that needs a Pallas kernel, "
+    "such as Tokamax's with `logits_soft_cap=`.",
+    "dropout": "The kernel has no dropout on the scores: drop that, or use Transformer Engine's.",
+    "other": _OTHER_STEPS,
+}
+_NO_BIAS = (
+    "The layer adds a bias or a mask to its scores. The kernel can be given that mask, but a bias "
+    "needs another kernel, such as Pallas's `flash_attention` with `ab=`."
+)
+_SPLASH_STEPS: dict[ScoreStep, str] = {
+    "mask": "Give it the layer's whole mask, with `segment_ids` for padding or packed sequences.",
+    "bias": _NO_BIAS,
+    "scaled-bias": _NO_BIAS,
+    "soft-cap": "Pass the layer's cap on the logits as `attn_logits_soft_cap=`.",
+    "dropout": "The kernel has no dropout on the scores, which this layer has.",
+    "other": _OTHER_STEPS,
 }
 _SLOW_CAUSES: dict[Cause, str] = {
     "pooling": "XLA runs the gradient of `max_pool` as a second pooling, a fill and a scatter. "
@@ -43,18 +66,48 @@ def _where(place: Place) -> str:
 
 
 def attention_message(found: UnfusedAttention) -> str:
-    if found.backend == "tpu":  # Its kernel caps logits, and takes any dtype and head size.
-        cure = "Use Pallas's splash attention."
-        limits = ["It has no dropout on the scores."] * ("dropout" in found.scores.obstacles)
-    else:
-        causal = ", with `is_causal=True` in place of a causal mask" * found.scores.is_causal
-        cure = f"Use {_CUDNN}{causal}."
-        limits = [_OBSTACLES[name] for name in found.scores.obstacles]
+    advice = _splash_advice if found.backend == "tpu" else _cudnn_advice
     return (
         f"{_where(found.place)} stores its attention scores, {found.scores.shape}, which takes "
         f"{duration(found.ms)} a step. A fused kernel would save about "
-        f"{duration(found.at_stake_ms)}. {' '.join([cure, *limits])}"
+        f"{duration(found.at_stake_ms)}. {' '.join(dict.fromkeys(advice(found.scores)))}"
     )
+
+
+def _cudnn_advice(scores: ScoresRow) -> Iterator[str]:
+    steps, scale, early_scale = scores.steps
+    arguments = ["`is_causal=True` in place of the causal mask"] * scores.steps.is_causal
+    # The default is 1/sqrt(head size), which the layer may have rounded to 16 bits.
+    if scale is not None and not math.isclose(scale * scores.head_size**0.5, 1, rel_tol=1e-3):
+        arguments.append(f"`scale={_number(scale)}`")
+    yield f"Use {_CUDNN}, with {' and '.join(arguments)}." if arguments else f"Use {_CUDNN}."
+    if scale is None:
+        yield "Put any scale that the layer has on the queries, and pass `scale=1.0`."
+    elif early_scale != 1:
+        yield f"The call scales, so drop the factor of {_number(early_scale)} on queries or keys."
+    elif scale == 1:
+        yield "Keep any scaling of the queries or keys."
+    yield from (sentence for step, sentence in _CUDNN_STEPS.items() if step in steps)
+    if scores.is_float32:
+        yield "The kernel takes no float32, so give the layer `dtype=jnp.bfloat16` first."
+    if scores.head_size > _LARGEST_HEAD or scores.head_size % 8:
+        yield "The kernel needs a head size that is a multiple of 8, up to 256, unlike this one."
+
+
+def _splash_advice(scores: ScoresRow) -> Iterator[str]:
+    """This kernel takes any dtype and head size."""
+    steps, scale, early_scale = scores.steps
+    causal = ", with a `CausalMask` in place of the causal mask" * scores.steps.is_causal
+    yield f"Use Pallas's splash attention{causal}."
+    if scale is None or scale == early_scale == 1:
+        yield "It does not scale the scores, so put any scale that the layer has on the queries."
+    else:
+        yield f"It does not scale the scores, so scale the queries, by {_number(scale)} in all."
+    yield from (sentence for step, sentence in _SPLASH_STEPS.items() if step in steps)
+
+
+def _number(value: float) -> float:
+    return float(f"{value:.6g}")
 
 
 def extra_flops_message(found: ExtraFlops) -> str:

@@ -7,12 +7,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
+import numpy as np
 from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
 
 from nnxprof.processing.program.hlo.groups import iota_groups, listed_groups, mesh_groups
 from nnxprof.processing.program.hlo.schema import (
     DTYPES,
     TUPLE,
+    ConstantMessage,
     DetailsMessage,
     LiteralMessage,
     OutlineMessage,
@@ -52,6 +55,10 @@ class Attributes(Mapping[str, Any]):
             return _type_text(self._outline().shape)
         if key == "nesting":
             return _nesting(self._outline().shape, count())
+        if key == "layout":
+            return tuple(self._outline().shape.layout.minor_to_major)
+        if key == "literal":
+            return _array(ConstantMessage.FromString(source.instructions[row]).literal)
         if key == "deduplicated_name":
             if name := self._outline().metadata.deduplicated_name:
                 return name
@@ -160,6 +167,19 @@ def _scalar(literal: Any) -> Iterator[tuple[str, Any]]:
             values = struct.unpack(code, values) if len(values) == struct.calcsize(code) else ()
         if len(values) == 1:
             yield "value", values[0]
+
+
+def _array(literal: Any) -> NDArray[Any] | None:
+    """None for other dtypes than booleans and the usual floats, or if XLA left the values out."""
+    dtype = DTYPES.get(literal.shape.dtype, "")
+    code = {"pred": "?", "f32": "<f4", "f16": "<f2", "bf16": "<u2"}.get(dtype)
+    if not code or not (data := getattr(literal, dtype)):
+        return None
+    values = np.frombuffer(data, code)
+    if dtype == "bf16":
+        values = (values.astype(np.uint32) << 16).view(np.float32)
+    order = literal.shape.layout.minor_to_major[::-1]
+    return values.reshape([literal.shape.dims[axis] for axis in order]).transpose(np.argsort(order))
 
 
 def _backend_config(text: bytes) -> Iterator[tuple[str, Any]]:

@@ -56,6 +56,9 @@ _classes = declare(
         "Literal": """repeated bool preds 2, repeated int32 s32s 4, repeated int64 s64s 5,
             repeated uint64 u32s 6, repeated uint64 u64s 7, bytes f32s 8, repeated double f64s 9,
             bytes f16s 11, bytes bf16s 13""",
+        # A constant's elements as they lie in the message, which is as they lie in memory.
+        "Constant": "Elements literal 8",
+        "Elements": "Shape shape 1, bytes pred 2, bytes f32 8, bytes f16 11, bytes bf16 13",
         "Window": "repeated WindowDimension dimensions 1",
         "WindowDimension": """int64 size 1, int64 stride 2, int64 low 3, int64 high 4,
             int64 rhs_dilation 5, int64 lhs_dilation 6""",
@@ -77,6 +80,7 @@ HloMessage = _classes["Hlo"]
 WrapperMessage = _classes["Wrapper"]
 ColumnsMessage = _classes["Columns"]
 OutlineMessage = _classes["Outline"]
+ConstantMessage = _classes["Constant"]
 DetailsMessage = _classes["Details"]
 LiteralMessage = _classes["Literal"]
 MetadataMessage = _classes["Metadata"]
