@@ -1,9 +1,10 @@
 """What nnxprof does without when a release of JAX or Flax lacks one of its private names."""
 
 import importlib
-from collections.abc import Mapping
+import inspect
+from collections.abc import Iterator, Mapping
 from functools import cached_property, reduce
-from types import SimpleNamespace
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 from nnxprof.processing.errors import Notice
@@ -19,7 +20,11 @@ def optional_module(name: str) -> Any:
 
 class Features:
     def __init__(self, modules: Mapping[str, Any], needs: Mapping[str, tuple[str, str]]) -> None:
-        """`needs` has, for each feature, its dotted names in `modules` and what is lost without."""
+        """`needs` has, for each feature, its dotted names in `modules` and what is lost without.
+
+        What cannot be looked up follows a slash: "pjit._cpp_pjit/jit_info" asks that the code of
+        that function has a variable, an attribute or a string `jit_info`.
+        """
         self._modules, self.needs = modules, needs
 
     @cached_property
@@ -39,16 +44,30 @@ class Features:
         return [
             Notice(
                 "unsupported-jax",
-                f"{library} has no `{name.rpartition('.')[2]}`, which nnxprof relies on, so "
+                f"{library} has no `{last_part(name)}`, which nnxprof relies on, so "
                 f"{self.needs[feature][1]}. Upgrade nnxprof, or use an earlier release.",
             )
             for feature, name in self.missing.items()
         ]
 
-    def _exists(self, dotted: str) -> bool:
-        module, *names = dotted.split(".")
+    def _exists(self, name: str) -> bool:
+        dotted, _, inner = name.partition("/")
+        module, *attributes = dotted.split(".")
         try:
-            reduce(getattr, names, self._modules[module])
+            found = reduce(getattr, attributes, self._modules[module])
+            return not inner or inner in _names_in(inspect.unwrap(found).__code__)
         except AttributeError:
             return False
-        return True
+
+
+def last_part(name: str) -> str:
+    return name.replace("/", ".").rpartition(".")[2]
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from (*code.co_varnames, *code.co_cellvars, *code.co_freevars, *code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+        elif isinstance(constant, str):
+            yield constant

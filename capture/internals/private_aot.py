@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 from nnxprof.capture.internals import private_jax
-from nnxprof.capture.internals.features import Features, optional_module
+from nnxprof.capture.internals.features import Features, last_part, optional_module
 from nnxprof.capture.internals.hooks import Hook
 from nnxprof.capture.internals.shielding import shielded
 from nnxprof.processing.errors import NnxprofError
@@ -57,7 +57,7 @@ def require_features() -> None:
     if name := Features(modules, {"plans": (NEEDED, "")}).missing.get("plans"):
         raise NnxprofError(
             f"nnxprof cannot plan with JAX {jax.__version__}, which has no "
-            f"`{name.rpartition('.')[2]}`. Upgrade nnxprof, or use an earlier JAX."
+            f"`{last_part(name)}`. Upgrade nnxprof, or use an earlier JAX."
         )
 
 

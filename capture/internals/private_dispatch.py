@@ -21,7 +21,8 @@ FEATURES = Features(
     globals(),
     {
         "calls": (
-            "api._post_hook_state api._nan_check_posthook pxla.ExecuteReplicated",
+            "api._post_hook_state api._nan_check_posthook pxla.ExecuteReplicated "
+            "pxla.MeshExecutable.unsafe_call",
             "`nnxprof run` can count only steps that are marked with `StepTraceAnnotation`",
         )
     },

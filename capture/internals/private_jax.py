@@ -19,35 +19,56 @@ from nnxprof.capture.internals.features import Features, optional_module
 from nnxprof.capture.internals.hooks import Hook
 from nnxprof.capture.internals.shielding import shielded, within
 
-config, core, distributed, profiler, traceback_util, mlir, partial_eval, pjit = (
-    optional_module(f"jax._src.{name}")
-    for name in """config core distributed profiler traceback_util interpreters.mlir
-        interpreters.partial_eval pjit""".split()  # noqa: SIM905
-)
+ad = optional_module("jax._src.interpreters.ad")
+batching = optional_module("jax._src.interpreters.batching")
+compilation_cache = optional_module("jax._src.compilation_cache")
+config = optional_module("jax._src.config")
+core = optional_module("jax._src.core")
+distributed = optional_module("jax._src.distributed")
+loops = optional_module("jax._src.lax.control_flow.loops")
+mlir = optional_module("jax._src.interpreters.mlir")
+name_stacks = optional_module("jax._src.source_info_util")
+partial_eval = optional_module("jax._src.interpreters.partial_eval")
+pjit = optional_module("jax._src.pjit")
+profiler = optional_module("jax._src.profiler")
+traceback_util = optional_module("jax._src.traceback_util")
 xla_client = optional_module("jaxlib.xla_client")
 
 FEATURES = Features(
     globals(),
     {
         "staging": (
-            "core.ensure_no_leaks partial_eval.DynamicJaxprTrace",
+            "core.ensure_no_leaks partial_eval.DynamicJaxprTrace.__init__/frame "
+            "partial_eval.JaxprStackFrame.__init__/debug_info core.DebugInfo.func_name",
             "equal layers that share one `remat` or `jit` function may all be named after the "
             "first, and calls in loops count once",
         ),
+        "loops": (
+            "core.DebugInfo.traced_for loops.scan/length loops.fori_loop/fori_loop "
+            "loops.while_loop/while_body loops.while_loop/while_cond",
+            "the calls of a module in a loop may be miscounted",
+        ),
+        "scopes": ("name_stacks.Scope", "model FLOPs and MFU are unknown"),
         "is_staging": (
-            "core.trace_ctx partial_eval.DynamicJaxprTrace",
+            "core.trace_ctx partial_eval.DynamicJaxprTrace.__init__/parent_trace",
             "modules that run under `grad` or `vmap` with no jit are not named",
         ),
         "origins": (
-            "partial_eval.DynamicJaxprTracer partial_eval.DynamicJaxprTrace core.eval_trace",
+            "partial_eval.DynamicJaxprTracer.parent partial_eval.DynamicJaxprTracer.val "
+            "partial_eval.TracingEqn.__init__/in_tracers core.Tracer._trace core.eval_trace "
+            "ad.JVPTracer.primal ad.LinearizeTracer.primal batching.BatchTracer.val "
+            f"pjit.{releases.READER_OF_JIT_ARGUMENTS}/dynargs",
             "two models of one class may share a row, or one have two",
         ),
         "lowering": (
-            "mlir.lower_jaxpr_to_module",
+            "mlir.lower_jaxpr_to_module/arg_names mlir.lower_jaxpr_to_module/arg_shardings "
+            "mlir.lower_jaxpr_to_module/num_partitions mlir.lower_jaxpr_to_module/donated_args",
             "model FLOPs, MFU and weights' shardings are unknown",
         ),
         "causes": (
-            "pjit._cpp_pjit pjit.jit_lower pjit.fun_name",
+            "pjit._cpp_pjit/cache_miss pjit._cpp_pjit/fun pjit._cpp_pjit/jit_info "
+            "pjit._cpp_pjit/args pjit._cpp_pjit/kwargs pjit._cpp_pjit/_fun "
+            "pjit.jit_lower/jit_func pjit.jit_lower/args pjit.jit_lower/kwargs pjit.fun_name",
             "the causes of recompilations are unknown",
         ),
         "session": (
@@ -60,7 +81,11 @@ FEATURES = Features(
             "xla_client._xla.collect_garbage",
             "work whose result nobody kept may be cut off at the end of the capture",
         ),
-        "hosts": ("distributed.global_state", "each host may save into a folder of its own"),
+        "hosts": (
+            "distributed.global_state.num_processes distributed.State.initialize "
+            "compilation_cache.is_cache_used",
+            "each host may save into a folder of its own, and one that records by itself may hang",
+        ),
         "tracebacks": ("traceback_util.register_exclusion", "errors show nnxprof's own frames"),
         "lines": (
             "xla_client.Traceback.code_addr2line",
@@ -124,7 +149,7 @@ def jit_arguments(tracers: list[Any]) -> list[Any]:
     arguments = None
     frame: Any = sys._getframe()
     while frame := frame.f_back:
-        if frame.f_code.co_name in ("_infer_params", "_infer_params_internal"):
+        if frame.f_code.co_name == releases.READER_OF_JIT_ARGUMENTS:
             arguments = frame.f_locals.get("dynargs", arguments)
     trace = getattr(tracers[0], "_trace", None) if tracers else None
     if not isinstance(trace, partial_eval.DynamicJaxprTrace) or not arguments:
@@ -301,7 +326,7 @@ def in_host_callback() -> bool:
 
 
 class KeyValueStore:
-    """That of a `jax.distributed` job. No call waits for another process."""
+    """That of a `jax.distributed` job. Only `meet` waits for another process."""
 
     def __init__(self, client: Any) -> None:
         self._client = client
@@ -319,6 +344,38 @@ class KeyValueStore:
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # Another process was first.
             self._client.key_value_set(key, value)
         return str(self._client.key_value_try_get(key))
+
+    def meet(self, barrier: str, seconds: float) -> bool:
+        """Whether all processes came to the barrier in time. It is the same for each of them."""
+        try:
+            self._client.wait_at_barrier(barrier, round(seconds * 1000))
+        except jax.errors.JaxRuntimeError:
+            return False
+        return True
+
+
+def process_count() -> int:
+    """Of the job, without starting JAX's backend."""
+    return int(distributed.global_state.num_processes) if key_value_store() else 1
+
+
+def joining_hook(after: Callable[[], None]) -> Hook:
+    """Calls `after` once `jax.distributed.initialize` has joined the other processes."""
+
+    def initialize(proceed: Any, *args: Any, **kwargs: Any) -> None:
+        proceed(*args, **kwargs)
+        after()
+
+    return getattr(distributed, "State", None), "initialize", shielded(initialize)
+
+
+def bypassing_cache_hook(applies: Callable[[], bool]) -> Hook:
+    """While `applies()`, JAX neither reads nor writes its persistent cache."""
+
+    def is_used(proceed: Any, *args: Any) -> Any:
+        return not applies() and proceed(*args)
+
+    return compilation_cache, "is_cache_used", shielded(is_used)
 
 
 def key_value_store() -> KeyValueStore | None:

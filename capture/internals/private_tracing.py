@@ -1,18 +1,27 @@
 """The private names with which a function gains names and stays the program that the job runs."""
 
+import functools
 import sys
-from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from nnxprof.capture.internals import private_jax, releases
 from nnxprof.capture.internals.features import Features
-from nnxprof.capture.internals.hooks import Hook
+from nnxprof.capture.internals.hooks import Hook, around_user_code
 from nnxprof.capture.internals.shielding import call_through, shielded
 
 private_jax.hide_from_tracebacks(__file__)
 
 config, partial_eval, pjit = private_jax.config, private_jax.partial_eval, private_jax.pjit
+loops, pmap, static_remat = private_jax.loops, releases.HOME_OF_PMAP, releases.HOME_OF_STATIC_REMAT
+
+_WRAPPERS = """loops._fori_body_fun loops._fori_scan_body_fun pmap._cached_shard_map
+    static_remat._dyn_args_fun_cached"""
+_TRACE_COUNTERS = (
+    ("equinox.debug._max_traces", "_traces"),
+    ("chex._src.asserts_internal", "TRACE_COUNTER"),
+)
 FEATURES = Features(
     globals(),
     {
@@ -22,7 +31,12 @@ FEATURES = Features(
             else "partial_eval.trace_to_jaxpr pjit._run_python_pjit config.no_tracing",
             "a function that is traced again for its names repeats its side effects, such as "
             "drawing from NumPy",
-        )
+        ),
+        "wrappers": (
+            _WRAPPERS,
+            "a warm `pmap`, `fori_loop` or `checkpoint` repeats its side effects, such as drawing "
+            "from NumPy",
+        ),
     },
 )
 
@@ -55,36 +69,30 @@ class _NoTracing(_Replacing):
 
 
 def tracing_hooks(trace: Callable[..., Traced]) -> list[Hook]:
-    """Sends each user's function that JAX wants as a jaxpr to `trace(as_jax_does, name)`.
+    """Sends each function that JAX wants as a jaxpr to `trace(as_jax_does, name)`.
 
     `as_jax_does(is_the_jobs)` looks in JAX's cache under the present context, and traces on a miss.
-    An exception of that tracing is the user's own only if it is the job's.
+    An exception of that tracing is the user's own only if it is the job's. JAX's own functions have
+    None for a name.
     """
+
+    def send(proceed: Any, args: Any, kwargs: Any, info: Any, again: Callable[[], Any]) -> Any:
+        def as_jax_does(is_the_jobs: bool) -> Any:
+            with nullcontext() if is_the_jobs else again():
+                jaxpr, *rest = (proceed if is_the_jobs else proceed.__wrapped__)(*args, **kwargs)
+            return jaxpr, rest
+
+        is_jaxs = private_jax.is_jaxs_source(info.func_src_info)
+        jaxpr, rest = trace(as_jax_does, None if is_jaxs else info.func_name)
+        return jaxpr, *rest
 
     def route(proceed: Any, args: Any, kwargs: Any) -> Any:
         info = kwargs.get("debug_info") or args[3 if releases.JIT_CACHES_APART else 2]
-        if private_jax.is_jaxs_source(info.func_src_info):
-            return proceed(*args, **kwargs)
-
-        def as_jax_does(is_the_jobs: bool) -> Any:
-            jaxpr, *rest = (proceed if is_the_jobs else proceed.__wrapped__)(*args, **kwargs)
-            return jaxpr, rest
-
-        jaxpr, rest = trace(as_jax_does, info.func_name)
-        return jaxpr, *rest
+        return send(proceed, args, kwargs, info, nullcontext)
 
     def route_jit(proceed: Any, args: Any, kwargs: Any) -> Any:
-        function = args[0]
-        if private_jax.is_jaxs_source(function.debug_info.func_src_info):
-            return proceed(*args, **kwargs)
-
-        def as_jax_does(is_the_jobs: bool) -> Any:
-            with nullcontext() if is_the_jobs else releases.traceable_again(function):
-                jaxpr, *rest = (proceed if is_the_jobs else proceed.__wrapped__)(*args)
-            return jaxpr, rest
-
-        jaxpr, rest = trace(as_jax_does, function.debug_info.func_name)
-        return jaxpr, *rest
+        again = functools.partial(releases.traceable_again, args[0])
+        return send(proceed, args, kwargs, args[0].debug_info, again)
 
     if not releases.JIT_CACHES_APART:
         return [(partial_eval, "trace_to_jaxpr", lambda cache: _TracingCache(cache, route))]
@@ -92,6 +100,21 @@ def tracing_hooks(trace: Callable[..., Traced]) -> list[Hook]:
         (pjit, "_create_pjit_jaxpr", lambda cache: _TracingCache(cache, route_jit)),
         *((*x, lambda cache: _TracingCache(cache, route)) for x in releases.other_jaxpr_caches()),
     ]
+
+
+def wrapper_hooks(as_the_job: Callable[[], AbstractContextManager[None]]) -> list[Hook]:
+    """Has `pmap`, `fori_loop` and `checkpoint` look for their wrappers inside `as_the_job()`.
+
+    Each wraps the user's function, and caches the wrapper by context. A new wrapper would be a new
+    function to JAX, and be traced afresh.
+    """
+
+    def route(proceed: Any, args: Any, kwargs: Any) -> Any:
+        with as_the_job():
+            return proceed(*args, **kwargs)
+
+    homes = (name.split(".") for name in _WRAPPERS.split())
+    return [(globals()[x], name, lambda cache: _TracingCache(cache, route)) for x, name in homes]
 
 
 def no_tracing_hook(context: Any) -> Hook:
@@ -109,14 +132,17 @@ def running_hook(context_for: Callable[[Any], Any]) -> Hook:
     return pjit, "_run_python_pjit", shielded(run)
 
 
-def trace_counts() -> Iterator[MutableMapping[Any, int]]:
-    """The counters behind `assert_max_traces`, in Equinox and Chex."""
-    for module, name in (
-        ("equinox.debug._max_traces", "_traces"),
-        ("chex._src.asserts_internal", "TRACE_COUNTER"),
-    ):
-        if (counts := getattr(sys.modules.get(module), name, None)) is not None:
-            yield counts
+@around_user_code
+def without_counting_traces() -> Iterator[None]:
+    """Puts back the counters behind `assert_max_traces`, in Equinox and Chex."""
+    found = (getattr(sys.modules.get(module), name, None) for module, name in _TRACE_COUNTERS)
+    counters = [(counter, dict(counter)) for counter in found if counter is not None]
+    try:
+        yield
+    finally:
+        for counter, before in counters:
+            for key in list(counter):
+                counter[key] = before.get(key, 0)
 
 
 def is_jaxpr(value: Any) -> bool:

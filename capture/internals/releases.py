@@ -20,10 +20,21 @@ NAME_OF_A_PARTIAL = "<unnamed wrapped function>"  # As JAX 0.8 reports its traci
 
 # Whether `jit` has a cache of jaxprs to itself. Later, all transforms share `trace_to_jaxpr`'s.
 JIT_CACHES_APART = hasattr(_pjit, "_create_pjit_jaxpr")
+READER_OF_JIT_ARGUMENTS = "_infer_params" + "_internal" * hasattr(_pjit, "_infer_params_internal")
 
 
 def _first(name: str, *homes: Any) -> Any:
     return next(getattr(home, name) for home in homes if hasattr(home, name))
+
+
+def _home_of(name: str, *modules: str) -> Any:
+    """The first of JAX's private modules that has `name`, or else the last."""
+    homes = [optional_module(f"jax._src.{module}") for module in modules]
+    return next((home for home in homes if hasattr(home, name)), homes[-1])
+
+
+HOME_OF_PMAP = _home_of("_cached_shard_map", "pmap", "shard_map")
+HOME_OF_STATIC_REMAT = _home_of("_dyn_args_fun_cached", "api_util", "ad_checkpoint")
 
 
 # JAX 0.10 made these public.

@@ -1,7 +1,11 @@
 """Moves names onto a jaxpr and off it. Its equations and constants stay what they were."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
+
+import jax
+import numpy as np
 
 from nnxprof.capture.internals import private_tracing
 from nnxprof.capture.internals.private_tracing import is_jaxpr, name_stack_of, with_name_stack
@@ -10,27 +14,51 @@ from nnxprof.processing.format.scope_syntax import without_our_syntax
 
 
 class AnotherProgram(Exception):
-    """Two tracings of one function gave different equations."""
+    """Two tracings of one function gave different equations, or gave them different arrays."""
 
 
-def with_names_of(named: Any, jaxpr: Any) -> Any:
-    """A copy of `jaxpr` in which each equation has the scopes of its twin in `named`."""
-    if len(jaxpr.eqns) != len(named.eqns):
+def with_names_of(named: Any, jaxpr: Any, *, has_drawn: bool) -> Any:
+    """A copy of `jaxpr` in which each equation has the scopes of its twin in `named`.
+
+    Equal layers have equal equations, so twins must also read the same arguments and constants.
+    Scalars may differ, and so may NumPy's arrays if `named` has drawn random numbers.
+    """
+    if _outline(jaxpr) != _outline(named):
         raise AnotherProgram
+    for own, twin in zip(getattr(jaxpr, "consts", ()), getattr(named, "consts", ()), strict=True):
+        may_be_drawn = has_drawn and not isinstance(own, jax.Array)
+        if not may_be_drawn and not _is_same_constant(own, twin):
+            raise AnotherProgram
+    rename = functools.partial(with_names_of, has_drawn=has_drawn)
     equations = []
     for own, twin in zip(jaxpr.eqns, named.eqns, strict=True):
-        if _outline(own) != _outline(twin):
-            raise AnotherProgram
-        params = {
-            key: _paired(value, twin.params.get(key), with_names_of)
-            for key, value in own.params.items()
-        }
+        params = {key: _paired(x, twin.params.get(key), rename) for key, x in own.params.items()}
         equations.append(with_name_stack(own, name_stack_of(twin), params))
     return private_tracing.with_equations(jaxpr, equations)
 
 
-def _outline(equation: Any) -> tuple[Any, ...]:
-    return equation.primitive, [getattr(x.aval, "shape", None) for x in equation.outvars]
+def _outline(closed: Any) -> list[Any]:
+    """Each equation's primitive, the numbers of the variables that it reads, and its shapes."""
+    jaxpr = getattr(closed, "jaxpr", closed)
+    made = (x for equation in jaxpr.eqns for x in equation.outvars)
+    numbers = {id(x): n for n, x in enumerate([*jaxpr.constvars, *jaxpr.invars, *made])}
+    return [
+        (
+            equation.primitive,
+            [numbers.get(id(x)) for x in equation.invars],
+            [getattr(x.aval, "shape", None) for x in equation.outvars],
+        )
+        for equation in jaxpr.eqns
+    ]
+
+
+def _is_same_constant(own: Any, twin: Any) -> bool:
+    if own is twin:
+        return True
+    try:
+        return np.asarray(own).tobytes() == np.asarray(twin).tobytes()
+    except (RuntimeError, TypeError):  # It is a tracer or a key, or is not all on this host.
+        return False
 
 
 def _paired(value: Any, twin: Any, change: Callable[[Any, Any], Any]) -> Any:

@@ -5,10 +5,12 @@ So the job's own jaxpr is always the one in JAX's cache under no context, and na
 
 - A function that is not in that cache is traced once, with names on. The cache keeps the result
   without its names, for the time after the capture.
-- One that is there is traced a second time, without side effects. Only the names are taken from
-  that tracing. Its constants and callbacks are dropped.
-- If that tracing is forbidden, fails or gives other equations, the function has no names and runs
+- One that is there is traced a second time, without moving the job's random generators. Only the
+  names are taken from that tracing. Its constants and callbacks are dropped.
+- If that tracing is forbidden, fails or gives another program, the function has no names and runs
   the job's own executable.
+
+JAX's own functions take the same way, since some of them call the user's, as `checkify` does.
 """
 
 import contextlib
@@ -22,9 +24,9 @@ from nnxprof.capture.internals import private_jax, private_tracing
 from nnxprof.capture.internals.hooks import Hook
 from nnxprof.capture.internals.private_tracing import Traced
 from nnxprof.capture.naming.context import NAMING
+from nnxprof.capture.naming.generators import SpareStates
 from nnxprof.capture.naming.registry import ModuleRegistry
 from nnxprof.capture.naming.renaming import AnotherProgram, Unnamer, with_names_of
-from nnxprof.capture.naming.side_effects import all_generators, without_side_effects
 from nnxprof.capture.naming.stack import (
     active_registry,
     new_cache_key,
@@ -51,6 +53,7 @@ def retracing_hooks() -> list[Hook]:
         return []
     return [
         *private_tracing.tracing_hooks(_trace),
+        *private_tracing.wrapper_hooks(lambda: NAMING(None)),
         private_tracing.no_tracing_hook(NAMING),
         private_tracing.running_hook(_context_for),
     ]
@@ -61,7 +64,7 @@ def _context_for(jaxpr: Any) -> Any:
     return NAMING(None) if is_own else contextlib.nullcontext()
 
 
-def _trace(as_jax_does: Callable[[bool], Traced], function: str) -> Traced:
+def _trace(as_jax_does: Callable[[bool], Traced], function: str | None) -> Traced:
     registry = active_registry()
     if registry is None or not registry.for_traces or thread_state.is_retracing:
         return as_jax_does(True)
@@ -84,9 +87,10 @@ def _trace(as_jax_does: Callable[[bool], Traced], function: str) -> Traced:
     if known and (known.jaxpr is None or known.context == context):
         return known.jaxpr or own, results
     if (reason := _trace_for_names(as_jax_does, own, context)) is None:
-        return _named[own].jaxpr, results
+        return _named[own].jaxpr or own, results
     _left_unnamed.add(own)
-    _warn(registry, function, reason)
+    if function:
+        _warn(registry, function, reason)
     return own, results
 
 
@@ -106,21 +110,20 @@ def _trace_for_names(as_jax_does: Callable[[bool], Traced], own: Any, context: i
     """Returns why `own` cannot have names, or None once they are in `_named`."""
     if jax.no_tracing.value:
         return "`jax.no_tracing` forbids tracing it again"
-    outermost = thread_state.stages[0] if thread_state.stages else None
-    generators = (outermost and outermost.generators) or all_generators()
-    if outermost:
-        outermost.generators = generators
-    with without_side_effects(generators):
-        thread_state.is_retracing = True
-        try:
-            second, _ = as_jax_does(False)
-        except Exception as error:
-            return f"tracing it again raises {type(error).__name__}"
-        finally:
-            thread_state.is_retracing = False
-            new_cache_key()  # Or JAX would serve the job this tracing's inner functions.
+    spares, written = SpareStates(), thread_state.names_written
+    thread_state.is_retracing = True
     try:
-        _named[own] = _Named(context, with_names_of(second, own))
+        with private_tracing.without_counting_traces(), spares.in_this_thread():
+            second, _ = as_jax_does(False)
+    except Exception as error:
+        return f"tracing it again raises {type(error).__name__}"
+    finally:
+        thread_state.is_retracing = False
+        new_cache_key()  # Or JAX would serve the job this tracing's inner functions.
+    try:
+        named = with_names_of(second, own, has_drawn=spares.has_drawn)
     except AnotherProgram:
         return "tracing it again gives another program than the one that the job runs"
+    has_names = written != thread_state.names_written or Unnamer().unnamed(second) is not second
+    _named[own] = _Named(context, named if has_names else None)
     return None

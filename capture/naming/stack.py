@@ -53,7 +53,6 @@ class Stage:
     # These are used in the outermost stage alone.
     models: list[Model] = field(default_factory=list)  # Those that have children.
     records_by_name: dict[str, ModelRecords] = field(default_factory=dict)
-    generators: list[Any] = field(default_factory=list)  # See `side_effects.all_generators`.
 
 
 @dataclass(eq=False)

@@ -1,22 +1,25 @@
 """A job computes under `nnxprof.trace` what it computes under `jax.profiler.trace`."""
 
 import contextlib
+import copy
 import itertools
 import random
 import re
 import subprocess
 import sys
 import threading
+from functools import partial
 
 import equinox as eqx
 import jax
 import numpy as np
 import pytest
 from flax import linen, nnx
+from jax.experimental import checkify
 
 import nnxprof
 from nnxprof.capture.internals import releases
-from support.layers import WIDTH, Net, X, leaves
+from support.layers import WIDTH, Net, X, leaves, linear
 
 NET = {"Net/layers.0/fc", "Net/layers.1/fc"}
 SHARED = {"jit": jax.jit, "remat": jax.checkpoint, "nnx.jit": nnx.jit}
@@ -49,6 +52,179 @@ def test_a_step_that_draws_while_it_is_traced(tmp_path, is_warm, where, source):
 
     assert ours == plain
     assert (set(leaves(recording.profile)), unnamed(recording.profile)) == (NET, [])
+
+
+def looped(step, trips):
+    def body(_, x):
+        return step(x)
+
+    return lambda x: jax.lax.fori_loop(0, trips, body, x)
+
+
+def with_a_static_flag(step):
+    wrapped = jax.checkpoint(lambda x, flag: step(x), static_argnums=1)
+    return lambda x: wrapped(x, True)
+
+
+WRAPPERS = {
+    "pmap": lambda step: (lambda mapped: lambda x: mapped(x[None]))(jax.pmap(step)),
+    "fori_loop": partial(looped, trips=2),
+    "fori_loop of unknown length": lambda step: looped(step, jax.numpy.array(2)),
+    "checkify": lambda step: (lambda f: lambda x: f(x)[1])(jax.jit(checkify.checkify(step))),
+    "a partial of JAX's": lambda step: jax.jit(partial(jax.tree.map, step)),
+    "static remat": with_a_static_flag,
+}
+
+
+@pytest.mark.parametrize("is_warm", [True, False], ids=["warm", "cold"])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_step_that_jax_wraps_keeps_its_constants_and_gains_names(tmp_path, wrapper, is_warm):
+    def job(trace):
+        np.random.seed(0)
+        net, scale = Net(), [1.0]
+        step = WRAPPERS[wrapper](lambda x: net(x) * scale[0] * np.random.rand(WIDTH))
+        seen = [np.asarray(step(X)).sum()] if is_warm else []
+        scale[0] = 2.0
+        with trace(tmp_path) as recording:
+            seen.append(np.asarray(step(X)).sum())
+        scale[0] = 3.0
+        return [*seen, np.asarray(step(X)).sum(), np.random.rand()], recording
+
+    (plain, _), (ours, recording) = job(jax.profiler.trace), job(nnxprof.trace)
+
+    assert ours == plain
+    if wrapper != "static remat":  # Outside jit, its ops run one by one.
+        assert (set(leaves(recording.profile)), unnamed(recording.profile)) == (NET, [])
+
+
+class Holder:
+    def __init__(self, generator):
+        self._generator = generator
+
+    @property
+    def generator(self):
+        return self._generator
+
+    def stream(self):
+        while True:
+            yield self._generator.random()
+
+
+def until_large(generator):
+    while (drawn := generator.random()) < 0.9:
+        pass
+    return drawn
+
+
+def over_several_lines(holder):
+    return (
+        holder.generator
+        .uniform(
+            0,
+            float(jax.eval_shape(abs, X).ndim),
+        )
+    )  # fmt: skip
+
+
+WAYS_TO_DRAW = {
+    "a property": lambda g: partial(lambda holder: holder.generator.random(), Holder(g)),
+    "a dict": lambda g: partial(lambda held: held["noise"][0].random(), {"noise": [g]}),
+    "a partial": lambda g: partial(g.uniform, 0, 1),
+    "an iterator": lambda g: partial(lambda stream: next(stream), Holder(g).stream()),
+    "a loop": lambda g: partial(until_large, g),
+    "several lines": lambda g: partial(over_several_lines, Holder(g)),
+}
+
+
+@pytest.mark.parametrize("kind", [np.random.default_rng, np.random.RandomState, random.Random])
+@pytest.mark.parametrize("way", WAYS_TO_DRAW)
+def test_a_generator_stays_where_it_was_while_another_thread_runs(kind, way):
+    def job(block):
+        generator, net = kind(0), Net()
+        draw = WAYS_TO_DRAW[way](generator)
+
+        @jax.jit
+        def step(x):
+            heartbeat = threading.Thread(target=sum, args=[range(1000)])
+            heartbeat.start(), heartbeat.join()
+            return net(x) * draw()
+
+        step.trace(X)
+        with block():
+            text = step.trace(X).jaxpr.pretty_print(name_stack=True)
+        return generator.random(), "layers.1" in text
+
+    assert job(nnxprof.scopes) == (job(contextlib.nullcontext)[0], True)
+
+
+def test_a_busy_loader_that_shares_the_steps_generator_gets_its_own_numbers():
+    generator, net, batches, done = np.random.default_rng(0), Net(), [], threading.Event()
+    step = jax.jit(lambda x: sum(net(x) * generator.normal(size=WIDTH) for _ in range(10)))
+    step.trace(X)
+    expected = copy.deepcopy(generator)
+
+    def load():
+        while not done.is_set():
+            batches.append(generator.normal(size=1000)[0])
+
+    loader = threading.Thread(target=load)
+    loader.start()
+    with nnxprof.scopes():
+        step.trace(X)
+    done.set(), loader.join()
+
+    assert len(batches) > 10
+    assert batches == [expected.normal(size=1000)[0] for _ in batches]
+
+
+def test_a_generator_that_is_being_built_is_left_alone(tmp_path):
+    """Reading its state would crash the process."""
+    script = """if True:
+        import sys, threading, nnxprof, jax, numpy as np
+        inside, go_on = threading.Event(), threading.Event()
+        class SlowSeed(list):
+            def __len__(self):
+                inside.set(), go_on.wait()
+                return 2
+        class Bits(np.random.PCG64):
+            def __init__(self):
+                str(type(self))
+                super().__init__(0)
+        step = jax.jit(lambda x: x * np.random.Generator(Bits()).random())
+        step(1.0)
+        threading.Thread(target=np.random.default_rng, args=[SlowSeed([0, 1])], daemon=True).start()
+        assert inside.wait(30)
+        with nnxprof.scopes():
+            step(1.0)
+    """
+
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+class TwoHeads(nnx.Module):
+    def __init__(self, choice):
+        self.a, self.b, self.choose = linear(0), linear(1), lambda: choice[0]
+
+    def __call__(self, x):
+        return getattr(self, self.choose())(x)
+
+
+@pytest.mark.parametrize("weights", ["passed", "closed over", "closed over, with a draw"])
+def test_names_never_go_to_a_sibling_that_did_not_run(record, weights):
+    choice = ["a"]
+    net = TwoHeads(choice)
+    step = {
+        "passed": partial(jax.jit(lambda net, x: net(x)), net),
+        "closed over": jax.jit(lambda x: net(x)),
+        "closed over, with a draw": jax.jit(lambda x: net(x) * np.random.rand()),
+    }[weights]
+    step(X)
+    choice[0] = "b"
+
+    profile = record(step, X)
+
+    assert "TwoHeads/b" not in profile.modules
+    assert "another program" in unnamed(profile)[0]
 
 
 def test_a_warm_function_inside_a_new_one_keeps_its_constants(record):
