@@ -1,6 +1,5 @@
 """Turning module names on and off."""
 
-import contextlib
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 
 import jax
 
+from nnxprof.capture import say
 from nnxprof.capture.compilations.watch import WATCH
 from nnxprof.capture.frameworks.known import FRAMEWORKS, NAMES, find_frameworks
 from nnxprof.capture.internals import private_jax, releases
@@ -21,6 +21,7 @@ from nnxprof.capture.internals.hooks import (
 from nnxprof.capture.internals.imported import nnx
 from nnxprof.capture.internals.shielding import contained
 from nnxprof.capture.jaxprs.describe import describe, positions_of, scopes_in
+from nnxprof.capture.naming import hosts
 from nnxprof.capture.naming.context import NAMING
 from nnxprof.capture.naming.framework import Framework
 from nnxprof.capture.naming.host_marks import wait_hook
@@ -44,6 +45,7 @@ class _Active:
 
     registry: ModuleRegistry
     models: Models
+    has_names: bool = True  # False if the job's other hosts did not join in; see `hosts.py`.
 
 
 _lock = threading.RLock()
@@ -72,24 +74,63 @@ def naming_everywhere(models: Models | None = None) -> Iterator[ModuleRegistry]:
     models = checked(models)
     with _installed():
         with _lock:
-            inherits = _active and not models
-            entry = replace(_active[-1]) if inherits else _Active(_registry_for(models), models)
+            outer = _innermost_with_names()
+            entry = (
+                replace(outer) if outer and not models else _Active(_registry_for(models), models)
+            )
+        if not (outer and outer.registry is entry.registry) and not hosts.may_turn_names_on():
+            entry.registry = outer.registry if outer else entry.registry
+            _refuse(entry)
 
         def leave() -> None:
             with _lock:  # `enable` and `disable` need not nest with a `with` block.
                 _active[:] = [each for each in _active if each is not entry]
-                releases.set_in_all_threads(
-                    NAMING, (_active[-1].registry, None) if _active else None
-                )
+                entry.registry.refusal = None
+                _put_in_force()
 
         try:
             with _lock:
-                entry.registry.meet(entry.models)
+                if entry.has_names:
+                    entry.registry.meet(entry.models)
                 _active.append(entry)
-                releases.set_in_all_threads(NAMING, (entry.registry, None))
+                _put_in_force()
             yield entry.registry
         finally:
             finish_despite_interrupts(leave)
+
+
+def _innermost_with_names() -> _Active | None:
+    return next((entry for entry in reversed(_active) if entry.has_names), None)
+
+
+def _put_in_force() -> None:
+    entry = _innermost_with_names()
+    releases.set_in_all_threads(NAMING, entry and (entry.registry, None))
+    if entry and not _metadata_was_in_key:
+        _metadata_was_in_key.append(getattr(jax.config, _METADATA_IN_KEY))
+    if _metadata_was_in_key:
+        jax.config.update(_METADATA_IN_KEY, bool(entry) or _metadata_was_in_key[0])  # type: ignore[no-untyped-call]
+    if not entry:
+        _metadata_was_in_key.clear()
+
+
+def _refuse(entry: _Active) -> None:
+    entry.has_names, entry.registry.refusal = False, hosts.WITHOUT_THE_OTHERS
+    say(hosts.WITHOUT_THE_OTHERS.message)
+
+
+def _ask_the_hosts_that_joined() -> None:
+    """Names can be on before the job has its other hosts, as under `nnxprof run`."""
+    if _innermost_with_names() and not hosts.may_turn_names_on():
+        with _lock:
+            for entry in _active:
+                _refuse(entry)
+            _put_in_force()
+
+
+def _must_bypass_cache() -> bool:
+    """Hosts whose keys differ by a line number must not find a program on only some of them."""
+    return _innermost_with_names() is not None and hosts.compile_together()
 
 
 def checked(models: Models | None) -> Models:
@@ -148,9 +189,9 @@ def _installed() -> Iterator[None]:
 
 
 def _install() -> None:
-    _metadata_was_in_key.append(getattr(jax.config, _METADATA_IN_KEY))
-    jax.config.update(_METADATA_IN_KEY, True)  # type: ignore[no-untyped-call]
     with contained():
+        _patches.install([private_jax.joining_hook(_ask_the_hosts_that_joined)])
+        _patches.install([private_jax.bypassing_cache_hook(_must_bypass_cache)])
         _patches.install([private_jax.staging_hook(_staging), private_jax.lowering_hook(_describe)])
         _patches.install([*retracing_hooks(), wait_hook(), *user_scope_hooks()])
         _hook_frameworks()
@@ -174,9 +215,6 @@ def _uninstall() -> None:
     for undo in (_methods.undo, WATCH.stop, _patches.undo):
         with contained():
             undo()
-    if _metadata_was_in_key:
-        jax.config.update(_METADATA_IN_KEY, _metadata_was_in_key[0])  # type: ignore[no-untyped-call]
-        _metadata_was_in_key.clear()
 
 
 def _staging(function: private_jax.Staged) -> AbstractContextManager[None]:
@@ -189,8 +227,7 @@ def _staging(function: private_jax.Staged) -> AbstractContextManager[None]:
 def _describe(lowered: private_jax.Lowered) -> tuple[Sequence[str], str]:
     """Records a program that is being lowered, and ties it to that record by a tag."""
     jaxpr, names, shardings, devices, donated = lowered
-    # Without a description a few figures are unknown, so a failure is passed over.
-    with contextlib.suppress(Exception):
+    with contained():  # Without a description, only a few figures are unknown.
         registry = active_registry()
         if registry:
             registry.functions.pop(jaxpr.debug_info.func_name, None)

@@ -1,6 +1,5 @@
 """Follows each compilation through the events that JAX reports, and passes on its record."""
 
-import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,10 +15,10 @@ from nnxprof.capture.compilations.recipes import recipe_of
 from nnxprof.capture.compilations.signatures import signature_of
 from nnxprof.capture.internals import private_compiling, private_flax, releases
 from nnxprof.capture.internals.hooks import Hook
-from nnxprof.capture.internals.shielding import listener
+from nnxprof.capture.internals.shielding import contained, listener
 from nnxprof.capture.naming.context import NAMING
 from nnxprof.capture.naming.registry import shape_text
-from nnxprof.capture.naming.stack import thread_state
+from nnxprof.capture.naming.stack import active_registry, thread_state
 from nnxprof.processing.format.record import CompilationRecord
 
 TRACING = "/jax/core/compile/jaxpr_trace_duration"
@@ -83,16 +82,17 @@ class CompilationWatch:
         thread.in_stage.append(found)
         if event == LOWERING:
             return
-        # Without a signature only the cause is unknown, so a failure is passed over.
-        with contextlib.suppress(Exception):
-            call = private_compiling.jit_call(name)
-            if call and (event == COMPILING or call.is_ahead_of_time):
-                self._note_call(
-                    found, private_flax.as_the_user_called(private_compiling.before_filtering(call))
-                )
+        call = private_compiling.jit_call(name)
+        if call and (event == COMPILING or call.is_ahead_of_time):
+            call = private_flax.as_the_user_called(private_compiling.before_filtering(call))
+            self._note_call(found, call)
 
     def _note_call(self, compilation: _Compilation, call: private_compiling.JitCall) -> None:
-        signature, recipe, is_jaxs = signature_of(call), recipe_of(call.function), call.is_jaxs
+        signature, recipe = signature_of(call), recipe_of(call.function)
+        # What JAX wraps around a model, as for `pmap`, is the user's function all the same.
+        registry = active_registry()
+        has_modules = registry is not None and compilation.record.function in registry.functions
+        is_jaxs = call.is_jaxs and not has_modules
         function = weakref.ref(call.function)  # It may never be compiled.
         # `grad` of a jitted function is another program, and so is one with other module names.
         tracers = frozenset(getattr(x, "tracer", "") for x in signature.values()) - {""}
@@ -128,7 +128,7 @@ class CompilationWatch:
         record = replace(compilation.record, compile_ms=ms)
         cause = UNKNOWN if record.function in self._unexplained else None
         if compilation.explain:
-            with self._lock, contextlib.suppress(Exception):
+            with self._lock, contained():
                 cause = compilation.explain()
         else:  # Such as a backward pass outside jit, which no call of the user's starts.
             self._unexplained.add(record.function)

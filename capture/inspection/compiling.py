@@ -28,8 +28,10 @@ def compile_with_buffers(lowered: jax.stages.Lowered) -> Compilation:
         module = as_hlo_proto(private_jax.hlo_module_proto(executable))
         return Compilation(executable, "cpu", module + as_assigned_hlo(buffers))
     backend = "tpu" if platform == "tpu" else "gpu"
+    # This host may be the only one that inspects, and XLA would wait for the others' autotuning.
+    alone = {"xla_gpu_shard_autotuning": False} if backend == "gpu" else {}
     try:
-        return _from_dump(lowered, backend, {})
+        return _from_dump(lowered, backend, alone)
     except jax.errors.JaxRuntimeError as error:
         if backend != "gpu" or "RESOURCE_EXHAUSTED" not in str(error):
             raise

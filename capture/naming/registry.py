@@ -78,6 +78,7 @@ class ModuleRegistry:
         self.census = Census()
         # By jitted function, why it or a part of it has no names. The next record takes them.
         self.unnamed: dict[str, Notice] = {}
+        self.refusal: Notice | None = None  # Why nothing is compiled for names at present.
 
     def meet(self, models: Mapping[str, Any]) -> None:
         """Takes the names in `models=`, and numbers other instances from the start again."""
@@ -111,7 +112,8 @@ class ModuleRegistry:
         unsupported = private_jax.FEATURES.notices(f"JAX {jax.__version__}")
         unsupported += private_tracing.FEATURES.notices(f"JAX {jax.__version__}")
         unsupported += private_flax.features().notices(f"Flax {private_flax.version()}")
-        return [*unsupported, *take_failures(), *self._unmatched()]
+        refusal = [self.refusal] if self.refusal else []
+        return [*unsupported, *take_failures(), *(refusal or self._unmatched())]
 
     def _unmatched(self) -> list[Notice]:
         """Signs that a row with a name from `models=` holds another model's time."""

@@ -6,7 +6,6 @@ import os
 import re
 import secrets
 import shutil
-import sys
 import tempfile
 import uuid
 import weakref
@@ -23,11 +22,6 @@ from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.storage import is_url, normalise
 from nnxprof.processing.trace.xprof_rows import module_rows
 from nnxprof.processing.xplane.files import whole_xplane
-
-
-def say(message: str) -> None:
-    with contextlib.suppress(OSError, ValueError):  # Standard error may be on the full disk too.
-        print(f"nnxprof: {message}", file=sys.stderr, flush=True)
 
 
 @dataclass(frozen=True)

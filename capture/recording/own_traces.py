@@ -8,8 +8,9 @@ from typing import Any
 
 import jax
 
+from nnxprof.capture import say
 from nnxprof.capture.naming.registry import ModuleRegistry
-from nnxprof.capture.recording.folders import Folder, say
+from nnxprof.capture.recording.folders import Folder
 from nnxprof.capture.recording.layout import is_this_hosts
 from nnxprof.capture.recording.session import record_of
 from nnxprof.processing.format import record

@@ -11,11 +11,12 @@ from typing import Any
 
 import jax
 
+from nnxprof.capture import say
 from nnxprof.capture.compilations.watch import WATCH
 from nnxprof.capture.internals import private_flax, private_jax, releases
 from nnxprof.capture.internals.hooks import around_user_code
 from nnxprof.capture.naming.registry import ModuleRegistry
-from nnxprof.capture.recording.folders import Folder, ScratchFolder, reserved, say
+from nnxprof.capture.recording.folders import Folder, ScratchFolder, reserved
 from nnxprof.capture.recording.layout import CaptureName
 from nnxprof.processing.errors import NnxprofError, Notice
 from nnxprof.processing.format import record

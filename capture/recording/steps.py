@@ -8,10 +8,11 @@ from typing import Any
 
 import jax
 
+from nnxprof.capture import say
 from nnxprof.capture.internals.shielding import contained
 from nnxprof.capture.naming.registry import ModuleRegistry
 from nnxprof.capture.naming.stack import is_staging
-from nnxprof.capture.recording.folders import Folder, say
+from nnxprof.capture.recording.folders import Folder
 from nnxprof.capture.recording.session import Options, Session
 from nnxprof.processing.errors import NnxprofError, Notice
 

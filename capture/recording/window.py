@@ -10,12 +10,13 @@ from typing import Any
 
 import jax
 
+from nnxprof.capture import say
 from nnxprof.capture.compilations.watch import LOWERING
 from nnxprof.capture.internals import private_dispatch, private_jax, releases
 from nnxprof.capture.internals.hooks import installed
 from nnxprof.capture.internals.shielding import listener
 from nnxprof.capture.recording.counting import StepCounter
-from nnxprof.capture.recording.folders import Folder, say
+from nnxprof.capture.recording.folders import Folder
 from nnxprof.capture.recording.own_traces import OwnTraces
 from nnxprof.capture.recording.session import Options, Session, giving_way, only_capture
 from nnxprof.capture.scopes import naming_everywhere

@@ -5,10 +5,12 @@ import shutil
 import socket
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
 import nnxprof
+from nnxprof.capture.naming import hosts
 from support.dashboard import visit_every_view
 from support.folders import TESTS
 from support.layers import leaves
@@ -44,9 +46,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def run_job(script, logdir):
+def run_job(script, logdir, before=""):
     address = f"127.0.0.1:{free_port()}"
-    command = [sys.executable, "-c", START + script, address]
+    command = [sys.executable, "-c", before + START + script, address]
     workers = [subprocess.Popen([*command, str(n), logdir], env=ENVIRONMENT) for n in range(2)]
     try:
         assert [worker.wait(timeout=120) for worker in workers] == [0, 0]
@@ -96,6 +98,87 @@ def test_the_processes_of_a_distributed_run_land_in_one_capture(tmp_path, page):
     assert set(leaves(profile)) == NET
     assert len(nnxprof.load(tmp_path / "logs-alone")._data.hosts) == 1
     visit_every_view(page, profile, tmp_path)
+
+
+ON_GPUS = """
+from jax._src.distributed import global_state
+from nnxprof.capture.naming import hosts
+hosts._may_use_gpus = lambda: True
+compiled = []
+def listen(event, seconds, **details):
+    if event.endswith("backend_compile_duration"):
+        compiled.append(details["fun_name"])
+jax.monitoring.register_event_duration_secs_listener(listen)
+meet = lambda name: global_state.client.wait_at_barrier(name, 60_000)
+"""
+
+
+def test_on_gpus_a_host_compiles_for_names_only_together_with_the_others(tmp_path):
+    script = f"""{ON_GPUS}
+jax.config.update("jax_compilation_cache_dir", logdir + "/cache")
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+step(net, X), compiled.clear()
+hosts.PATIENCE_S = 0.2
+if rank == 0:
+    with nnxprof.trace(logdir + "/alone"):
+        assert not jax.config.jax_compilation_cache_include_metadata_in_key
+        step(net, X)
+assert compiled == []
+meet("alone")
+hosts.PATIENCE_S = 60
+with nnxprof.trace(logdir + "/together") if rank == 0 else nnxprof.scopes():
+    step(net, X)
+assert len(compiled) == 1
+meet("together"), nnxprof.enable()
+if rank == 0:
+    with nnxprof.trace(logdir + "/enabled"):
+        step(net, X)
+assert len(compiled) == 1
+meet("enabled")
+"""
+
+    run_job(script, tmp_path)
+
+    alone, together, enabled = (
+        nnxprof.load(tmp_path / x) for x in ("alone", "together", "enabled")
+    )
+    assert any(path.endswith("Linear") for path in alone.modules)
+    assert ["`nnxprof.enable()` on every host" in x.message for x in alone.warnings] == [True]
+    assert set(leaves(together)) == set(leaves(enabled)) == NET
+    assert len(list((tmp_path / "cache").iterdir())) == 1  # The job's own, and no named one.
+
+
+def test_names_that_were_on_before_the_hosts_joined_go_off_without_the_others(tmp_path):
+    before = """
+import sys, nnxprof
+from nnxprof.capture.naming import hosts
+hosts._may_use_gpus, hosts.PATIENCE_S = lambda: True, 0.2
+if sys.argv[2] == "0":
+    nnxprof.enable()
+"""
+    script = """
+assert "layers.1" not in step.lower(net, X).as_text(debug_info=True).replace("['layers']", "")
+from jax._src.distributed import global_state
+global_state.client.wait_at_barrier("end", 60_000)
+"""
+
+    run_job(script, tmp_path, before)
+
+
+@pytest.mark.parametrize(
+    ("platforms", "files", "expected"),
+    [
+        ("", [__file__], True),
+        ("cuda,cpu", [__file__], True),
+        ("tpu", [__file__], False),
+        ("", [], False),
+    ],
+)
+def test_gpus_are_known_without_starting_jaxs_backend(monkeypatch, platforms, files, expected):
+    monkeypatch.setattr(hosts, "GPU_FILES", files)
+    monkeypatch.setattr(hosts, "jax", Mock(config=Mock(values={"jax_platforms": platforms})))
+
+    assert hosts._may_use_gpus() == expected
 
 
 LOOPBACK = """

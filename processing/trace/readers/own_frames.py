@@ -1,6 +1,7 @@
 """Tells nnxprof's own functions among the Python tracer's events.
 
-Such an event names only a file, a line and a function, so it is looked up in our source.
+Such an event names only a file, a line and a function, so it is looked up in our source. The line
+is left aside, since another release may have recorded the trace.
 """
 
 import re
@@ -8,22 +9,17 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-_FRAME = re.compile(r"\$?(\w+\.py):(\d{1,6}) (\w+)")
-_DECORATORS = 3  # The event's line is that of a function's first one.
+_FRAME = re.compile(r"\$?(\w+\.py):\d+ (\w+)")
 
 
 def is_own_frame(name: str) -> bool:
-    if not (match := _FRAME.fullmatch(name)):
-        return False
-    first, definition = int(match[2]) - 1, f"def {match[3]}("
-    nearby = (lines[first : first + _DECORATORS] for lines in _sources(match[1]))
-    return any(definition in line for lines in nearby for line in lines)
+    match = _FRAME.fullmatch(name)
+    return match is not None and f"def {match[2]}(" in _source_of(match[1])
 
 
 @cache
-def _sources(file_name: str) -> list[list[str]]:
-    files = (file for file in _files() if file.name == file_name)
-    return [file.read_text(encoding="utf-8").splitlines() for file in files]
+def _source_of(file_name: str) -> str:
+    return "".join(x.read_text(encoding="utf-8") for x in _files() if x.name == file_name)
 
 
 @cache

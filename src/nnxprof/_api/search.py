@@ -12,8 +12,8 @@ from typing import Any
 
 from nnxprof._api.planning import opened_plan
 from nnxprof._api.profile import Profile
+from nnxprof.capture import say
 from nnxprof.capture.planning.reuse import forget_programs, within_search
-from nnxprof.capture.recording.folders import say
 from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.text import printable
 from nnxprof.report.exports.search import search_html

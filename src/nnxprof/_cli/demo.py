@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import threading
 
-from nnxprof.capture.recording.folders import say
+from nnxprof.capture import say
 from nnxprof.processing.errors import NnxprofError
 
 

@@ -12,7 +12,8 @@ from typing import Any
 from nnxprof._api.profile import Profile
 from nnxprof._cli.arguments import whole_number
 from nnxprof._cli.script import add_script, exit_status, once_jax_is_imported, script_to_run
-from nnxprof.capture.recording.folders import say, writable_logdir
+from nnxprof.capture import say
+from nnxprof.capture.recording.folders import writable_logdir
 from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.targets import find_target
 

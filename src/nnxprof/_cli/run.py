@@ -13,7 +13,8 @@ import time
 from nnxprof._api.profile import load
 from nnxprof._cli.arguments import whole_number
 from nnxprof._cli.script import add_script, exit_status, once_jax_is_imported, script_to_run
-from nnxprof.capture.recording.folders import say, writable_logdir
+from nnxprof.capture import say
+from nnxprof.capture.recording.folders import writable_logdir
 from nnxprof.capture.recording.termination import saving_on_termination
 from nnxprof.processing.errors import NnxprofError
 

@@ -1,6 +1,8 @@
 """Without any one private name, the step still runs, the trace is kept and a warning says so."""
 
 import ast
+import inspect
+import re
 import sys
 from pathlib import Path
 
@@ -25,6 +27,7 @@ NAMES = sorted(
         for home in (private_jax, private_tracing)
         for names, _ in home.FEATURES.needs.values()
         for name in names.split()
+        if "/" not in name
     }
 )
 FLAX_NAMES = [(x, name) for x, (names, _) in private_flax.NEEDS.items() for name in names.split()]
@@ -68,6 +71,39 @@ def test_a_private_name_of_jax_is_gone(tmp_path, monkeypatch, library, name):
     check_the_capture(tmp_path, path[-1])
 
 
+def rename_in(monkeypatch, module, function, old, new):
+    """Really changes JAX: the function is defined again from its source, with another name."""
+    source = re.sub(rf"\b{old}\b", new, inspect.getsource(getattr(module, function)))
+    monkeypatch.setattr(module, function, getattr(module, function))
+    exec(f"from __future__ import annotations\n{source}", vars(module))
+
+
+@pytest.mark.parametrize("name", ["cache_miss", "jit_info", "kwargs"])
+def test_a_name_inside_a_function_of_jaxs_has_changed(tmp_path, monkeypatch, name):
+    rename_in(monkeypatch, private_jax.pjit, "_cpp_pjit", name, "renamed")
+    monkeypatch.setitem(vars(private_jax.FEATURES), "missing", {})
+    del private_jax.FEATURES.missing
+
+    check_the_capture(tmp_path, name)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        "compilations.watch.signature_of",
+        "compilations.causes.History.explain",
+        "scopes.describe",
+    ],
+)
+def test_a_change_that_no_probe_foresaw_gives_a_warning(tmp_path, monkeypatch, function):
+    monkeypatch.setattr(f"nnxprof.capture.{function}", lambda *args, **kwargs: {}["moved"])
+
+    with nnxprof.trace(tmp_path) as recording:
+        gradient_step()(Net(), X)
+
+    assert "naming-failed" in codes(recording.profile)
+
+
 @pytest.mark.parametrize(("module", "name"), FLAX_NAMES)
 def test_a_private_name_of_flax_is_gone(tmp_path, monkeypatch, module, name):
     import flax.linen  # noqa: F401
@@ -106,7 +142,9 @@ def names_in_the_code(home):
 def test_every_private_name_in_the_code_is_probed():
     homes = (private_jax, private_dispatch, private_tracing)
     needs = [names for home in homes for names, _ in home.FEATURES.needs.values()]
-    probed = {".".join(x.split(".")[:2]) for x in " ".join([*needs, private_aot.NEEDED]).split()}
+    probed = {
+        ".".join(re.split("[./]", x)[:2]) for x in " ".join([*needs, private_aot.NEEDED]).split()
+    }
     used = {x for home in (*homes, private_aot, private_compiling) for x in names_in_the_code(home)}
 
     assert len(used) > 25
