@@ -1,4 +1,4 @@
-"""Saving a capture when a job is ended early: by SIGTERM, as from Slurm, or by `os._exit`.
+"""Saving a capture when a job is ended early: by a signal, as from Slurm, or by `os._exit`.
 
 The job comes first. Its own handler, which may write a checkpoint, starts at once, and the trace
 is saved afterwards. A job without one ends within `_DEADLINE_S`.
@@ -28,9 +28,11 @@ _DEADLINE_S = 15
 _MAIN_THREAD_S = 0.5  # The main thread may hold locks that saving needs, so it has the first try.
 _CHECKPOINT_S = 10  # What a handler that only sets a flag gets, before saving competes with it.
 
-# Written between the signals' numbers, so that our thread knows which handler a signal met. A
-# handler may put back the default before that thread wakes.
-_HAS_HANDLER, _HAS_NONE = 255, 0
+# Each ends a job that has no handler for it. SIGTERM alone means the end where there is one.
+_SIGNALS = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+# Added to a signal's number and written among those that arrive, so that our thread knows which
+# handler each met. A handler may put back the default before that thread wakes.
+_NOW_DEFAULT, _NOW_HANDLED = 128, 192
 
 
 class _Guard:
@@ -40,15 +42,18 @@ class _Guard:
         self._save, self._ending = save, ending
         self._set, self._get = _signal.signal, _signal.getsignal
         self._set_wakeup = signal.set_wakeup_fd
-        self._theirs: Any = self._get(signal.SIGTERM)
+        numbers = [getattr(signal, name) for name in _SIGNALS]
+        self._theirs: dict[int, Any] = {number: self._get(number) for number in numbers}
         self._their_wakeup = self._wakeup = -1
-        self._is_in_their_handler = self.is_dying = False
-        self._is_on = False
+        self._is_in_their_handler = self._is_on = False
+        self._pythons: int | None = None  # The C function that stands for any handler in Python.
+        self._forking = threading.local()
+        self.dying_of: int | None = None
 
     def hooks(self) -> list[Hook]:
         return [
             (_signal, "signal", lambda _: self._set_their_handler),
-            (_signal, "getsignal", lambda _: lambda number: self._shown(self._get(number))),
+            (_signal, "getsignal", lambda _: lambda number: self._shown(number, self._get(number))),
             (signal, "set_wakeup_fd", lambda _: self._set_their_wakeup),
             (os, "_exit", lambda _: self._save_and_exit),
         ]
@@ -59,35 +64,60 @@ class _Guard:
         os.set_blocking(self._wakeup, False)
         self._their_wakeup = self._set_wakeup(self._wakeup, warn_on_full_buffer=False)
         threading.Thread(target=self._listen, args=[reading], name="nnxprof", daemon=True).start()
-        self._take_the_signal()
+        for number in self._theirs:
+            self._take(number)
+        os.register_at_fork(
+            before=self._hold_signals,
+            after_in_parent=self._let_signals_pass,
+            after_in_child=self._leave_the_child,
+        )
 
     def stop(self) -> None:
         if not self._is_on:
             return
         self._is_on = False
-        if self._get(signal.SIGTERM) == self._handle:
-            self._set(signal.SIGTERM, self._theirs)
+        for number, handler in self._theirs.items():
+            # Native code, such as `faulthandler.register`, replaces a handler unseen by Python.
+            if self._get(number) == self._handle and _native_handler(number) == self._pythons:
+                self._set(number, handler)
         try:
             self._set_wakeup(self._their_wakeup)
         except (OSError, ValueError):  # The program has closed it.
             self._set_wakeup(-1)
         os.close(self._wakeup)
 
-    def _take_the_signal(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            os.write(self._wakeup, bytes([_HAS_HANDLER if callable(self._theirs) else _HAS_NONE]))
-        # None is a handler that is not Python's, which could not be called from ours.
-        if self._theirs not in (None, signal.SIG_IGN):
-            self._set(signal.SIGTERM, self._handle)
+    def _hold_signals(self) -> None:
+        """A new child shares our wakeup descriptor, and its signals would pass for the job's."""
+        held = signal.valid_signals() if self._is_on else ()
+        self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, held)
 
-    def _shown(self, handler: Any) -> Any:
-        return self._theirs if handler == self._handle else handler
+    def _let_signals_pass(self) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._forking.mask)
+
+    def _leave_the_child(self) -> None:
+        """A data loader's workers must end at once."""
+        try:
+            self.stop()
+        finally:
+            self._let_signals_pass()
+
+    def _take(self, number: int) -> None:
+        theirs = self._theirs[number]
+        state = _NOW_DEFAULT if theirs == signal.SIG_DFL else _NOW_HANDLED
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._wakeup, bytes([state + number]))
+        if theirs == signal.SIG_DFL or (callable(theirs) and number == signal.SIGTERM):
+            self._set(number, self._handle)
+            self._pythons = _native_handler(number)
+
+    def _shown(self, number: int, handler: Any) -> Any:
+        return self._theirs[number] if handler == self._handle else handler
 
     def _set_their_handler(self, number: int, handler: Any) -> Any:
         previous = self._set(number, handler)  # It checks the handler and the thread.
-        if number == signal.SIGTERM and self._is_on:
-            previous, self._theirs = self._shown(previous), handler
-            self._take_the_signal()
+        if number in self._theirs and self._is_on:
+            previous, self._theirs[number] = self._shown(number, previous), handler
+            self._take(number)
         return previous
 
     def _set_their_wakeup(self, descriptor: int, /, **options: Any) -> int:
@@ -104,36 +134,40 @@ class _Guard:
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self._ending.set()
-        if callable(self._theirs):
+        if callable(theirs := self._theirs[number]):
             self._is_in_their_handler = True
             try:
-                self._theirs(number, frame)
+                theirs(number, frame)
             finally:
                 self._is_in_their_handler = False
         else:
-            self.is_dying = True
-            if self._save_in_time(_die):
-                _die()
+            self.dying_of = number
+            if self._save_in_time(lambda: _die(number)):
+                _die(number)
 
     def _listen(self, descriptor: int) -> None:
         """Passes each signal's number on to the program's own descriptor, as asyncio needs."""
-        has_handler = False
+        ends_the_job: dict[int, bool] = {}
         with open(descriptor, "rb", buffering=0) as pipe:
             while byte := pipe.read(1):
-                if byte[0] in (_HAS_HANDLER, _HAS_NONE):
-                    has_handler = byte[0] == _HAS_HANDLER
+                number = byte[0]
+                if number >= _NOW_DEFAULT:
+                    state = _NOW_HANDLED if number >= _NOW_HANDLED else _NOW_DEFAULT
+                    ends_the_job[number - state] = state == _NOW_DEFAULT
                     continue
                 with contextlib.suppress(OSError):
                     os.write(self._their_wakeup, byte)
-                if byte[0] == signal.SIGTERM:
+                if ends_the_job.get(number):
                     self._ending.set()
-                    then = self._save_later if has_handler else self._end_the_job
-                    threading.Thread(target=then, daemon=True).start()
+                    threading.Thread(target=self._end_the_job, args=[number], daemon=True).start()
+                elif number == signal.SIGTERM:
+                    self._ending.set()
+                    threading.Thread(target=self._save_later, daemon=True).start()
 
-    def _end_the_job(self) -> None:
+    def _end_the_job(self, number: int) -> None:
         time.sleep(_MAIN_THREAD_S)
-        self._save_in_time(_die)
-        _die()
+        self._save_in_time(lambda: _die(number))
+        _die(number)
 
     def _save_later(self) -> None:
         """For a job that goes on after its handler, or never gets to it, until it is killed."""
@@ -158,11 +192,16 @@ class _Guard:
         return True
 
 
-def _die() -> None:
-    """As SIGTERM would without a handler. `signal.signal` works only on the main thread."""
-    ctypes.pythonapi.PyOS_setsig(int(signal.SIGTERM), None)
-    os.kill(os.getpid(), signal.SIGTERM)
-    _exit(128 + signal.SIGTERM)  # A container's first process ignores its own signals.
+def _native_handler(number: int) -> int | None:
+    get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+    return get(number)  # type: ignore[no-any-return]
+
+
+def _die(number: int) -> None:
+    """As the signal would without a handler. `signal.signal` works only on the main thread."""
+    ctypes.pythonapi.PyOS_setsig(int(number), None)
+    os.kill(os.getpid(), number)
+    _exit(128 + number)  # A container's first process ignores its own signals.
 
 
 @contextlib.contextmanager
@@ -173,11 +212,10 @@ def saving_on_termination(save: Callable[[], bool], ending: threading.Event) -> 
         return
     guard = _Guard(save, ending)
     guard.start()
-    os.register_at_fork(after_in_child=guard.stop)  # A data loader's workers must end at once.
     try:
         with installed(guard.hooks()):
             yield
     finally:
         guard.stop()
-        if guard.is_dying:  # The signal came while we were saving.
-            _die()
+        if guard.dying_of:  # The signal came while we were saving.
+            _die(guard.dying_of)

@@ -167,13 +167,44 @@ def test_a_script_keeps_its_own_trace_and_gets_names(tmp_path, run_here, own):
 TERMINATE = "os.kill(os.getpid(), signal.SIGTERM); time.sleep(60)"
 
 
-def test_sigterm_saves_the_trace_and_still_ends_the_process(tmp_path):
-    script = f"{SCRIPT}import signal; assert signal.getsignal(15) is signal.SIG_DFL; {TERMINATE}"
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+def test_a_signal_saves_the_trace_and_still_ends_the_process(tmp_path, name):
+    script = f"""{SCRIPT}
+import signal
+assert signal.getsignal(signal.{name}) is signal.SIG_DFL
+{TERMINATE.replace("SIGTERM", name)}
+"""
 
     done = run(tmp_path, script, "train.py")
 
-    assert done.returncode == -signal.SIGTERM
+    assert done.returncode == -getattr(signal, name)
     assert set(leaves(nnxprof.load(tmp_path / "logs"))) == NET
+
+
+def test_signals_that_are_not_the_jobs_end_leave_it_running(tmp_path):
+    script = """
+import faulthandler, multiprocessing, os, signal, time
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # So the parent mostly runs first.
+for _ in range(50):
+    worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
+    worker.start(), worker.terminate(), worker.join()
+    assert worker.exitcode == -signal.SIGTERM
+signal.signal(signal.SIGHUP, lambda *_: print("reloaded"))
+signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+faulthandler.register(signal.SIGUSR1)
+def signal_myself():
+    for number in (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        os.kill(os.getpid(), number)
+signal_myself()
+worker = multiprocessing.get_context("fork").Process(target=signal_myself)
+worker.start(), worker.join()
+time.sleep(1)
+print(worker.exitcode, signal.pthread_sigmask(signal.SIG_BLOCK, []))
+"""
+
+    done = run(tmp_path, script, "train.py")
+
+    assert (done.returncode, done.stdout.split()) == (0, ["reloaded", "reloaded", "0", "set()"])
 
 
 def test_the_scripts_own_handler_and_status_still_apply(tmp_path):
