@@ -22,6 +22,7 @@ from nnxprof.capture.naming.framework import (
 class Equinox(Framework):
     name = "Equinox"
     holds_state = True
+    has_tags = False
     remat = RematFunction("equinox", "eqx", "filter_checkpoint", takes_module=False)
 
     def base_class(self) -> type | None:

@@ -11,6 +11,7 @@ from jax import named_scope
 from nnxprof.capture.internals import private_jax
 from nnxprof.capture.naming import callers
 from nnxprof.capture.naming.context import NAMING
+from nnxprof.capture.naming.copies import Lineage
 from nnxprof.capture.naming.fingerprints import ModelFingerprint
 from nnxprof.capture.naming.framework import (
     Framework,
@@ -102,8 +103,10 @@ def _locate(
     within = caller if caller and caller.model is model else None
     parent = within if within and within.node in node.chain else None
     is_copy = not model.tree.holds(module)
-    lookalikes = model.tree.lookalikes(node)
-    mark_stages(caller, single_use=parent is None or (is_copy and len(lookalikes) > 1))
+    untagged = model.tree.as_copy(module)
+    lookalikes = untagged.lookalikes if untagged else model.tree.lookalikes(node)
+    is_one_of_many = is_copy and (len(lookalikes) > 1 or untagged is not None)
+    mark_stages(caller, single_use=parent is None or is_one_of_many)
 
     row = node
     if parent and parent.row is not parent.node:
@@ -112,6 +115,8 @@ def _locate(
             row = row.child(step.keys, step.class_name)
     elif is_copy and staged and not model.staged and not (caller and caller.staged):
         row = _as_compiled(node, lookalikes, within)
+    elif untagged and len(untagged.originals) > 1:
+        row = any_of(untagged.originals)
     if row is not node:
         model.records.note(row.path, class_name=node.class_name)
 
@@ -168,6 +173,9 @@ def _find(
             if nodes := look(tree, module):
                 below = [x for x in nodes if caller and caller.node in x.chain]
                 return model, min(below or nodes, key=lambda node: len(node.chain))
+    for model, tree in trees:
+        if nodes := tree.trace_back(module, caller and caller.node, staged=is_staging()):
+            return model, nodes[0]
     return None
 
 
@@ -183,6 +191,10 @@ def _find_outside(
     if not staged and (again := recall(registry, module, in_sight)):
         return again
     owner, original = _owner(framework, registry, module, in_sight)
+    if staged and (holder := _holder_of_original(framework, registry, owner, in_sight)) is not None:
+        model = _enter(framework, registry, holder, signature, staged)
+        if _find(owner, [model]) and (within := _find(module, [model])):
+            return within
     if owner is module and found and found[1].parent and staged:
         return found
     model = _enter(framework, registry, owner, signature, staged)
@@ -227,6 +239,37 @@ def _owner(
         if is_child and is_traced == is_staging():
             return candidate, originals[0]
     return module, module
+
+
+def _holder_of_original(
+    framework: Framework, registry: ModuleRegistry, copy: Any, candidates: dict[int, Any]
+) -> Any:
+    """The largest model in sight that holds the original of a module with no tag, or None."""
+    if framework.has_tags or any(model is copy for model in registry.instances.given()):
+        return None
+    held = [
+        (module, model)
+        for model in candidates.values()
+        for module in descendants(framework, model).values()
+        if module is not model and type(module) is type(copy)
+    ]
+    lineage = Lineage(framework, copy, (module for module, _ in held))
+    originals = set(map(id, lineage.originals()))
+    stacks = set(map(id, lineage.lookalikes(only_stacks=True)))
+    holders = [
+        model
+        for module, model in held
+        # What only holds a model, such as a train state, does not give that model its name.
+        if id(module) in originals and (callable(model) or id(module) in stacks)
+        # An original outside the jit proves nothing, as the executable serves equal modules too.
+        if not ModelFingerprint.of(framework, model).is_concrete
+    ]
+    if not holders:
+        return None
+    largest = max(holders, key=lambda model: len(parameters_of(framework, model)))
+    others = {key: model for key, model in candidates.items() if model is not largest}
+    above = _holder_of_original(framework, registry, largest, others)  # It may be a copy too.
+    return largest if above is None else above
 
 
 def _enter(

@@ -42,6 +42,7 @@ class Framework(Protocol):
     # it is called. A Linen module is only a description, and is given its weights for each call.
     holds_state: bool
     remat: RematFunction
+    has_tags: bool = True  # See `tag`. With none, a copy is known by its weights; see `copies.py`.
 
     def base_class(self) -> type | None:
         """The class whose subclasses have their methods wrapped. None if it is not imported."""

@@ -10,6 +10,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from nnxprof.capture.internals import private_jax
+from nnxprof.capture.naming.copies import Lineage
 from nnxprof.capture.naming.families import own_tag
 from nnxprof.capture.naming.framework import Framework, Keys, member_at, members_of, parameters_of
 from nnxprof.processing.format.scope_syntax import ANY
@@ -53,6 +54,14 @@ class _Facts(NamedTuple):
     children: dict[Keys, int]
 
 
+class Copy(NamedTuple):
+    """A module with no tag that was made from those in the tree."""
+
+    module: weakref.ref[Any]
+    originals: list[TreeNode]  # There are several if they cannot be told apart.
+    lookalikes: list[TreeNode]  # See `Tree.lookalikes`. A slice looks like a stack of any length.
+
+
 class Tree:
     """Where each module below `root` is. A shared module has several nodes.
 
@@ -67,6 +76,7 @@ class Tree:
         self.nodes: list[TreeNode] = []
         self._by_id: dict[int, tuple[weakref.ref[Any], list[TreeNode]]] = {}
         self._by_tag: dict[int, tuple[Any, list[TreeNode]]] = {}
+        self._copies: dict[int, Copy] = {}
         self._equal: dict[Hashable, list[TreeNode]] = defaultdict(list)
         self._facts: dict[int, _Facts] = {}
         self._closed: set[TreeNode] = set()  # Those that have yet to be given their children.
@@ -173,13 +183,40 @@ class Tree:
         return True
 
     def adopt(self, copy: Any, node: TreeNode) -> None:
-        """Indexes a copy of the module at `node` that was made before this index."""
-        if (tag := own_tag(self.framework, copy)) is not None:
+        """Indexes a copy of the module at `node` that has no tag, or was made before this index."""
+        if not self.framework.has_tags:
+            self._copies[id(copy)] = Copy(weakref.ref(copy), [node], [node])
+        elif (tag := own_tag(self.framework, copy)) is not None:
             self._by_tag[id(tag)] = (tag, [node])
         held = self.framework.members(copy).children
         for child in node.children:
-            if child.keys in held:
+            if type(held.get(child.keys)).__name__ == child.class_name:
                 self.adopt(held[child.keys], child)
+
+    def trace_back(self, module: Any, caller: TreeNode | None, *, staged: bool) -> list[TreeNode]:
+        """Adopts a module with no tag, if it is a copy, and returns the nodes of its originals.
+
+        Where its weights cannot be followed, as outside jit, it is taken for a layer of the stacks
+        below `caller` that have its class and shapes.
+        """
+        if self.framework.has_tags:
+            return []
+        placed = (x() for x, nodes in self._by_id.values() if nodes and (caller or nodes[0].parent))
+        lineage = Lineage(self.framework, module, placed)
+        originals = [self.holds(x)[0] for x in lineage.originals()]
+        if not originals and (lineage.is_lost or not staged):
+            stacks = (self.holds(x)[0] for x in lineage.lookalikes(only_stacks=True))
+            originals = [x for x in stacks if caller in x.chain]
+        if originals:
+            self.adopt(module, originals[0])
+            alike = (self.holds(x)[0] for x in lineage.lookalikes())
+            lookalikes = list(dict.fromkeys([*originals, *alike]))
+            self._copies[id(module)] = Copy(weakref.ref(module), originals, lookalikes)
+        return originals
+
+    def as_copy(self, module: Any) -> Copy | None:
+        copy = self._copies.get(id(module))
+        return copy if copy and copy.module() is module else None
 
     def holds(self, module: Any) -> list[TreeNode]:
         """The nodes of this very object."""
@@ -188,6 +225,8 @@ class Tree:
 
     def holds_original(self, module: Any) -> list[TreeNode]:
         """The nodes of the module that `module` is a copy of."""
+        if copy := self.as_copy(module):
+            return copy.originals
         return self._by_tag.get(id(self.framework.tag(module)), (None, []))[1]
 
     def lookalikes(self, node: TreeNode) -> list[TreeNode]:

@@ -150,7 +150,7 @@ def test_a_module_that_adds_to_a_list_of_its_callers_is_refused(tmp_path):
 
 def test_pasted_edits_plan_the_same_and_a_saved_plan_holds_no_string(tmp_path):
     compilers.require("gpu")
-    names = ["a string", "linen: an f-string", "equinox: vmap"]
+    names = ["a string", "linen: an f-string", "equinox: a scan"]
 
     found = json.loads(compilers.run("-c", PLAN_TWICE, tmp_path, *names).stdout.splitlines()[-1])
 
@@ -161,7 +161,7 @@ def test_pasted_edits_plan_the_same_and_a_saved_plan_holds_no_string(tmp_path):
     assert b"train" not in file.read_bytes()
     assert b"A comment" not in file.read_bytes()
     assert "wrap Net/a in `nnx.remat` with no policy. A stored" in str(nnxprof.load(file))
-    assert ", write `x = jax.vmap(eqx.filter_checkpoint(" in str(nnxprof.load(tmp_path / "2"))
+    assert "eqx.filter_checkpoint(eqx.combine(a, rest))(x)" in str(nnxprof.load(tmp_path / "2"))
 
 
 def test_the_code_that_an_earlier_release_stored_is_shown_as_words():

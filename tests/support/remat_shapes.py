@@ -192,6 +192,12 @@ WITH_CODE = {
     "equinox: scalars": Shape(EQUINOX, 'x = self.a(x, x, "train", times=2)', {"a": "dots"}),
     "equinox: a method": Shape(EQUINOX, "x, _, size = self.a.named(x)\nx = x[:size]", A),
     "equinox: vmap": Shape(EQUINOX, LOOP.replace("block(x)", "jax.vmap(block)(2 * x)"), BLOCKS),
+    "equinox: a scan": Shape(
+        EQUINOX,
+        "arrays, rest = eqx.partition(self.stack, eqx.is_array)\n"
+        "x, _ = jax.lax.scan(lambda x, a: (eqx.combine(a, rest)(x), None), x, arrays)",
+        {"stack": "full"},
+    ),
     "equinox: no import": Shape(
         EQUINOX.replace("import equinox as eqx", "from equinox import Module").replace("eqx.", ""),
         LOOP,

@@ -1,0 +1,80 @@
+"""Finding the original of a module that has no tag, by where its weights came from.
+
+In Equinox, `partition`, `combine`, `tree_at` and every transform make new modules. Take
+
+    arrays, rest = eqx.partition(self.decoder, eqx.is_array)
+    jax.lax.scan(lambda x, layer: (eqx.combine(layer, rest)(x), None), x, arrays)
+
+The copy's `fc.weight` is an argument of the scan's body. It leads back through the scan, and any
+casts or slices, to the very array that is `fc.weight` of `self.decoder`. So the copy is the
+decoder, even if the encoder has the same class and shapes.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from nnxprof.capture.internals.private_lineage import passed_arguments, sources_of, unwrapped
+from nnxprof.capture.naming.framework import Framework, Keys, is_float_array, members_of
+
+_FURTHEST = 1000  # The arrays to look at for one weight.
+
+
+class Lineage:
+    """Compares `copy` with the modules of its class among `modules`."""
+
+    def __init__(self, framework: Framework, copy: Any, modules: Iterable[Any]) -> None:
+        alike = (x for x in modules if type(x) is type(copy))
+        self._candidates = [(x, dict(_weights(framework, x))) for x in alike]
+        self._weights = dict(_weights(framework, copy)) if self._candidates else {}
+        self.is_lost = False  # Whether `originals` met a transform that it cannot see through.
+
+    def originals(self) -> list[Any]:
+        """Those from which most of its weights were made. There are several if they were mixed."""
+        holders: dict[Keys, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for number, (_, weights) in enumerate(self._candidates):
+            for keys, weight in weights.items():
+                holders[keys][id(unwrapped(weight))].append(number)
+        passed = passed_arguments() if self._weights else {}
+        votes: Counter[int] = Counter()
+        for keys, weight in self._weights.items():
+            found = self._ancestors(weight, holders[keys], passed)
+            votes.update({number for array in found for number in holders[keys][array]})
+        most = max(votes.values(), default=0)
+        return [self._candidates[number][0] for number in sorted(votes) if votes[number] == most]
+
+    def lookalikes(self, *, only_stacks: bool = False) -> list[Any]:
+        """Those whose weights have its shapes, after any axes along which they are stacked."""
+
+        def fits(whole: Any, part: Any) -> bool:
+            axes = -1 if whole is None else whole.ndim - part.ndim
+            return axes >= (1 if only_stacks else 0) and whole.shape[axes:] == part.shape
+
+        return [
+            module
+            for module, weights in (self._candidates if self._weights else ())
+            if all(fits(weights.get(keys), part) for keys, part in self._weights.items())
+        ]
+
+    def _ancestors(self, weight: Any, known: Collection[int], passed: dict[int, Any]) -> set[int]:
+        """The ids of the nearest of the `known` arrays from which `weight` was made."""
+        seen: set[int] = set()
+        waiting = [weight]
+        while waiting and len(seen) < _FURTHEST:
+            value = unwrapped(waiting.pop())
+            if id(value) in seen:
+                continue
+            seen.add(id(value))
+            sources = [] if id(value) in known else sources_of(value, passed)
+            self.is_lost |= sources is None
+            # An index or a scale would lead on to the activations, and so to other layers.
+            waiting += [x for x in sources or () if is_float_array(x) and x.size >= weight.size]
+        return {array for array in seen if array in known}
+
+
+def _weights(framework: Framework, module: Any, above: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    children, parameters, _ = members_of(framework, module)
+    for keys, parameter in parameters.items():
+        yield (*above, *keys), parameter
+    for keys, child in children.items():
+        yield from _weights(framework, child, (*above, *keys))
