@@ -71,6 +71,10 @@ class Operands:
         """The one value of all its elements. NaN if it is not proved to have one."""
         return float(self.corners(Array(op, ()), 0)[0, 0])
 
+    def is_one_number(self, op: Op) -> bool:
+        """Whether it is broadcast from a scalar, which is the only way to lose every axis."""
+        return "mixed" not in self.source(op, tuple("mixed" for _ in op.shapes[0].dims)).roles
+
     def corners(self, array: Array, length: int, depth: int = 0) -> Corners:
         """Its values in a square of `length` queries and keys, the same for every other axis."""
         array = self.source(*array, past_casts=False)

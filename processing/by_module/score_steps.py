@@ -5,7 +5,7 @@ them is proved to be a part of the softmax or a constant scale, or else is repor
 """
 
 import math
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -19,7 +19,7 @@ UNREAD = ScoreSteps(["other"], None)
 
 _HIDDEN = -1000  # The softmax gives no weight to a score that is lowered by this much.
 _RANDOM = ("rng", "rng-bit-generator", "xor")  # Threefry, JAX's generator, is made of xors.
-_SEARCHED = 200  # Ops behind an array, for its random bits.
+_SEARCHED = 200  # Ops behind an array.
 
 
 def steps_before(
@@ -84,7 +84,7 @@ class _Reader:
         elif math.isfinite(factor := self._multiplier(op, position)):
             self._scale *= factor
         else:
-            self._steps.add("dropout" if any(map(self._is_random, others)) else "other")
+            self._steps.add("dropout" if any(map(_is_random, self._behind(others))) else "other")
             if self._is_normalised:  # It comes between the exponential and the division.
                 self._steps.add("other")
 
@@ -92,7 +92,7 @@ class _Reader:
         op = array.op
         if op.opcode == "multiply" or (op.opcode, position) == ("divide", 0):
             self._scale *= self._multiplier(op, position)
-            if self._operands.source(op.operands[1 - position]).op.shapes[0].size > 1:
+            if not self._operands.is_one_number(op.operands[1 - position]):
                 self._steps.add("other")  # `scale=` is one number.
         elif op.opcode == "add" or (op.opcode, position) == ("subtract", 0):
             self._added(array, op.operands[1 - position], 1 if op.opcode == "add" else -1)
@@ -119,9 +119,10 @@ class _Reader:
         self._scale *= settings.get("alpha_real", 1)
 
     def _added(self, array: Array, added: Op, sign: int) -> None:
-        is_capped = "soft-cap" in self._steps
-        if self._is_same_for_all_keys(self._operands.source(added, array.roles)) and not is_capped:
-            return  # The softmax does not change. This is how it subtracts its maximum.
+        is_shift = self._is_same_for_all_keys(self._operands.source(added, array.roles))
+        is_harmless = is_shift and "soft-cap" not in self._steps
+        if is_harmless and any(op in self._scores for op in self._behind([added])):
+            return  # The softmax subtracts each row's maximum, which changes nothing.
         regions = self._by_region(added, array)
         if any(below == on == 0 and self._hides(sign * above) for below, on, above in regions):
             self._steps.add("causal")
@@ -172,15 +173,20 @@ class _Reader:
                 return factor * self._factor(earlier)
         return float(_cublas(op).get("alpha_real", 1)) if len(op.operands) == 2 else 1
 
-    def _is_random(self, op: Op) -> bool:
-        behind = [self._operands.source(op).op]
-        for each in behind:
-            target = each.attributes["custom_call_target"] if each.opcode == "custom-call" else ""
-            if (each.opcode in _RANDOM and each.shapes[0].dtype != "pred") or "threefry" in target:
-                return True
-            if len(behind) < _SEARCHED and not is_matmul(each):
-                behind += [self._operands.source(x).op for x in each.operands]
-        return False
+    def _behind(self, arrays: Sequence[Op]) -> Iterator[Op]:
+        """The ops that they are computed from, nearest first, as far back as a matmul."""
+        found = [self._operands.source(x).op for x in arrays]
+        for op in found:
+            yield op
+            if len(found) < _SEARCHED and not is_matmul(op):
+                sources = dict.fromkeys(self._operands.source(x).op for x in op.operands)
+                found += [x for x in sources if x not in found]
+
+
+def _is_random(op: Op) -> bool:
+    if op.opcode == "custom-call":
+        return "threefry" in op.attributes["custom_call_target"]
+    return op.opcode in _RANDOM and op.shapes[0].dtype != "pred"
 
 
 def _roles(matmul: Op, position: int) -> tuple[Role, ...]:

@@ -46,12 +46,11 @@ def stored_scores(program: Program, attributor: OpAttributor) -> Iterator[Scores
             chains.setdefault((attributor.owner(op).path, _size(op)), []).append(chain)
     weights, operands = WasteFinder(program, attributor), Operands(attributor.flow)
     for (path, _), found in chains.items():
-        for chain in found:
-            if first := _first_matmul(chain, attributor, weights):
-                kernels = [_kernel(x, program) for x in _ops(found)]
-                steps = [x for each in found for x in _steps(each, attributor, operands)]
-                yield _row(path, first, chain, kernels, ScoreSteps.of_all(steps or [UNREAD]))
-                break
+        layers = [(first, x) for x in found if (first := _first_matmul(x, attributor, weights))]
+        if layers:
+            kernels = [_kernel(x, program) for x in _ops(found)]
+            steps = [x for _, each in layers for x in _steps(each, attributor, operands)]
+            yield _row(path, *layers[0], kernels, ScoreSteps.of_all(steps))
 
 
 def _follow(exponential: Op, flow: Dataflow) -> _Chain:
@@ -90,7 +89,7 @@ def _first_matmul(chain: _Chain, attributor: OpAttributor, weights: WasteFinder)
     return None
 
 
-def _steps(chain: _Chain, attributor: OpAttributor, operands: Operands) -> Iterator[ScoreSteps]:
+def _steps(chain: _Chain, attributor: OpAttributor, operands: Operands) -> list[ScoreSteps]:
     """One for each matmul with the values. Layers that share a bias are in one chain."""
     scores = _forward_matmuls(chain.before, attributor)
     inside = {op for op in chain.inside if op.opcode != "reduce-window"}
@@ -98,10 +97,12 @@ def _steps(chain: _Chain, attributor: OpAttributor, operands: Operands) -> Itera
         users = [x for x in _users(op, attributor.flow) if x in inside]
         inside.difference_update(users)
         scores += users
-    for matmul in _forward_matmuls(chain.after, attributor):
-        for position, operand in enumerate(matmul.operands[:2]):
-            if attributor.flow.origin(Value(operand)).op in scores:
-                yield steps_before(matmul, position, scores, operands)
+    return [
+        steps_before(matmul, position, scores, operands)
+        for matmul in _forward_matmuls(chain.after, attributor)
+        for position, operand in enumerate(matmul.operands[:2])
+        if attributor.flow.origin(Value(operand)).op in scores
+    ] or [UNREAD]
 
 
 def _row(path: str, first: Op, chain: _Chain, kernels: list[Op], steps: ScoreSteps) -> ScoresRow:
