@@ -127,16 +127,19 @@ def comparison_facts(comparison: ComparisonResult) -> Iterator[str]:
         verdict = f" ({verdict_text(change)})" if comparison.is_judged else ""
         return f"{duration(change.before_ms)} → {duration(change.after_ms)}{verdict}"
 
+    idle = comparison.idle
     if exact := " | ".join(exact_changes(comparison)):
         yield exact
     yield from counted_rates(comparison)
     if described := sides(comparison):
         yield described
-        waits = "" if all(comparison.plans) else f" | idle {both(comparison.idle)}"
+        # A plan's idle time is only rounding, so a ratio to it would mean nothing.
+        before, after = (duration(x and round(x, 6)) for x in (idle.before_ms, idle.after_ms))
+        waits = "" if all(comparison.plans) else f" | idle {before} → {after}"
         yield f"step {both(comparison.step)}{waits}"
         return
     steps = f"{comparison.before_steps:,} → {plural(comparison.after_steps, 'step')}"
-    yield f"step {both(comparison.step)} | idle {both(comparison.idle)} | {steps}"
+    yield f"step {both(comparison.step)} | idle {both(idle)} | {steps}"
     if note := drift_note(comparison):
         yield note
 

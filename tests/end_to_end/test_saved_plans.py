@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import sys
 
 import pytest
@@ -78,8 +79,8 @@ def test_two_plans_compare_with_no_talk_of_noise(tmp_path):
     assert main(["diff", str(near), str(far), "--fail-above", "5"]) == 1
 
 
-@pytest.mark.parametrize("order", [1, -1])
-def test_a_plan_against_a_run_shows_where_the_run_falls_short(order, tmp_path):
+@pytest.mark.parametrize(("order", "slower"), [(1, "slower"), (-1, "faster")])
+def test_a_plan_against_a_run_shows_where_the_run_falls_short(order, slower, tmp_path):
     plan = save_corpus_plan("h100-cublas.conv", tmp_path, target="1xH200")
     run = FIXTURES / "h200/conv.warm.xplane.pb.gz"
 
@@ -87,7 +88,18 @@ def test_a_plan_against_a_run_shows_where_the_run_falls_short(order, tmp_path):
 
     assert "slower than the plan (+" in comparison.summary
     assert "the device waits for the host" in comparison.summary  # For half of this recording.
-    assert comparison.modules["ConvNet/stages.0"].verdict == "same"
+    # The first convolution ran 11% slower than planned, and its stage as a whole within 2%.
+    assert comparison.modules["ConvNet/stages.0/conv"].verdict == slower
+    assert comparison.modules["ConvNet/stages.0"].ratio == pytest.approx(1, abs=0.02)
+    assert re.search(r"\| idle (0 ms → 3.81 ms|3.81 ms → 0 ms)$", str(comparison), re.MULTILINE)
+
+
+def test_a_run_falls_short_of_a_faster_gpus_plan_in_every_stage(tmp_path):
+    plan = save_corpus_plan("h100-cublas.conv", tmp_path, target="1xB200")
+
+    modules = nnxprof.diff(plan, FIXTURES / "h200/conv.warm.xplane.pb.gz").modules
+
+    assert [modules[f"ConvNet/stages.{n}"].verdict for n in range(3)] == ["slower"] * 3
 
 
 @pytest.mark.parametrize("changes", [{"places": []}, {"places": [(0, 0)]}, {"target": "8xZ900"}])

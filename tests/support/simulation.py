@@ -3,6 +3,10 @@
 Kernels' names, their order, loops and graphs are those of XLA's thunks on GPU, and of its schedule
 on TPU. Events are laid out as in the recordings from real devices. Libraries' kernels take the
 names that an H200 showed.
+
+The times come from nnxprof's own counts of FLOPs and bytes. So these traces can show that a time
+or a count went to the wrong row, but comparing a time with its floor cannot show that a count is
+wrong. The H200's recordings do that, and test_corpus.py holds the FLOPs to those of the jaxpr.
 """
 
 import random

@@ -62,7 +62,7 @@ def found(profile):
     return {finding.code: finding for finding in profile.findings}
 
 
-def test_the_compilation_for_the_names_is_no_recompilation(tmp_path):
+def test_a_healthy_run_has_no_finding(tmp_path):
     graph, weights = nnx.split(Stack())
     batch = rows(512)
 
@@ -78,7 +78,7 @@ def test_the_compilation_for_the_names_is_no_recompilation(tmp_path):
             recording.step()
 
     assert recording.profile.compile_ms > 0
-    assert "recompilation" not in found(recording.profile)
+    assert recording.profile.findings == []
 
 
 def test_a_slow_input_pipeline(tmp_path):

@@ -49,8 +49,20 @@ def test_collectives_between_hosts_are_slower(tmp_path):
         rows = nnxprof.load(tmp_path / folder, cache=False).collectives
         return max(rows, key=lambda row: row.bytes).bus_bytes_per_s
 
-    assert 0.3 * 450e9 < bus_rate("near", [(0, n) for n in range(4)]) < 0.7 * 450e9
+    # These all-reduces have 8 MiB, too little to fill NVLink: XLA measured 148 GB/s, a third.
+    assert 148e9 < bus_rate("near", [(0, n) for n in range(4)]) < 1.25 * 148e9
     assert 0.6 * 50e9 < bus_rate("far", [(n, 0) for n in range(4)]) < 0.8 * 50e9
+
+
+@pytest.mark.parametrize(("mebibytes", "measured_s"), [(128, 738e-6), (1024, 5415e-6)])
+def test_a_large_all_reduce_fills_most_of_nvlink(mebibytes, measured_s):
+    """The times are from XLA's table for 4 H100s, which `benchmarks/time_model.py` reads."""
+    group, size = [(0, n) for n in range(4)], mebibytes << 20
+
+    seconds = LinkTimes(find_target("4xH100").links, group).seconds_in(group, "all-reduce", size)
+
+    assert 0.6 * 450e9 < 1.5 * size / seconds < 0.8 * 450e9  # Each GPU sends it 1.5 times.
+    assert seconds == pytest.approx(measured_s, rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -74,13 +86,13 @@ def test_a_group_has_the_bandwidth_of_the_links_between_its_devices(
 
 
 @pytest.mark.parametrize("model", ["transformer", "fsdp", "conv", "experts", "decode", "flash"])
-def test_an_h200s_programs_are_predicted_within_a_quarter(model, tmp_path):
+def test_an_h200s_programs_are_predicted_within_the_readmes_11_percent(model, tmp_path):
     file = tmp_path / "host.xplane.pb"
     file.write_bytes(gzip.decompress((FIXTURES / f"h200/{model}.warm.xplane.pb.gz").read_bytes()))
     (score,) = scores(file)
 
     assert score.floor_ms <= score.measured_ms
-    assert abs(score.error) < 0.25
+    assert abs(score.error) < 0.11
     assert [
         x.path for x in nnxprof.load(file).modules.values() if (x.floor_ms or 0) > x.total_ms
     ] == []
