@@ -5,16 +5,24 @@ This file imports no JAX, since reading a capture never does.
 
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
+_waiting: list[Callable[[], None]] = []
+
 
 def prepare_for_jax() -> None:
+    after_importing_jax(_prepare)
+
+
+def after_importing_jax(action: Callable[[], None]) -> None:
     if "jax" in sys.modules:
-        _prepare()
-    else:
+        action()
+        return
+    if _JaxFinder not in sys.meta_path:
         sys.meta_path.insert(0, _JaxFinder)
+    _waiting.append(action)
 
 
 def _prepare() -> None:
@@ -24,7 +32,7 @@ def _prepare() -> None:
 
 
 class _JaxFinder:
-    """Finds JAX as Python would, and has `_prepare` run when its import ends."""
+    """Finds JAX as Python would, and runs the waiting actions when its import ends."""
 
     @staticmethod
     def find_spec(
@@ -38,7 +46,8 @@ class _JaxFinder:
             type(loader).exec_module(loader, module)
             if _JaxFinder in sys.meta_path:
                 sys.meta_path.remove(_JaxFinder)
-                _prepare()
+                while _waiting:
+                    _waiting.pop(0)()
 
         vars(loader)["exec_module"] = execute
         return spec

@@ -16,8 +16,10 @@ from nnxprof.capture.internals.shielding import shielded
 from nnxprof.processing.errors import NnxprofError
 
 MODULES = {
+    "ad": "jax._src.interpreters.ad",
     "attention": "jax._src.cudnn.fused_attention_stablehlo",
     "dispatch": "jax._src.dispatch",
+    "distributed": "jax._src.distributed",
     "lib": "jax._src.lib",
     "mesh": "jax._src.mesh",
     "mlir": "jax._src.interpreters.mlir",
@@ -28,13 +30,15 @@ MODULES = {
     "xla_client": "jaxlib.xla_client",
 }
 # A plan without one of these would silently be of another program.
-NEEDED = """attention.check_cudnn_version attention.check_compute_capability
-    attention.is_cuda_compute_capability_equal dispatch.get_intermediate_shardings lib.cuda_versions
+NEEDED = """ad.linearize attention.check_cudnn_version attention.check_compute_capability
+    attention.is_cuda_compute_capability_equal dispatch.get_intermediate_shardings
+    dispatch.xla_primitive_callable/_apply_primitive distributed.State.initialize lib.cuda_versions
     mesh.Mesh._internal_device_list mesh.thread_resources mlir.lower_jaxpr_to_module
-    pjit._resolve_and_lower pxla._maybe_get_and_check_in_shardings
+    pjit._infer_params pjit._resolve_and_lower pjit.fun_name pxla._maybe_get_and_check_in_shardings
     pxla._maybe_get_and_check_out_shardings shard_map._shmap_checks
     xla_bridge._backend_factories xla_bridge._discover_and_register_pjrt_plugins
-    xla_bridge._plugin_callbacks xla_bridge._topology_factories xla_client.DeviceList"""
+    xla_bridge._plugin_callbacks xla_bridge._topology_factories xla_client.Client.devices
+    xla_client.Device.platform xla_client.DeviceList"""
 
 dispatch, lib, meshes, pjit, shard_map, xla_bridge = (
     optional_module(MODULES[name])

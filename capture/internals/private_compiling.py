@@ -48,6 +48,11 @@ class JitCall(NamedTuple):
         """Whether it is one of JAX's own ops, run outside jit."""
         return private_jax.is_jaxs_source(self.source)
 
+    @property
+    def is_one_op(self) -> bool:
+        """Whether JAX made the function, to run an op such as `scan` outside jit."""
+        return hasattr(self.function, "_apply_primitive")
+
 
 def jit_call(name: str) -> JitCall | None:
     """The innermost one in progress on this thread, if its function has this name."""

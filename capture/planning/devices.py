@@ -2,13 +2,12 @@
 
 import functools
 import math
-import sys
 from typing import Any
 
 from jax.experimental import topologies
 
 from nnxprof.capture.internals import private_aot, private_memories
-from nnxprof.capture.planning.environment import compiler_variables, has_compiler
+from nnxprof.capture.planning.environment import compiler_variables, require_compiler
 from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.targets import Switched, Target, find_target
 
@@ -30,16 +29,7 @@ def place_of(device: Any, target: Target) -> tuple[int, ...]:
 @functools.cache  # So that meshes made from `nnxprof.devices` have the very devices of the plan.
 def _devices(name: str) -> tuple[Any, ...]:
     target = find_target(name)
-    if not sys.platform.startswith("linux"):
-        raise NnxprofError(
-            f"XLA's GPU and TPU compilers exist only for Linux, and this is {sys.platform}. Plan "
-            "on a Linux machine, in a container or in WSL. It needs no accelerator."
-        )
-    if not has_compiler(target.backend):
-        raise NnxprofError(
-            f"Planning for {target.title} needs XLA's {target.backend.upper()} compiler. Install "
-            f"it with `pip install 'nnxprof[plan-{target.backend}]'`, then start Python again."
-        )
+    require_compiler(target)
     private_aot.require_features()
     with compiler_variables(target.backend):
         try:

@@ -6,11 +6,14 @@ and may run on a real device. On a machine that has the device, nothing is set.
 
 import glob
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 
 from nnxprof.capture.internals.hooks import Patches
+from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.targets import Target
 
 _WITHOUT_DEVICE = {
     "tpu": {
@@ -36,6 +39,19 @@ _PACKAGES = {"tpu": ("libtpu",), "gpu": ("jax_cuda12_plugin", "jax_cuda13_plugin
 
 def has_compiler(backend: str) -> bool:
     return any(map(find_spec, _PACKAGES[backend]))
+
+
+def require_compiler(target: Target) -> None:
+    if not sys.platform.startswith("linux"):
+        raise NnxprofError(
+            f"XLA's GPU and TPU compilers exist only for Linux, and this is {sys.platform}. Plan "
+            "on a Linux machine, in a container or in WSL. It needs no accelerator."
+        )
+    if not has_compiler(target.backend):
+        raise NnxprofError(
+            f"Planning for {target.title} needs XLA's {target.backend.upper()} compiler. Install "
+            f"it with `pip install 'nnxprof[plan-{target.backend}]'`, then start Python again."
+        )
 
 
 def prepare_backends() -> None:

@@ -77,10 +77,14 @@ def _unread(arguments: Sequence[private_aot.Given], read: Sequence[str]) -> Iter
     kept = set(read)
     for name, aval, sharding in arguments:
         if name not in kept and not private_aot.offloaded_to(sharding):
-            shape = shape_of(aval)
-            if isinstance(sharding, jax.NamedSharding) and shape.dims == aval.shape:
-                shape = shape._replace(dims=sharding.shard_shape(aval.shape))
-            yield UnreadRecord(name, str(shape), shape.bytes)
+            yield unread_record(name, aval, sharding)
+
+
+def unread_record(name: str, aval: Any, sharding: Any) -> UnreadRecord:
+    shape = shape_of(aval)
+    if isinstance(sharding, jax.NamedSharding) and shape.dims == aval.shape:
+        shape = shape._replace(dims=sharding.shard_shape(aval.shape))
+    return UnreadRecord(name, str(shape), shape.bytes)
 
 
 def _under_our_jit(called: CallTarget, devices: int) -> Lowering:

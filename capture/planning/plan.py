@@ -13,7 +13,7 @@ from nnxprof.capture.inspection.tracing import trace_target
 from nnxprof.capture.internals import private_aot, private_jax
 from nnxprof.capture.naming.remat import Policy, Remat, adding
 from nnxprof.capture.planning.devices import place_of, target_devices
-from nnxprof.capture.planning.lowering import lower
+from nnxprof.capture.planning.lowering import lower, unread_record
 from nnxprof.capture.planning.meshes import Placement, mesh_among, mesh_inside
 from nnxprof.capture.planning.reuse import reused
 from nnxprof.capture.planning.target_answers import as_if_on
@@ -43,13 +43,15 @@ class Request(NamedTuple):
     given: Any
     target: Target
     counts: Mapping[str, int]  # Of one step: {"tokens": 65536}.
+    held: Mapping[str, jax.Array] = {}  # Other arrays that are on its devices, by name.
+    warnings: tuple[Notice, ...] = ()
 
 
 def compile_plan(
     request: Request, add_remat: Mapping[str, Policy], on_stage: Callable[[str], None]
 ) -> tuple[bytes, tuple[RematSite, ...]]:
     """The file, and its remat's edits with the user's strings, which the file leaves out."""
-    call, given, target, counts = request
+    call, given, target, counts, held, known_warnings = request
     remat = Remat(add_remat)
     target_devices(target)  # A missing compiler is the first thing to hear of.
     with as_if_on(target) as asked:
@@ -68,7 +70,7 @@ def compile_plan(
                 (target.name, options, [device.id for device in placement.devices]),
                 lambda: _compile(lowering.lowered, options, called.name, target),
             )
-    warnings = [*lowering.warnings, *([_STAND_IN] if uses_cudnn else [])]
+    warnings = [*known_warnings, *lowering.warnings, *([_STAND_IN] if uses_cudnn else [])]
     if len(placement.devices) < target.devices:
         warnings.append(_unsharded(target))
     plan = PlanRecord(
@@ -76,9 +78,9 @@ def compile_plan(
         tuple(place_of(device, target) for device in placement.devices),
         _usable_bytes(target),
         compiled.refused,
-        lowering.argument_bytes,
+        {name: array.nbytes for name, array in held.items()} | dict(lowering.argument_bytes),
         compiled.cycles,
-        tuple(lowering.unread),
+        (*lowering.unread, *(unread_record(name, x.aval, x.sharding) for name, x in held.items())),
         remat.policies,
         tuple(site.without_strings() for site in remat_sites),
     )

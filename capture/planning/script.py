@@ -1,55 +1,221 @@
-"""Stops a script at its training step, before that is compiled."""
+"""Finds a script's training step before it is compiled, and what else the script holds."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from traceback import walk_stack
+from typing import Any, NamedTuple, NoReturn
 
 import jax
+import numpy as np
 
-from nnxprof.capture.internals import private_compiling, private_flax, private_jax
-from nnxprof.capture.internals.hooks import Hook
+from nnxprof.capture.inspection.targets import as_target
+from nnxprof.capture.internals import (
+    private_aot,
+    private_compiling,
+    private_flax,
+    private_jax,
+    private_scripts,
+)
+from nnxprof.capture.internals.hooks import Hook, Patches, around_user_code
 from nnxprof.capture.jaxprs.describe import describe, trains
-from nnxprof.processing.errors import NnxprofError
-
-
-class StepCatcher:
-    """Hands the first jitted call that takes a gradient to `use`, and then ends the script.
-
-    `use` runs inside the script's call, where its mesh and its other settings are in force.
-    """
-
-    def __init__(self, use: Callable[[Any, tuple[Any, ...], dict[str, Any]], None]) -> None:
-        self._use, self._is_busy = use, False
-        self.has_caught = False
-        self.error: Exception | None = None
-
-    def hook(self) -> Hook:
-        return private_jax.lowering_hook(self._watch)
-
-    def _watch(self, lowered: private_jax.Lowered) -> tuple[Sequence[str], str]:
-        jaxpr, names = lowered.jaxpr, lowered.names
-        is_jaxs = private_jax.is_jaxs_source(jaxpr.debug_info.func_src_info or "")
-        if self._is_busy or is_jaxs or not trains(describe(jaxpr, names, lowered.devices, {})):
-            return names, ""
-        if not self.has_caught:  # If the script has caught our exit, it gets another.
-            self.has_caught = self._is_busy = True
-            try:
-                self._hand_over(jaxpr.debug_info.func_name)
-            except Exception as error:
-                self.error = error
-            finally:
-                self._is_busy = False
-        raise SystemExit(0)
-
-    def _hand_over(self, name: str) -> None:
-        call = private_compiling.jit_call(name)
-        if call is None:
-            raise NnxprofError(
-                f"The script takes a gradient in {name}, but not in a call or a `.lower(...)` of "
-                "a jitted function. Jit the whole step, or give it to `nnxprof.plan`."
-            )
-        step, call = private_flax.users_jit(call), private_flax.as_the_user_called(call)
-        with jax.core.eval_context():
-            self._use(step, call.args, call.kwargs)
-
+from nnxprof.capture.planning.plan import Request
+from nnxprof.capture.planning.target_answers import has_script_asked, set_up_as_if_on
+from nnxprof.processing.errors import NnxprofError, Notice
+from nnxprof.processing.targets import Target
+from nnxprof.processing.text import listed
 
 private_jax.hide_from_tracebacks(__file__)
+
+_UNNAMED = "unnamed"  # An array in no variable, such as a queue's.
+_NOTABLE_BYTES = 1 << 20
+_LIBRARIES = ("equinox", "flax", "jax", "nnxprof")
+
+
+class Step(NamedTuple):
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    held: dict[str, jax.Array]  # The script's other arrays on the first device, by name.
+
+
+_End = Callable[[Callable[[], Step]], NoReturn]
+
+
+def watch_for_step(target: Target, end: _End) -> None:
+    """At the script's first gradient, calls `end` with a function that returns the step or raises.
+
+    `end` runs inside the script's call, where the script's mesh and other settings are in force.
+    """
+    try:
+        private_aot.require_features()
+    except NnxprofError as error:
+        end(functools.partial(_raise, error))
+    set_up_as_if_on(target)
+    Patches().install(_StepCatcher(end).hooks())
+
+
+def request_for(step: Step, target: Target, counts: Mapping[str, int]) -> Request:
+    function, args, kwargs, held = step
+    warnings = [*_about_held(held), *_about_hosts(target)]
+    return Request(
+        lambda: as_target(function, args, kwargs, None, None),
+        (args, kwargs),
+        target,
+        counts,
+        held,
+        tuple(Notice("script", text) for text in warnings),
+    )
+
+
+def _about_held(held: Mapping[str, jax.Array]) -> Iterator[str]:
+    sizes: Counter[str] = Counter()
+    for name, array in held.items():
+        sizes[re.split(r"[.\[]", name)[0]] += array.addressable_data(0).nbytes
+    if notable := [f"`{name}`" for name, size in sizes.most_common() if size >= _NOTABLE_BYTES]:
+        yield (
+            f"Beside the step's arguments, the script holds {listed(notable, 3)} on its devices. "
+            "Their memory is counted. Any other function that works on them, such as a separate "
+            "update, is in neither the time nor the memory."
+        )
+
+
+def _about_hosts(target: Target) -> Iterator[str]:
+    if target.devices > target.devices_per_host and has_script_asked("process_count"):
+        yield (
+            f"The script was told that it is one process with all {target.devices:,} devices, "
+            f"where the run has {target.devices // target.devices_per_host:,} processes. If it "
+            "multiplies a batch by `jax.process_count()`, the planned batch is too small."
+        )
+
+
+class _StepCatcher:
+    def __init__(self, end: _End) -> None:
+        self._end, self._has_ended = end, False
+        self._gradients = 0  # That have been traced.
+
+    def hooks(self) -> list[Hook]:
+        return [
+            private_scripts.gradient_hook(self._on_gradient),
+            private_jax.lowering_hook(self._on_lowering),
+            *private_scripts.stage_hooks(self._around_tracing, self._around_lowering),
+            private_scripts.staying_alone_hook(),
+        ]
+
+    def _finish(self, find_step: Callable[[], Step]) -> None:
+        if not self._has_ended:  # Planning the step comes by these hooks too.
+            self._has_ended = True
+            with jax.core.eval_context():
+                self._end(find_step)
+
+    def _on_gradient(self) -> None:
+        self._gradients += 1
+        # A model may differentiate inside itself, and so while Linen initialises it.
+        if not private_jax.is_staging() and "flax.linen.module" not in _calling_modules():
+            self._finish(_refuse_without_jit)
+
+    def _on_lowering(self, lowered: private_jax.Lowered) -> tuple[Sequence[str], str]:
+        jaxpr, names = lowered.jaxpr, lowered.names
+        may_train = self._gradients and not self._has_ended
+        if may_train and trains(describe(jaxpr, names, lowered.devices, {})):
+            self._finish(functools.partial(_step_in_progress, jaxpr.debug_info.func_name))
+        return names, ""
+
+    @around_user_code
+    def _around_tracing(self, name: str) -> Iterator[None]:
+        """A step that only the target can trace is planned all the same."""
+        gradients, is_outermost = self._gradients, not private_jax.is_staging()
+        try:
+            yield
+        except Exception:
+            if is_outermost and self._gradients > gradients and private_compiling.jit_call(name):
+                self._finish(functools.partial(_step_in_progress, name))
+            raise
+
+    @around_user_code
+    def _around_lowering(self, name: str) -> Iterator[None]:
+        """The run would not fail here, so the script must not save its state as if it had."""
+        try:
+            yield
+        except Exception as error:
+            self._finish(functools.partial(_refuse_on_cpu, name, error))
+            raise
+
+
+def _calling_modules() -> set[str]:
+    return {str(frame.f_globals.get("__name__")) for frame, _ in walk_stack(None)}
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error
+
+
+def _refuse_without_jit() -> NoReturn:
+    raise NnxprofError(
+        "The script takes a gradient, but not in a call or a `.lower(...)` of a jitted function, "
+        "so it was stopped there. Jit the whole step, or give it to `nnxprof.plan`."
+    )
+
+
+def _refuse_on_cpu(name: str, error: Exception) -> NoReturn:
+    reason = str(error).strip().partition("\n")[0].rstrip(".")
+    raise NnxprofError(
+        f"Before its training step the script calls {name}, which cannot be compiled for the CPU: "
+        f"{reason}. If it initialises the model, jit that, so that the unused result is dropped. "
+        "Otherwise skip the call, or give the step to `nnxprof.plan`."
+    )
+
+
+def _step_in_progress(name: str) -> Step:
+    call = private_compiling.jit_call(name)
+    passed = jax.tree.leaves((call.args, call.kwargs)) if call else []
+    if call is None or call.is_one_op or any(isinstance(x, jax.core.Tracer) for x in passed):
+        _refuse_without_jit()
+    held = _held_beside(passed)
+    if call.is_jaxs:  # `pmap` makes a mesh of its own, and moves its arguments onto that.
+        call = call._replace(args=jax.tree.map(_without_sharding, call.args))
+    function, call = private_flax.users_jit(call), private_flax.as_the_user_called(call)
+    return Step(function, call.args, call.kwargs, held)
+
+
+def _without_sharding(array: Any) -> Any:
+    aval = jax.typeof(array)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)  # type: ignore[no-untyped-call]
+
+
+def _held_beside(passed: Sequence[Any]) -> dict[str, jax.Array]:
+    """Such as the optimizer's state, where the update is a function of its own."""
+    device, names = jax.devices()[0], _names_in_the_script()
+
+    def buffer_of(array: Any) -> int | None:
+        is_plain = isinstance(array, jax.Array) and isinstance(array.dtype, np.dtype)  # No key.
+        shards = array.addressable_shards if is_plain and not array.is_deleted() else ()
+        on_device = (x.data for x in shards if x.device == device)
+        return next((x.unsafe_buffer_pointer() for x in on_device), None)
+
+    seen = {None, *map(buffer_of, passed)}
+    held: dict[str, jax.Array] = {}
+    # An array shares its buffer with its shards, so those with a name and the larger come first.
+    for array in sorted(device.client.live_arrays(), key=lambda x: (id(x) not in names, -x.size)):
+        is_offloaded = private_aot.offloaded_to(array.sharding)
+        if not is_offloaded and (buffer := buffer_of(array)) not in seen:
+            seen.add(buffer)
+            held[names.get(id(array), f"{_UNNAMED}[{len(held)}]")] = array
+    return held
+
+
+def _names_in_the_script() -> dict[int, str]:
+    """By id, the arrays in the variables of the functions that have led to the step."""
+    names: dict[int, str] = {}
+    for frame, _ in walk_stack(None):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
+            continue
+        attributes = getattr(frame.f_locals.get("self"), "__dict__", {})
+        for variable, value in (frame.f_globals | attributes | dict(frame.f_locals)).items():
+            with suppress(Exception):  # Not every value can be flattened.
+                for path, leaf in jax.tree.leaves_with_path(value):
+                    if issubclass(type(leaf), jax.Array):
+                        names.setdefault(id(leaf), variable + jax.tree_util.keystr(path))
+    return names

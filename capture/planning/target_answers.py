@@ -1,61 +1,86 @@
-"""Answers as the target would, wherever JAX or the user's function asks what it is running on.
+"""Answers as the target would, wherever JAX or the user's code asks what it is running on.
 
 Code that picks a fused attention kernel by the backend would otherwise pick the CPU's, which stores
-its scores, and Tunix drops its sharding constraints on a CPU. Only the planning thread hears these
-answers, and a question about the CPU by name gets the true one.
+its scores, and Tunix drops its sharding constraints on a CPU.
+
+While a step is traced, the planning thread hears of the target's own devices, which can hold no
+array. While `nnxprof plan` lets a script set itself up, CPU devices pass for the target's.
 """
 
+import functools
+import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from types import ModuleType
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from traceback import walk_stack
+from types import FrameType, ModuleType
 from typing import Any
 
 import jax
 import jax.extend.backend
 
-from nnxprof.capture.internals import private_aot
-from nnxprof.capture.internals.hooks import Hook, around_user_code, installed
+from nnxprof.capture.internals import private_aot, private_jax, private_scripts
+from nnxprof.capture.internals.hooks import Hook, Patches, around_user_code, installed
+from nnxprof.capture.naming.context import NAMING
 from nnxprof.capture.planning.devices import CUDA_VERSION, CUDNN_VERSION, target_devices
-from nnxprof.processing.targets import Target
+from nnxprof.processing.targets import Target, default_usable_bytes
 
+private_jax.hide_from_tracebacks(__file__)
+
+_COUNTS = ("device_count", "local_device_count", "process_count")
+_OTHERS = ("default_backend", "devices", "local_devices", "process_index", "process_indices")
+_REAL: dict[str, Any] = {name: getattr(jax, name) for name in (*_COUNTS, *_OTHERS)}
+_REAL["get_backend"] = jax.extend.backend.get_backend
+
+
+@dataclass
+class _Answers:
+    by_question: Mapping[str, Callable[..., Any]]
+    asked: set[str] = field(default_factory=set)
+    modules_before: frozenset[str] = field(default_factory=lambda: frozenset(sys.modules))
+    caches: list[Any] = field(default_factory=list)  # The user's, which may have kept an answer.
+
+
+class _Thread(threading.local):
+    answers: _Answers | None = None
+
+
+_planning = _Thread()
+_for_the_script: list[_Answers] = []
 _one_at_a_time = threading.RLock()
 
 
 @around_user_code
 def as_if_on(target: Target) -> Iterator[set[str]]:
-    """Yields the names of the questions that have been asked."""
-    planner, asked = threading.get_ident(), set()
-
-    def answering(name: str, answer: Callable[..., Any]) -> Callable[[Any], Any]:
-        def replace(original: Any) -> Any:
-            def either(*args: Any, **kwargs: Any) -> Any:
-                if threading.get_ident() != planner or "cpu" in (*args, *kwargs.values()):
-                    return original(*args, **kwargs)
-                asked.add(name)
-                return answer(*args, **kwargs)
-
-            return either
-
-        return replace
-
-    queries = list(_device_queries(target))
-    if target.gpu:
-        queries += private_aot.cuda_queries(target.gpu.capability, CUDA_VERSION, CUDNN_VERSION)
-    hooks: list[Hook] = [(owner, name, answering(name, answer)) for owner, name, answer in queries]
-    hooks += private_aot.foreign_mesh_hooks(lambda: threading.get_ident() == planner)
-    with _one_at_a_time, installed(hooks):
-        yield asked
+    """For tracing a step on this thread. Yields the names of the questions that have been asked."""
+    cuda = target.gpu and private_aot.cuda_queries(
+        target.gpu.capability, CUDA_VERSION, CUDNN_VERSION
+    )
+    answers = _Answers(_of_devices(target) | {name: answer for _, name, answer in cuda or ()})
+    hooks: list[Hook] = [(x, name, functools.partial(_asking, name)) for x, name, _ in cuda or ()]
+    hooks += private_aot.foreign_mesh_hooks(lambda: _planning.answers is not None)
+    # A context of its own keeps JAX from reusing, in a real run, what was traced for the target.
+    with _one_at_a_time, installed(hooks), NAMING((None, object())):
+        outer, _planning.answers = _planning.answers, answers
+        try:
+            _replace_everywhere(_REAL, _ASKING)
+            yield answers.asked
+        finally:
+            _planning.answers = outer
+            if not outer and not _for_the_script:
+                _replace_everywhere(_ASKING, _REAL)
+            for cache in answers.caches:
+                cache.cache_clear()
 
 
-def _device_queries(target: Target) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
-    """Each public function, in JAX and in every module that has imported it by name."""
+def _of_devices(target: Target) -> dict[str, Callable[..., Any]]:
     devices = target_devices(target)
 
     def local(process_index: int | None = None, *args: Any, **kwargs: Any) -> list[Any]:
         return [x for x in devices if x.process_index == (process_index or 0)]
 
-    answers: dict[str, Callable[..., Any]] = {
+    return {
         "default_backend": lambda: target.backend,
         "devices": lambda *args, **kwargs: list(devices),
         "local_devices": local,
@@ -64,13 +89,111 @@ def _device_queries(target: Target) -> Iterator[tuple[Any, str, Callable[..., An
         "process_count": lambda *args, **kwargs: len(devices) // len(local()),
         "process_indices": lambda *args, **kwargs: sorted({x.process_index for x in devices}),
         "process_index": lambda *args, **kwargs: 0,
+        "get_backend": lambda *args, **kwargs: devices[0].client,
     }
-    originals = {name: getattr(jax, name) for name in answers}
-    originals["get_backend"] = jax.extend.backend.get_backend
-    answers["get_backend"] = lambda *args, **kwargs: devices[0].client
+
+
+def _asking(question: str, real: Callable[..., Any]) -> Callable[..., Any]:
+    """`real`, unless a plan is under way at the time of the call. So a kept copy does no harm."""
+
+    @functools.wraps(real)
+    def ask(*args: Any, **kwargs: Any) -> Any:
+        answers, caller = _planning.answers, sys._getframe(1)
+        if not answers or "cpu" in (*args, *kwargs.values()) or _is_importing(answers, caller):
+            is_the_scripts = _for_the_script and not _knows_the_truth(caller)
+            answers = _for_the_script[0] if is_the_scripts else None
+        else:
+            answers.caches += _caches_around(caller)
+        if not answers or question not in answers.by_question:
+            return real(*args, **kwargs)
+        answers.asked.add(question)
+        return answers.by_question[question](*args, **kwargs)
+
+    return ask
+
+
+_ASKING = {question: _asking(question, real) for question, real in _REAL.items()}
+
+
+def _is_importing(answers: _Answers, caller: FrameType) -> bool:
+    """A module that the step imports would keep the answer in its globals, for the real run too."""
+    modules = (x.f_globals for x, _ in walk_stack(caller) if x.f_code.co_name == "<module>")
+    names = {each.get("__name__") for each in modules}
+    return any(name in sys.modules for name in names - answers.modules_before)
+
+
+def _caches_around(caller: FrameType) -> Iterator[Any]:
+    """The functions in progress that are under `functools.cache` or `lru_cache`."""
+    for frame, _ in walk_stack(caller):
+        function = frame.f_globals.get(frame.f_code.co_name)
+        if type(function) is functools._lru_cache_wrapper:
+            yield function
+
+
+def _knows_the_truth(caller: FrameType) -> bool:
+    """JAX has to run the script's set-up on the CPU."""
+    return str(caller.f_globals.get("__name__")).partition(".")[0] in ("jax", "jaxlib", "nnxprof")
+
+
+def _replace_everywhere(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    """In JAX's public modules, and in every module that has imported a function by its name."""
     for module_name, module in list(sys.modules.items()):
         # JAX's own code goes on with its real backend.
-        if isinstance(module, ModuleType) and not module_name.startswith("jax._src"):
-            for name in originals.keys() & vars(module).keys():
-                if vars(module)[name] is originals[name]:
-                    yield module, name, answers[name]
+        if issubclass(type(module), ModuleType) and not module_name.startswith("jax._src"):
+            attributes = object.__getattribute__(module, "__dict__")  # It wakes no lazy module.
+            for name in old.keys() & attributes.keys():
+                if attributes[name] is old[name]:
+                    attributes[name] = new[name]
+
+
+def set_up_as_if_on(target: Target) -> None:
+    """For the rest of the process, CPU devices pass for the target's.
+
+    There is one device more than the target has. It stands for the host, so that what the script
+    keeps in `jax.devices("cpu")` is not counted against the target. The script is a single process
+    with all the devices, since it could not make the other processes' part of an array.
+    """
+
+    def on_the_host() -> list[Any]:
+        return private_scripts.every_device(_REAL["get_backend"]())[-1:]
+
+    def answer(question: str, *args: Any, **kwargs: Any) -> Any:
+        if question.endswith(("devices", "device_count")) and "cpu" in (*args, *kwargs.values()):
+            return on_the_host() if question.endswith("devices") else 1
+        return target.backend if question == "default_backend" else _REAL[question]()
+
+    def is_disguised(owner: Any, caller: FrameType) -> bool:
+        if _knows_the_truth(caller):
+            return False
+        return owner is _REAL["get_backend"]() or owner in _REAL["devices"]()
+
+    _for_the_script.append(_Answers({x: functools.partial(answer, x) for x in _REAL}))
+    _replace_everywhere(_REAL, _ASKING)
+    private_scripts.disguise_cpus(target.devices, _facts_of(target), is_disguised)
+    Patches().install([(jax.nn, "dot_product_attention", _without_cudnn)])
+
+
+def has_script_asked(question: str) -> bool:
+    return any(question in answers.asked for answers in _for_the_script)
+
+
+def _facts_of(target: Target) -> dict[str, Any]:
+    """The attributes of one of its devices."""
+    limit = default_usable_bytes(target)
+    memory = {"bytes_limit": limit, "bytes_in_use": 0, "peak_bytes_in_use": 0}
+    facts = {"platform": target.backend, "memory_stats": memory.copy}
+    if not target.gpu:
+        return facts | {"device_kind": re.sub("e$", " lite", str(target.chip.name))}  # "TPU v5e"
+    capability = ".".join(map(str, target.gpu.capability))
+    return facts | {"device_kind": target.gpu.name, "compute_capability": capability}
+
+
+def _without_cudnn(attend: Callable[..., Any]) -> Callable[..., Any]:
+    """A script may call its model as it sets up, as Linen's `init` does, and that is on the CPU."""
+
+    @functools.wraps(attend)
+    def either(*args: Any, implementation: str | None = None, **kwargs: Any) -> Any:
+        chosen = implementation if _planning.answers else None
+        return attend(*args, implementation=chosen, **kwargs)
+
+    return either

@@ -96,7 +96,7 @@ class ProgramRecord:
 
 @dataclass(frozen=True)
 class UnreadRecord:
-    """An argument that a planned function does not read, as one device holds it."""
+    """An unread argument of a planned function, or another array of the script's, on one device."""
 
     name: str
     shape: str

@@ -180,6 +180,8 @@ def kind_by_name(name: str) -> Kind:
     """For an argument that no op reads."""
     if _STATE_NAME.search(name):
         return "optimizer_state"
+    if _GRADIENT_NAME.search(name):
+        return "gradients"
     if _CACHE_NAME.search(name):
         return "kv_cache"
     return "parameters" if _MODEL_NAME.search(name) or model_arguments([name]) else "inputs"

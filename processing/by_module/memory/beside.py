@@ -13,8 +13,12 @@ _CONVOLUTION_WORKSPACE = 32 << 20  # On an H200, cuDNN asked for up to 19 MB.
 
 
 def beside_the_program(plan: PlanRecord, peak: PeakMemory) -> Iterator[Buffer]:
+    weights = {x.shape for x in peak.buffers if x.kind == "parameters"} if plan.unread else set()
     for array in plan.unread:
-        yield Buffer(array.bytes, kind_by_name(array.name), OUTSIDE, array.shape, array.name, None)
+        kind = kind_by_name(array.name)
+        if kind == "inputs" and array.shape in weights:  # Such as an average of the weights.
+            kind = "parameters"
+        yield Buffer(array.bytes, kind, OUTSIDE, array.shape, array.name, None)
     if (constants := peak.totals.constant_bytes) >= _NOTABLE_CONSTANTS:
         yield Buffer(constants, "parameters", OUTSIDE, None, "arrays that it closes over", None)
     if workspace := peak.growth_with(_workspace_bytes):

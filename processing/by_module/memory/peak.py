@@ -110,12 +110,13 @@ class PeakMemory:
         self._added: list[Buffer] = []
 
     def add(self, buffers: Iterable[Buffer]) -> None:
-        """Counts memory that XLA did not assign. Call it before `buffers` is read."""
+        """Counts memory that XLA did not assign."""
         for buffer in list(buffers):
             self._added.append(buffer)
             self.own_bytes[buffer.path] = self.own_bytes.get(buffer.path, 0) + buffer.bytes
             name = "temp_bytes" if buffer.kind == "temporaries" else "argument_bytes"
             self.totals = self.totals._replace(**{name: getattr(self.totals, name) + buffer.bytes})
+        vars(self).pop("buffers", None)  # It is cached.
 
     def growth_with(self, extra_bytes: Callable[[Op], int]) -> int:
         """How much higher the peak would be, if each op needed so much more while it ran."""

@@ -6,7 +6,7 @@ import importlib
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.text import printable
@@ -42,8 +42,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser(argv[:1]).parse_args(argv)
     if arguments.command not in ("run", "plan") and isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit its encoding.
+    return status_of(lambda: arguments.handler(arguments))
+
+
+def status_of(command: Callable[[], int]) -> int:
+    """Runs it, and turns the errors that users can cause into a message and an exit status."""
     try:
-        status: int = arguments.handler(arguments)
+        status = command()
         sys.stdout.flush()
     except NnxprofError as error:
         print("nnxprof:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)

@@ -1,21 +1,30 @@
 """Plans a script's training step for hardware that need not be here.
 
-The script sets itself up on as many CPU devices as the target has. Its first jitted function that
-takes a gradient is planned and never run, and then the script ends.
+The script sets itself up on CPU devices that pass for the target's. Its first jitted function that
+takes a gradient is planned and never run, and the process ends there, with none of the script's
+clean-up.
 """
 
 import argparse
-import contextlib
+import functools
 import os
-from typing import Any
+import traceback
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn
 
-from nnxprof._api.profile import Profile
+from nnxprof._cli import status_of
 from nnxprof._cli.arguments import whole_number
-from nnxprof._cli.script import add_script, exit_status, once_jax_is_imported, script_to_run
+from nnxprof._cli.script import add_script, exit_status, script_to_run
 from nnxprof.capture import say
+from nnxprof.capture.planning.environment import require_compiler
+from nnxprof.capture.planning.halting import Halt
 from nnxprof.capture.recording.folders import writable_logdir
+from nnxprof.capture.startup import after_importing_jax
 from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.targets import find_target
+
+if TYPE_CHECKING:
+    from nnxprof.capture.planning.script import Step
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,47 +45,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     target, add_remat = find_target(arguments.on), _remat(arguments.add_remat or [])
     program = script_to_run(arguments)
-    if arguments.logdir:
-        writable_logdir(arguments.logdir)
-    os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(target.devices))
-    plans: list[Profile] = []
-    catchers = []
+    require_compiler(target)
+    logdir = arguments.logdir and writable_logdir(arguments.logdir)
+    # The last device stands for the host; see `set_up_as_if_on`.
+    os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(target.devices + 1))
+    halt = Halt()
 
-    def plan(step: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def plan(find_step: "Callable[[], Step]") -> int:
         from nnxprof._api.planning import plan_request, step_counts
-        from nnxprof.capture.inspection.targets import as_target
-        from nnxprof.capture.planning.plan import Request
+        from nnxprof.capture.planning.script import request_for
 
         counts = step_counts(arguments.tokens_per_step, arguments.examples_per_step)
-        request = Request(
-            lambda: as_target(step, args, kwargs, None, None), (args, kwargs), target, counts
-        )
-        plans.append(plan_request(request, add_remat))
+        planned = plan_request(request_for(find_step(), target, counts), add_remat)
+        print(planned, flush=True)
+        if logdir:
+            say(f"saved the plan in {planned.save(str(logdir))}")
+        return 0
 
-    with contextlib.ExitStack() as hooks:
+    def end_with(command: Callable[[], int]) -> NoReturn:
+        status = 1
+        try:
+            halt.stop_the_script()
+            status = status_of(command)
+        except BaseException:  # The step's own error must not reach the script either.
+            traceback.print_exc()
+        finally:
+            halt.exit(status)
 
-        def watch() -> None:
-            from nnxprof.capture.internals.hooks import installed
-            from nnxprof.capture.planning.script import StepCatcher
+    def watch() -> None:
+        from nnxprof.capture.planning.script import watch_for_step
 
-            catchers.append(StepCatcher(plan))
-            hooks.enter_context(installed([catchers[0].hook()]))
+        watch_for_step(target, lambda find_step: end_with(functools.partial(plan, find_step)))
 
-        with once_jax_is_imported(watch):
-            status = exit_status(program)
-    if catchers and catchers[0].error:
-        raise catchers[0].error
-    if not plans and status:
-        return status
-    if not plans:
-        raise NnxprofError(
-            "The script ended with no training step: no jitted function that takes a gradient "
-            "was called or lowered. To plan any other function, give it to `nnxprof.plan`."
-        )
-    print(plans[0], flush=True)
-    if arguments.logdir:
-        say(f"saved the plan in {plans[0].save(arguments.logdir)}")
-    return 0
+    after_importing_jax(watch)
+    if status := exit_status(program):
+        end_with(lambda: status)  # It may have failed for want of the target, and would now save.
+    raise NnxprofError(
+        "The script ended with no training step: no jitted function that takes a gradient "
+        "was called or lowered. To plan any other function, give it to `nnxprof.plan`."
+    )
 
 
 def _remat(given: list[str]) -> str | dict[str, str]:

@@ -1,5 +1,6 @@
 """What planning does to the process. No compiler is loaded here."""
 
+import sys
 import threading
 from types import SimpleNamespace
 
@@ -100,3 +101,34 @@ def test_long_work_shows_its_stage(monkeypatch):
         assert log.written.wait(30)
 
     assert any(line.startswith("nnxprof: Compiling step for 8 × H100, ") for line in log)
+
+
+def test_nothing_keeps_the_targets_answers_after_a_plan(tmp_path, monkeypatch):
+    devices = [SimpleNamespace(process_index=0)] * 64
+    monkeypatch.setattr("nnxprof.capture.planning.target_answers.target_devices", lambda _: devices)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "imported_in_a_step.py").write_text(
+        "import functools\n"
+        "from jax import device_count\n"
+        "AT_IMPORT = device_count()\n"
+        "def by_default(count=device_count): return count()\n"
+        "@functools.cache\n"
+        "def cached(): return device_count()\n"
+    )
+    real = jax.device_count
+    jitted = jax.jit(lambda: jax.device_count())
+
+    def heard():
+        import imported_in_a_step as module
+
+        return [module.device_count(), module.by_default(), module.cached(), int(jitted())]
+
+    for _ in range(2):
+        with as_if_on(find_target("v6e-64")):
+            during = heard()
+        module = sys.modules["imported_in_a_step"]
+
+        assert during == [64] * 4
+        assert [*heard(), module.AT_IMPORT] == [real()] * 5
+        assert module.device_count is jax.device_count is real
+        module.cached.cache_clear()

@@ -1,0 +1,76 @@
+"""The private names with which `nnxprof plan` follows a script. `private_aot` probes them."""
+
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from types import FrameType
+from typing import Any
+
+from nnxprof.capture.internals import private_jax
+from nnxprof.capture.internals.hooks import Hook
+from nnxprof.capture.internals.private_jax import ad, distributed, mlir, pjit, xla_client
+from nnxprof.capture.internals.shielding import shielded
+
+private_jax.hide_from_tracebacks(__file__)
+
+_Around = Callable[[str], AbstractContextManager[None]]  # Is given the function's name.
+
+every_device: Callable[[Any], list[Any]] = xla_client.Client.devices  # Of a backend, undisguised.
+
+
+def gradient_hook(before: Callable[[], None]) -> Hook:
+    """Calls `before` ahead of the forward pass of each gradient."""
+
+    def linearize(proceed: Any, *args: Any, **kwargs: Any) -> Any:
+        before()
+        return proceed(*args, **kwargs)
+
+    return ad, "linearize", shielded(linearize)
+
+
+def stage_hooks(around_tracing: _Around, around_lowering: _Around) -> list[Hook]:
+    """For each jitted function."""
+
+    def trace(proceed: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+        with around_tracing(pjit.fun_name(function)):
+            return proceed(function, *args, **kwargs)
+
+    def lower(proceed: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        with around_lowering(name):
+            return proceed(name, *args, **kwargs)
+
+    return [
+        (pjit, "_infer_params", shielded(trace)),
+        (mlir, "lower_jaxpr_to_module", shielded(lower)),
+    ]
+
+
+def staying_alone_hook() -> Hook:
+    """Skips `jax.distributed.initialize`, which would wait for a job or join a real one."""
+    return distributed.State, "initialize", lambda _: lambda *args, **kwargs: None
+
+
+def disguise_cpus(
+    count: int, facts: Mapping[str, Any], applies: Callable[[Any, FrameType], bool]
+) -> None:
+    """For the rest of the process, the CPU backend lists only its first `count` devices.
+
+    Their attributes, and the backend's, are `facts` wherever `applies(owner, caller)`.
+    """
+
+    def listed(backend: Any) -> list[Any]:
+        return every_device(backend)[: count if backend.platform == "cpu" else None]
+
+    def disguised(name: str, real: Any) -> property:
+        def get(owner: Any) -> Any:
+            if applies(owner, sys._getframe(1)):
+                return facts[name]
+            return real.__get__(owner) if real else owner.__getattr__(name)
+
+        return property(get)
+
+    client, device = xla_client.Client, xla_client.Device
+    client.devices = client.local_devices = listed
+    client.device_count = client.local_device_count = lambda backend: len(listed(backend))
+    for owner, name in [(client, "platform"), *((device, name) for name in facts)]:
+        setattr(owner, name, disguised(name, vars(owner).get(name)))
