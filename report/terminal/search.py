@@ -2,7 +2,12 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from enum import Enum
+from numbers import Number
+from types import FunctionType
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from nnxprof.processing.profile.model import Plan
 from nnxprof.processing.profile.selected import Selected
@@ -14,6 +19,7 @@ from nnxprof.report.wording import units
 from nnxprof.report.wording.plans import fit, verdict
 
 _WIDEST_VALUE, _WIDEST_ERROR, _LONGEST_NAME = 40, 200, 120
+_PLAIN = (Number, str, Enum, type, FunctionType, np.bool_, np.dtype)
 
 
 class Outcome(NamedTuple):
@@ -66,14 +72,33 @@ def label(settings: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={_text(value)}" for name, value in settings.items())
 
 
-def folder_names(outcomes: Sequence[Outcome]) -> list[str]:
-    """A different one for each, such as `batch=16,tp=2`."""
+def folder_names(candidates: Sequence[Mapping[str, Any]]) -> list[str]:
+    """A different one for the settings of each, such as `batch=16,tp=2`.
+
+    A config may hold secrets, so it goes by its class and its place among the values that were
+    tried, as in `config=Config_2`.
+    """
+
+    def shown(setting: str, value: Any) -> str:
+        if _is_plain(value):
+            return _text(value)
+        tried = list(dict.fromkeys(id(each[setting]) for each in candidates))
+        return f"{type(value).__name__}_{tried.index(id(value)) + 1}"
+
     names: list[str] = []
-    for outcome in outcomes:
-        name = re.sub(r"[^\w=,.+-]+", "_", label(outcome.settings).replace(", ", ","))
+    for settings in candidates:
+        name = ",".join(f"{setting}={shown(setting, x)}" for setting, x in settings.items())
+        name = re.sub(r"[^\w=,.+-]+", "_", name.replace(", ", ","))
         name = name.encode()[:_LONGEST_NAME].decode(errors="ignore")
         names.append(f"{name}~{len(names) + 1}" if name in names else name)
     return names
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it is written out as it stands in the list of values, with nothing inside it."""
+    if type(value) in (tuple, list):
+        return all(isinstance(x, Number) or x is None for x in value)
+    return value is None or isinstance(value, _PLAIN)
 
 
 def search_cells(outcomes: Sequence[Outcome]) -> Cells:

@@ -43,7 +43,7 @@ class Search:
         #: Best first. Those that fit come before the others, and those with an error come last.
         self.candidates = [_candidates[number] for number in order]
         self._outcomes = [each._outcome() for each in self.candidates]
-        self._unfinished = _unfinished
+        self._as_tried, self._unfinished = _candidates, _unfinished
 
     @property
     def best(self) -> Candidate | None:
@@ -53,7 +53,8 @@ class Search:
     def save(self, log_dir: str | os.PathLike[str]) -> str:
         """Saves each plan as a run of its own, named by its settings, and returns the logdir."""
         logdir = os.fspath(log_dir)
-        for each, name in zip(self.candidates, folder_names(self._outcomes), strict=True):
+        names = folder_names([each.settings for each in self._as_tried])
+        for each, name in zip(self._as_tried, names, strict=True):
             if each.plan:
                 each.plan.save(f"{logdir.rstrip('/')}/{name}")
         return logdir

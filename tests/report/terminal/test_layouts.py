@@ -5,15 +5,19 @@ import io
 import json
 import random
 import re
+from argparse import Namespace
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
 
 import nnxprof
 from nnxprof._cli import main
 from nnxprof.report.dashboard.views import answer
+from nnxprof.report.terminal.search import folder_names
 from nnxprof.report.wording.units import duration, figure
 from support import corpus, simulation
 from support.dashboard import stack_trace
@@ -172,3 +176,15 @@ def test_a_phase_has_no_idle_time_and_a_program_has_its_share():
 
     assert (whole["step"]["busy_ms"], phase["step"]["idle_ms"]) == (11, 0)
     assert program["program_share"] == pytest.approx(12 / 33)
+
+
+def test_a_saved_search_is_named_by_its_settings_and_by_nothing_inside_a_config():
+    configs = [Namespace(api_key="SECRET"), {"token": "SECRET"}, ("SECRET", 2), Path("SECRET")]
+    plain = {"mesh": (2, 4), "remat": "dots", "dtype": np.float32}
+
+    names = folder_names([{"config": x, **plain} for x in configs])
+
+    assert names == [
+        f"config={name},mesh=_2,4_,remat=dots,dtype=float32"
+        for name in ("Namespace_1", "dict_2", "tuple_3", "PosixPath_4")
+    ]
