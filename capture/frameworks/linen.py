@@ -92,7 +92,7 @@ def _call_method(
     call, is_new = _locate(registry, module, method, (args, kwargs))
     is_layers_own = method == "__call__" and not private_flax.is_lifted(function)
     is_inside = any(x.is_rematerialised and x.node is call.node for x in thread_state.calls)
-    if is_layers_own and not is_inside and (remat := remat_for(call)):
+    if remat := remat_for(call, can_wrap=is_layers_own and not is_inside):
         invoke = functools.partial(private_flax.call_linen_method, function)
         return remat.run(call, method, invoke, args, kwargs)
     first = is_new and note_call(call, method, function, (args, kwargs))

@@ -83,11 +83,20 @@ class Nnx(Framework):
     def retag(self, module: Any) -> Any:
         return private_flax.retag(module)
 
+    def is_read_only(self, state: Any) -> bool:
+        variables = [x for _, x in nnx.iter_graph(state) if isinstance(x, nnx.Variable)]
+        return not any(map(private_flax.can_change_here, variables or [state]))
+
     def rematerialised(
         self, module: Any, invoke: Invoke, args: Any, kwargs: Any, policy: Any
     ) -> Any:
         """Only NNX objects are passed in. The rest is closed over, so a flag stays a flag."""
         state, merge = split_arguments((args, kwargs), self.is_state, self.is_state)
+        module, state = jax.tree.map(
+            lambda x: nnx.clone(x) if self.is_read_only(x) else x,
+            (module, state),
+            is_leaf=self.is_state,
+        )
         return through_transform(
             lambda function: nnx.remat(function, policy=policy)(module, state),
             lambda copy, state: invoke(copy, *merge(state)),

@@ -66,6 +66,13 @@ def retag(module: object) -> Any:
     return tag_of(module)
 
 
+def can_change_here(node: Any) -> bool:
+    """NNX lets a module or a variable change only within the transform that made it."""
+    holder = getattr(node, "_pytree__state", None)
+    state = holder.trace_state if holder else getattr(node, "_trace_state", None)
+    return state is None or bool(state.is_valid())
+
+
 def in_linen_trial_run() -> bool:
     """`linen.scan` traces its body once to find the constants, before it calls `lax.scan`."""
     frame: Any = sys._getframe()

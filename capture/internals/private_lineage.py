@@ -7,11 +7,11 @@ import jax
 
 from nnxprof.capture.internals import private_jax, releases
 
-# The functions of JAX that trace the user's, and the variable with its last arguments, flattened.
+# The functions of JAX that trace the user's, and the variables with its last arguments, flattened.
 _ARGUMENTS = {
-    "scan": "xs_flat",
-    "fun_remat": "args_flat",
-    releases.READER_OF_JIT_ARGUMENTS: "dynargs",
+    "scan": ("init_flat", "xs_flat"),
+    "fun_remat": ("args_flat",),
+    releases.READER_OF_JIT_ARGUMENTS: ("dynargs",),
 }
 
 
@@ -24,22 +24,24 @@ def unwrapped(value: Any) -> Any:
     return value
 
 
-def passed_arguments() -> dict[int, Any]:
+def passed_arguments(*, to_outermost: bool) -> dict[int, Any]:
     """What each function that is being traced was given, by the id of its jaxpr's variable."""
-    passed: dict[int, Any] = {}
-    variables: list[Any] = []
+    functions: list[tuple[list[Any], list[Any]]] = []  # Variables and values, innermost first.
     frame: Any = sys._getframe()
     while frame := frame.f_back:
         name = frame.f_code.co_name
         if not frame.f_code.co_filename.startswith(private_jax.FOLDER):
             continue
         if name.startswith("trace_to_jaxpr") and "trace" in frame.f_locals:
-            variables = getattr(getattr(frame.f_locals["trace"], "frame", None), "invars", [])
-        elif name in _ARGUMENTS:
-            values = list(frame.f_locals.get(_ARGUMENTS[name], ()))
-            passed.update(zip(map(id, reversed(variables)), reversed(values), strict=False))
-            variables = []
-    return passed
+            functions.append((frame.f_locals["trace"].frame.invars, []))
+        elif name in _ARGUMENTS and functions and not functions[-1][1]:
+            for variable in _ARGUMENTS[name]:
+                functions[-1][1].extend(frame.f_locals.get(variable, ()))
+    return {
+        id(variable): value
+        for variables, values in (functions if to_outermost else functions[:-1])
+        for variable, value in zip(reversed(variables), reversed(values), strict=False)
+    }
 
 
 def sources_of(value: Any, passed: dict[int, Any]) -> list[Any] | None:

@@ -19,7 +19,7 @@ from nnxprof.capture.naming.source_files import SourceFile
 from nnxprof.processing.format.record import RematDoubt
 
 # What a leaf of an argument or of a result is. A concrete array would become traced in a remat.
-Kind = Literal["state", "traced", "concrete", "static"]
+Kind = Literal["state", "read-only", "traced", "concrete", "static"]
 
 
 @dataclass(eq=False)
@@ -37,6 +37,7 @@ class CallSite:
     callee: ast.expr | None = None  # What gives the module, or its method.
     method: str = "__call__"
     arguments: dict[ast.AST, set[Kind]] = field(default_factory=lambda: defaultdict(set))
+    modules: set[Kind] = field(default_factory=set)
     results: set[Kind] = field(default_factory=set)
 
     def note(
@@ -62,6 +63,7 @@ class CallSite:
         given = _given(self.node, *arguments)
         if not is_direct or given is None or not _gives(owner, module, values, self.node):
             self.doubt = "indirect"
+        self.modules |= self.kinds(module)
         for node, value in (given or {}).items():
             self.arguments[node] |= self.kinds(value)
 
@@ -71,7 +73,7 @@ class CallSite:
 
         def kind(leaf: Any) -> Kind:
             if is_state(leaf):
-                return "state"
+                return "read-only" if self.framework.is_read_only(leaf) else "state"
             if isinstance(leaf, jax.core.Tracer):
                 return "traced"
             return "concrete" if isinstance(leaf, jax.Array | np.ndarray | np.generic) else "static"

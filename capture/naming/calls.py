@@ -11,7 +11,7 @@ from jax import named_scope
 from nnxprof.capture.internals import private_jax
 from nnxprof.capture.naming import callers
 from nnxprof.capture.naming.context import NAMING
-from nnxprof.capture.naming.copies import Lineage
+from nnxprof.capture.naming.copies import Lineage, stack_of
 from nnxprof.capture.naming.fingerprints import ModelFingerprint
 from nnxprof.capture.naming.framework import (
     Framework,
@@ -174,7 +174,7 @@ def _find(
                 below = [x for x in nodes if caller and caller.node in x.chain]
                 return model, min(below or nodes, key=lambda node: len(node.chain))
     for model, tree in trees:
-        if nodes := tree.trace_back(module, caller and caller.node, staged=is_staging()):
+        if nodes := tree.trace_back(module, caller.node if caller else None, staged=is_staging()):
             return model, nodes[0]
     return None
 
@@ -191,13 +191,16 @@ def _find_outside(
     if not staged and (again := recall(registry, module, in_sight)):
         return again
     owner, original = _owner(framework, registry, module, in_sight)
-    if staged and (holder := _holder_of_original(framework, registry, owner, in_sight)) is not None:
+    is_traceable = staged and not framework.has_tags
+    holder = _holder_of_original(framework, registry, owner, in_sight) if is_traceable else None
+    if holder is not None:
         model = _enter(framework, registry, holder, signature, staged)
         if _find(owner, [model]) and (within := _find(module, [model])):
             return within
     if owner is module and found and found[1].parent and staged:
         return found
-    model = _enter(framework, registry, owner, signature, staged)
+    stack = stack_of(framework, owner, in_sight.values()) if is_traceable else None
+    model = _enter(framework, registry, owner, signature, staged, stack)
     assert model.tree is not None
     node = model.tree.holds(original)[0]
     if original is not module:
@@ -245,7 +248,7 @@ def _holder_of_original(
     framework: Framework, registry: ModuleRegistry, copy: Any, candidates: dict[int, Any]
 ) -> Any:
     """The largest model in sight that holds the original of a module with no tag, or None."""
-    if framework.has_tags or any(model is copy for model in registry.instances.given()):
+    if any(model is copy for model in registry.instances.given()):
         return None
     held = [
         (module, model)
@@ -261,8 +264,6 @@ def _holder_of_original(
         for module, model in held
         # What only holds a model, such as a train state, does not give that model its name.
         if id(module) in originals and (callable(model) or id(module) in stacks)
-        # An original outside the jit proves nothing, as the executable serves equal modules too.
-        if not ModelFingerprint.of(framework, model).is_concrete
     ]
     if not holders:
         return None
@@ -273,9 +274,15 @@ def _holder_of_original(
 
 
 def _enter(
-    framework: Framework, registry: ModuleRegistry, root: Any, signature: Any, staged: bool
+    framework: Framework,
+    registry: ModuleRegistry,
+    root: Any,
+    signature: Any,
+    staged: bool,
+    stack: Any = None,
 ) -> Model:
-    seen = ModelFingerprint.of(framework, root)
+    """`stack` is the model of which `root` is known to be one layer."""
+    seen = ModelFingerprint.of(framework, root if stack is None else stack)
     with registry.lock:
         name, original, is_given = registry.instances.identify(seen)
         tree = Tree(framework, root)
@@ -283,7 +290,7 @@ def _enter(
             tree = Tree(framework, root, counts_all_arrays=True)
         is_numbered = staged and original is not None and not is_given
         instance = registry.census.number_of(framework, original) if is_numbered else None
-    stacked = staged and tree.count_whole_stack(root, original)
+    stacked = staged and tree.count_whole_stack(root, original if stack is None else stack)
     model = open_model(registry, name, (tree.root.structure, signature), tree, staged)
     model.stacked, model.records.instance = stacked, model.records.instance or instance
     if thread_state.stages:

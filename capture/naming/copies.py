@@ -29,13 +29,17 @@ class Lineage:
         self._weights = dict(_weights(framework, copy)) if self._candidates else {}
         self.is_lost = False  # Whether `originals` met a transform that it cannot see through.
 
-    def originals(self) -> list[Any]:
-        """Those from which most of its weights were made. There are several if they were mixed."""
+    def originals(self, *, outside_jit: bool = False) -> list[Any]:
+        """Those from which most of its weights were made. There are several if they were mixed.
+
+        What was passed to the outermost jit counts only with `outside_jit`, as the one executable
+        serves equal modules too.
+        """
         holders: dict[Keys, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         for number, (_, weights) in enumerate(self._candidates):
             for keys, weight in weights.items():
                 holders[keys][id(unwrapped(weight))].append(number)
-        passed = passed_arguments() if self._weights else {}
+        passed = passed_arguments(to_outermost=outside_jit) if self._weights else {}
         votes: Counter[int] = Counter()
         for keys, weight in self._weights.items():
             found = self._ancestors(weight, holders[keys], passed)
@@ -70,6 +74,17 @@ class Lineage:
             # An index or a scale would lead on to the activations, and so to other layers.
             waiting += [x for x in sources or () if is_float_array(x) and x.size >= weight.size]
         return {array for array in seen if array in known}
+
+
+def stack_of(framework: Framework, layer: Any, modules: Iterable[Any]) -> Any:
+    """The one of `modules` from whose stacked weights `layer` was sliced, or None."""
+
+    def axes(module: Any) -> int:
+        return next((int(weight.ndim) for _, weight in _weights(framework, module)), 0)
+
+    least = axes(layer) + 1
+    stacks = (x for x in modules if type(x) is type(layer) and axes(x) >= least)
+    return next(iter(Lineage(framework, layer, stacks).originals()), None)
 
 
 def _weights(framework: Framework, module: Any, above: Keys = ()) -> Iterator[tuple[Keys, Any]]:

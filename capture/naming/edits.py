@@ -111,6 +111,11 @@ class _Rewriter:
         unused = (x for x in map("arg{}".format, count()) if x not in taken)
         owner = owner_of(site.callee, site.method)
         passed, inside = {module: self._text(self._file.span_of(owner), inner)}, []
+        if site.modules == {"read-only"}:
+            library = self._name(site, site.framework.remat.library, site.framework.remat.alias)
+            passed[module] = f"{library}.clone({passed[module]})"
+        elif "read-only" in site.modules:
+            raise _Unsure
         nodes: list[ast.expr | ast.keyword] = [*site.node.args, *site.node.keywords]
         has_read = False
         for node in sorted(nodes, key=self._file.span_of):
@@ -156,7 +161,7 @@ def _is_passed(node: ast.AST, kinds: set[Kind]) -> bool:
     if any(isinstance(x, ast.NamedExpr) for x in ast.walk(node)):
         raise _Unsure  # It could rebind a name that the lambda reads later.
     is_computed = _has_effects(node) or ("traced" in kinds and not _is_inert(node))
-    if not is_computed and "state" not in kinds:
+    if not is_computed and kinds.isdisjoint({"state", "read-only"}):
         return False
     if not kinds <= {"traced", "state"}:
         raise _Unsure  # The remat would trace its flags, or refuse its strings.

@@ -89,6 +89,10 @@ class Framework(Protocol):
         """Gives it a tag that its earlier copies lack, and returns that."""
         return None
 
+    def is_read_only(self, state: Any) -> bool:
+        """Whether a transform has closed over it, so that the remat must be given a clone."""
+        return False
+
     def rematerialised(
         self, module: Any, invoke: Invoke, args: Any, kwargs: Any, policy: Any
     ) -> Any:

@@ -44,7 +44,7 @@ class Remat:
                 )
         self._wanted = {path.strip("/"): policy for path, policy in wanted.items()}
         self._called: dict[str, None] = {}
-        self._added: set[str] = set()  # Those of `_wanted` that decided a call's policy.
+        self._added: dict[str, str] = {}  # For each wrapped module, the wanted path that chose it.
         self._files = functools.cache(SourceFile)
         self._sites: dict[tuple[str, Any], CallSite] = {}  # By file and position.
         self.counts = CallCounts()
@@ -53,16 +53,24 @@ class Remat:
 
     @property
     def policies(self) -> dict[str, str]:
-        """Those that were added."""
-        return {path: _name_of(x) for path, x in self._wanted.items() if path in self._added}
+        """Those that were added. A pattern is spelt out if it matches a module that has none."""
+        missed = [path for path in self._called if path not in self._added]
+        policies: dict[str, str] = {}
+        for wanted, policy in self._wanted.items():
+            paths = [path for path, chooser in self._added.items() if chooser == wanted]
+            is_whole = paths and not any(_matches(wanted, path) for path in missed)
+            policies |= dict.fromkeys([wanted] if is_whole else paths, _name_of(policy))
+        return policies
 
     @property
     def is_wanted(self) -> bool:
         return bool(self._wanted)
 
-    def wants(self, call: Call) -> bool:
+    def wants(self, call: Call, can_wrap: bool) -> bool:
         """Whether `run` is to make this call. It then comes by again, from inside the remat."""
         self._called[_path_of(call)] = None
+        if not can_wrap:
+            return False
         call.is_rematerialised, self._is_entering = self._is_entering, False
         is_chosen = any(_matches(wanted, _path_of(call)) for wanted in self._wanted)
         return is_chosen and not call.is_rematerialised
@@ -77,7 +85,7 @@ class Remat:
             site = self._site(framework, call.module, method, args, kwargs)
             site.policies[path] = _as_code(policy)
             self._is_entering = True
-            checked = functools.partial(_with_arguments_intact, framework, invoke)
+            checked = functools.partial(_with_arguments_intact, invoke)
             result = framework.rematerialised(call.module, checked, args, kwargs, _as_jaxs(policy))
             site.results |= site.kinds(result)
         except Exception as error:  # The hook that called us goes on without remat.
@@ -85,7 +93,7 @@ class Remat:
             raise
         finally:
             self._is_entering = False
-        self._added.add(wanted)
+        self._added[path] = wanted
         return result
 
     def sites(self) -> tuple[RematSite, ...]:
@@ -99,6 +107,11 @@ class Remat:
         for wanted in self._wanted:
             if not any(_matches(wanted, path) for path in self._called):
                 known_path(wanted, dict.fromkeys([*map(pattern_of, self._called), *self._called]))
+            if not any(_matches(wanted, path) for path in self._added):
+                raise NnxprofError(
+                    f"No remat can be added to {wanted}, as in Linen only `__call__` is wrapped. "
+                    "Choose its parent or its children instead."
+                )
         for (file, position), site in self._sites.items():
             policies = set(site.policies.values())
             if not site.doubt and _CUSTOM in policies:
@@ -126,14 +139,16 @@ class Remat:
         return site
 
 
-def _with_arguments_intact(
-    framework: Framework, invoke: Invoke, module: Any, args: Any, kwargs: Any
-) -> Any:
+def _with_arguments_intact(invoke: Invoke, module: Any, args: Any, kwargs: Any) -> Any:
     """What a module adds to a list or a dict among its arguments cannot leave the remat."""
-    before = jax.tree.leaves((args, kwargs), is_leaf=framework.is_state)
+
+    def contents() -> list[Any]:
+        plain = (list, tuple, dict)  # Other pytrees may refuse, as a used `eqx.nn.State` does.
+        return jax.tree.leaves((args, kwargs), is_leaf=lambda x: not isinstance(x, plain))
+
+    before = contents()
     result = invoke(module, args, kwargs)
-    after = jax.tree.leaves((args, kwargs), is_leaf=framework.is_state)
-    if list(map(id, before)) != list(map(id, after)):
+    if list(map(id, before)) != list(map(id, contents())):
         raise ValueError("It changes a list or a dict that it is given.")
     return result
 
@@ -155,9 +170,9 @@ def adding(remat: Remat) -> Iterator[None]:
         _thread.remat = outer
 
 
-def remat_for(call: Call) -> Remat | None:
+def remat_for(call: Call, *, can_wrap: bool = True) -> Remat | None:
     remat = _thread.remat
-    return remat if remat and remat.wants(call) else None
+    return remat if remat and remat.wants(call, can_wrap) else None
 
 
 def _path_of(call: Call) -> str:

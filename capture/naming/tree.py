@@ -203,7 +203,7 @@ class Tree:
             return []
         placed = (x() for x, nodes in self._by_id.values() if nodes and (caller or nodes[0].parent))
         lineage = Lineage(self.framework, module, placed)
-        originals = [self.holds(x)[0] for x in lineage.originals()]
+        originals = [self.holds(x)[0] for x in lineage.originals(outside_jit=True)]
         if not originals and (lineage.is_lost or not staged):
             stacks = (self.holds(x)[0] for x in lineage.lookalikes(only_stacks=True))
             originals = [x for x in stacks if caller in x.chain]

@@ -17,7 +17,7 @@ from nnxprof.capture.scopes import naming
 from nnxprof.report.wording.plans import added_remat
 from support import compilers
 from support.folders import FIXTURES
-from support.remat_shapes import NNX, WITH_CODE, WITH_WORDS, A, Shape, imported, pasted
+from support.remat_shapes import LINEN, NNX, WITH_CODE, WITH_WORDS, A, Shape, imported, pasted
 
 PLAN_TWICE = """
 import json, sys, nnxprof
@@ -139,6 +139,14 @@ def test_only_the_remat_that_was_added_is_reported(tmp_path):
     with pytest.raises(nnxprof.NnxprofError, match="Net/b"):
         traced(model, {"Net/a": "full", "Net/b": "full"})  # It is held, and never called.
     assert sys.gettrace() is tracer
+
+
+def test_a_linen_module_that_is_never_called_itself_is_not_said_to_have_remat(tmp_path):
+    model = imported(Shape(LINEN, "x = Block()(Block().halved(x))", {}).source, tmp_path, "model")
+
+    assert traced(model, {"Net/Block_*": "full"}).added == {"Net/Block_0": "full"}
+    with pytest.raises(nnxprof.NnxprofError, match="No remat can be added to Net/Block_1"):
+        traced(model, {"Net/Block_1": "full"})
 
 
 def test_a_module_that_adds_to_a_list_of_its_callers_is_refused(tmp_path):

@@ -68,6 +68,9 @@ class Block(nn.Module):
         x = x * jax.random.uniform(self.make_rng("dropout")) if train else x
         return (x, None) if scanned else x
 
+    def halved(self, x):
+        return x / 2
+
 class Net(nn.Module):
     train: bool = True
 
@@ -107,6 +110,11 @@ class Block(eqx.Module):
 
     def named(self, x):
         return jnp.cos(x @ self.w), "cosine", 8
+
+    def counted(self, x, state):
+        return self(x), state.set(COUNT, state.get(COUNT) + 1)
+
+COUNT = eqx.nn.StateIndex(jnp.zeros(()))
 
 class Net(eqx.Module):
     a: Block
@@ -176,6 +184,7 @@ WITH_CODE = {
         "x = nnx.scan(lambda x, block: block(x), out_axes=nnx.Carry)(x, self.scanned)",
         {"scanned": "dots"},
     ),
+    "closed over": Shape(NNX, "x = jax.vmap(lambda row: self.a.encode(row))(x)", A),
     "another name": Shape(
         NNX.replace("nnx", "fx").replace("import fx", "import nnx as fx"), LOOP, BLOCKS
     ),
@@ -198,8 +207,16 @@ WITH_CODE = {
         "x, _ = jax.lax.scan(lambda x, a: (eqx.combine(a, rest)(x), None), x, arrays)",
         {"stack": "full"},
     ),
+    "equinox: a State": Shape(
+        EQUINOX,
+        "x, state = self.a.counted(x, eqx.nn.State(COUNT).set(COUNT, x.sum()))\n"
+        "x = x * state.get(COUNT)",
+        A,
+    ),
     "equinox: no import": Shape(
-        EQUINOX.replace("import equinox as eqx", "from equinox import Module").replace("eqx.", ""),
+        EQUINOX.replace("import equinox as eqx", "from equinox import Module, nn").replace(
+            "eqx.", ""
+        ),
         LOOP,
         BLOCKS,
     ),
@@ -211,6 +228,7 @@ WITH_WORDS = {
     "a function in the loop": Shape(NNX, "for f in (jnp.tanh, self.a):\n    x = f(x)", A),
     "inside a Sequential": Shape(NNX, "x = self.stack(x)", {"stack/layers.*": "full"}),
     "a partial": Shape(NNX, "f = functools.partial(self.a, train=True)\nx = f(x, **{})", A),
+    "jax.vmap": Shape(NNX, "x = jax.vmap(self.a.encode)(x)", A),
     "a map": Shape(NNX, "x = sum(map(self.a, [x]))", A),
     "an alias": Shape(NNX, "encode = self.a.encode\nx = encode(x)", A),
     "state beside a flag": Shape(NNX, "x = self.a(x, **dict(rngs=rngs, train=True))", A),

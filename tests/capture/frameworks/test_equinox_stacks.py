@@ -174,6 +174,21 @@ def test_a_stack_that_the_loss_scans(change):
     assert [x for x, row in found.items() if "encoder" in x and row.calls] == []
 
 
+@pytest.mark.parametrize("apply", [scan, python_loop])
+def test_a_stack_that_is_the_whole_model(apply):
+    found = rows(eqx.filter_grad(lambda stack, x: apply(stack, x).sum()), block(3), X)
+
+    assert set(found) == {"Block", "Block/fc", "Block/drop"}
+    assert (found["Block"].repeats, found["Block"].params) == (3, 3 * LAYER)
+
+
+def test_a_stack_is_named_if_the_jit_closes_over_it_and_not_if_it_is_passed():
+    model = Net(block(3), block(3), scan)
+
+    assert rows(lambda x: scan(model.decoder, x), X)["Net/decoder"].repeats == 3
+    assert "Net" not in rows(scan, model.decoder, X)  # The encoder would get the same executable.
+
+
 def test_a_stack_of_another_model_does_not_take_the_name_of_an_equal_one():
     def step(model, teacher, x):
         return Net(model.encoder, model.decoder, lambda _, x: scan(teacher, x))(x)
