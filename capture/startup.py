@@ -17,6 +17,7 @@ def prepare_for_jax() -> None:
 
 
 def after_importing_jax(action: Callable[[], None]) -> None:
+    """JAX reads its environment variables on import, and scripts set them just before."""
     if "jax" in sys.modules:
         action()
         return

@@ -12,10 +12,11 @@ import time
 
 from nnxprof._api.profile import load
 from nnxprof._cli.arguments import whole_number
-from nnxprof._cli.script import add_script, exit_status, once_jax_is_imported, script_to_run
+from nnxprof._cli.script import add_script, exit_status, script_to_run
 from nnxprof.capture import say
 from nnxprof.capture.recording.folders import writable_logdir
 from nnxprof.capture.recording.termination import saving_on_termination
+from nnxprof.capture.startup import after_importing_jax
 from nnxprof.processing.errors import NnxprofError
 
 
@@ -54,8 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
         windows.append(Window(logdir, Stretch(start, arguments.duration, *counts), ending))
 
     with saving_on_termination(lambda: all(window.save_now() for window in windows), ending):
-        with once_jax_is_imported(open_window):
-            status = exit_status(program)
+        after_importing_jax(open_window)
+        status = exit_status(program)
         if process != os.getpid():  # A forked child has ended.
             return status
         folder = windows[0].close() if windows else None

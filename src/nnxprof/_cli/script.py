@@ -2,13 +2,12 @@
 
 import argparse
 import builtins
-import contextlib
 import importlib.util
 import os
 import pkgutil
 import runpy
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib.machinery import SourceFileLoader, SourcelessFileLoader
 from types import ModuleType
 from typing import Any
@@ -84,32 +83,3 @@ def exit_status(program: Callable[[], object]) -> int:
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         return 130 if isinstance(error, KeyboardInterrupt) else 1
     return 0
-
-
-@contextlib.contextmanager
-def once_jax_is_imported(action: Callable[[], None]) -> Iterator[None]:
-    """JAX reads its environment variables on import, and scripts set them just before."""
-    original, depth, done = builtins.__import__, 0, False
-
-    def watching(*args: Any, **kwargs: Any) -> Any:
-        nonlocal depth, done
-        depth += 1
-        try:
-            module = original(*args, **kwargs)
-        finally:
-            depth -= 1
-        if not depth and not done and "jax" in sys.modules:  # No package is half imported now.
-            done = True
-            restore()
-            action()
-        return module
-
-    def restore() -> None:
-        if builtins.__import__ is watching:
-            builtins.__import__ = original
-
-    builtins.__import__ = watching
-    try:
-        yield
-    finally:
-        restore()
