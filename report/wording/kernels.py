@@ -78,7 +78,8 @@ def _cudnn_advice(scores: ScoresRow) -> Iterator[str]:
     steps, scale, early_scale = scores.steps
     arguments = ["`is_causal=True` in place of the causal mask"] * scores.steps.is_causal
     # The default is 1/sqrt(head size), which the layer may have rounded to 16 bits.
-    if scale is not None and not math.isclose(scale * scores.head_size**0.5, 1, rel_tol=1e-3):
+    is_default = math.isclose((scale or 0) * scores.head_size**0.5, 1, rel_tol=1e-3)
+    if scale is not None and not is_default:
         arguments.append(f"`scale={_number(scale)}`")
     yield f"Use {_CUDNN}, with {' and '.join(arguments)}." if arguments else f"Use {_CUDNN}."
     if scale is None:
@@ -87,6 +88,8 @@ def _cudnn_advice(scores: ScoresRow) -> Iterator[str]:
         yield f"The call scales, so drop the factor of {_number(early_scale)} on queries or keys."
     elif scale == 1:
         yield "Keep any scaling of the queries or keys."
+    elif is_default:
+        yield "Its default scale is the layer's."
     yield from (sentence for step, sentence in _CUDNN_STEPS.items() if step in steps)
     if scores.is_float32:
         yield "The kernel takes no float32, so give the layer `dtype=jnp.bfloat16` first."
