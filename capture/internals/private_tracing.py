@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from nnxprof.capture.internals import private_jax, releases
-from nnxprof.capture.internals.features import Features
+from nnxprof.capture.internals.features import Features, optional_module
 from nnxprof.capture.internals.hooks import Hook, around_user_code
 from nnxprof.capture.internals.shielding import call_through, shielded
 
@@ -15,6 +15,8 @@ private_jax.hide_from_tracebacks(__file__)
 
 config, partial_eval, pjit = private_jax.config, private_jax.partial_eval, private_jax.pjit
 loops, pmap, static_remat = private_jax.loops, releases.HOME_OF_PMAP, releases.HOME_OF_STATIC_REMAT
+
+custom_derivatives = optional_module("jax._src.custom_derivatives")
 
 _WRAPPERS = """loops._fori_body_fun loops._fori_scan_body_fun pmap._cached_shard_map
     static_remat._dyn_args_fun_cached"""
@@ -33,7 +35,7 @@ FEATURES = Features(
             "drawing from NumPy",
         ),
         "wrappers": (
-            _WRAPPERS,
+            f"{_WRAPPERS} custom_derivatives._closure_convert_for_avals",
             "a warm `pmap`, `fori_loop` or `checkpoint` repeats its side effects, such as drawing "
             "from NumPy",
         ),
@@ -106,15 +108,28 @@ def wrapper_hooks(as_the_job: Callable[[], AbstractContextManager[None]]) -> lis
     """Has `pmap`, `fori_loop` and `checkpoint` look for their wrappers inside `as_the_job()`.
 
     Each wraps the user's function, and caches the wrapper by context. A new wrapper would be a new
-    function to JAX, and be traced afresh.
+    function to JAX, and be traced afresh. `closure_convert`, which `odeint` calls, traces as it
+    wraps. So it is treated in this way only outside jit, where that costs its names.
     """
 
     def route(proceed: Any, args: Any, kwargs: Any) -> Any:
         with as_the_job():
             return proceed(*args, **kwargs)
 
+    def route_outside_jit(proceed: Any, args: Any, kwargs: Any) -> Any:
+        return (
+            proceed(*args, **kwargs) if private_jax.is_staging() else route(proceed, args, kwargs)
+        )
+
     homes = (name.split(".") for name in _WRAPPERS.split())
-    return [(globals()[x], name, lambda cache: _TracingCache(cache, route)) for x, name in homes]
+    return [
+        *((globals()[x], name, lambda cache: _TracingCache(cache, route)) for x, name in homes),
+        (
+            custom_derivatives,
+            "_closure_convert_for_avals",
+            lambda x: _TracingCache(x, route_outside_jit),
+        ),
+    ]
 
 
 def no_tracing_hook(context: Any) -> Hook:

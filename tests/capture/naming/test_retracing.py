@@ -15,7 +15,7 @@ import jax
 import numpy as np
 import pytest
 from flax import linen, nnx
-from jax.experimental import checkify
+from jax.experimental import checkify, ode
 
 import nnxprof
 from nnxprof.capture.internals import releases
@@ -66,12 +66,20 @@ def with_a_static_flag(step):
     return lambda x: wrapped(x, True)
 
 
+def integrated(step):
+    def slope(x, time):
+        return step(x) / 100
+
+    return lambda x: ode.odeint(slope, x, np.array([0, 1], np.float32))
+
+
 WRAPPERS = {
     "pmap": lambda step: (lambda mapped: lambda x: mapped(x[None]))(jax.pmap(step)),
     "fori_loop": partial(looped, trips=2),
     "fori_loop of unknown length": lambda step: looped(step, jax.numpy.array(2)),
     "checkify": lambda step: (lambda f: lambda x: f(x)[1])(jax.jit(checkify.checkify(step))),
     "a partial of JAX's": lambda step: jax.jit(partial(jax.tree.map, step)),
+    "odeint": integrated,
     "static remat": with_a_static_flag,
 }
 
@@ -93,7 +101,7 @@ def test_a_step_that_jax_wraps_keeps_its_constants_and_gains_names(tmp_path, wra
     (plain, _), (ours, recording) = job(jax.profiler.trace), job(nnxprof.trace)
 
     assert ours == plain
-    if wrapper != "static remat":  # Outside jit, its ops run one by one.
+    if wrapper not in ("odeint", "static remat"):  # These have names only under a jit.
         assert (set(leaves(recording.profile)), unnamed(recording.profile)) == (NET, [])
 
 
