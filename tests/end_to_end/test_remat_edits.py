@@ -45,9 +45,11 @@ def traced(model, add_remat=None):
     """The step's jaxpr, its arguments, and what a plan would print. Nothing is compiled."""
     arrays, structure = jax.tree.flatten(model.arguments())
     step, remat = model.step.__wrapped__, Remat(add_remat or {})
-    with naming(), adding(remat):
+    with naming() as registry, adding(remat):
         jaxpr = jax.make_jaxpr(lambda *arrays: step(*structure.unflatten(arrays)))(*arrays)
+    warnings = registry.take_warnings()
     plan = SimpleNamespace(remat_sites=remat.sites(), added_remat=remat.policies)
+    assert warnings == []
     return SimpleNamespace(
         ops=Counter(ops_of(jaxpr.jaxpr)),
         run=lambda: jaxpr_as_fun(jaxpr)(*arrays),
