@@ -26,14 +26,26 @@ NEEDS = {
         "Module._call_wrapped_method _derive_profiling_name",
         "Linen modules have no parameters or shapes",
     ),
-    _COMPILATION: ("JitWrapped", "the time that `nnx.jit` takes in Python is not told apart"),
+    _COMPILATION: (
+        "JitWrapped JitWrapped.__call__/args JitWrapped.__call__/kwargs",
+        "the time that `nnx.jit` takes in Python, and why it compiles again, are unknown",
+    ),
+    "flax.core.axes_scan": ("scan/scan_fn", "calls under Linen's `scan` are counted twice"),
+    "flax.nnx.pytreelib": (
+        f"Pytree.__init_subclass__/{_TAG}",
+        "modules that pass through a transform may be misnamed",
+    ),
+    "equinox._jit": (
+        "_call/jit_wrapper _call/args _call/kwargs",
+        "the causes of `filter_jit`'s recompilations are unclear",
+    ),
 }
 
 private_jax.hide_from_tracebacks(__file__)
 
 
 def features() -> Features:
-    """Those of the parts of Flax that the program has imported."""
+    """Those of the parts of Flax and Equinox that the program has imported."""
     used = [name for name in NEEDS if imported(".".join(name.split(".")[:2]))]
     return Features(
         {name.rpartition(".")[2]: optional_module(name) for name in used},

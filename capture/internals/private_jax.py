@@ -20,6 +20,7 @@ from nnxprof.capture.internals.hooks import Hook
 from nnxprof.capture.internals.shielding import shielded, within
 
 ad = optional_module("jax._src.interpreters.ad")
+ad_checkpoint = optional_module("jax._src.ad_checkpoint")
 batching = optional_module("jax._src.interpreters.batching")
 compilation_cache = optional_module("jax._src.compilation_cache")
 config = optional_module("jax._src.config")
@@ -59,6 +60,11 @@ FEATURES = Features(
             "ad.JVPTracer.primal ad.LinearizeTracer.primal batching.BatchTracer.val "
             f"pjit.{releases.READER_OF_JIT_ARGUMENTS}/dynargs",
             "two models of one class may share a row, or one have two",
+        ),
+        "copies": (
+            "loops.scan/xs_flat ad_checkpoint.checkpoint/args_flat "
+            "partial_eval.DynamicJaxprTracer.get_const",
+            "Equinox's scanned layers may be misnamed",
         ),
         "lowering": (
             "mlir.lower_jaxpr_to_module/arg_names mlir.lower_jaxpr_to_module/arg_shardings "

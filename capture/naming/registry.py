@@ -111,7 +111,7 @@ class ModuleRegistry:
     def take_warnings(self) -> list[Notice]:
         unsupported = private_jax.FEATURES.notices(f"JAX {jax.__version__}")
         unsupported += private_tracing.FEATURES.notices(f"JAX {jax.__version__}")
-        unsupported += private_flax.features().notices(f"Flax {private_flax.version()}")
+        unsupported += private_flax.features().notices("This Flax or Equinox")
         refusal = [self.refusal] if self.refusal else []
         return [*unsupported, *take_failures(), *(refusal or self._unmatched())]
 

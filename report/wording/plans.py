@@ -32,7 +32,8 @@ _DOUBTS: dict[RematDoubt | None, str] = {
 _HOW_TO_WRAP = {
     "nnx.remat": "In NNX, `block(x, rngs, train=True)` becomes `nnx.remat(lambda m, rngs: m(x, "
     "rngs, train=True))(block, rngs)`. Pass every NNX object, compute the arguments beforehand, "
-    "and return only arrays.",
+    "and return only arrays. Inside `jax.vmap` or `jax.lax.scan`, pass `nnx.clone(block)` for a "
+    "module that it closes over.",
     "nn.remat": "In Linen, `block(x, train=True)` becomes `nn.remat(lambda m: m(x, train=True))"
     "(block)`. Compute the arguments beforehand, and return only arrays. Give `nn.scan` or "
     "`nn.vmap` the class `nn.remat(Block)`, with its flags in `static_argnums`, and set `name=` to "

@@ -17,6 +17,8 @@ from nnxprof.capture.internals import (
     private_dispatch,
     private_flax,
     private_jax,
+    private_lineage,
+    private_scripts,
     private_tracing,
 )
 from support.layers import Net, X, codes, gradient_step
@@ -30,7 +32,12 @@ NAMES = sorted(
         if "/" not in name
     }
 )
-FLAX_NAMES = [(x, name) for x, (names, _) in private_flax.NEEDS.items() for name in names.split()]
+FLAX_NAMES = [
+    (module, name)
+    for module, (names, _) in private_flax.NEEDS.items()
+    for name in names.split()
+    if "/" not in name
+]
 
 
 class Without:
@@ -118,6 +125,9 @@ def test_a_private_name_of_flax_is_gone(tmp_path, monkeypatch, module, name):
 
 
 def test_this_release_has_them_all():
+    import equinox  # noqa: F401
+    import flax.linen  # noqa: F401
+
     homes = (private_jax, private_dispatch, private_tracing)
 
     assert [home.FEATURES.missing for home in homes] == [{}] * 3
@@ -145,7 +155,8 @@ def test_every_private_name_in_the_code_is_probed():
     probed = {
         ".".join(re.split("[./]", x)[:2]) for x in " ".join([*needs, private_aot.NEEDED]).split()
     }
-    used = {x for home in (*homes, private_aot, private_compiling) for x in names_in_the_code(home)}
+    others = (private_aot, private_compiling, private_lineage, private_scripts)
+    used = {x for home in (*homes, *others) for x in names_in_the_code(home)}
 
     assert len(used) > 25
     other_releases = {
