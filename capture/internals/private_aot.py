@@ -38,7 +38,8 @@ NEEDED = """ad.linearize attention.check_cudnn_version attention.check_compute_c
     pxla._maybe_get_and_check_out_shardings shard_map._shmap_checks
     xla_bridge._backend_factories xla_bridge._discover_and_register_pjrt_plugins
     xla_bridge._plugin_callbacks xla_bridge._topology_factories xla_client.Client.devices
-    xla_client.Device.platform xla_client.DeviceList"""
+    xla_client.Device.platform xla_client.DeviceList xla_bridge._get_backend_uncached
+    pjit.jit_trace/jit_func pjit.jit_trace/args pjit.jit_trace/kwargs"""
 
 dispatch, lib, meshes, pjit, shard_map, xla_bridge = (
     optional_module(MODULES[name])

@@ -54,14 +54,13 @@ class JitCall(NamedTuple):
         return hasattr(self.function, "_apply_primitive")
 
 
-def jit_call(name: str) -> JitCall | None:
+def jit_call(name: str, entries: Sequence[str] = ("cache_miss", "jit_lower")) -> JitCall | None:
     """The innermost one in progress on this thread, if its function has this name."""
     if not private_jax.FEATURES.has("causes"):
         return None
     frame: Any = sys._getframe()
     while frame and not (
-        frame.f_code.co_name in ("cache_miss", "jit_lower")
-        and frame.f_globals.get("__name__") == "jax._src.pjit"
+        frame.f_code.co_name in entries and frame.f_globals.get("__name__") == "jax._src.pjit"
     ):
         frame = frame.f_back
     if frame is None:

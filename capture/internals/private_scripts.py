@@ -1,13 +1,16 @@
 """The private names with which `nnxprof plan` follows a script. `private_aot` probes them."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
+import jax
+
 from nnxprof.capture.internals import private_jax
 from nnxprof.capture.internals.hooks import Hook
+from nnxprof.capture.internals.private_aot import xla_bridge
 from nnxprof.capture.internals.private_jax import ad, distributed, mlir, pjit, xla_client
 from nnxprof.capture.internals.shielding import shielded
 
@@ -48,6 +51,19 @@ def stage_hooks(around_tracing: _Around, around_lowering: _Around) -> list[Hook]
 def staying_alone_hook() -> Hook:
     """Skips `jax.distributed.initialize`, which would wait for a job or join a real one."""
     return distributed.State, "initialize", lambda _: lambda *args, **kwargs: None
+
+
+def keep_to_cpus(count: int, aliases: Container[str]) -> None:
+    """For the rest of the process, JAX has `count` CPU devices and no others, whatever it is told.
+
+    A backend that is asked for by one of `aliases`, as in `pmap(f, backend="gpu")`, is the CPU.
+    """
+    fixed = {"jax_platforms": "cpu", "jax_platform_name": "", "jax_num_cpu_devices": count}
+    update, get = jax.config.update, xla_bridge._get_backend_uncached
+    for name, value in fixed.items():
+        update(name, value)
+    jax.config.update = lambda name, val: update(name, fixed.get(name, val))  # type: ignore[method-assign]
+    xla_bridge._get_backend_uncached = lambda name=None: get("cpu" if name in aliases else name)
 
 
 def disguise_cpus(

@@ -12,6 +12,7 @@ that shares the generator gets the numbers that it would have got.
 
 import dis
 import functools
+import gc
 import random
 import sys
 import threading
@@ -34,7 +35,8 @@ class SpareStates:
     def __init__(self) -> None:
         self.has_drawn = False  # Whether any line had a generator at hand.
         self._spares: dict[Any, Any] = {}  # By the generator or bit generator that has the state.
-        self._returned: dict[str, list[Any]] = {}  # By the function or property that gave them.
+        # By the name of the function or property that gave them, and by the line that took them.
+        self._returned: dict[Any, list[Any]] = {}
         self._in_use: list[Any] = []
         self._swapped = ExitStack()
 
@@ -61,7 +63,9 @@ class SpareStates:
             self._use([])
             if (caller := frame.f_back) and _may_draw(caller):
                 names = _names_by_line(caller.f_code)[caller.f_lineno]
-                self._returned[frame.f_code.co_name] = list(_generators([result], names))
+                given = self._returned[frame.f_code.co_name] = list(_generators([result], names))
+                if given:
+                    self._returned[caller.f_code, caller.f_lineno] = given
                 self._use(self._at_hand(caller))
         return self._follow
 
@@ -69,7 +73,8 @@ class SpareStates:
         """The generators that the frame's present line can draw from."""
         names = _names_by_line(frame.f_code)[frame.f_lineno]
         scopes = self._returned, frame.f_locals, frame.f_globals
-        return _generators([x[name] for x in scopes for name in names if name in x], names)
+        named = [x[name] for x in scopes for name in names if name in x]
+        return _generators([*self._returned.get((frame.f_code, frame.f_lineno), ()), *named], names)
 
     def _use(self, generators: Iterable[Any]) -> None:
         """Gives these generators their spare states, and all others the job's."""
@@ -97,6 +102,8 @@ def _access_to(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], None]
     """What reads its state, what writes it, and its lock."""
     if isinstance(generator, random.Random):
         return generator.getstate, generator.setstate, None
+    if isinstance(generator, np.random.SeedSequence):  # It counts the children that it spawns.
+        return lambda: generator.__reduce__()[2], generator.__setstate__, None  # type: ignore[attr-defined]
     if isinstance(generator, np.random.RandomState):
         get_state = functools.partial(generator.get_state, legacy=False)
         return get_state, generator.set_state, generator._bit_generator.lock
@@ -134,11 +141,16 @@ def _generators(values: list[Any], names: set[str]) -> Iterator[Any]:
         elif issubclass(kind, np.random.BitGenerator | np.random.RandomState):
             bits = getattr(value, "_bit_generator", value)
             yield from [value] if getattr(bits, "lock", None) else []
+            values.append(getattr(bits, "_seed_seq", None))
+        elif issubclass(kind, np.random.SeedSequence):
+            yield from [value] if "spawn" in names and value.pool is not None else []
         elif issubclass(kind, random.Random):
             has_state = "gauss_next" in vars(value) and kind.getstate is random.Random.getstate
             yield from [value] if has_state else []
         elif kind in (MethodType, BuiltinMethodType):
             values.append(value.__self__)
+        elif kind is functools._lru_cache_wrapper:  # It returns what it holds with no Python call.
+            values += gc.get_referents(value)[: _MOST_VALUES // 8]
         elif kind is functools.partial:
             values += [value.func, *value.args]
         elif kind in (dict, list, tuple):

@@ -7,21 +7,33 @@ process, at any time while the step is being compiled.
 
 import contextlib
 import ctypes
+import functools
 import gc
+import io
+import logging
 import os
 import shutil
 import signal
 import sys
 import tempfile
 import threading
+import time
+from collections.abc import Callable
+from traceback import walk_stack
 from types import FrameType
 from typing import Any, NoReturn
 
 import psutil
 
+from nnxprof.capture import say
+from nnxprof.capture.internals.hooks import Patches
+
 _PR_SET_CHILD_SUBREAPER = 36
 # A thread goes on to the end of a call into these, since they hold locks that planning needs.
 _HOLD_LOCKS = ("importlib", "jax", "jaxlib", "logging", "nnxprof")
+_FUNCTIONS_WITH_LOCKS = ("Thread.start", "Thread._delete", "ThreadPoolExecutor.submit")
+_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+_set_handler = signal.signal
 
 
 class Halt:
@@ -32,52 +44,129 @@ class Halt:
         self._first = threading.Lock()
         self._planner: int | None = None
         self._scratch: str | None = None
-        self._streams = sys.stdout, sys.stderr
+        self._outputs = os.dup(1), os.dup(2)  # The script may send its own to a child, such as tee.
+        self._free: set[threading.Thread] = set()
+        self._their_handlers = {
+            number: handler
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+            if (handler := signal.getsignal(number)) != signal.SIG_IGN
+        }
         # A process that leaves its parent, as a daemon does, then stays among our descendants.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         threading.setprofile(self._park)
-        signal.signal(signal.SIGINT, self._on_interrupt)
-        signal.signal(signal.SIGRTMAX, self._on_main_thread)
+        _set_handler(signal.SIGRTMAX, self._on_main_thread)
+        for number in self._their_handlers:
+            _set_handler(number, self._on_ending)
+        Patches().install(
+            [(signal, "signal", lambda _: self._note), (threading.Thread, "start", self._freeing)]
+        )
+        # Python forgets a signal that reaches a child before the child has its own handler.
+        mask = functools.partial(signal.pthread_sigmask, mask=[signal.SIGTERM])
+        os.register_at_fork(after_in_child=self._give_termination_back)
+        os.register_at_fork(
+            before=lambda: mask(signal.SIG_BLOCK),
+            after_in_parent=lambda: mask(signal.SIG_UNBLOCK),
+            after_in_child=lambda: mask(signal.SIG_UNBLOCK),
+        )
 
     def stop_the_script(self) -> None:
         """After this, only the calling thread runs, and those that it starts."""
         self._first.acquire()  # Of two threads that reach a step, the second stays here.
         self._planner = threading.get_ident()
-        threading.setprofile(None)
         sys.setprofile(None)
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGRTMAX)
-        gc.freeze()  # Or collecting the script's garbage would run its finalisers.
+        self._finish_writing()
         self._kill_the_others()
-        sys.stdout, sys.stderr = self._streams
         tempfile.tempdir = self._scratch = tempfile.mkdtemp(prefix="nnxprof-")
 
     def exit(self, status: int) -> NoReturn:
         self._kill_the_others()
         if self._scratch:
             shutil.rmtree(self._scratch, ignore_errors=True)
-        for stream in self._streams:
+        for stream in sys.stdout, sys.stderr:
             with contextlib.suppress(OSError, RuntimeError, ValueError):
                 stream.flush()
         os._exit(status)
 
+    def _finish_writing(self) -> None:
+        """What the script has written reaches its files, and the terminal is ours again."""
+        objects = gc.get_objects()
+        gc.freeze()  # Or collecting the script's garbage would run its finalisers.
+        logging.disable()  # Its handlers are its code too.
+        for file in objects:
+            if type(file) in _FILES:
+                with contextlib.suppress(OSError, RuntimeError, ValueError):
+                    # A pipe may be full, with its reader among the threads that stand still.
+                    if file is sys.__stdout__ or file.seekable():
+                        file.flush()
+        self._their_streams = sys.stdout, sys.stderr  # Dropping one would close its descriptor.
+        sys.stdout, sys.stderr = (
+            open(os.dup2(saved, number), "w", 1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+            for number, saved in enumerate(self._outputs, start=1)
+        )
+        # Orbax may have deleted the old checkpoint already, and only this would replace it.
+        if self._is_saving():
+            say("waiting for a checkpoint that the script has begun to save")
+        while self._is_saving():
+            time.sleep(0.05)
+
+    def _is_saving(self) -> bool:
+        frames = sys._current_frames()
+        awaited = [x.ident for x in list(self._free) if x.is_alive() and not x.daemon]
+        return any(_in_orbax(frames[x]) for x in awaited if x in frames)
+
+    def _freeing(self, start: Callable[[threading.Thread], None]) -> Callable[..., None]:
+        """Stands for `Thread.start`. The threads of the plan and of Orbax are never parked."""
+
+        def start_thread(thread: threading.Thread) -> None:
+            run, is_ours = thread.run, threading.get_ident() == self._planner
+
+            def run_freely() -> None:
+                sys.setprofile(None)
+                run()
+
+            if is_ours or threading.current_thread() in self._free or _in_orbax(sys._getframe()):
+                self._free.add(thread)
+                vars(thread)["run"] = run_freely
+            start(thread)
+
+        return start_thread
+
     def _park(self, frame: FrameType, event: str, argument: Any) -> None:
         """Python calls this at every call and return in the script's threads."""
-        if self._planner is not None and not _holds_our_locks(frame):
+        is_running = frame.f_code.co_name != "_bootstrap_inner"  # It starts and ends each thread.
+        if self._planner is not None and is_running and not _holds_our_locks(frame):
             threading.Event().wait()
+
+    def _note(self, number: int, handler: Any) -> Any:
+        """Stands for `signal.signal`. The script's handler for an ending would save its weights."""
+        if number not in self._their_handlers:
+            return _set_handler(number, handler)
+        previous, self._their_handlers[number] = self._their_handlers[number], handler  # type: ignore[index]
+        return previous
+
+    def _give_termination_back(self) -> None:
+        """A forked worker that is terminated must end alone."""
+        if (handler := self._their_handlers.pop(signal.SIGTERM, None)) is not None:
+            _set_handler(signal.SIGTERM, handler)
 
     def _on_main_thread(self, number: int, frame: FrameType | None) -> None:
         for timer in (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF):
             signal.setitimer(timer, 0)
-        for each in signal.valid_signals():
+        for each in signal.valid_signals() - self._their_handlers.keys():
             if callable(signal.getsignal(each)):
-                signal.signal(each, signal.SIG_DFL)
-        signal.signal(signal.SIGINT, self._on_interrupt)
+                _set_handler(each, signal.SIG_DFL)
         if self._planner != threading.get_ident():
             sys.setprofile(self._park)
 
-    def _on_interrupt(self, number: int, frame: FrameType | None) -> None:
-        self._planner = threading.get_ident()
-        self.exit(128 + number)
+    def _on_ending(self, number: int, frame: FrameType | None) -> None:
+        """A second signal does not wait for a checkpoint."""
+        is_first, self._planner = self._planner is None, threading.get_ident()
+        try:
+            if is_first:
+                self._finish_writing()
+        finally:
+            self.exit(128 + number)
 
     def _kill_the_others(self) -> None:
         """Parents come first, so that none sees its child die and acts on that."""
@@ -95,10 +184,18 @@ class Halt:
         return [self._root, *self._root.children(recursive=True)]
 
 
-def _holds_our_locks(frame: FrameType | None) -> bool:
-    while frame:
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package in _HOLD_LOCKS or package not in sys.stdlib_module_names:
-            return package in _HOLD_LOCKS
-        frame = frame.f_back
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _in_orbax(innermost: FrameType) -> bool:
+    return any(_package_of(frame) == "orbax" for frame, _ in walk_stack(innermost))
+
+
+def _holds_our_locks(innermost: FrameType) -> bool:
+    for frame, _ in walk_stack(innermost):
+        if _package_of(frame) in _HOLD_LOCKS or frame.f_code.co_qualname in _FUNCTIONS_WITH_LOCKS:
+            return True
+        if _package_of(frame) not in sys.stdlib_module_names:
+            break
     return False

@@ -159,6 +159,6 @@ def _unsharded(target: Target) -> Notice:
     return Notice(
         "unsharded",
         f"Nothing is sharded, so JAX would run this on one of the {target.devices:,} devices, and "
-        "that is what was planned. Give the arguments a `jax.NamedSharding` over a "
-        f"`jax.sharding.AbstractMesh` of {target.devices:,}.",
+        "that is what was planned. Give the arguments a `jax.NamedSharding` over a mesh "
+        f"of {target.devices:,}. For `nnxprof.plan`, a `jax.sharding.AbstractMesh` will do.",
     )

@@ -20,6 +20,7 @@ from nnxprof.capture.internals import (
     private_scripts,
 )
 from nnxprof.capture.internals.hooks import Hook, Patches, around_user_code
+from nnxprof.capture.internals.private_compiling import JitCall
 from nnxprof.capture.jaxprs.describe import describe, trains
 from nnxprof.capture.planning.plan import Request
 from nnxprof.capture.planning.target_answers import has_script_asked, set_up_as_if_on
@@ -31,6 +32,7 @@ private_jax.hide_from_tracebacks(__file__)
 
 _UNNAMED = "unnamed"  # An array in no variable, such as a queue's.
 _NOTABLE_BYTES = 1 << 20
+_TABLES = {"flax.linen.summary", "flax.nnx.summary"}  # `tabulate` lowers gradients to count FLOPs.
 _LIBRARIES = ("equinox", "flax", "jax", "nnxprof")
 
 
@@ -39,6 +41,7 @@ class Step(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     held: dict[str, jax.Array]  # The script's other arrays on the first device, by name.
+    source: str  # "step at /src/train.py:12"
 
 
 _End = Callable[[Callable[[], Step]], NoReturn]
@@ -58,7 +61,7 @@ def watch_for_step(target: Target, end: _End) -> None:
 
 
 def request_for(step: Step, target: Target, counts: Mapping[str, int]) -> Request:
-    function, args, kwargs, held = step
+    function, args, kwargs, held, _ = step
     warnings = [*_about_held(held), *_about_hosts(target)]
     return Request(
         lambda: as_target(function, args, kwargs, None, None),
@@ -74,10 +77,15 @@ def _about_held(held: Mapping[str, jax.Array]) -> Iterator[str]:
     sizes: Counter[str] = Counter()
     for name, array in held.items():
         sizes[re.split(r"[.\[]", name)[0]] += array.addressable_data(0).nbytes
-    if notable := [f"`{name}`" for name, size in sizes.most_common() if size >= _NOTABLE_BYTES]:
+    notable = [
+        f"{size / 2**20:,.0f} MiB in {'no variable' if name == _UNNAMED else f'`{name}`'}"
+        for name, size in sizes.most_common()
+        if size >= _NOTABLE_BYTES
+    ]
+    if notable:
         yield (
-            f"Beside the step's arguments, the script holds {listed(notable, 3)} on its devices. "
-            "Their memory is counted. Any other function that works on them, such as a separate "
+            f"Beside the step's arguments, the script holds {listed(notable, 3)} on a device. "
+            "That memory is counted. Any other function that works on it, such as a separate "
             "update, is in neither the time nor the memory."
         )
 
@@ -95,6 +103,7 @@ class _StepCatcher:
     def __init__(self, end: _End) -> None:
         self._end, self._has_ended = end, False
         self._gradients = 0  # That have been traced.
+        self._traced: JitCall | None = None  # The last `.trace(...)`, which is lowered later.
 
     def hooks(self) -> list[Hook]:
         return [
@@ -111,16 +120,20 @@ class _StepCatcher:
                 self._end(find_step)
 
     def _on_gradient(self) -> None:
+        callers = _calling_modules()
+        if callers & _TABLES:
+            return
         self._gradients += 1
         # A model may differentiate inside itself, and so while Linen initialises it.
-        if not private_jax.is_staging() and "flax.linen.module" not in _calling_modules():
+        if not private_jax.is_staging() and "flax.linen.module" not in callers:
             self._finish(_refuse_without_jit)
 
     def _on_lowering(self, lowered: private_jax.Lowered) -> tuple[Sequence[str], str]:
         jaxpr, names = lowered.jaxpr, lowered.names
-        may_train = self._gradients and not self._has_ended
+        may_train = self._gradients and not self._has_ended and not _calling_modules() & _TABLES
         if may_train and trains(describe(jaxpr, names, lowered.devices, {})):
-            self._finish(functools.partial(_step_in_progress, jaxpr.debug_info.func_name))
+            call = private_compiling.jit_call(jaxpr.debug_info.func_name) or self._traced
+            self._finish(functools.partial(_step_of, call))
         return names, ""
 
     @around_user_code
@@ -130,9 +143,12 @@ class _StepCatcher:
         try:
             yield
         except Exception:
-            if is_outermost and self._gradients > gradients and private_compiling.jit_call(name):
-                self._finish(functools.partial(_step_in_progress, name))
+            call = private_compiling.jit_call(name, ("cache_miss", "jit_trace"))
+            if is_outermost and self._gradients > gradients and call:
+                self._finish(functools.partial(_step_of, call))
             raise
+        if is_outermost and self._gradients > gradients:
+            self._traced = private_compiling.jit_call(name, ["jit_trace"])
 
     @around_user_code
     def _around_lowering(self, name: str) -> Iterator[None]:
@@ -168,16 +184,21 @@ def _refuse_on_cpu(name: str, error: Exception) -> NoReturn:
     )
 
 
-def _step_in_progress(name: str) -> Step:
-    call = private_compiling.jit_call(name)
+def _step_of(call: JitCall | None) -> Step:
     passed = jax.tree.leaves((call.args, call.kwargs)) if call else []
-    if call is None or call.is_one_op or any(isinstance(x, jax.core.Tracer) for x in passed):
+    is_transformed = any(isinstance(x, jax.core.Tracer) for x in passed)
+    if call is None or call.is_one_op or is_transformed or _is_in_shard_map():
         _refuse_without_jit()
     held = _held_beside(passed)
     if call.is_jaxs:  # `pmap` makes a mesh of its own, and moves its arguments onto that.
         call = call._replace(args=jax.tree.map(_without_sharding, call.args))
     function, call = private_flax.users_jit(call), private_flax.as_the_user_called(call)
-    return Step(function, call.args, call.kwargs, held)
+    return Step(function, call.args, call.kwargs, held, call.source)
+
+
+def _is_in_shard_map() -> bool:
+    """Outside jit, `shard_map` jits each op that it meets, and none of those is the whole step."""
+    return "jax._src.shard_map" in _calling_modules()
 
 
 def _without_sharding(array: Any) -> Any:

@@ -7,11 +7,14 @@ While a step is traced, the planning thread hears of the target's own devices, w
 array. While `nnxprof plan` lets a script set itself up, CPU devices pass for the target's.
 """
 
+import dis
 import functools
+import inspect
 import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from traceback import walk_stack
 from types import FrameType, ModuleType
@@ -32,14 +35,16 @@ _COUNTS = ("device_count", "local_device_count", "process_count")
 _OTHERS = ("default_backend", "devices", "local_devices", "process_index", "process_indices")
 _REAL: dict[str, Any] = {name: getattr(jax, name) for name in (*_COUNTS, *_OTHERS)}
 _REAL["get_backend"] = jax.extend.backend.get_backend
+_NAMES = {"gpu": ("gpu", "cuda"), "tpu": ("tpu",)}  # Those that JAX takes for each backend.
 
 
 @dataclass
 class _Answers:
+    backend: str
     by_question: Mapping[str, Callable[..., Any]]
     asked: set[str] = field(default_factory=set)
     modules_before: frozenset[str] = field(default_factory=lambda: frozenset(sys.modules))
-    caches: list[Any] = field(default_factory=list)  # The user's, which may have kept an answer.
+    forgetting: list[Callable[[], object]] = field(default_factory=list)  # To call afterwards.
 
 
 class _Thread(threading.local):
@@ -57,7 +62,8 @@ def as_if_on(target: Target) -> Iterator[set[str]]:
     cuda = target.gpu and private_aot.cuda_queries(
         target.gpu.capability, CUDA_VERSION, CUDNN_VERSION
     )
-    answers = _Answers(_of_devices(target) | {name: answer for _, name, answer in cuda or ()})
+    of_cuda = {name: answer for _, name, answer in cuda or ()}
+    answers = _Answers(target.backend, _of_devices(target) | of_cuda)
     hooks: list[Hook] = [(x, name, functools.partial(_asking, name)) for x, name, _ in cuda or ()]
     hooks += private_aot.foreign_mesh_hooks(lambda: _planning.answers is not None)
     # A context of its own keeps JAX from reusing, in a real run, what was traced for the target.
@@ -70,8 +76,9 @@ def as_if_on(target: Target) -> Iterator[set[str]]:
             _planning.answers = outer
             if not outer and not _for_the_script:
                 _replace_everywhere(_ASKING, _REAL)
-            for cache in answers.caches:
-                cache.cache_clear()
+            for forget in answers.forgetting:
+                with suppress(Exception):  # The user's object may be frozen.
+                    forget()
 
 
 def _of_devices(target: Target) -> dict[str, Callable[..., Any]]:
@@ -103,9 +110,12 @@ def _asking(question: str, real: Callable[..., Any]) -> Callable[..., Any]:
             is_the_scripts = _for_the_script and not _knows_the_truth(caller)
             answers = _for_the_script[0] if is_the_scripts else None
         else:
-            answers.caches += _caches_around(caller)
+            answers.forgetting += _ways_to_forget(caller)
         if not answers or question not in answers.by_question:
             return real(*args, **kwargs)
+        names = (x for x in (*args, *kwargs.values()) if isinstance(x, str) and question in _REAL)
+        if (name := next(names, "cpu")) not in ("cpu", *_NAMES[answers.backend]):
+            raise RuntimeError(f"Unknown backend {name}. The plan is for {answers.backend}.")
         answers.asked.add(question)
         return answers.by_question[question](*args, **kwargs)
 
@@ -122,12 +132,35 @@ def _is_importing(answers: _Answers, caller: FrameType) -> bool:
     return any(name in sys.modules for name in names - answers.modules_before)
 
 
-def _caches_around(caller: FrameType) -> Iterator[Any]:
-    """The functions in progress that are under `functools.cache` or `lru_cache`."""
+def _ways_to_forget(caller: FrameType) -> Iterator[Callable[[], object]]:
+    """For each call in progress that keeps its result, what makes it work that out again.
+
+    It may be under `functools.cache` or `cached_property`, or fill a variable that is None.
+    """
     for frame, _ in walk_stack(caller):
-        function = frame.f_globals.get(frame.f_code.co_name)
-        if type(function) is functools._lru_cache_wrapper:
-            yield function
+        code, variables = frame.f_code, frame.f_locals
+        if code is functools.cached_property.__get__.__code__:
+            kept, name = vars(variables["instance"]), variables["self"].attrname
+            yield functools.partial(kept.pop, name, None)
+        if _knows_the_truth(frame) or code.co_name == "__init__":
+            continue
+        owner = variables.get("self", variables.get("cls"))
+        classes = (owner if issubclass(type(owner), type) else type(owner)).__mro__
+        for scope in frame.f_globals, *map(vars, classes):
+            for value in list(scope.values()):
+                if type(value) is property:
+                    value = value.fget
+                elif type(value) in (classmethod, staticmethod):
+                    value = value.__func__
+                is_cache = type(value) is functools._lru_cache_wrapper
+                if is_cache and getattr(inspect.unwrap(value), "__code__", None) is code:
+                    yield value.cache_clear
+        for store in dis.get_instructions(code):
+            name = store.argval
+            if store.opname == "STORE_GLOBAL" and frame.f_globals.get(name, ...) is None:
+                yield functools.partial(frame.f_globals.update, {name: None})
+            elif store.opname == "STORE_ATTR" and inspect.getattr_static(owner, name, ...) is None:
+                yield functools.partial(setattr, owner, name, None)
 
 
 def _knows_the_truth(caller: FrameType) -> bool:
@@ -167,8 +200,10 @@ def set_up_as_if_on(target: Target) -> None:
             return False
         return owner is _REAL["get_backend"]() or owner in _REAL["devices"]()
 
-    _for_the_script.append(_Answers({x: functools.partial(answer, x) for x in _REAL}))
+    by_question = {question: functools.partial(answer, question) for question in _REAL}
+    _for_the_script.append(_Answers(target.backend, by_question))
     _replace_everywhere(_REAL, _ASKING)
+    private_scripts.keep_to_cpus(target.devices + 1, _NAMES[target.backend])
     private_scripts.disguise_cpus(target.devices, _facts_of(target), is_disguised)
     Patches().install([(jax.nn, "dot_product_attention", _without_cudnn)])
 

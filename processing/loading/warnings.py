@@ -19,6 +19,7 @@ from nnxprof.processing.xplane.space import Space
 
 _NOTABLE = 0.05  # Of the busy time.
 _MOST_MESSAGES = 5
+_PLAIN = "Plain functions need a `jax.named_scope`."
 _TENSORFLOW = r"EagerExecute.*|TFE_Py_\w+|ExecutorState::Process|FunctionRun|SessionRun"
 
 
@@ -133,6 +134,8 @@ def _some_eager(trace: HostTrace) -> Iterator[Notice]:
 
 
 def _no_scopes(trace: HostTrace, program: str) -> Notice:
+    if trace.record and trace.record.plan:
+        return Notice("no-scopes", f"{program.removeprefix('jit_')} calls no module. {_PLAIN}")
     if trace.record:
         return Notice(
             "no-scopes",
@@ -157,10 +160,12 @@ def _heaviest_from_stacks(profile: Profile) -> ProgramRow | None:
 
 def _from_stacks(trace: HostTrace, profile: Profile, program: ProgramRow) -> Notice:
     name = program.name.removeprefix("jit_")
-    if trace.record:
+    if trace.record and trace.record.plan:
+        cure = _PLAIN
+    elif trace.record:
         cure = (
             "If it was compiled ahead of time or cannot be traced again, first compile it inside "
-            "`with nnxprof.scopes():` to tell them apart. Plain functions need a `jax.named_scope`."
+            f"`with nnxprof.scopes():` to tell them apart. {_PLAIN}"
         )
     else:
         cure = "To tell them apart, record with `nnxprof.trace` in place of `jax.profiler.trace`."

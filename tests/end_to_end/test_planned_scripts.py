@@ -23,6 +23,7 @@ def keep_saving(who):
         save(who), time.sleep(0.01)
 def mark_the_second_tracing(tracings=[]):
     tracings.append(1)
+    (here / "reached").touch()
     if len(tracings) == 2:
         (here / "planning").touch(), time.sleep(0.1)
 atexit.register(save, "atexit")
@@ -36,15 +37,26 @@ def work():
 worker = multiprocessing.get_context("fork").Process(target=work)
 worker.start()
 daemon = subprocess.run("sleep 60 >/dev/null 2>&1 & echo $!", shell=True, capture_output=True)
-signal.signal(signal.SIGCHLD, lambda *_: (here / "ran/child ended").touch())
 threading.Thread(target=keep_saving, args=["thread"]).start()
 
+short_lived = multiprocessing.get_context("fork").Process(target=time.sleep, args=[600])
+short_lived.start(), short_lived.terminate(), short_lived.join()
+
+os.environ["JAX_PLATFORMS"] = "cuda"
 from settings import DTYPE, KERNEL
-import json, jax, jax.numpy as jnp, optax
+import json, logging, jax, jax.numpy as jnp, optax
 from flax import linen as nn
+jax.config.update("jax_platforms", "cuda,cpu")
+class Saving(logging.Handler):
+    def emit(self, record): save("logging")
+logging.getLogger("jax").addHandler(Saving()), logging.getLogger("jax").setLevel("DEBUG")
 jax.distributed.initialize("127.0.0.1:1", 2, 1)
 gpu, (cpu,) = jax.devices("gpu")[0], jax.devices("cpu")
 heard = [jax.device_count(), gpu.platform, gpu.device_kind, gpu.compute_capability, cpu.platform]
+try:
+    heard.append(len(jax.devices("tpu")))
+except RuntimeError:
+    heard.append("no tpu")
 limit = gpu.memory_stats()["bytes_limit"]
 (here / "facts").write_text(json.dumps([heard, limit, worker.pid, int(daemon.stdout)]))
 
@@ -58,6 +70,7 @@ mesh = jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Au
 put = lambda x, *spec: jax.device_put(x, jax.NamedSharding(mesh, jax.P(*spec)))
 x = put(jnp.ones((2, 128, 1024)), "data")
 params = put(Net().init(jax.random.key(0), jnp.ones((1, 128, 1024))))
+nn.Dense(2).tabulate(jax.random.key(0), jnp.ones(2), compute_vjp_flops=True)
 moments = lambda: optax.adam(1e-3).init(params)[0]
 opt_state = put(moments().mu), put(moments().nu, "data")
 with jax.default_device(cpu):
@@ -70,8 +83,22 @@ def gradient(params, x):
 
 os.chdir(here / "ran")
 sys.stdout = open(here / "log", "w")
+print("step,loss")
+os.dup2(subprocess.Popen("cat", stdin=subprocess.PIPE).stdin.fileno(), 1)
+
+# Orbax deletes the old checkpoint at once, and this one is not done before the step is reached.
+import orbax.checkpoint as ocp
+def slowly(handler, directory, finalize=ocp.StandardCheckpointHandler.finalize):
+    while not (here / "reached").exists():
+        time.sleep(0.01)
+    time.sleep(1), finalize(handler, directory)
+ocp.StandardCheckpointHandler.finalize = slowly
+(here / "checkpoint").mkdir()
+saver = ocp.StandardCheckpointer()
+saver.save(here / "checkpoint", {{"step": 7}}, force=True)
+signal.signal(signal.SIGCHLD, lambda *_: (here / "ran/child ended").touch())
 try:
-    gradient(params, x)
+    gradient.trace(params, x).lower()
 except BaseException:
     save("except")
 finally:
@@ -106,11 +133,18 @@ def test_none_of_the_scripts_code_runs_after_its_step_and_no_process_is_left(bus
     assert [x for x in left if x.status() != psutil.STATUS_ZOMBIE] == []
 
 
+def test_what_the_script_began_to_write_before_its_step_is_whole(busy):
+    import orbax.checkpoint as ocp
+
+    assert (busy[0] / "log").read_text() == "step,loss\n"
+    assert ocp.StandardCheckpointer().restore(busy[0] / "checkpoint") == {"step": 7}
+
+
 def test_the_script_hears_of_the_target_while_it_sets_up(busy):
     folder, _, plan = busy
     heard, limit, *_ = json.loads((folder / "facts").read_text())
 
-    assert heard == [2, "gpu", "NVIDIA H100 80GB HBM3", "9.0", "cpu"]
+    assert heard == [2, "gpu", "NVIDIA H100 80GB HBM3", "9.0", "cpu", "no tpu"]
     assert limit == plan.memory().total_bytes + plan.headroom_bytes
     assert "bf16" in str(plan.modules["Net/Dense_0"].outputs)
     assert "stand-in" in [x.code for x in plan.warnings]
@@ -134,7 +168,7 @@ params = jax_utils.replicate(model.init(jax.random.key(0), x[0]))
 def step(params, x):
     mark_the_second_tracing()
     return jax.lax.pmean(jax.grad(lambda params: model.apply(params, x).sum())(params), "i")
-threading.Thread(target=jax.pmap(step, "i"), args=[params, x]).start()
+threading.Thread(target=jax.pmap(step, "i", backend="gpu"), args=[params, x]).start()
 keep_saving("main")
 """
     (tmp_path / "train.py").write_text(script)
@@ -153,11 +187,16 @@ TRYING = """
 import os, pathlib, signal, time, jax, jax.numpy as jnp
 from jax.experimental import pallas
 gradient, w = jax.grad(lambda w: (w @ w).sum()), jnp.ones((8, 8))
+mesh, P = jax.sharding.Mesh(jax.devices(), "data"), jax.P
 try:
     {}
 finally:
     pathlib.Path(__file__).with_name("checkpoint").touch()
 """
+SIGNALLED = (
+    "signal.signal(signal.{0}, lambda *_: exit()), os.write(2, b'signalled'), "
+    "signal.raise_signal(signal.{0}), time.sleep(60)"
+)
 
 
 @pytest.mark.parametrize(
@@ -167,9 +206,11 @@ finally:
         ("jax.lax.scan(lambda w, _: (jax.jit(gradient)(w), 0), w, length=2)", "Jit the whole step"),
         ("pallas.pallas_call(lambda x, y: None, out_shape=w)(w)", "cannot be compiled for the CPU"),
         ("jax.jit(lambda w: gradient(w) @ w[:3])(w)", "TypeError: dot_general"),
-        ("os.write(2, b'Ctrl-C'), signal.raise_signal(signal.SIGINT), time.sleep(60)", "Ctrl-C$"),
+        (SIGNALLED.format("SIGINT"), "signalled$"),
+        (SIGNALLED.format("SIGTERM"), "signalled$"),
+        ("jax.shard_map(jax.jit(gradient), mesh=mesh, in_specs=P(), out_specs=P())(w)", "Jit the"),
     ],
-    ids=["no jit", "a loop outside jit", "a kernel in the set-up", "a step that raises", "Ctrl-C"],
+    ids=["no jit", "eager loop", "kernel", "step raises", "Ctrl-C", "SIGTERM", "eager shard_map"],
 )
 def test_a_script_that_is_not_planned_is_stopped_before_it_saves(tmp_path, line, message):
     compilers.require("gpu")

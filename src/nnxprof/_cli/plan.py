@@ -47,8 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     program = script_to_run(arguments)
     require_compiler(target)
     logdir = arguments.logdir and writable_logdir(arguments.logdir)
-    # The last device stands for the host; see `set_up_as_if_on`.
-    os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(target.devices + 1))
+    os.environ["JAX_PLATFORMS"] = "cpu"  # For the processes that the script starts.
     halt = Halt()
 
     def plan(find_step: "Callable[[], Step]") -> int:
@@ -56,7 +55,9 @@ def run(arguments: argparse.Namespace) -> int:
         from nnxprof.capture.planning.script import request_for
 
         counts = step_counts(arguments.tokens_per_step, arguments.examples_per_step)
-        planned = plan_request(request_for(find_step(), target, counts), add_remat)
+        step = find_step()
+        say(f"planning {step.source}")
+        planned = plan_request(request_for(step, target, counts), add_remat)
         print(planned, flush=True)
         if logdir:
             say(f"saved the plan in {planned.save(str(logdir))}")

@@ -8,7 +8,7 @@ import re
 import subprocess
 import sys
 import threading
-from functools import partial
+from functools import cache, partial
 
 import equinox as eqx
 import jax
@@ -139,6 +139,8 @@ WAYS_TO_DRAW = {
     "a dict": lambda g: partial(lambda held: held["noise"][0].random(), {"noise": [g]}),
     "a partial": lambda g: partial(g.uniform, 0, 1),
     "an iterator": lambda g: partial(lambda stream: next(stream), Holder(g).stream()),
+    "a getter": lambda g: partial(lambda get: get("a").random(), lambda name: {"a": g}[name]),
+    "a cached getter": lambda g: partial(lambda get: get().random(), cache(lambda: g)),
     "a loop": lambda g: partial(until_large, g),
     "several lines": lambda g: partial(over_several_lines, Holder(g)),
 }
@@ -161,6 +163,19 @@ def test_a_generator_stays_where_it_was_while_another_thread_runs(kind, way):
         with block():
             text = step.trace(X).jaxpr.pretty_print(name_stack=True)
         return generator.random(), "layers.1" in text
+
+    assert job(nnxprof.scopes) == (job(contextlib.nullcontext)[0], True)
+
+
+@pytest.mark.parametrize("kind", [np.random.default_rng, np.random.SeedSequence])
+def test_a_generator_spawns_the_children_that_it_would_have(kind):
+    def job(block):
+        parent, net = kind(0), Net()
+        step = jax.jit(lambda x: net(x) * np.random.default_rng(parent.spawn(1)[0]).random())
+        step.trace(X)
+        with block():
+            text = step.trace(X).jaxpr.pretty_print(name_stack=True)
+        return np.random.default_rng(parent.spawn(1)[0]).random(), "layers.1" in text
 
     assert job(nnxprof.scopes) == (job(contextlib.nullcontext)[0], True)
 

@@ -132,3 +132,57 @@ def test_nothing_keeps_the_targets_answers_after_a_plan(tmp_path, monkeypatch):
         assert [*heard(), module.AT_IMPORT] == [real()] * 5
         assert module.device_count is jax.device_count is real
         module.cached.cache_clear()
+
+
+LAZY = """
+import functools, jax
+COUNT = None
+def lazy_global():
+    global COUNT
+    if COUNT is None:
+        COUNT = jax.device_count()
+    return COUNT
+cached_lambda = functools.cache(lambda: jax.device_count())
+class Settings:
+    shared = None
+    def __init__(self): self._own = None
+    @functools.cached_property
+    def cached_property(self): return jax.device_count()
+    @property
+    @functools.lru_cache
+    def cached_method(self): return jax.device_count()
+    def lazy_attribute(self):
+        self._own = self._own or jax.device_count()
+        return self._own
+    @classmethod
+    def lazy_in_the_class(cls):
+        cls.shared = cls.shared or jax.device_count()
+        return cls.shared
+x = Settings()
+def heard():
+    lazy = lazy_global(), x.lazy_attribute(), x.lazy_in_the_class()
+    return [*lazy, cached_lambda(), x.cached_property, x.cached_method]
+"""
+
+
+@pytest.fixture
+def on_64_tpus(monkeypatch):
+    devices = [SimpleNamespace(process_index=0)] * 64
+    monkeypatch.setattr("nnxprof.capture.planning.target_answers.target_devices", lambda _: devices)
+    return as_if_on(find_target("v6e-64"))
+
+
+def test_an_answer_that_was_kept_on_first_use_is_forgotten(on_64_tpus):
+    exec(LAZY, module := {"__name__": "settings"})
+
+    with on_64_tpus:
+        during = module["heard"]()
+
+    assert (during, module["heard"]()) == ([64] * 6, [jax.device_count()] * 6)
+
+
+def test_a_backend_that_the_target_lacks_is_unknown(on_64_tpus):
+    with on_64_tpus:
+        assert len(jax.devices("tpu")) == 64
+        with pytest.raises(RuntimeError, match="Unknown backend gpu"):
+            jax.local_devices(backend="gpu")
