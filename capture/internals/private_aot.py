@@ -39,7 +39,7 @@ NEEDED = """ad.linearize attention.check_cudnn_version attention.check_compute_c
     xla_bridge._backend_factories xla_bridge._discover_and_register_pjrt_plugins
     xla_bridge._plugin_callbacks xla_bridge._topology_factories xla_client.Client.devices
     xla_client.Device.platform xla_client.DeviceList xla_bridge._get_backend_uncached
-    pjit.jit_trace/jit_func pjit.jit_trace/args pjit.jit_trace/kwargs"""
+    pjit.jit_trace/jit_func pjit.jit_trace/args pjit.jit_trace/kwargs pjit.jit_trace/consts"""
 
 dispatch, lib, meshes, pjit, shard_map, xla_bridge = (
     optional_module(MODULES[name])
@@ -160,6 +160,22 @@ def arguments_hook(watch: Callable[[list[Given]], None]) -> Hook:
         return lower(arguments, **params)
 
     return pjit, "_resolve_and_lower", lambda lower: functools.partial(hooked, lower)
+
+
+def refusing_leaks_hook() -> Hook:
+    """JAX would lower a leaked tracer as one more argument, and raise only when it runs."""
+
+    def checked(infer: Any, *args: Any, **kwargs: Any) -> Any:
+        traced = infer(*args, **kwargs)
+        has_tracers = any(isinstance(x, jax.core.Tracer) for x in traced[0].consts)
+        if has_tracers and not private_jax.is_staging():
+            raise NnxprofError(
+                "The step uses an array that has leaked from a transform, so it could not run. "
+                "Plan it inside `with jax.checking_leaks():` to find that array."
+            )
+        return traced
+
+    return pjit, "_infer_params", lambda infer: functools.partial(checked, infer)
 
 
 def foreign_mesh_hooks(applies: Callable[[], bool]) -> list[Hook]:

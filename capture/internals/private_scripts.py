@@ -59,7 +59,8 @@ def keep_to_cpus(count: int, aliases: Container[str]) -> None:
     A backend that is asked for by one of `aliases`, as in `pmap(f, backend="gpu")`, is the CPU.
     """
     fixed = {"jax_platforms": "cpu", "jax_platform_name": "", "jax_num_cpu_devices": count}
-    update, get = jax.config.update, xla_bridge._get_backend_uncached
+    update: Callable[[str, Any], None] = jax.config.update
+    get = xla_bridge._get_backend_uncached
     for name, value in fixed.items():
         update(name, value)
     jax.config.update = lambda name, val: update(name, fixed.get(name, val))  # type: ignore[method-assign]

@@ -11,6 +11,7 @@ import sysconfig
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any
 
@@ -44,6 +45,11 @@ class CallCounts:
             if instruction.opname in _CALLS and instruction.positions == position
         )
 
+    def identity_tests(self) -> int:
+        """How often the user's code has asked whether something `is` a local variable."""
+        seen = list(self._runs.values())
+        return sum(runs[x] for code, runs in seen for x in _identity_tests(code))
+
     def _enter(self, frame: FrameType, event: str, value: Any) -> Any:
         code = frame.f_code
         if not _may_call_modules(code.co_filename):
@@ -56,6 +62,12 @@ class CallCounts:
 
         frame.f_trace, frame.f_trace_opcodes = count, True
         return count
+
+
+@functools.lru_cache(maxsize=4096)
+def _identity_tests(code: CodeType) -> list[int]:
+    pairs = pairwise(dis.get_instructions(code))
+    return [x.offset for last, x in pairs if x.opname == "IS_OP" and "LOAD_FAST" in last.opname]
 
 
 @functools.cache

@@ -18,8 +18,9 @@ from nnxprof.capture.naming.framework import Framework
 from nnxprof.capture.naming.source_files import SourceFile
 from nnxprof.processing.format.record import RematDoubt
 
-# What a leaf of an argument or of a result is. A concrete array would become traced in a remat.
-Kind = Literal["state", "read-only", "traced", "concrete", "static"]
+# What a leaf of an argument or of a result is. A concrete array would become traced in a remat,
+# and an unsorted dict would become sorted.
+Kind = Literal["state", "read-only", "traced", "concrete", "static", "unsorted"]
 
 
 @dataclass(eq=False)
@@ -55,17 +56,22 @@ class CallSite:
             self.node, self.names = self.file.call_at(frame.f_code, position), frame.f_globals
         if self.node is None:
             return
-        values = functools.partial(_values, frame.f_globals | callers.variables_of(frame))
+        variables = frame.f_builtins | frame.f_globals | callers.variables_of(frame)
+        values = functools.partial(_values, variables)
         callee, self.method = self.node.func, method
         while not self.framework.remat.takes_module and (mapped := _mapped(callee, values)):
             callee, is_direct = mapped, True
         self.callee, owner = callee, owner_of(callee, method)
         given = _given(self.node, *arguments)
-        if not is_direct or given is None or not _gives(owner, module, values, self.node):
+        # In `getattr(self.codec, mode)(x)`, what is called is a method and not the module.
+        is_method = owner is callee and method != "__call__" and self.framework.remat.takes_module
+        is_module = not is_method and _gives(owner, module, values, self.node)
+        if not is_direct or given is None or not is_module:
             self.doubt = "indirect"
         self.modules |= self.kinds(module)
         for node, value in (given or {}).items():
-            self.arguments[node] |= self.kinds(value)
+            is_unpacked = isinstance(node, ast.keyword) and not node.arg
+            self.arguments[node] |= self.kinds(list(value.values()) if is_unpacked else value)
 
     def kinds(self, value: Any) -> set[Kind]:
         def is_state(leaf: Any) -> bool:
@@ -78,7 +84,14 @@ class CallSite:
                 return "traced"
             return "concrete" if isinstance(leaf, jax.Array | np.ndarray | np.generic) else "static"
 
-        return set(map(kind, jax.tree.leaves(value, is_leaf=is_state)))
+        def is_leaf(node: Any) -> bool:
+            if type(node) is dict and list(node) != sorted(node):
+                found.add("unsorted")
+            return is_state(node)
+
+        found: set[Kind] = set()
+        found.update(map(kind, jax.tree.leaves(value, is_leaf=is_leaf)))
+        return found
 
 
 def owner_of(callee: ast.expr, method: str) -> ast.expr:
@@ -123,7 +136,8 @@ def _gives(owner: ast.expr, module: Any, values: _Values, call: ast.Call) -> boo
     # Such as `nnx.merge(...)`. A `partial` that it returned would have added arguments.
     unpacks = any(isinstance(x, ast.Starred) for x in call.args)
     unpacks |= any(x.arg is None for x in call.keywords)
-    return owner is call.func and not unpacks and not any(x is functools.partial for x in makers)
+    is_other = any(x is functools.partial or x is getattr for x in makers)
+    return owner is call.func and not unpacks and not is_other
 
 
 def _values(variables: dict[str, Any], node: ast.expr) -> list[Any]:

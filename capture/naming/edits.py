@@ -94,7 +94,7 @@ class _Rewriter:
         if policy:
             policy = f", policy={self._name(site, 'jax', 'jax')}{policy.removeprefix('jax')}"
         if not remat.takes_module:  # It traces every array, and leaves the rest as it is.
-            if "concrete" in site.results.union(*site.arguments.values()):
+            if {"concrete", "unsorted"} & site.results.union(*site.arguments.values()):
                 raise _Unsure
             return f"{function}({self._text(self._replaced(site), inner)}{policy})"
         if not site.results <= {"traced", "state"}:
@@ -145,6 +145,10 @@ class _Rewriter:
         nodes = list(ast.walk(self._file.tree))
         assigned = {x.id for x in nodes if isinstance(x, ast.Name) and type(x.ctx) is ast.Store}
         assigned |= {x.arg for x in nodes if isinstance(x, ast.arg)}
+        for function in (x for x in nodes if isinstance(x, ast.FunctionDef)):
+            if function.lineno <= site.line <= (function.end_lineno or 0):
+                imported = (x for x in ast.walk(function) if isinstance(x, ast.alias))
+                assigned |= {x.asname or x.name.partition(".")[0] for x in imported}
         for name, value in site.names.items():
             if value is sys.modules[library] and name not in assigned:
                 return name

@@ -10,7 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nnxprof.capture.internals import private_jax
 from nnxprof.capture.internals.hooks import Hook
+
+private_jax.hide_from_tracebacks(__file__)
 
 Keys = tuple[str, ...]  # From a module to one of its members: `("blocks", "1")`.
 Invoke = Callable[[Any, Any, Any], Any]  # Calls a method, given the module, args and kwargs.
@@ -106,7 +109,8 @@ def split_arguments(
     leaves, structure = jax.tree.flatten(arguments, is_leaf=is_leaf)
 
     def merge(copies: dict[int, Any]) -> Any:
-        return jax.tree.unflatten(structure, [copies.get(n, x) for n, x in enumerate(leaves)])
+        merged = jax.tree.unflatten(structure, [copies.get(n, x) for n, x in enumerate(leaves)])
+        return _in_the_order_of(arguments, merged)
 
     return {n: x for n, x in enumerate(leaves) if is_passed(x)}, merge
 
@@ -120,16 +124,26 @@ def through_transform(
 
     The arrays in the result go through the transform, and so does whatever `is_traced`.
     """
-    leaves: list[Any] = []
-    structures: list[Any] = []
+    merges: list[Callable[[dict[int, Any]], Any]] = []
 
     def arrays_only(*args: Any) -> dict[int, Any]:
-        leaves[:], structure = jax.tree.flatten(function(*args), is_leaf=is_traced)
-        structures.append(structure)
-        return {n: x for n, x in enumerate(leaves) if isinstance(x, jax.Array) or is_traced(x)}
+        arrays, merge = split_arguments(
+            function(*args), lambda x: isinstance(x, jax.Array) or is_traced(x), is_traced
+        )
+        merges.append(merge)
+        return arrays
 
     arrays = transform(arrays_only)
-    return structures[-1].unflatten(arrays.get(n, x) for n, x in enumerate(leaves))
+    return merges[-1](arrays)
+
+
+def _in_the_order_of(original: Any, copy: Any) -> Any:
+    """JAX sorts the keys of a dict that it takes apart, and code may rely on their order."""
+    if type(original) is dict:
+        return {key: _in_the_order_of(value, copy[key]) for key, value in original.items()}
+    if type(original) in (list, tuple):
+        return type(original)(map(_in_the_order_of, original, copy))
+    return copy
 
 
 class _Read(threading.local):

@@ -85,7 +85,7 @@ class Remat:
             site = self._site(framework, call.module, method, args, kwargs)
             site.policies[path] = _as_code(policy)
             self._is_entering = True
-            checked = functools.partial(_with_arguments_intact, invoke)
+            checked = functools.partial(self._checked, framework, invoke, (args, kwargs))
             result = framework.rematerialised(call.module, checked, args, kwargs, _as_jaxs(policy))
             site.results |= site.kinds(result)
         except Exception as error:  # The hook that called us goes on without remat.
@@ -94,6 +94,27 @@ class Remat:
         finally:
             self._is_entering = False
         self._added[path] = wanted
+        return result
+
+    def _checked(
+        self, framework: Framework, invoke: Invoke, given: Any, module: Any, *copies: Any
+    ) -> Any:
+        """Makes the call inside the remat, and raises if copies of its arguments do not serve."""
+
+        def contents(arguments: Any) -> list[Any]:
+            def is_opaque(node: Any) -> bool:  # A used `eqx.nn.State` refuses to be flattened.
+                return framework.is_state(node) or type(node).__module__.startswith("equinox.")
+
+            return jax.tree.leaves(arguments, is_leaf=is_opaque)
+
+        before = contents(copies)
+        is_parted = len(set(map(id, before))) > len(set(map(id, contents(given))))
+        identity_tests = is_parted and self.counts.identity_tests()
+        result = invoke(module, *copies)
+        if list(map(id, before)) != list(map(id, contents(copies))):
+            raise ValueError("It changes a list, a dict or another pytree that it is given.")
+        if is_parted and self.counts.identity_tests() > identity_tests:
+            raise ValueError("It is given one array twice, and may find that out with `is`.")
         return result
 
     def sites(self) -> tuple[RematSite, ...]:
@@ -137,20 +158,6 @@ class Remat:
         except Exception:
             site.node = None
         return site
-
-
-def _with_arguments_intact(invoke: Invoke, module: Any, args: Any, kwargs: Any) -> Any:
-    """What a module adds to a list or a dict among its arguments cannot leave the remat."""
-
-    def contents() -> list[Any]:
-        plain = (list, tuple, dict)  # Other pytrees may refuse, as a used `eqx.nn.State` does.
-        return jax.tree.leaves((args, kwargs), is_leaf=lambda x: not isinstance(x, plain))
-
-    before = contents()
-    result = invoke(module, args, kwargs)
-    if list(map(id, before)) != list(map(id, contents())):
-        raise ValueError("It changes a list or a dict that it is given.")
-    return result
 
 
 class _Thread(threading.local):

@@ -60,7 +60,7 @@ def _as_jitted(called: CallTarget, devices: int) -> Lowering:
     args, kwargs, _ = called.inputs.rebuild(called.inputs.arrays)
     calls: list[list[private_aot.Given]] = []
     hooks = [private_jax.lowering_hook(watch), private_aot.arguments_hook(calls.append)]
-    with naming() as registry, installed(hooks):
+    with naming() as registry, installed([*hooks, private_aot.refusing_leaks_hook()]):
         lowered = called.function.lower(*args, **kwargs)  # type: ignore[attr-defined]
     modules, warnings = registry.modules(), registry.take_warnings()
     unread = tuple(_unread(calls[-1], seen[-1].names if seen else ()))

@@ -25,6 +25,7 @@ from nnxprof.processing.prediction.kernels import estimated_cycles
 from nnxprof.processing.program.hlo.read import as_hlo_proto, read_hlo
 from nnxprof.processing.program.opcodes import PLUMBING
 from nnxprof.processing.targets import Target, default_usable_bytes
+from nnxprof.processing.text import listed
 
 private_jax.hide_from_tracebacks(__file__)
 
@@ -59,8 +60,14 @@ def compile_plan(
         placement = Placement(mesh_among(given) or _hidden_mesh(call, target), target)
         with placement.in_force():
             called = call()
-            with adding(remat):
-                lowering = lower(called, placement)
+            try:
+                with adding(remat):
+                    lowering = lower(called, placement)
+            except Exception as error:
+                if not remat.policies:
+                    raise
+                lower(call(), placement)  # It raises if the fault is the step's own.
+                raise _fails_with_remat(remat) from error
             remat_sites = remat.sites()
             on_stage(f"Compiling {called.name}")
             uses_cudnn = private_aot.CUDNN_QUERY in asked
@@ -95,6 +102,14 @@ def compile_plan(
         plan=plan,
     )
     return encode_plan(f"jit_{called.name}", compiled.hlo_proto, record), remat_sites
+
+
+def _fails_with_remat(remat: Remat) -> NnxprofError:
+    return NnxprofError(
+        f"The step cannot run with remat on {listed(list(remat.policies), 3)}. An array can leave "
+        "a remat only in its result, so a module must not keep one elsewhere, as in a list of "
+        "auxiliary losses. Return it, or choose that module's children instead."
+    )
 
 
 def _hidden_mesh(call: Callable[[], CallTarget], target: Target) -> Any:

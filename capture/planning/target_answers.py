@@ -144,7 +144,7 @@ def _ways_to_forget(caller: FrameType) -> Iterator[Callable[[], object]]:
             yield functools.partial(kept.pop, name, None)
         if _knows_the_truth(frame) or code.co_name == "__init__":
             continue
-        owner = variables.get("self", variables.get("cls"))
+        owner: Any = variables.get("self", variables.get("cls"))
         classes = (owner if issubclass(type(owner), type) else type(owner)).__mro__
         for scope in frame.f_globals, *map(vars, classes):
             for value in list(scope.values()):

@@ -50,6 +50,8 @@ def stored_scores(program: Program, attributor: OpAttributor) -> Iterator[Scores
         if layers:
             kernels = [_kernel(x, program) for x in _ops(found)]
             steps = [x for _, each in layers for x in _steps(each, attributor, operands)]
+            if _stops_the_gradient(found, attributor):
+                steps[0] = steps[0]._replace(steps=[*steps[0].steps, "no-gradient"])
             yield _row(path, *layers[0], kernels, ScoreSteps.of_all(steps))
 
 
@@ -103,6 +105,17 @@ def _steps(chain: _Chain, attributor: OpAttributor, operands: Operands) -> list[
         for position, operand in enumerate(matmul.operands[:2])
         if attributor.flow.origin(Value(operand)).op in scores
     ] or [UNREAD]
+
+
+def _stops_the_gradient(chains: list[_Chain], attributor: OpAttributor) -> bool:
+    """Whether the values get a gradient, and the scores get none."""
+
+    def is_backward(op: Op) -> bool:
+        return attributor.owner(op).phase == "backward"
+
+    matmuls = [op for x in chains for op in x.after if is_matmul(op)]
+    products = [op for x in chains for op in x.inside if op.opcode == "multiply"]  # A softmax's.
+    return any(map(is_backward, matmuls)) and not any(map(is_backward, products))
 
 
 def _row(path: str, first: Op, chain: _Chain, kernels: list[Op], steps: ScoreSteps) -> ScoresRow:

@@ -51,7 +51,9 @@ Cause = Literal[
 ]
 # What attention does to its scores besides a softmax. "causal" is proved, and any other mask is
 # a "mask", or a "bias" if it is added. A "scaled-bias" is multiplied by something before it counts.
-ScoreStep = Literal["causal", "mask", "bias", "scaled-bias", "soft-cap", "dropout", "other"]
+ScoreStep = Literal[
+    "causal", "mask", "bias", "scaled-bias", "soft-cap", "dropout", "no-gradient", "other"
+]
 
 # What a host was doing, as held in `HostSpans.kind`.
 ACTIVITIES = (

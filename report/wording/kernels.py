@@ -22,6 +22,7 @@ _OTHER_STEPS = (
     "The layer does something else to its scores or their softmax, which the kernel may not do: "
     "keep every mask, bias, scale and dropout, and compare the results."
 )
+_NO_GRADIENT = "No gradient reaches its scores, so put `stop_gradient` on the queries and keys."
 _CUDNN_STEPS: dict[ScoreStep, str] = {
     "mask": "Pass the layer's whole mask as `mask=`, true where a query sees a key.",
     "bias": "Pass the bias or mask that the layer adds to its scores as `bias=`.",
@@ -30,6 +31,7 @@ _CUDNN_STEPS: dict[ScoreStep, str] = {
     "soft-cap": "The kernel cannot cap the logits, as this layer does: that needs a Pallas kernel, "
     "such as Tokamax's with `logits_soft_cap=`.",
     "dropout": "The kernel has no dropout on the scores: drop that, or use Transformer Engine's.",
+    "no-gradient": _NO_GRADIENT,
     "other": _OTHER_STEPS,
 }
 _NO_BIAS = (
@@ -42,6 +44,7 @@ _SPLASH_STEPS: dict[ScoreStep, str] = {
     "scaled-bias": _NO_BIAS,
     "soft-cap": "Pass the layer's cap on the logits as `attn_logits_soft_cap=`.",
     "dropout": "The kernel has no dropout on the scores, which this layer has.",
+    "no-gradient": _NO_GRADIENT,
     "other": _OTHER_STEPS,
 }
 _SLOW_CAUSES: dict[Cause, str] = {
@@ -85,7 +88,10 @@ def _cudnn_advice(scores: ScoresRow) -> Iterator[str]:
     if scale is None:
         yield "Put any scale that the layer has on the queries, and pass `scale=1.0`."
     elif early_scale != 1:
-        yield f"The call scales, so drop the factor of {_number(early_scale)} on queries or keys."
+        yield (
+            f"The call scales, so drop the factor of {_number(early_scale)}, in all, from the "
+            "queries and keys that it is given, but keep that factor for any other use of them."
+        )
     elif scale == 1:
         yield "Keep any scaling of the queries or keys."
     elif is_default:

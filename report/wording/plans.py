@@ -25,8 +25,9 @@ _CURES: dict[Cure, str] = {
 _POLICIES = {"": "no policy", "your_policy": "the policy that you gave `add_remat=`"}
 _DOUBTS: dict[RematDoubt | None, str] = {
     "shared": " Leave any other call that this line makes as it is.",
-    "indirect": " The call goes through other code, such as a `Sequential`, a transform or a "
-    "`partial`. Put the remat inside that, around the module alone.",
+    "indirect": " The line does not call the module by its name, but through an expression or "
+    "other code, such as a `Sequential`, a transform or a `partial`. Rewrite it to call the module "
+    "itself, as in a loop over the layers, and wrap that call.",
     "private": " A stored plan has no code for this line, as it keeps none of your strings.",
 }
 _HOW_TO_WRAP = {
@@ -41,6 +42,7 @@ _HOW_TO_WRAP = {
     "eqx.filter_checkpoint": "In Equinox, `block(x)` becomes `eqx.filter_checkpoint(block)(x)`. "
     "That traces every array among its arguments, so close over one that must stay concrete.",
 }
+_SORTED = "A remat sorts the keys of a dict that passes through it, but not an `OrderedDict`'s."
 
 
 def predicted_for(plan: Plan) -> str:
@@ -85,7 +87,7 @@ def added_remat(plan: Plan) -> list[str]:
     return [
         f"This plan adds remat to {added}.",
         *map(_edit, plan.remat_sites),
-        *(text for function, text in _HOW_TO_WRAP.items() if function in functions),
+        *(f"{text} {_SORTED}" for function, text in _HOW_TO_WRAP.items() if function in functions),
     ]
 
 

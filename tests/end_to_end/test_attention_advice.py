@@ -22,6 +22,7 @@ WORDS = {
     "scaled-bias": "the sign and the scale",
     "cap": "cannot cap",
     "dropout": "no dropout",
+    "no-gradient": "stop_gradient",
     "other": "something else",
 }
 EXPECTED = {
@@ -119,6 +120,10 @@ def test_layers_that_share_a_finding_are_causal_only_if_each_is(plans):
 
 def test_a_causal_mask_is_found_through_vmap_scan_and_remat(plans):
     assert said(message_of(plans["one_example_at_a_time"])) == {"causal"}
+
+
+def test_a_gradient_that_stops_at_the_scores_stays_stopped(plans):
+    assert said(message_of(plans["stopped"])) == {"no-gradient"}
 
 
 @pytest.mark.parametrize("model", ["transformer", "fsdp", "experts"])

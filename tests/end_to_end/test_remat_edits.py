@@ -17,11 +17,21 @@ from nnxprof.capture.scopes import naming
 from nnxprof.report.wording.plans import added_remat
 from support import compilers
 from support.folders import FIXTURES
-from support.remat_shapes import LINEN, NNX, WITH_CODE, WITH_WORDS, A, Shape, imported, pasted
+from support.remat_shapes import (
+    EQUINOX,
+    LINEN,
+    NNX,
+    WITH_CODE,
+    WITH_WORDS,
+    A,
+    Shape,
+    imported,
+    pasted,
+)
 
 PLAN_TWICE = """
 import json, sys, nnxprof
-from support.remat_shapes import WITH_CODE, imported, pasted
+from support.remat_shapes import LEAK, NNX, WITH_CODE, Shape, imported, pasted
 from support.remat_models import compile_quickly
 
 compile_quickly()
@@ -37,6 +47,11 @@ for number, name in enumerate(sys.argv[2:]):
         (x.modules["Net"].flops, x.modules["Net"].recompute_flops, x.memory().total_bytes)
         for x in (plan, again)
     ]
+leaky = imported(Shape(NNX, LEAK, {}).source, folder, "leaky")
+try:
+    nnxprof.plan(leaky.step, *leaky.arguments(), on="H100", add_remat={"Net/a": "full"})
+except nnxprof.NnxprofError as error:
+    found["leak"] = str(error)
 print(json.dumps(found))
 """
 
@@ -151,10 +166,19 @@ def test_a_linen_module_that_is_never_called_itself_is_not_said_to_have_remat(tm
         traced(model, {"Net/Block_1": "full"})
 
 
-def test_a_module_that_adds_to_a_list_of_its_callers_is_refused(tmp_path):
-    shape = Shape(NNX, "log = []\nx = self.a(x, log=log) + sum(log)", A)
+@pytest.mark.parametrize(
+    ("template", "body", "reason"),
+    [
+        (NNX, "log = []\nx = self.a(x, log=log) + sum(log)", "It changes a"),
+        (EQUINOX, "c = Context(x.sum())\nx = self.a.advance(x, c) + c.total", "It changes a"),
+        (EQUINOX, "x = self.a.attend(x, x)", "It is given one array twice"),
+    ],
+    ids=["a list", "a dataclass", "an identity"],
+)
+def test_a_module_that_needs_its_very_arguments_is_refused(template, body, reason, tmp_path):
+    shape = Shape(template, body, A)
 
-    with pytest.raises(nnxprof.NnxprofError, match="Net/a cannot run under remat: It changes a"):
+    with pytest.raises(nnxprof.NnxprofError, match=f"Net/a cannot run under remat: {reason}"):
         traced(imported(shape.source, tmp_path, "model"), shape.add_remat)
 
 
@@ -167,6 +191,7 @@ def test_pasted_edits_plan_the_same_and_a_saved_plan_holds_no_string(tmp_path):
     for planned, again in map(found.get, names):
         assert planned == again
         assert planned[1] > 0
+    assert found["leak"].startswith("The step cannot run with remat on Net/a.")
     (file,) = (tmp_path / "0").rglob("*.pb")
     assert b"train" not in file.read_bytes()
     assert b"A comment" not in file.read_bytes()

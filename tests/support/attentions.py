@@ -182,6 +182,12 @@ def one_example_at_a_time(q):
     return jnp.square(jax.vmap(lambda x: jax.lax.scan(layer, x, length=2)[0])(q)).sum()
 
 
+@jax.grad
+def stopped(q):
+    weights = jax.lax.stop_gradient(jax.nn.softmax(q @ q.swapaxes(1, 2) / 4))
+    return jnp.square(weights @ q).sum()
+
+
 def main(folder):
     def shaped(shape):
         return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
@@ -190,6 +196,7 @@ def main(folder):
         (every_layer, dict.fromkeys(LAYERS | OTHERS, arguments(shaped))),
         (alternating, *arguments(shaped)),
         (one_example_at_a_time, shaped((64, HEADS, LENGTH, HEAD))),
+        (stopped, shaped((64 * HEADS, LENGTH, HEAD))),
     ]:
         nnxprof.plan(function, *inputs, on="H100").save(f"{folder}/{function.__name__}")
 

@@ -32,6 +32,9 @@ class Block(nnx.Module):
     def sized(self, x):
         return self.encode(x), 8
 
+    def moments(self, x):
+        return {"mean": self.encode(x), "logvar": x[:1]}
+
 class Net(nnx.Module):
     def __init__(self):
         self.a, self.b = Block(0), Block(1)
@@ -94,7 +97,7 @@ def arguments():
 """
 
 EQUINOX = """
-import functools
+import dataclasses
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -111,8 +114,23 @@ class Block(eqx.Module):
     def named(self, x):
         return jnp.cos(x @ self.w), "cosine", 8
 
+    def first(self, named):
+        return self(next(iter(named.values())))
+
+    def attend(self, q, kv):
+        return self(q) * (2 if kv is q else 1)
+
+    def advance(self, x, context):
+        context.total = context.total + x.sum()
+        return self(x)
+
     def counted(self, x, state):
         return self(x), state.set(COUNT, state.get(COUNT) + 1)
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Context:
+    total: float
 
 COUNT = eqx.nn.StateIndex(jnp.zeros(()))
 
@@ -152,6 +170,7 @@ class Shape(NamedTuple):
 
 A, BLOCKS, LAYERS = {"a": "full"}, {"blocks.*": "full"}, {"Block_*": "full"}
 LOOP = "for block in self.blocks:\n    x = block(x)"
+LEAK = "import collections\nlog = collections.deque()\nx = self.a(x, log=log) + log.pop()"
 SCAN = 'nn.scan(Block, variable_axes={"params": 0, "stats": 0}, in_axes=nn.broadcast, length=2, '
 SCAN += 'split_rngs={"params": True, "dropout": True})'
 
@@ -237,6 +256,11 @@ WITH_WORDS = {
     "a static result": Shape(NNX, "x, size = self.a.sized(x)\nx = x[:size]", A),
     "a string of two lines": Shape(NNX, 'x = self.a(x, mode="""a\nb""")', A),
     "a hidden library": Shape(NNX, "nnx = None\nx = self.a(x)", A),
+    "a later import": Shape(NNX, "x = self.a(x)\nimport jax.nn", {"a": "dots"}),
+    "getattr": Shape(NNX, "x = getattr(self.a, 'encode')(x)", A),
+    "a method from a call": Shape(NNX, "x = (lambda: self.a.encode)()(x)", A),
+    "a dict's order": Shape(NNX, "x, row = self.a.moments(x).values()\nx = x @ x * row", A),
+    "equinox: a dict's order": Shape(EQUINOX, "x = self.a.first({'b': x, 'a': x[0, :3]})", A),
     "a custom policy": Shape(
         NNX, "x = self.a(x)", {"a": jax.checkpoint_policies.save_only_these_names("a")}
     ),
