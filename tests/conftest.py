@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 import socket
@@ -27,6 +28,15 @@ pytest_plugins = ["support.dashboard_fixtures"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_itemcollected(item):
+    if "browser" in item.fixturenames:
+        item.add_marker("browser")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would go through every library that the tests import.
 
 
 def pytest_runtest_setup(item):

@@ -75,8 +75,7 @@ class Halt:
         self._planner = threading.get_ident()
         sys.setprofile(None)
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGRTMAX)
-        self._finish_writing()
-        self._kill_the_others()
+        self._wind_up()
         tempfile.tempdir = self._scratch = tempfile.mkdtemp(prefix="nnxprof-")
 
     def exit(self, status: int) -> NoReturn:
@@ -88,17 +87,12 @@ class Halt:
                 stream.flush()
         os._exit(status)
 
-    def _finish_writing(self) -> None:
-        """What the script has written reaches its files, and the terminal is ours again."""
-        objects = gc.get_objects()
+    def _wind_up(self) -> None:
+        """The script's writes reach their files, its processes end, and the terminal is ours."""
+        _flush_files()
         gc.freeze()  # Or collecting the script's garbage would run its finalisers.
         logging.disable()  # Its handlers are its code too.
-        for file in objects:
-            if type(file) in _FILES:
-                with contextlib.suppress(OSError, RuntimeError, ValueError):
-                    # A pipe may be full, with its reader among the threads that stand still.
-                    if file is sys.__stdout__ or file.seekable():
-                        file.flush()
+        self._kill_the_others()
         self._their_streams = sys.stdout, sys.stderr  # Dropping one would close its descriptor.
         sys.stdout, sys.stderr = (
             open(os.dup2(saved, number), "w", 1, errors="backslashreplace", closefd=False)  # noqa: SIM115
@@ -164,7 +158,7 @@ class Halt:
         is_first, self._planner = self._planner is None, threading.get_ident()
         try:
             if is_first:
-                self._finish_writing()
+                self._wind_up()
         finally:
             self.exit(128 + number)
 
@@ -182,6 +176,16 @@ class Halt:
 
     def _processes(self) -> list[psutil.Process]:
         return [self._root, *self._root.children(recursive=True)]
+
+
+def _flush_files() -> None:
+    """Only plain files. A pipe or a compressor may wait for a thread that now stands still."""
+    for file in gc.get_objects():
+        if type(file) in _FILES:
+            with contextlib.suppress(AttributeError, OSError, RuntimeError, ValueError):
+                raw = getattr(file, "buffer", file).raw
+                if file is sys.__stdout__ or (type(raw) is io.FileIO and raw.seekable()):
+                    file.flush()
 
 
 def _package_of(frame: FrameType) -> str:

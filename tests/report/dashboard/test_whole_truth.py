@@ -84,9 +84,10 @@ def served(browser, tmp_path_factory):
         yield address
 
 
-@pytest.fixture(params=["light", "dark"])
-def page(page, request):
-    page.emulate_media(color_scheme=request.param)
+@pytest.fixture
+def page(page):
+    """The other files show these views in the light."""
+    page.emulate_media(color_scheme="dark")
     return page
 
 
