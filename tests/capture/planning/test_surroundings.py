@@ -103,6 +103,7 @@ def test_long_work_shows_its_stage(monkeypatch):
     assert any(line.startswith("nnxprof: Compiling step for 8 × H100, ") for line in log)
 
 
+@pytest.mark.not_on_oldest("it cannot plan")
 def test_nothing_keeps_the_targets_answers_after_a_plan(tmp_path, monkeypatch):
     devices = [SimpleNamespace(process_index=0)] * 64
     monkeypatch.setattr("nnxprof.capture.planning.target_answers.target_devices", lambda _: devices)
