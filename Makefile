@@ -5,6 +5,8 @@ BIN := $(VENV)/bin
 INSTALL := $(if $(shell command -v uv),uv pip install --python $(BIN)/python,$(BIN)/python -m pip install) --quiet
 install-compiler = $(INSTALL) --no-deps --target $(VENV)/compilers $$(PYTHONPATH=tests $(BIN)/python -m support.compilers $(1))
 BENCHMARKS := $(filter-out %/cuda_events.py %/harness.py %/recordings.py,$(wildcard benchmarks/*.py))
+# Which tests `make test` runs, as a pytest expression of marks. Empty is all of them.
+MARKS ?= not long
 QUICK := tests/processing tests/report/terminal tests/report/dashboard/test_views.py
 
 .PHONY: demo quick test test-oldest gpu-compiler compilers corpus lint bench frontend frontend-types check-frontend
@@ -13,7 +15,7 @@ demo: $(VENV)/.installed
 	$(BIN)/nnxprof demo $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile -m "$(MARKS)" $(ARGS)
 
 quick: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(QUICK) $(ARGS)

@@ -12,6 +12,8 @@ import nnxprof
 from nnxprof._cli import main
 from support import compilers, remat_models
 
+pytestmark = pytest.mark.long
+
 PLANS = """
 import json, sys, nnxprof
 from support import remat_models as models

@@ -97,6 +97,7 @@ def test_fused_attention_saves_what_was_at_stake_and_leaves_no_finding():
         ("no-donation", "no-donation"),
     ],
 )
+@pytest.mark.long
 def test_the_cure_removes_the_finding_and_saves_about_what_was_at_stake(plan, name, code):
     before, after = plan(name), plan(f"{name}.cured")
     worst = found(before, code)[0]
@@ -106,11 +107,13 @@ def test_the_cure_removes_the_finding_and_saves_about_what_was_at_stake(plan, na
     assert at_stake / 2 < before.wall_ms - after.wall_ms < at_stake * 2
 
 
+@pytest.mark.long
 def test_the_advice_says_when_the_fused_kernel_cannot_do_what_the_layer_does(plan):
     assert "cap" in found(plan("capped"), "unfused-attention")[0].message
     assert "cap" not in found(plan("einsums"), "unfused-attention")[0].message
 
 
+@pytest.mark.long
 def test_a_donated_array_whose_dtype_changes_is_named(plan):
     (finding,) = found(plan("donation"), "unusable-donation")
 

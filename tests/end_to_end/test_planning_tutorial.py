@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 import nnxprof
 from support import compilers
 from support.folders import ROOT
@@ -7,6 +9,7 @@ from support.folders import ROOT
 SCRIPT = ROOT / "examples" / "planning_tutorial.py"
 
 
+@pytest.mark.long
 def test_the_tutorial_takes_a_model_that_does_not_fit_to_one_that_does(tmp_path):
     compilers.require("gpu")
 

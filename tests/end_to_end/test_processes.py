@@ -16,6 +16,8 @@ from support.folders import TESTS
 from support.layers import leaves
 from support.sharded import sent
 
+pytestmark = pytest.mark.long
+
 NET = {"Net/layers.0/fc", "Net/layers.1/fc"}
 ENVIRONMENT = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
 ENVIRONMENT["PYTHONPATH"] = str(TESTS)

@@ -9,6 +9,8 @@ from nnxprof.capture.internals import private_dispatch
 from support.layers import leaves
 from support.scripts import NET, SCRIPT, run
 
+pytestmark = pytest.mark.long
+
 LOOP = """
 import jax, numpy as np
 from support.layers import Net, X, forward_step, gradient_step

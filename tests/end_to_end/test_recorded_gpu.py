@@ -207,6 +207,7 @@ def test_a_loop_inside_a_graph_is_warned_of_as_cupti_leaves_its_kernels_out():
     assert "gpu-graph-control-flow" in warning_codes(recorded("branch.in-graph"))
 
 
+@pytest.mark.long
 def test_the_benchmark_runs_on_cpu_and_its_recordings_open(tmp_path):
     command = [
         sys.executable,

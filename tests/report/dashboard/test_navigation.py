@@ -16,6 +16,8 @@ from support.dashboard import button, misplaced, panel, row, stack_trace, tab, v
 from support.dashboard_fixtures import record
 from support.traces import call, op, profile_of, save, step, tpu_trace
 
+pytestmark = pytest.mark.long
+
 
 def capture_of(logdir, run):
     return f"{run}/{next((logdir / run / 'plugins' / 'profile').iterdir()).name}"

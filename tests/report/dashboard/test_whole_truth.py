@@ -19,6 +19,8 @@ from support.folders import ROOT
 from support.plans import save_corpus_plan
 from support.traces import op, save, tpu_trace
 
+pytestmark = pytest.mark.long
+
 STACK, SERVING = f"stack/{SAVED}", f"serving/{SAVED}"
 
 CUT_OFF = """(x) => {
