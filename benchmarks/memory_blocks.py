@@ -14,8 +14,8 @@ import nnxprof
 from nnxprof import memory
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.attribution.scopes import ScopeResolver
+from nnxprof.processing.base.speed import without_cycle_collection
 from nnxprof.processing.by_module.memory.peak import peak_memory
-from nnxprof.processing.garbage import without_cycle_collection
 from nnxprof.processing.loading.capture import open_capture
 from nnxprof.processing.profile.programs import main_program
 from nnxprof.processing.program.hlo.read import read_hlo

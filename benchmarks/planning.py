@@ -16,7 +16,7 @@ sys.path[:0] = [str(ROOT / "tests"), str(ROOT / "examples")]
 
 from harness import print_ratio  # noqa: E402
 
-from nnxprof.processing.targets import find_target  # noqa: E402
+from nnxprof.processing.hardware.targets import find_target  # noqa: E402
 from support import compilers  # noqa: E402
 
 LLAMA_70B = {"layers": 80, "width": 8192, "hidden": 28672, "kv_heads": 8}

@@ -77,7 +77,7 @@ def by_parts(blocks: str) -> list[dict[str, str]]:
 def compare(name: str) -> None:
     import nnxprof
     from nnxprof.capture.planning import plan as planning
-    from nnxprof.processing.targets import find_target
+    from nnxprof.processing.hardware.targets import find_target
 
     call, on, choices = MODELS[name]()
     plan = partial(nnxprof.plan, *call, on=on)

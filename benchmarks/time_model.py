@@ -20,8 +20,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import nnxprof
-from nnxprof.processing.prediction.links import LinkTimes
-from nnxprof.processing.targets import find_target
+from nnxprof.processing.hardware.links import LinkTimes
+from nnxprof.processing.hardware.targets import find_target
 from support import compilers
 from support.folders import FIXTURES
 from support.scoring import scores

@@ -30,7 +30,7 @@ from nnxprof.capture.naming.registry import ModuleRegistry, RootScope, keyed_mod
 from nnxprof.capture.naming.retracing import retracing_hooks
 from nnxprof.capture.naming.stack import active_registry, staging, thread_state
 from nnxprof.capture.naming.user_scopes import user_scope_hooks
-from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.format.scope_syntax import program_ending, tagged
 
 Models = Mapping[str, Any]

@@ -9,19 +9,18 @@ import typing
 from collections.abc import Mapping
 from typing import Any
 
-from nnxprof.processing.errors import Notice
-from nnxprof.processing.paths import PHASES
+from nnxprof.processing.base.errors import Notice
+from nnxprof.processing.base.paths import PHASES
+from nnxprof.processing.base.units import UNITS, UNKNOWN
 from nnxprof.processing.profile.communication import Collective, Traffic
 from nnxprof.processing.profile.compilations import CompileTime
 from nnxprof.processing.profile.modules import Module
 from nnxprof.processing.profile.ops import WholeOp
-from nnxprof.processing.profile.step_parts import Holder
-from nnxprof.processing.profile.steps import Step
-from nnxprof.processing.profile.throughput import Throughput
+from nnxprof.processing.profile.steps import Holder, Step
+from nnxprof.processing.profile.summary import Throughput
 from nnxprof.processing.profile.weights import Weight
 from nnxprof.report.wording.findings import Finding
 from nnxprof.report.wording.step_parts import PART_WORDS
-from nnxprof.report.wording.units import UNITS, UNKNOWN
 
 _ROWS = (
     *(Collective, CompileTime, Finding, Holder, Module, Notice),

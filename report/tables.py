@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from nnxprof.processing.by_origin import self_time_by
-from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.loading.capture import Capture
+from nnxprof.processing.loading.details import self_time_by
 from nnxprof.processing.profile.layout import Layout, arranged
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.report.data.profile import flat_rows, marked_rows

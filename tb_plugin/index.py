@@ -5,12 +5,12 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from nnxprof.processing.errors import NnxprofError
-from nnxprof.processing.format import plan_file
+from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.base.storage import is_url
+from nnxprof.processing.format.record import has_a_plans_name
 from nnxprof.processing.loading.capture import Capture, CaptureCache, capture_bytes, open_capture
 from nnxprof.processing.loading.discovery import CaptureFiles, find_captures
 from nnxprof.processing.loading.memo import Memo
-from nnxprof.processing.storage import is_url
 from nnxprof.tb_plugin.lookout import Lookout
 
 _PROFILES_BYTES = 384 << 20
@@ -73,9 +73,7 @@ class CaptureIndex:
         self._captures, self._stamps = captures, {}
         return {
             "captures": list(captures),
-            "plans": [
-                name for name, x in captures.items() if plan_file.has_a_plans_name(x.files[0])
-            ],
+            "plans": [name for name, x in captures.items() if has_a_plans_name(x.files[0])],
             "outside_xprof": outside_xprof,
             "problems": problems,
         }

@@ -4,9 +4,9 @@ import math
 import time
 from typing import Literal
 
-from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.base.storage import is_url
 from nnxprof.processing.loading.discovery import contents
-from nnxprof.processing.storage import is_url
 from nnxprof.tb_plugin.jobs import Jobs
 
 Contents = Literal["captures", "other", "nothing", "unknown"]

@@ -8,7 +8,7 @@ from typing import Any
 from tensorboard.backend import http_util
 from werkzeug import Request, Response
 
-from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.report.dashboard.html import bundle
 from nnxprof.report.dashboard.views import answer
 from nnxprof.tb_plugin.index import CaptureIndex

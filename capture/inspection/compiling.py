@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax
 
 from nnxprof.capture.internals import private_jax
+from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.by_module.memory.assignment import as_assigned_hlo
-from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.program.hlo.read import as_hlo_proto
 
 

@@ -5,12 +5,12 @@ from functools import cached_property
 from nnxprof.capture.inspection.tracing import Traced
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.attribution.scopes import ScopeResolver
+from nnxprof.processing.base.errors import Notice
+from nnxprof.processing.base.paths import SPECIAL_ROWS, child_of, lineage, name_of, parent_of
+from nnxprof.processing.base.speed import without_cycle_collection
+from nnxprof.processing.base.text import listed
 from nnxprof.processing.by_module.flops import Tally, tally
-from nnxprof.processing.errors import Notice
 from nnxprof.processing.format.record import ModuleRecord
-from nnxprof.processing.garbage import without_cycle_collection
-from nnxprof.processing.paths import SPECIAL_ROWS, child_of, lineage, name_of, parent_of
-from nnxprof.processing.text import listed
 
 
 class Counts:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from nnxprof.processing.errors import Notice
+from nnxprof.processing.base.errors import Notice
 
 _DEEPEST = 4
 _HOLD_NO_ARRAYS = (numbers.Number, str, bytes, enum.Enum, type, np.dtype, np.generic)

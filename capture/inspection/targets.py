@@ -12,7 +12,7 @@ from nnxprof.capture.inspection.closures import lift_models
 from nnxprof.capture.inspection.inputs import Inputs
 from nnxprof.capture.internals import private_jax
 from nnxprof.capture.internals.imported import linen, nnx
-from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.base.errors import NnxprofError
 
 private_jax.hide_from_tracebacks(__file__)
 

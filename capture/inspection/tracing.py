@@ -21,7 +21,7 @@ from nnxprof.capture.jaxprs.describe import describe
 from nnxprof.capture.jaxprs.primitives import shape_of
 from nnxprof.capture.jaxprs.read import Argument, read_jaxpr
 from nnxprof.capture.scopes import naming
-from nnxprof.processing.errors import NnxprofError, Notice
+from nnxprof.processing.base.errors import NnxprofError, Notice
 from nnxprof.processing.format.record import ModuleRecord, ProgramRecord
 from nnxprof.processing.program.hlo.read import read_hlo
 from nnxprof.processing.program.model import Program

@@ -7,7 +7,7 @@ from functools import cached_property, reduce
 from types import CodeType, SimpleNamespace
 from typing import Any
 
-from nnxprof.processing.errors import Notice
+from nnxprof.processing.base.errors import Notice
 
 
 def optional_module(name: str) -> Any:

@@ -13,7 +13,7 @@ from nnxprof.capture.internals import private_jax
 from nnxprof.capture.internals.features import Features, last_part, optional_module
 from nnxprof.capture.internals.hooks import Hook
 from nnxprof.capture.internals.shielding import shielded
-from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.base.errors import NnxprofError
 
 MODULES = {
     "ad": "jax._src.interpreters.ad",

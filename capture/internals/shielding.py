@@ -9,7 +9,7 @@ from typing import Any
 
 from nnxprof import capture
 from nnxprof.capture.internals.hooks import around_user_code
-from nnxprof.processing.errors import Notice
+from nnxprof.processing.base.errors import Notice
 
 _failures: dict[str, None] = {}  # An ordered set of descriptions.
 

@@ -11,17 +11,16 @@ from nnxprof.capture.jaxprs.weights import mesh_of, weights_among
 from nnxprof.capture.naming.registry import RootScope
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.attribution.scopes import ScopeResolver
+from nnxprof.processing.base.paths import SPECIAL_ROWS
 from nnxprof.processing.by_module.flops import tally
 from nnxprof.processing.by_module.graph import packed
 from nnxprof.processing.by_module.graph_builder import module_graph
 from nnxprof.processing.format.record import ModuleRecord, ProgramRecord
 from nnxprof.processing.format.scope_syntax import parse_scopes
-from nnxprof.processing.paths import SPECIAL_ROWS
 from nnxprof.processing.program.arguments import Role, roles as roles_by_name
 from nnxprof.processing.program.cost.roofline import is_matmul
 from nnxprof.processing.program.dataflow import Value
-from nnxprof.processing.program.dtypes import bits
-from nnxprof.processing.program.model import Op, Program
+from nnxprof.processing.program.model import Op, Program, bits
 
 _SEARCHED = 64  # Arrays, from any one argument.
 

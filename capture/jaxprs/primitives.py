@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from nnxprof.processing.program.dtypes import short_name
-from nnxprof.processing.program.model import ConvolutionAxes, Shape, WindowAxis
+from nnxprof.processing.program.model import ConvolutionAxes, Shape, WindowAxis, short_name
 
 _BY_OPCODE = {
     # One FLOP for each element of the result.

@@ -2,7 +2,7 @@
 
 import numbers
 
-from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.base.errors import NnxprofError
 
 
 class ArgumentError(NnxprofError, ValueError):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 from nnxprof.capture.memory.sources import SourceName
-from nnxprof.processing.text import aligned
+from nnxprof.processing.base.text import aligned
 
 _MB = 1 << 20
 _PRINTED_BLOCKS = 20

@@ -11,7 +11,7 @@ import itertools
 import jax
 
 from nnxprof.capture.internals import private_jax
-from nnxprof.processing.errors import Notice
+from nnxprof.processing.base.errors import Notice
 
 PATIENCE_S = 10
 GPU_FILES = ("/dev/nvidia[0-9]*", "/dev/dxg", "/dev/kfd")

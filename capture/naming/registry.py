@@ -20,11 +20,10 @@ from nnxprof.capture.internals import private_flax, private_jax, private_tracing
 from nnxprof.capture.internals.shielding import take_failures
 from nnxprof.capture.naming.framework import Framework
 from nnxprof.capture.naming.instances import Census, Instances
-from nnxprof.processing.errors import Notice
+from nnxprof.processing.base.errors import Notice
 from nnxprof.processing.format.record import ModuleRecord, ProgramRecord
 from nnxprof.processing.format.scope_syntax import root_key
-from nnxprof.processing.program.dtypes import short_name
-from nnxprof.processing.program.model import Shape
+from nnxprof.processing.program.model import Shape, short_name
 
 _MOST_SHAPES = 16
 

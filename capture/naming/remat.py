@@ -18,9 +18,9 @@ from nnxprof.capture.naming.edits import edits_of
 from nnxprof.capture.naming.framework import Framework, Invoke
 from nnxprof.capture.naming.source_files import SourceFile
 from nnxprof.capture.naming.stack import Call
-from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.base.paths import known_path, pattern_of
 from nnxprof.processing.format.record import RematSite
-from nnxprof.processing.paths import known_path, pattern_of
 
 private_jax.hide_from_tracebacks(__file__)
 

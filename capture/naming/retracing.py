@@ -33,7 +33,7 @@ from nnxprof.capture.naming.stack import (
     restore_cache_key,
     thread_state,
 )
-from nnxprof.processing.errors import Notice
+from nnxprof.processing.base.errors import Notice
 
 private_jax.hide_from_tracebacks(__file__)
 

@@ -8,8 +8,9 @@ from jax.experimental import topologies
 
 from nnxprof.capture.internals import private_aot, private_memories
 from nnxprof.capture.planning.environment import compiler_variables, require_compiler
-from nnxprof.processing.errors import NnxprofError
-from nnxprof.processing.targets import Switched, Target, find_target
+from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.hardware.links import Switched
+from nnxprof.processing.hardware.targets import Target, find_target
 
 CUDNN_VERSION = (9, 12)
 CUDA_VERSION = (12, 9)

@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 
 from nnxprof.capture.internals.hooks import Patches
-from nnxprof.processing.errors import NnxprofError
-from nnxprof.processing.targets import Target
+from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.hardware.targets import Target
 
 _WITHOUT_DEVICE = {
     "tpu": {

@@ -14,7 +14,7 @@ from nnxprof.capture.jaxprs.describe import describe, positions_of
 from nnxprof.capture.jaxprs.primitives import shape_of
 from nnxprof.capture.planning.meshes import Placement
 from nnxprof.capture.scopes import naming
-from nnxprof.processing.errors import NnxprofError, Notice
+from nnxprof.processing.base.errors import NnxprofError, Notice
 from nnxprof.processing.format.record import ModuleRecord, ProgramRecord, UnreadRecord
 
 private_jax.hide_from_tracebacks(__file__)

@@ -13,8 +13,8 @@ from nnxprof.capture.internals import private_aot
 from nnxprof.capture.internals.private_aot import offloaded_to
 from nnxprof.capture.internals.releases import jaxprs_in_params
 from nnxprof.capture.planning.devices import target_devices
-from nnxprof.processing.errors import NnxprofError
-from nnxprof.processing.targets import Target
+from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.hardware.targets import Target
 
 
 def mesh_among(values: Any) -> Any:

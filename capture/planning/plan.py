@@ -18,14 +18,13 @@ from nnxprof.capture.planning.meshes import Placement, mesh_among, mesh_inside
 from nnxprof.capture.planning.reuse import reused
 from nnxprof.capture.planning.target_answers import as_if_on
 from nnxprof.capture.recording.session import versions
-from nnxprof.processing.errors import NnxprofError, Notice
-from nnxprof.processing.format.plan_file import encode_plan
-from nnxprof.processing.format.record import PlanRecord, Record, RematSite
-from nnxprof.processing.prediction.kernels import estimated_cycles
+from nnxprof.processing.base.errors import NnxprofError, Notice
+from nnxprof.processing.base.text import listed
+from nnxprof.processing.format.record import PlanRecord, Record, RematSite, encode_plan
+from nnxprof.processing.hardware.targets import Target, default_usable_bytes
+from nnxprof.processing.planning.kernels import estimated_cycles
 from nnxprof.processing.program.hlo.read import as_hlo_proto, read_hlo
 from nnxprof.processing.program.opcodes import PLUMBING
-from nnxprof.processing.targets import Target, default_usable_bytes
-from nnxprof.processing.text import listed
 
 private_jax.hide_from_tracebacks(__file__)
 

@@ -24,9 +24,9 @@ from nnxprof.capture.internals.private_compiling import JitCall
 from nnxprof.capture.jaxprs.describe import describe, trains
 from nnxprof.capture.planning.plan import Request
 from nnxprof.capture.planning.target_answers import has_script_asked, set_up_as_if_on
-from nnxprof.processing.errors import NnxprofError, Notice
-from nnxprof.processing.targets import Target
-from nnxprof.processing.text import listed
+from nnxprof.processing.base.errors import NnxprofError, Notice
+from nnxprof.processing.base.text import listed
+from nnxprof.processing.hardware.targets import Target
 
 private_jax.hide_from_tracebacks(__file__)
 

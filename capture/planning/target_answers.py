@@ -27,7 +27,7 @@ from nnxprof.capture.internals import private_aot, private_jax, private_scripts
 from nnxprof.capture.internals.hooks import Hook, Patches, around_user_code, installed
 from nnxprof.capture.naming.context import NAMING
 from nnxprof.capture.planning.devices import CUDA_VERSION, CUDNN_VERSION, target_devices
-from nnxprof.processing.targets import Target, default_usable_bytes
+from nnxprof.processing.hardware.targets import Target, default_usable_bytes
 
 private_jax.hide_from_tracebacks(__file__)
 

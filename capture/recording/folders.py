@@ -18,8 +18,8 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from nnxprof.processing.errors import NnxprofError
-from nnxprof.processing.storage import is_url, normalise
+from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.base.storage import is_url, normalise
 from nnxprof.processing.trace.xprof_rows import module_rows
 from nnxprof.processing.xplane.files import whole_xplane
 

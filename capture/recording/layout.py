@@ -27,7 +27,7 @@ import jax
 
 from nnxprof.capture.internals import private_jax
 from nnxprof.capture.recording.folders import Folder, new_name
-from nnxprof.processing.loading.runs import CLOCK_SKEW_S, Work
+from nnxprof.processing.loading.merge import CLOCK_SKEW_S, Work
 
 # By logdir, the numbers of the captures that this process is in, or can no longer join.
 _passed: defaultdict[str, set[int]] = defaultdict(set)

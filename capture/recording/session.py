@@ -18,13 +18,13 @@ from nnxprof.capture.internals.hooks import around_user_code
 from nnxprof.capture.naming.registry import ModuleRegistry
 from nnxprof.capture.recording.folders import Folder, ScratchFolder, reserved
 from nnxprof.capture.recording.layout import CaptureName
-from nnxprof.processing.errors import NnxprofError, Notice
+from nnxprof.processing.base.errors import NnxprofError, Notice
+from nnxprof.processing.base.speed import without_cycle_collection
+from nnxprof.processing.base.version import VERSION
 from nnxprof.processing.format import record
 from nnxprof.processing.format.scope_syntax import tags_in, variants_in
-from nnxprof.processing.garbage import without_cycle_collection
-from nnxprof.processing.loading.runs import Work
+from nnxprof.processing.loading.merge import Work
 from nnxprof.processing.trace.xprof_rows import module_rows
-from nnxprof.processing.version import VERSION
 from nnxprof.processing.xplane.space import read_space
 
 PATIENCE_S = 5  # A job that is being ended may have lost the peers that its devices wait for.

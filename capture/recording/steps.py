@@ -14,7 +14,7 @@ from nnxprof.capture.naming.registry import ModuleRegistry
 from nnxprof.capture.naming.stack import is_staging
 from nnxprof.capture.recording.folders import Folder
 from nnxprof.capture.recording.session import Options, Session
-from nnxprof.processing.errors import NnxprofError, Notice
+from nnxprof.processing.base.errors import NnxprofError, Notice
 
 
 def check_counts(skip: object, steps: object) -> None:

@@ -15,17 +15,17 @@ If those lead up to different parents, or nowhere, the row gets `…` for what i
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from functools import cache
 from itertools import pairwise, takewhile
 from typing import Literal, NamedTuple
 
 from nnxprof.processing.attribution.frames import code_of
+from nnxprof.processing.base.paths import child_of, path_part
 from nnxprof.processing.format.record import ModuleRecord
 from nnxprof.processing.format.scope_syntax import parse
-from nnxprof.processing.paths import child_of, path_part
 from nnxprof.processing.program.model import Frame, Program
-from nnxprof.processing.program.parts import FREE
+from nnxprof.processing.program.opcodes import FREE
 
 UNKNOWN_CALLERS = "…"
 
@@ -38,6 +38,8 @@ _Call = tuple[Frame, str]  # A line, and the function that it calls.
 _UNKNOWN: Chain = (Frame("", 0, UNKNOWN_CALLERS),)
 _HEAVY = frozenset({"convolution", "custom-call", "dot"})
 _MOST_CHAINS, _DEEPEST = 16, 100
+_DEEPEST_FUNCTION = 5
+_COMMON = 0.9  # Of the stacks. Some come from functions that JAX traced earlier.
 
 
 class Placed(NamedTuple):
@@ -183,3 +185,43 @@ def _agreed(options: list[list[Level]]) -> list[Level]:
 def _letters(name: str) -> str:
     """XLA writes `<lambda>` as `_lambda`."""
     return re.sub(r"[^A-Za-z0-9]", "", name)
+
+
+class FunctionTree(CallTree):
+    """Rows for the code outside modules. The jitted function has none, and a library has one.
+
+    train_step > update > env_step > CartPole.step  gives `update/env_step/CartPole.step`
+    """
+
+    def __init__(self, program: Program) -> None:
+        stacks = {id(op.stack): op.stack for op in program.walk() if op.stack}.values()
+        counts = Counter(frame for stack in stacks for frame in set(stack))
+        self._common = {frame for frame, count in counts.items() if count > _COMMON * len(stacks)}
+        super().__init__(program, [], "all")
+
+    def _boundary(self, stack: tuple[Frame, ...]) -> int | None:
+        """A jitted lambda's callers may be lambdas too. It is the innermost that most ops share."""
+        if self._function != "lambda":
+            return super()._boundary(stack)
+        lambdas = (at for at, x in enumerate(stack) if self._is_jitted_function(x.function))
+        return next((at for at in lambdas if stack[at] in self._common), super()._boundary(stack))
+
+    def _levels(self, chain: Chain) -> list[Level]:
+        names: list[str] = []
+        is_users = False
+        for frame in chain:
+            code = code_of(frame)
+            name = code.name.removesuffix(".__call__")
+            if frame.function == UNKNOWN_CALLERS:
+                names.append(UNKNOWN_CALLERS)
+                continue
+            if (
+                code.function != "lambda"
+                and not any(map(self._is_jitted_function, (code.function, frame.function)))
+                and name not in names
+            ):
+                names.append(name)
+            if is_users and not code.is_users:
+                break
+            is_users = code.is_users
+        return [(name, False) for name in names[:_DEEPEST_FUNCTION]]

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from nnxprof.processing.attribution.scopes import Owner
 from nnxprof.processing.attribution.weights import WeightEvidence
-from nnxprof.processing.paths import SPECIAL_ROWS, common_ancestor
+from nnxprof.processing.base.paths import SPECIAL_ROWS, common_ancestor
 from nnxprof.processing.program.collectives import REDUCTIONS, collective_kind, is_combined
 from nnxprof.processing.program.cost.roofline import is_matmul
 from nnxprof.processing.program.dataflow import Dataflow, Value

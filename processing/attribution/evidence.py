@@ -1,16 +1,17 @@
-"""An op's owners, and how far they can be trusted."""
+"""An op's owners, how far they can be trusted, and its one phase."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
 from typing import NamedTuple
 
 from nnxprof.processing.attribution.scopes import Owner
-from nnxprof.processing.paths import OUTSIDE, UNATTRIBUTED
+from nnxprof.processing.base.paths import OUTSIDE, PHASES, UNATTRIBUTED, Phase
 from nnxprof.processing.program.model import Op
 
 NO_MODULE = Owner(OUTSIDE, "other")
 NOWHERE = Owner(UNATTRIBUTED, "other")
+_SUMMED = ("fraction", "flops", "bytes", "estimated_flops", "recompute_flops")
 
 
 class Evidence(Enum):
@@ -86,3 +87,38 @@ def fractions(weights: Mapping[Owner, float]) -> dict[Owner, float]:
         return dict.fromkeys(weights, 1.0)
     whole = sum(weights.values())
     return {owner: weight / whole for owner, weight in weights.items()}
+
+
+def phase_of(found: Found) -> Phase:
+    """An op has one phase, which is when it runs.
+
+    XLA copies cheap forward instructions into a backward kernel, so that their results need not be
+    kept. They keep their forward names, but the kernel cannot run before its cotangent exists.
+    """
+    weights: Counter[Phase] = Counter()
+    for owner, weight in found.weights.items():
+        weights[owner.phase] += weight  # type: ignore[assignment]
+    if found.evidence is Evidence.NAME:  # XLA merged equal instructions, and the first one stays.
+        return min(weights, key=PHASES.index)
+    heaviest = max(weights, key=weights.__getitem__)
+    # An update may take in the last casts and sums of its gradient.
+    if heaviest == "optimizer" and not found.has_backward_matmul:
+        return heaviest
+    late: tuple[Phase, ...] = ("backward", "recompute", "forward")
+    return next((phase for phase in late if phase in weights), heaviest)
+
+
+def in_one_phase(shares: tuple[Share, ...], found: Found) -> tuple[Share, ...]:
+    """`shares` with the op's phase, and one for each module."""
+    if len(shares) == 1:
+        return shares
+    phase, by_path = phase_of(found), dict[str, Share]()
+    for share in shares:
+        if known := by_path.get(share.owner.path):
+            sums = {name: getattr(known, name) + getattr(share, name) for name in _SUMMED}
+            by_path[share.owner.path] = known._replace(**sums)
+        else:
+            by_path[share.owner.path] = share._replace(owner=share.owner._replace(phase=phase))
+    if len(by_path) == 1 and found.is_certain and found.evidence is Evidence.PARTS:
+        return tuple(share._replace(fraction=1.0, estimated=False) for share in by_path.values())
+    return tuple(by_path.values())

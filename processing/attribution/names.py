@@ -4,7 +4,7 @@ from nnxprof.processing.attribution.call_stacks import CallTree
 from nnxprof.processing.attribution.evidence import NO_MODULE, Evidence, Found, equally
 from nnxprof.processing.attribution.frames import is_update
 from nnxprof.processing.attribution.scopes import Owner, ScopeResolver
-from nnxprof.processing.paths import OPTIMIZER, OUTSIDE, parent_of
+from nnxprof.processing.base.paths import OPTIMIZER, OUTSIDE, parent_of
 from nnxprof.processing.program.model import Op
 
 

@@ -16,30 +16,29 @@ from nnxprof.processing.attribution.evidence import (
     Share,
     equally,
     fractions,
+    in_one_phase,
+    phase_of,
     sum_by_owner,
 )
-from nnxprof.processing.attribution.fusions import bytes_by_part, repeats_inside
+from nnxprof.processing.attribution.fusions import Prices, bytes_by_part, repeats_inside
 from nnxprof.processing.attribution.names import NameEvidence
-from nnxprof.processing.attribution.phases import in_one_phase, phase_of
-from nnxprof.processing.attribution.prices import Prices
 from nnxprof.processing.attribution.scopes import Owner, ScopeResolver
 from nnxprof.processing.attribution.stacking import Stacking, is_stacking
 from nnxprof.processing.attribution.weights import WeightEvidence
-from nnxprof.processing.format.record import ModuleRecord, ProgramRecord
-from nnxprof.processing.format.scope_syntax import OpName
-from nnxprof.processing.paths import (
+from nnxprof.processing.base.paths import (
     OUTSIDE,
     common_ancestor,
 )
+from nnxprof.processing.format.record import ModuleRecord, ProgramRecord
+from nnxprof.processing.format.scope_syntax import OpName
 from nnxprof.processing.profile.model import Device
 from nnxprof.processing.program.collectives import STARTED, is_collective, is_combined, unwrapped
+from nnxprof.processing.program.cost.attention import mask_of
 from nnxprof.processing.program.cost.flops import Cost, cost, own_flops
-from nnxprof.processing.program.cost.masks import mask_of
 from nnxprof.processing.program.cost.roofline import is_matmul
 from nnxprof.processing.program.dataflow import DAMAGED, Dataflow, Value
 from nnxprof.processing.program.model import Op, Program
-from nnxprof.processing.program.opcodes import COMPLETIONS, CONTROL_FLOW
-from nnxprof.processing.program.parts import FREE, parts_inside, wraps
+from nnxprof.processing.program.opcodes import COMPLETIONS, CONTROL_FLOW, FREE, parts_inside, wraps
 
 _NEIGHBOURS_SEARCHED = 64
 _LEAST_PRICE = 1e-15  # So that ops with no arithmetic still divide a fusion that has none.

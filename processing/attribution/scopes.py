@@ -6,10 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from nnxprof.processing.errors import Notice
-from nnxprof.processing.format.record import ModuleRecord
-from nnxprof.processing.format.scope_syntax import ANY, OpName, Scope, parse, root_key
-from nnxprof.processing.paths import (
+from nnxprof.processing.base.errors import Notice
+from nnxprof.processing.base.paths import (
     OPTIMIZER,
     OUTSIDE,
     Phase,
@@ -19,6 +17,8 @@ from nnxprof.processing.paths import (
     parts_of,
     path_part,
 )
+from nnxprof.processing.format.record import ModuleRecord
+from nnxprof.processing.format.scope_syntax import ANY, OpName, Scope, parse, root_key
 
 _NUMBERED = re.compile(r"\w+ \(\d+\)")
 

@@ -15,7 +15,7 @@ from functools import lru_cache
 
 from nnxprof.processing.attribution.evidence import Evidence, Found, equally
 from nnxprof.processing.attribution.scopes import Owner
-from nnxprof.processing.paths import OUTSIDE, is_within
+from nnxprof.processing.base.paths import OUTSIDE, is_within
 from nnxprof.processing.program.dataflow import DAMAGED, Dataflow, Value
 from nnxprof.processing.program.model import Op
 from nnxprof.processing.program.opcodes import MOVES

@@ -14,7 +14,7 @@ from itertools import chain
 from typing import Any
 
 from nnxprof.processing.attribution.scopes import Owner
-from nnxprof.processing.paths import SPECIAL_ROWS, Phase
+from nnxprof.processing.base.paths import SPECIAL_ROWS, Phase
 from nnxprof.processing.program.arguments import argument_name
 from nnxprof.processing.program.collectives import is_combined
 from nnxprof.processing.program.cost.roofline import is_matmul

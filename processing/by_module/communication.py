@@ -18,7 +18,7 @@ from nnxprof.processing.program.collectives import (
     started_by,
 )
 from nnxprof.processing.program.model import Op
-from nnxprof.processing.program.parts import parts_inside, wraps
+from nnxprof.processing.program.opcodes import parts_inside, wraps
 
 
 class Exchange(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nnxprof.processing.attribution.ops import OpAttributor
-from nnxprof.processing.paths import lineage
+from nnxprof.processing.base.paths import lineage
 from nnxprof.processing.program.cost.flops import has_unknown_length, own_flops, through_bodies
 from nnxprof.processing.program.model import Computation, Program
 from nnxprof.processing.program.opcodes import CONTROL_FLOW, PLUMBING

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from nnxprof.processing.paths import depth_of, lineage, name_of
+from nnxprof.processing.base.paths import depth_of, lineage, name_of
 
 
 class Node(NamedTuple):

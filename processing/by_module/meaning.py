@@ -12,15 +12,20 @@ from collections.abc import Sequence
 from operator import attrgetter
 
 from nnxprof.processing.attribution.frames import function_of, jitted_callee
-from nnxprof.processing.paths import Phase
+from nnxprof.processing.base.paths import Phase
 from nnxprof.processing.profile.model import OpKind
 from nnxprof.processing.program.collectives import collective_kind, is_collective, unwrapped
+from nnxprof.processing.program.cost.attention import mask_of
 from nnxprof.processing.program.cost.library_calls import is_attention_call
-from nnxprof.processing.program.cost.masks import mask_of
 from nnxprof.processing.program.cost.roofline import is_matmul
 from nnxprof.processing.program.model import Op, Shape
-from nnxprof.processing.program.opcodes import ARITHMETIC, COMPLETIONS, CONTROL_FLOW, MOVES
-from nnxprof.processing.program.parts import parts_of
+from nnxprof.processing.program.opcodes import (
+    ARITHMETIC,
+    COMPLETIONS,
+    CONTROL_FLOW,
+    MOVES,
+    parts_of,
+)
 
 _NAMED = 3  # Primitives, where nothing better is known.
 _SCRATCH = ("s8", "u8")  # A library call returns its workspace as such a vector.

@@ -15,8 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nnxprof.processing.program.dataflow import Dataflow, Value
-from nnxprof.processing.program.dtypes import bits
-from nnxprof.processing.program.model import Op
+from nnxprof.processing.program.model import Op, bits
 
 # What an axis counts. A "row" axis may hold the queries, several heads that share their keys, or
 # both. A matmul's "summed" axis is the keys, or a part of them if XLA has split the matmul. Every

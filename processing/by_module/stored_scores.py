@@ -20,9 +20,8 @@ from nnxprof.processing.profile.model import ScoresRow, ScoreSteps
 from nnxprof.processing.program.cost.flops import own_flops
 from nnxprof.processing.program.cost.roofline import is_matmul
 from nnxprof.processing.program.dataflow import Dataflow, Value
-from nnxprof.processing.program.dtypes import bits
-from nnxprof.processing.program.model import Op, Program
-from nnxprof.processing.program.parts import wraps
+from nnxprof.processing.program.model import Op, Program, bits
+from nnxprof.processing.program.opcodes import wraps
 
 _FEWEST_SCORES = 1 << 16
 _SOURCES = ("broadcast", "constant", "iota", "parameter")  # Layers may share these.

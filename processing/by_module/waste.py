@@ -11,9 +11,8 @@ from nnxprof.processing.program.cost.contractions import fewest_channels
 from nnxprof.processing.program.cost.roofline import is_matmul
 from nnxprof.processing.program.cost.traffic import bytes_moved
 from nnxprof.processing.program.dataflow import Value
-from nnxprof.processing.program.dtypes import bits
-from nnxprof.processing.program.model import Op, Program
-from nnxprof.processing.program.parts import parts_of
+from nnxprof.processing.program.model import Op, Program, bits
+from nnxprof.processing.program.opcodes import parts_of
 
 _TENSOR_CORE = 8  # Elements. Other sizes get slower kernels, or are padded first.
 

@@ -7,6 +7,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from nnxprof.processing.base.errors import Notice
+from nnxprof.processing.base.paths import PHASES, Phase, is_special, lineage
+from nnxprof.processing.base.tables import Floats
 from nnxprof.processing.comparison.culprit import main_cause
 from nnxprof.processing.comparison.exact import judge_exactly
 from nnxprof.processing.comparison.judgement import Judgement, Verdicts, judge
@@ -19,17 +22,14 @@ from nnxprof.processing.comparison.model import (
     Verdict,
 )
 from nnxprof.processing.comparison.samples import take_samples
-from nnxprof.processing.errors import Notice
-from nnxprof.processing.paths import PHASES, Phase, is_special, lineage
 from nnxprof.processing.profile.communication import collectives
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.modules import Module, module_stats, per_step
 from nnxprof.processing.profile.programs import main_program, program_runs
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.steps import mean_step
-from nnxprof.processing.profile.throughput import count_per_step
+from nnxprof.processing.profile.summary import count_per_step
 from nnxprof.processing.profile.tree import build_tree
-from nnxprof.processing.tables import Floats
 
 _BY_SIGN: dict[int, Verdict] = {1: "slower", -1: "faster", 0: "same"}
 _MOSTLY = 0.6

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nnxprof.processing.base.paths import PHASES
+from nnxprof.processing.base.tables import Floats
 from nnxprof.processing.comparison.judgement import Judgement, Verdicts, verdicts_of
 from nnxprof.processing.comparison.samples import Samples
-from nnxprof.processing.paths import PHASES
 from nnxprof.processing.profile.model import ModuleNode
 from nnxprof.processing.profile.tree import with_descendants
-from nnxprof.processing.tables import Floats
 
 # Of a module's time, and of the busy time.
 _BETWEEN_PLANS = (0.01, 0.001)

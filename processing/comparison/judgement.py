@@ -22,13 +22,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnxprof.processing.base.paths import PHASES
+from nnxprof.processing.base.tables import Bools, Floats, Ints
 from nnxprof.processing.comparison import noise
 from nnxprof.processing.comparison.noise import Estimate
 from nnxprof.processing.comparison.samples import Samples
-from nnxprof.processing.paths import PHASES
 from nnxprof.processing.profile.model import ModuleNode
 from nnxprof.processing.profile.tree import with_descendants
-from nnxprof.processing.tables import Bools, Floats, Ints
 
 # benchmarks/comparison.py shows what these give on real runs.
 _RISK = 0.02  # Of flagging any module of two identical runs, and again of flagging their step.

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from nnxprof.processing.errors import Notice
-from nnxprof.processing.paths import Phase, parent_of
+from nnxprof.processing.base.errors import Notice
+from nnxprof.processing.base.paths import Phase, parent_of
 from nnxprof.processing.profile.model import Plan
 
 Verdict = Literal["slower", "faster", "same", "added", "removed"]

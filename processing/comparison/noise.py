@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnxprof.processing.base.tables import Bools, Floats
 from nnxprof.processing.comparison.model import LEAST_STEPS
-from nnxprof.processing.tables import Bools, Floats
 
 # The quantiles between which steps count towards a typical time. Whatever disturbs an op makes it
 # longer, so its quicker steps tell most.

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnxprof.processing.paths import PHASES
+from nnxprof.processing.base.paths import PHASES
+from nnxprof.processing.base.tables import Floats, Ints, total
 from nnxprof.processing.profile.model import NO_STEP, ModuleNode, ModuleTimes
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.steps import step_table
-from nnxprof.processing.tables import Floats, Ints, total
 
 
 @dataclass(frozen=True)

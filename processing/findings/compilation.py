@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from nnxprof.processing.base.tables import split
 from nnxprof.processing.findings.model import Recompilation
 from nnxprof.processing.findings.outliers import LEAST_STEPS
 from nnxprof.processing.format.record import CompilationRecord
@@ -19,7 +20,6 @@ from nnxprof.processing.profile.programs import function_key, main_program, name
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.steps import mean_step
 from nnxprof.processing.profile.summary import summary
-from nnxprof.processing.tables import split
 
 _LEAST_SHARE = 0.02  # Of the capture's time.
 

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import combinations
 
+from nnxprof.processing.base.paths import PHASES, parts_of, pattern_of
 from nnxprof.processing.findings.model import Cure, TooLarge
-from nnxprof.processing.paths import PHASES, parts_of, pattern_of
 from nnxprof.processing.profile.model import Plan
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.steps import mean_step

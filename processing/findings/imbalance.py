@@ -6,6 +6,8 @@ from typing import Literal
 
 import numpy as np
 
+from nnxprof.processing.base.paths import is_within, name_of
+from nnxprof.processing.base.tables import Floats, Ints, split, total
 from nnxprof.processing.findings.model import Laggard, SlowSibling
 from nnxprof.processing.findings.outliers import (
     LEAST_EXCESS_MS,
@@ -16,12 +18,10 @@ from nnxprof.processing.findings.outliers import (
     slow_rows,
 )
 from nnxprof.processing.findings.shares import holder
-from nnxprof.processing.paths import is_within, name_of
 from nnxprof.processing.profile.model import COLLECTIVE, NO_STEP, ModuleNode, Profile
 from nnxprof.processing.profile.programs import main_program, namesakes
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.tree import subtree
-from nnxprof.processing.tables import Floats, Ints, split, total
 
 _SLOW_DEVICE = 1.25
 _SLOW_CPU_DEVICE = 2.5  # One host's CPU devices take turns on its cores.

@@ -9,6 +9,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from nnxprof.processing.base.paths import PHASES, common_ancestor, is_special, pattern_of
+from nnxprof.processing.base.tables import total
 from nnxprof.processing.findings.model import (
     ExtraFlops,
     Place,
@@ -17,15 +19,13 @@ from nnxprof.processing.findings.model import (
     UnfusedAttention,
     WeightCasts,
 )
-from nnxprof.processing.paths import PHASES, common_ancestor, is_special, pattern_of
-from nnxprof.processing.prediction.efficiency import GPU, attention_s
+from nnxprof.processing.hardware.fits import GPU, attention_s
 from nnxprof.processing.profile.model import COMPUTE, ScoresRow, ScoreSteps, Waste
 from nnxprof.processing.profile.ops import WholeOp, ops_by_row
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.profile.work import model_flops, peak_bytes_per_s, peak_flops_per_s
 from nnxprof.processing.program.opcodes import is_compilers_remat
-from nnxprof.processing.tables import total
 
 _Item = TypeVar("_Item")
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnxprof.processing.profile.groups import FAR_MORE
+from nnxprof.processing.base.tables import Floats, Ints, total
+from nnxprof.processing.profile.layout import FAR_MORE
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.profile.series import step_matrix
+from nnxprof.processing.profile.steps import step_matrix
 from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.profile.tree import with_descendants
-from nnxprof.processing.tables import Floats, Ints, total
 
 LEAST_STEPS = 3
 LEAST_SIBLINGS = 3  # Of two, the first is often the odd one: its input needs no gradient.

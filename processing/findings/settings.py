@@ -3,15 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from nnxprof.processing.base.paths import PHASES, SPECIAL_ROWS
+from nnxprof.processing.base.tables import total
 from nnxprof.processing.findings.model import NoDonation, UnusableDonation, WideDtype
-from nnxprof.processing.paths import PHASES, SPECIAL_ROWS
 from nnxprof.processing.profile.model import NO_PROGRAM
 from nnxprof.processing.profile.ops import ops_by_row
 from nnxprof.processing.profile.programs import main_program
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.summary import summary
-from nnxprof.processing.program.dtypes import bits
-from nnxprof.processing.tables import total
+from nnxprof.processing.program.model import bits
 
 _LEAST_BYTES = 32 << 20
 _LEAST_MEMORY = 0.1

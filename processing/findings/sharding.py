@@ -5,9 +5,9 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from nnxprof.processing.base.paths import is_within, lineage
 from nnxprof.processing.findings.imbalance import families
 from nnxprof.processing.findings.model import ReplicatedWeight, Resharding
-from nnxprof.processing.paths import is_within, lineage
 from nnxprof.processing.profile.communication import Collective, by_axes, collectives, traffic
 from nnxprof.processing.profile.model import NO_PROGRAM
 from nnxprof.processing.profile.programs import main_program

@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal
 
+from nnxprof.processing.base.paths import OPTIMIZER, PHASES
+from nnxprof.processing.base.tables import Bools, Floats, total
 from nnxprof.processing.findings.model import LargeShare
-from nnxprof.processing.paths import OPTIMIZER, PHASES
 from nnxprof.processing.profile.communication import by_axes, collectives, traffic
 from nnxprof.processing.profile.model import COLLECTIVE, TRANSFER, Profile
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.profile.tree import with_descendants
-from nnxprof.processing.tables import Bools, Floats, total
 
 _LARGE = 0.15  # Of the busy time. Rematerialising everything takes about a quarter.
 _SLOW_UPDATE = 0.4

@@ -4,16 +4,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from nnxprof.processing.base.tables import Floats, total
 from nnxprof.processing.findings.model import SlowCompilation
 from nnxprof.processing.format.record import CompilationRecord
 from nnxprof.processing.profile.compilations import compilation_records
-from nnxprof.processing.profile.groups import folds
+from nnxprof.processing.profile.layout import folds
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.modules import module_stats
 from nnxprof.processing.profile.programs import function_key
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.tree import with_descendants
-from nnxprof.processing.tables import Floats, total
 
 _SLOW_MS = 10_000
 _CURABLE_MS = 1_000  # With a plain cause, less is worth a word.

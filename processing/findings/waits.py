@@ -13,11 +13,11 @@ from typing import Literal
 
 import numpy as np
 
+from nnxprof.processing.base.intervals import overlap
+from nnxprof.processing.base.tables import Bools, Floats, Ints, Table, group, split, total
 from nnxprof.processing.findings.model import HostWait, HostWork
 from nnxprof.processing.findings.outliers import LEAST_STEPS
 from nnxprof.processing.format.record import BOUND_NNX_CALL, NNX_CALL, WAIT
-from nnxprof.processing.intervals import overlap
-from nnxprof.processing.profile.loops import long_loop
 from nnxprof.processing.profile.model import (
     ACTIVITIES,
     NO_PROGRAM,
@@ -26,11 +26,10 @@ from nnxprof.processing.profile.model import (
     Profile,
     Runs,
 )
+from nnxprof.processing.profile.ops import long_loop
 from nnxprof.processing.profile.programs import heaviest
-from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.profile.selection import host_of_devices
+from nnxprof.processing.profile.selected import Selected, host_of_devices
 from nnxprof.processing.profile.steps import step_table
-from nnxprof.processing.tables import Bools, Floats, Ints, Table, group, split, total
 
 _LEAST_IDLE = 0.2  # Of the step, for all causes,
 _LEAST_CAUSE = 0.1  # and for each one that is named.

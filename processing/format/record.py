@@ -6,6 +6,7 @@ earlier `FORMAT`: add optional keys freely, and raise it only if older readers w
 """
 
 import json
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -13,7 +14,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from nnxprof.processing.errors import NnxprofError, Notice
+from nnxprof.processing.base.errors import NnxprofError, Notice
 
 FORMAT = 2
 
@@ -39,6 +40,8 @@ NNX_CALL, WAIT = "nnx.jit", "jax.block_until_ready"  # The names of such events.
 BOUND_NNX_CALL = "nnx.jit (partial)"  # Through `nnx.jit_partial` or `nnx.cached_partial`.
 # A memory sample of `nnxprof.memory`. The stat's value is the bytes in use.
 MEMORY_STAT = "nnxprof_bytes"
+PLAN_PROGRAM_ID = 1
+PLAN_FILE_NAME = "predicted.xplane.pb"
 
 
 @dataclass(frozen=True)
@@ -150,7 +153,7 @@ class PlanRecord:
     """
 
     target: str  # "8xH100"
-    places: tuple[tuple[_Count, ...], ...]  # Of the program's devices; see `targets.Switched`.
+    places: tuple[tuple[_Count, ...], ...]  # Of the program's devices; see `links.Switched`.
     usable_bytes: _Count  # Of each device.
     refused: bool  # Whether the compiler itself found that it does not fit.
     argument_bytes: Mapping[str, _Count]  # Of the whole arrays, by name.
@@ -218,7 +221,7 @@ class Record:
 
 def encode(record: Record) -> bytes:
     """The record as an XSpace, whose bytes extend another's when appended to them."""
-    from nnxprof.processing.xplane.schema import XSpace
+    from nnxprof.processing.xplane.schema import XSpace  # A cached profile does without.
 
     space = XSpace()
     plane = space.planes.add(name=RECORD_PLANE)
@@ -249,3 +252,23 @@ def decode(text: str) -> Record:
             "The capture's record of its modules is damaged, so classes, parameters and shapes "
             "are unknown. Record it again to get them."
         ) from error
+
+
+def has_a_plans_name(file: str) -> bool:
+    return os.path.basename(file).removesuffix(".gz") == PLAN_FILE_NAME
+
+
+def encode_plan(program_name: str, hlo_proto: bytes, record: Record) -> bytes:
+    """A plan's file: an xplane that holds its program where a trace would, and its record."""
+    from nnxprof.processing.xplane.schema import XSpace
+
+    space = XSpace()
+    plane = space.planes.add(name="/host:metadata")
+    plane.stat_metadata.add(key=1, value={"id": 1, "name": "Hlo Proto"})
+    program = {
+        "id": PLAN_PROGRAM_ID,
+        "name": f"{program_name}({PLAN_PROGRAM_ID})",
+        "stats": [{"metadata_id": 1, "bytes_value": hlo_proto}],
+    }
+    plane.event_metadata.add(key=PLAN_PROGRAM_ID, value=program)
+    return bytes(space.SerializeToString()) + encode(record)

@@ -14,7 +14,7 @@ from itertools import pairwise
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from nnxprof.processing.paths import path_part
+from nnxprof.processing.base.paths import path_part
 
 # Around `nnx.Optimizer.update`.
 OPTIMIZER_SCOPE = "[nnxprof.optimizer]"

@@ -9,12 +9,13 @@ from functools import cached_property, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
-from nnxprof.processing import storage
-from nnxprof.processing.errors import NnxprofError, Notice
+from nnxprof.processing.base import storage
+from nnxprof.processing.base.errors import NnxprofError, Notice
+from nnxprof.processing.base.speed import without_cycle_collection
+from nnxprof.processing.base.tables import Table
 from nnxprof.processing.format.record import Record
-from nnxprof.processing.garbage import without_cycle_collection
-from nnxprof.processing.loading import disk_cache, pipes
-from nnxprof.processing.loading.discovery import CaptureFiles, resolve
+from nnxprof.processing.loading import disk_cache
+from nnxprof.processing.loading.discovery import CaptureFiles, is_pipe, keep_pipe, resolve
 from nnxprof.processing.loading.memo import Memo
 from nnxprof.processing.profile.model import (
     AS_RECORDED,
@@ -26,7 +27,6 @@ from nnxprof.processing.profile.model import (
     Reading,
 )
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.tables import Table
 
 if TYPE_CHECKING:
     from nnxprof.processing.trace.programs import OpenedProgram
@@ -135,8 +135,8 @@ class Capture:
             )
 
     def _read_stored(self, file: str) -> _StoredPrograms:
+        from nnxprof.processing.trace.programs import stored_programs
         from nnxprof.processing.trace.read import read_record
-        from nnxprof.processing.trace.stored import stored_programs
 
         ran = {stored_id for row in self.profile.programs for stored_id in row.ids}
         with self._reopen(file) as space:
@@ -199,8 +199,8 @@ def open_capture(
     peaks: Peaks = AS_RECORDED.peaks,
 ) -> Capture:
     """A capture, a file, or the newest capture in a folder."""
-    if not isinstance(path, CaptureFiles) and pipes.is_pipe(pipe := os.fspath(path)):
-        file = pipes.keep(pipe)
+    if not isinstance(path, CaptureFiles) and is_pipe(pipe := os.fspath(path)):
+        file = keep_pipe(pipe)
         try:
             return open_capture(
                 file, use_disk_cache=False, cache=cache, progress=progress, peaks=peaks
@@ -233,8 +233,8 @@ def _analyse(
     capture: CaptureFiles, executor: Executor | None, progress: Progress, reading: Reading
 ) -> Profile:
     # The readers take longer to import than a cached profile takes to open.
+    from nnxprof.processing.loading.merge import NewestRun
     from nnxprof.processing.loading.pool import analyse_hosts
-    from nnxprof.processing.loading.runs import NewestRun
 
     sizes = list(map(_size, capture.files))
     whole = sum(sizes)

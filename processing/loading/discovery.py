@@ -1,17 +1,22 @@
 """Finds captures. A capture is a folder with one xplane file for each host."""
 
+import atexit
 import os
 import posixpath
 import re
+import shutil
+import stat
+import sys
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-from nnxprof.processing import storage
-from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.base import storage
+from nnxprof.processing.base.errors import NnxprofError
 
 _SUFFIXES = (".xplane.pb", ".xplane.pb.gz")
 _RENAMED_SUFFIXES = (".pb", ".pb.gz", ".xplane", ".xplane.gz")
@@ -176,3 +181,29 @@ def _lineage(folder: str) -> Iterator[str]:
     yield folder
     while folder != (folder := os.path.dirname(folder)):
         yield folder
+
+
+def is_pipe(path: str) -> bool:
+    try:
+        return path == "-" or stat.S_IFMT(os.stat(path).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK)
+    except (OSError, ValueError):
+        return False
+
+
+def keep_pipe(pipe: str) -> str:
+    """Copies it to a file that lasts as long as this process, as details are read again later."""
+    folder = tempfile.mkdtemp(prefix="nnxprof-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    file = os.path.join(folder, "piped.xplane.pb")
+    with (
+        storage.reporting(pipe),
+        nullcontext(sys.stdin.buffer)
+        if pipe in ("-", "/dev/stdin")
+        else open(pipe, "rb") as source,
+        open(file, "wb") as copy,
+    ):
+        while copy.tell() <= storage.LARGEST_BYTES and copy.write(source.read(1 << 20)):
+            pass
+        if not copy.tell():
+            raise NnxprofError(f"Nothing came through {pipe}. Check the command that writes to it.")
+    return file

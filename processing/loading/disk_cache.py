@@ -15,9 +15,9 @@ import numpy as np
 import platformdirs
 
 from nnxprof import processing
+from nnxprof.processing.base.tables import is_constant
+from nnxprof.processing.base.version import VERSION
 from nnxprof.processing.profile.model import Peaks, Profile
-from nnxprof.processing.tables import is_constant
-from nnxprof.processing.version import VERSION
 
 LARGEST_BYTES = 1 << 30
 

@@ -5,12 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from nnxprof.processing.errors import Notice
+from nnxprof.processing.base.errors import Notice
+from nnxprof.processing.base.tables import Bools, Ints, split
 from nnxprof.processing.profile.model import NO_PROGRAM, NO_STEP
-from nnxprof.processing.tables import Bools, Ints, split
 from nnxprof.processing.trace.read import HostTrace
-from nnxprof.processing.trace.readers.devices import accelerator_planes
-from nnxprof.processing.trace.readers.threads import threads
+from nnxprof.processing.trace.readers.planes import accelerator_planes, threads
 from nnxprof.processing.xplane.space import Space
 
 _NEVER = np.iinfo(np.int64).max

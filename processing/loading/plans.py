@@ -8,9 +8,9 @@ import numpy as np
 
 from nnxprof.processing.by_module.memory.peak import Buffer
 from nnxprof.processing.format.record import PlanRecord
+from nnxprof.processing.hardware.targets import Target, find_target
 from nnxprof.processing.profile.model import ModuleTimes, OpTimes, Plan, Profile, Runs
 from nnxprof.processing.program.model import Shape
-from nnxprof.processing.targets import Target, find_target
 from nnxprof.processing.trace.programs import OpenedProgram
 from nnxprof.processing.trace.read import HostTrace
 

@@ -7,20 +7,24 @@ from dataclasses import replace
 import numpy as np
 
 from nnxprof.processing.attribution.scopes import merged_rows
-from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.base.paths import lineage
+from nnxprof.processing.base.speed import without_cycle_collection
+from nnxprof.processing.base.tables import Floats, Ints, common, total
 from nnxprof.processing.format.record import Record
-from nnxprof.processing.garbage import without_cycle_collection
 from nnxprof.processing.loading.compilations import compilations_of
 from nnxprof.processing.loading.discovery import host_name
-from nnxprof.processing.loading.idle import call_numbers, with_idle_time
 from nnxprof.processing.loading.lost_events import lost_stretch, without_cut_steps
 from nnxprof.processing.loading.plans import as_plan
 from nnxprof.processing.loading.program_rows import program_rows
-from nnxprof.processing.loading.shares import share_table
-from nnxprof.processing.loading.stepping import find_steps, is_mostly_eager
-from nnxprof.processing.loading.sums import device_shares, sum_times
+from nnxprof.processing.loading.steps import (
+    call_numbers,
+    find_steps,
+    is_mostly_eager,
+    with_idle_time,
+)
+from nnxprof.processing.loading.sums import device_shares, share_table, sum_times
 from nnxprof.processing.loading.warnings import diagnose
-from nnxprof.processing.paths import lineage
 from nnxprof.processing.profile.model import (
     AS_RECORDED,
     PS_PER_MS,
@@ -33,7 +37,6 @@ from nnxprof.processing.profile.model import (
     Runs,
 )
 from nnxprof.processing.profile.tree import build_tree
-from nnxprof.processing.tables import Floats, Ints, common, total
 from nnxprof.processing.trace.explain import explained
 from nnxprof.processing.trace.read import HostTrace, read_host
 from nnxprof.processing.trace.steps import step_marks, users_numbers

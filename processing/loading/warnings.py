@@ -7,12 +7,12 @@ import numpy as np
 
 from nnxprof.processing.attribution.call_stacks import UNKNOWN_CALLERS
 from nnxprof.processing.attribution.scopes import unknown_name_notices
-from nnxprof.processing.errors import NnxprofError, Notice
-from nnxprof.processing.paths import UNATTRIBUTED, is_special, name_of
+from nnxprof.processing.base.errors import NnxprofError, Notice
+from nnxprof.processing.base.paths import UNATTRIBUTED, is_special, name_of
+from nnxprof.processing.base.tables import total
 from nnxprof.processing.profile.model import NO_PROGRAM, NO_STEP, Profile, ProgramRow
 from nnxprof.processing.profile.programs import heaviest, main_program
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.tables import total
 from nnxprof.processing.trace.read import HostTrace
 from nnxprof.processing.xplane.files import explain
 from nnxprof.processing.xplane.space import Space

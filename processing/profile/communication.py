@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nnxprof.processing.paths import Phase
+from nnxprof.processing.base.paths import Phase
+from nnxprof.processing.hardware.links import sent_per_byte
 from nnxprof.processing.profile.model import CollectiveRow
 from nnxprof.processing.profile.ops import OpTotals, op_totals
 from nnxprof.processing.profile.selected import Selected, once
@@ -64,13 +65,6 @@ def by_axes(rows: Sequence[Collective]) -> dict[str | None, list[Collective]]:
     for row in rows:
         groups[", ".join(row.axes) if row.axes else None].append(row)
     return dict(sorted(groups.items(), key=lambda item: -traffic(item[1]).exposed_ms))
-
-
-def sent_per_byte(kind: str, group_size: int | None) -> float | None:
-    """Each device sends all but its own part, and twice in an all-reduce."""
-    if kind in ("collective-permute", "collective-broadcast"):
-        return 1.0
-    return (1 - 1 / group_size) * (2 if kind == "all-reduce" else 1) if group_size else None
 
 
 def _collective(row: CollectiveRow, ran: list[OpTotals]) -> Collective:

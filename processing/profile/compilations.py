@@ -7,8 +7,7 @@ from typing import NamedTuple
 from nnxprof.processing.format.record import CompilationRecord
 from nnxprof.processing.profile.model import Host
 from nnxprof.processing.profile.programs import function_key
-from nnxprof.processing.profile.selected import Selected, once
-from nnxprof.processing.profile.selection import selected_host
+from nnxprof.processing.profile.selected import Selected, once, selected_host
 
 
 @dataclass(frozen=True)

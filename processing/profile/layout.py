@@ -1,12 +1,14 @@
 """Which rows a table has, and in which order: folded, by class, sorted or cut short."""
 
-from collections.abc import Callable, Sequence
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nnxprof.processing.errors import NnxprofError
-from nnxprof.processing.paths import parent_of
-from nnxprof.processing.profile.groups import by_class, folds
+from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.base.paths import name_of, parent_of, parts_of
 from nnxprof.processing.profile.modules import Module, combined
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.tree import build_tree
@@ -28,6 +30,9 @@ SORTS: dict[str, Callable[[Module], float | None]] = {
     "mfu": lambda row: row.model_utilization,
     "memory": lambda row: row.peak_bytes,
 }
+_NUMBERED = re.compile(r"(.*?)[._]?\d+")
+_FEWEST_FOLDED = 3
+FAR_MORE = 2  # Times the FLOPs of its siblings, above which a layer is not their equal.
 
 
 @dataclass(frozen=True)
@@ -99,3 +104,88 @@ def _folded(rows: Sequence[Module], selected: Selected) -> list[Line]:
         else:
             places[row.path] = places[line.figures.path]
     return [placed[node.path] for node in build_tree(placed, {})]
+
+
+class Fold(NamedTuple):
+    name: str  # "blocks", or "mlp".
+    members: Sequence[Module]
+
+    @property
+    def differs(self) -> list[bool]:
+        """For each level of their paths, whether it tells the members apart."""
+        levels = zip(*(parts_of(row.path) for row in self.members), strict=True)
+        return [len(set(names)) > 1 for names in levels]
+
+    @property
+    def pattern(self) -> str:
+        """Such as "GPT/blocks.*/mlp"."""
+        parts = zip(parts_of(self.members[0].path), self.differs, strict=True)
+        return "/".join(re.sub(r"\d+$", "*", part) if varies else part for part, varies in parts)
+
+
+def folds(rows: Sequence[Module]) -> Iterator[Fold]:
+    """One for each set of equal numbered layers, and one for each part that they share."""
+    stems = _repeats(rows)
+    patterns: dict[str, tuple[Hashable, ...]] = {"": ()}  # Paths, less the layers' numbers.
+    alike = defaultdict(list)
+    for row in rows:
+        part = stems.get(row.path, (name_of(row.path), None))
+        patterns[row.path] = (*patterns[parent_of(row.path)], part)
+        alike[patterns[row.path]].append(row)
+    for members in (each for each in alike.values() if len(each) > 1):
+        first = members[0]
+        name = stems.get(first.path, (name_of(first.path),))[0] or first.class_name or "layers"
+        yield Fold(name, members)
+
+
+def odd_ones(
+    rows: Sequence[Module], fewest: int = _FEWEST_FOLDED
+) -> Iterator[tuple[list[str], list[str]]]:
+    """For each list of layers, those that fold and those of the same class that do not."""
+    stems = _repeats(rows, fewest)
+    lists: dict[Hashable, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for row in rows:
+        if numbered := _NUMBERED.fullmatch(name_of(row.path)):
+            equal, odd = lists[parent_of(row.path), numbered[1], row.class_name]
+            (equal if row.path in stems else odd).append(row.path)
+    return ((equal, odd) for equal, odd in lists.values() if len(equal) > len(odd) > 0)
+
+
+def by_class(rows: Sequence[Module]) -> dict[str, list[Module]]:
+    members = defaultdict(list)
+    for row in rows:
+        if row.class_name:
+            members[row.class_name].append(row)
+    return members
+
+
+def heavier_layers(rows: Sequence[Module]) -> Iterator[tuple[str, float]]:
+    """The layers that run far more FLOPs than the others of their list, and how many times."""
+    flops = {row.path: row.flops or 0 for row in rows}
+    for equal, odd in odd_ones(rows, fewest=2):
+        usual = statistics.median(flops[path] for path in equal)
+        yield from ((x, flops[x] / usual) for x in odd if flops[x] > FAR_MORE * usual > 0)
+
+
+def _repeats(
+    rows: Sequence[Module], fewest: int = _FEWEST_FOLDED
+) -> dict[str, tuple[str, Hashable]]:
+    """For each layer that has enough equal siblings: its name without the number, and its form."""
+    parents = {parent_of(row.path) for row in rows}
+    siblings = defaultdict(list)
+    for row in rows:
+        if numbered := _NUMBERED.fullmatch(name_of(row.path)):
+            # Without a record, only its work tells Dense_0 from a Dense_1 of another size.
+            work = row.flops if row.params is None and row.path not in parents else None
+            # Layers with parameters and FLOPs to compare may differ in a mask or a dtype.
+            shapes = None if row.params and row.flops else (str(row.inputs), str(row.outputs))
+            form = (row.class_name, row.params, shapes, work)
+            siblings[parent_of(row.path), numbered[1], form].append(row)
+    stems: dict[str, tuple[str, Hashable]] = {}
+    for (_, stem, form), members in siblings.items():
+        usual = statistics.median_low(row.flops or 0 for row in members)
+        # The first layer often does less, as its input needs no gradient.
+        equal = [x for x in members if usual / FAR_MORE <= (x.flops or 0) <= usual * FAR_MORE]
+        if len(equal) >= fewest:
+            stems |= {row.path: (stem, form) for row in equal}
+    return stems

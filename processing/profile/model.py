@@ -15,11 +15,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from nnxprof.processing.errors import Notice
+from nnxprof.processing.base.errors import Notice
+from nnxprof.processing.base.paths import Phase
+from nnxprof.processing.base.tables import Bools, Floats, Ints, Table
 from nnxprof.processing.format.record import CompilationRecord, ModuleRecord, RematSite
-from nnxprof.processing.hardware import Chip
-from nnxprof.processing.paths import Phase
-from nnxprof.processing.tables import Bools, Floats, Ints, Table
+from nnxprof.processing.hardware.chips import Chip
 
 # What an op keeps busy, as held in the `kind` columns.
 COMPUTE, COLLECTIVE, TRANSFER = range(3)

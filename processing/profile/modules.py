@@ -7,13 +7,13 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from nnxprof.processing.base.paths import PHASES, Phase, is_special, is_within, is_within_depth
+from nnxprof.processing.base.tables import Floats, common, total
 from nnxprof.processing.format.record import ModuleRecord
-from nnxprof.processing.paths import PHASES, Phase, is_special, is_within, is_within_depth
 from nnxprof.processing.profile.model import COLLECTIVE, NO_PROGRAM, WeightRow
 from nnxprof.processing.profile.programs import main_program
-from nnxprof.processing.profile.selected import Selected, once
-from nnxprof.processing.profile.selection import EVERYTHING
-from nnxprof.processing.profile.series import time_matrix
+from nnxprof.processing.profile.selected import EVERYTHING, Selected, once
+from nnxprof.processing.profile.steps import time_matrix
 from nnxprof.processing.profile.summary import has_floors
 from nnxprof.processing.profile.tree import with_descendants
 from nnxprof.processing.profile.weights import Weight, weights_by_module
@@ -23,7 +23,6 @@ from nnxprof.processing.profile.work import (
     peak_bytes_per_s,
     peak_flops_per_s,
 )
-from nnxprof.processing.tables import Floats, common, total
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ import re
 
 import numpy as np
 
-from nnxprof.processing.paths import PHASES, is_special
+from nnxprof.processing.base.paths import PHASES, is_special
+from nnxprof.processing.base.tables import Floats, Ints, total
 from nnxprof.processing.profile.model import NO_PROGRAM, Profile
 from nnxprof.processing.profile.selected import Selected, once
 from nnxprof.processing.profile.tree import in_subtree
-from nnxprof.processing.tables import Floats, Ints, total
 
 _MOST_APART = 4
 _LEAST_APART = 0.01  # Of the modules' time.

@@ -1,13 +1,100 @@
-"""The one table of steps, which every output reads. `loading/idle.py` says what a step is."""
+"""The one table of steps, and where a step's time goes. `loading/steps.py` says what a step is."""
 
 from dataclasses import dataclass
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
-from nnxprof.processing.profile.model import NO_STEP
-from nnxprof.processing.profile.selected import Selected, once
-from nnxprof.processing.profile.step_parts import Part, step_parts
-from nnxprof.processing.tables import Floats, Ints, Lookup, Table, group, total
+from nnxprof.processing.base.paths import PHASES, is_special, lineage, pattern_of
+from nnxprof.processing.base.tables import Bools, Floats, Ints, Lookup, Table, group, total
+from nnxprof.processing.profile.model import COLLECTIVE, COMPUTE, NO_STEP, TRANSFER
+from nnxprof.processing.profile.selected import Selected, host_of_devices, once
+from nnxprof.processing.profile.tree import in_subtree, subtree
+from nnxprof.processing.profile.work import model_flops, peak_flops_per_s
+
+Part = Literal[
+    "ideal",
+    "extra_flops",
+    "slow_matmuls",
+    "other_ops",
+    "recompute",
+    "communication",
+    "transfers",
+    "idle",
+]
+PARTS: tuple[Part, ...] = get_args(Part)
+
+_NAMED = 3
+_LEAST_NAMED = 0.1  # Of a part.
+
+
+class Holder(NamedTuple):
+    """Equal layers' own time in one part of one step."""
+
+    name: str  # "GPT/blocks.*/attn"
+    path: str  # The one among them with most.
+    ms: float
+
+
+def step_parts(selected: Selected, idle_ms: float) -> dict[Part, float | None] | None:
+    """For one step on one device. None where the peak rate is unknown."""
+    if (own := _by_module(selected.in_steps)) is None:
+        return None
+    parts = {part: selected.in_steps.per_step(float(ms.sum())) for part, ms in own.items()}
+    if (removed := -parts.get("extra_flops", 0)) > 0:
+        # XLA ran less than the code has, as it drops unused work. That made its kernels quicker.
+        kernels = parts["slow_matmuls"] + parts["other_ops"]
+        for part in ("slow_matmuls", "other_ops") if kernels else ():
+            parts[part] -= removed * parts[part] / kernels
+        parts["extra_flops"] = 0
+    return {part: parts.get(part) for part in PARTS} | {"idle": idle_ms}
+
+
+def holders(selected: Selected) -> dict[Part, list[Holder]]:
+    """For each part, the rows that hold most of it."""
+    selected, found = selected.in_steps, {}
+    paths = [module.path for module in selected.profile.modules]
+    names = [lineage(path)[0] if is_special(path) else pattern_of(path) for path in paths]
+    _, name = np.unique(names, return_inverse=True)
+    for part, own in (_by_module(selected) or {}).items():
+        ms = total(name, own.clip(0), len(names))
+        found[part] = [
+            Holder(names[row], paths[row], selected.per_step(float(ms[number])))
+            for number in np.argsort(-ms)[:_NAMED].tolist()
+            if ms[number] > _LEAST_NAMED * ms.sum()
+            for row in [int(np.argmax(np.where(name == number, own, -np.inf)))]
+        ]
+    return found
+
+
+@once
+def _by_module(selected: Selected) -> dict[Part, Floats] | None:
+    """Each row's own total in each part. Without the model's FLOPs, `extra_flops` is missing."""
+    times, peak = selected.times, peak_flops_per_s(selected)
+    if not peak:
+        return None
+
+    def summed(values: Floats, rows: Bools) -> Floats:
+        return total(times.module[rows], values[rows], len(selected.profile.modules))
+
+    computes = times.kind == COMPUTE
+    again = computes & (times.phase == PHASES.index("recompute"))
+    once_only = computes & ~again
+    matmuls_at_peak = summed(times.matmul_peak_ms, once_only)
+    other_flops = (times.flops - times.recompute_flops - times.matmul_flops).clip(0)
+    others_at_peak = summed(other_flops, once_only) / peak * 1e3
+    ran, written = matmuls_at_peak + others_at_peak, model_flops(selected) / peak * 1e3
+    own: dict[Part, Floats] = {
+        "ideal": ran,
+        "slow_matmuls": summed(times.matmul_ms, once_only) - matmuls_at_peak,
+        "other_ops": summed(times.ms - times.matmul_ms, once_only) - others_at_peak,
+        "recompute": summed(times.ms, again),
+        "communication": summed(times.ms, times.kind == COLLECTIVE),
+        "transfers": summed(times.ms, times.kind == TRANSFER),
+    }
+    if np.isfinite(written).all():
+        own |= {"ideal": written, "extra_flops": ran - written}
+    return own
 
 
 @dataclass(frozen=True)
@@ -85,3 +172,40 @@ def step_numbers(selected: Selected) -> list[int]:
     is_one_each = len(set(marks)) == len(marks) and NO_STEP not in marks
     has_numbers = selected.profile.step_numbers and is_one_each
     return list(map(selected.profile.step_number, marks)) if has_numbers else own
+
+
+def step_times(selected: Selected, path: str | None = None) -> dict[int, float]:
+    """By step, the time of a module and its children, or of everything, on the mean device."""
+    ms = step_matrix(selected, path).sum(axis=0)
+    return dict(zip(selected.steps.tolist(), ms.tolist(), strict=True))
+
+
+def step_matrix(selected: Selected, path: str | None = None) -> Floats:
+    """The self time on the mean device of each module (rows) in each selected step (columns).
+
+    With `path`, the rows are those of its subtree alone.
+    """
+    profile, times, steps = selected.profile, selected.times, selected.steps
+    rows = subtree(profile, path)
+    keep = (selected.step_of(times) != NO_STEP) & in_subtree(profile, path, times.module)
+    column = np.searchsorted(steps, selected.step_of(times)[keep])
+    ms = time_matrix(times.module[keep] - rows.start, column, times.ms[keep], len(rows), len(steps))
+    return ms / np.bincount(step_table(selected).step)[steps]
+
+
+def device_times(selected: Selected) -> Floats:
+    """The busy time of each of `profile.devices`."""
+    return total(selected.times.device, selected.times.ms, len(selected.profile.devices))
+
+
+def host_times(selected: Selected) -> Floats:
+    """For each of `profile.hosts`, the busy time of its mean device."""
+    host = host_of_devices(selected.profile)
+    busy = total(host, device_times(selected), len(selected.profile.hosts))
+    busy /= np.bincount(host, minlength=len(busy)).clip(1)
+    return busy
+
+
+def time_matrix(row: Ints, column: Ints, ms: Floats, rows: int, columns: int) -> Floats:
+    flat = row.astype(np.int64, copy=False) * columns + column
+    return total(flat, ms, rows * columns).reshape(rows, columns)

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.base.paths import SPECIAL_ROWS, depth_of, known_path, parent_of
+from nnxprof.processing.base.tables import Bools, Floats, Ints
 from nnxprof.processing.format.record import ModuleRecord
-from nnxprof.processing.paths import SPECIAL_ROWS, depth_of, known_path, parent_of
 from nnxprof.processing.profile.model import ModuleNode, Profile
-from nnxprof.processing.tables import Bools, Floats, Ints
 
 DEEPEST = 200
 

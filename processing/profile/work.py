@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from nnxprof.processing.paths import OUTSIDE
+from nnxprof.processing.base.paths import OUTSIDE
+from nnxprof.processing.base.tables import Floats, common, total
 from nnxprof.processing.profile.selected import Selected, once
-from nnxprof.processing.tables import Floats, common, total
 
 
 @once

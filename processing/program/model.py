@@ -9,15 +9,15 @@ import zlib
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from nnxprof.processing.program.dtypes import bits
-from nnxprof.processing.tables import Numbering
+from nnxprof.processing.base.tables import Numbering
 
 _CONTAINERS = ("async-start", "call", "conditional", "fusion", "while")
+_PREFIXES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
 
 
 class Shape(NamedTuple):
@@ -176,3 +176,19 @@ class Program:
     @cached_property
     def computation_of(self) -> dict[Op, Computation]:
         return {op: computation for computation in self.computations for op in computation.ops}
+
+
+@cache
+def short_name(dtype: str) -> str:
+    """As a jaxpr writes it, from NumPy's name (`int32`, `bool`) or HLO's (`s32`, `pred`)."""
+    for long, short in _PREFIXES.items():
+        if dtype.startswith(long):
+            return short + dtype.removeprefix(long).replace("_", "")
+    return "bool" if dtype == "pred" else re.sub(r"^s(?=\d)", "i", dtype)
+
+
+@cache
+def bits(dtype: str) -> int:
+    """Of one element, by its short name."""
+    width = re.search(r"\d+", dtype)
+    return int(width[0]) if width else 8 * (dtype in ("bool", "pred"))

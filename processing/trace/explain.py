@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
+from nnxprof.processing.attribution.call_stacks import FunctionTree
 from nnxprof.processing.attribution.evidence import Share
-from nnxprof.processing.attribution.functions import FunctionTree
+from nnxprof.processing.base.paths import OUTSIDE, child_of
 from nnxprof.processing.by_module.meaning import Meanings
 from nnxprof.processing.by_module.waste import WasteFinder
-from nnxprof.processing.paths import OUTSIDE, child_of
 from nnxprof.processing.profile.model import COLLECTIVE, COMPUTE, TRANSFER, OpKind
 from nnxprof.processing.program.dataflow import DAMAGED
 from nnxprof.processing.program.model import Op

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from nnxprof.processing.attribution.evidence import NOWHERE, Evidence, Share
 from nnxprof.processing.attribution.scopes import Owner
+from nnxprof.processing.base.paths import OUTSIDE, PHASES, SPECIAL_ROWS, TRANSFERS, UNATTRIBUTED
 from nnxprof.processing.by_module.listing import source_line
-from nnxprof.processing.paths import OUTSIDE, PHASES, SPECIAL_ROWS, TRANSFERS, UNATTRIBUTED
 from nnxprof.processing.profile.model import COLLECTIVE, COMPUTE, TRANSFER, OpRow
 from nnxprof.processing.program.collectives import is_collective, unwrapped
 from nnxprof.processing.program.cost.traffic import crosses_to_host

@@ -7,18 +7,23 @@ from functools import cached_property
 
 import numpy as np
 
-from nnxprof.processing.errors import NnxprofError, Notice
+from nnxprof.processing.base.errors import NnxprofError, Notice
+from nnxprof.processing.base.paths import SPECIAL_ROWS
+from nnxprof.processing.base.tables import Lookup, group
 from nnxprof.processing.format import record as records
 from nnxprof.processing.format.scope_syntax import OpName, parse_scopes
-from nnxprof.processing.paths import SPECIAL_ROWS
+from nnxprof.processing.hardware.targets import find_target
 from nnxprof.processing.profile.model import Device
-from nnxprof.processing.tables import Lookup, group
-from nnxprof.processing.targets import find_target
 from nnxprof.processing.trace.ops import AttributedOp, attribute_eagerly, attribute_ops
 from nnxprof.processing.trace.programs import Programs
-from nnxprof.processing.trace.readers import devices, host as hosts
+from nnxprof.processing.trace.readers import host as hosts
 from nnxprof.processing.trace.readers.activity import Activity, Reader
-from nnxprof.processing.trace.readers.threads import host_threads
+from nnxprof.processing.trace.readers.planes import (
+    accelerator_planes,
+    gpu_device,
+    host_threads,
+    tpu_device,
+)
 from nnxprof.processing.trace.steps import Launches, find_launches
 from nnxprof.processing.xplane.space import Plane, Space
 
@@ -58,14 +63,14 @@ class HostTrace:
 
 def read_host(space: Space) -> HostTrace:
     record = read_record(space)
-    planes = devices.accelerator_planes(space)
+    planes = accelerator_planes(space)
     backend, device = "cpu", None
     if record and record.plan:
         target = find_target(record.plan.target)
         backend, device = target.backend, Device.of("", target.chip)
     elif planes:
         backend = "gpu" if "GPU" in planes[0].name else "tpu"
-        device = devices.gpu(planes[0]) if backend == "gpu" else devices.tpu(planes[0])
+        device = gpu_device(planes[0]) if backend == "gpu" else tpu_device(planes[0])
     programs = Programs(space, record, backend, device)
     reader = _reader(programs, planes, record.plan if record else None)
     host_reader = hosts.HostReader()

@@ -8,10 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnxprof.processing.intervals import containing, outermost
-from nnxprof.processing.profile.model import NO_PROGRAM, NO_STEP
-from nnxprof.processing.profile.programs import function_key, heaviest
-from nnxprof.processing.tables import (
+from nnxprof.processing.base.intervals import containing, outermost
+from nnxprof.processing.base.tables import (
     Bools,
     Floats,
     Ints,
@@ -22,6 +20,8 @@ from nnxprof.processing.tables import (
     group,
     split,
 )
+from nnxprof.processing.profile.model import NO_PROGRAM, NO_STEP
+from nnxprof.processing.profile.programs import function_key, heaviest
 from nnxprof.processing.trace.readers.activity import UNKNOWN, Activity, RawRuns
 from nnxprof.processing.trace.readers.host import Calls, HostActivity, Spans
 

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nnxprof.processing.paths import PHASES, depth_of
+from nnxprof.processing.base.paths import PHASES, depth_of
+from nnxprof.processing.base.tables import Floats, Ints, Table
 from nnxprof.processing.profile.model import PS_PER_MS, ModuleNode, OpRow
 from nnxprof.processing.profile.tree import build_tree
-from nnxprof.processing.tables import Floats, Ints, Table
 from nnxprof.processing.trace.read import HostTrace
 
 # A module's span goes on across a shorter pause between two of its ops.

@@ -6,13 +6,13 @@ on CPU, for kernels in CUDA graphs, for un-jitted modules, or for names that com
 
 import numpy as np
 
+from nnxprof.processing.base.paths import PHASES, SPECIAL_ROWS, name_of
+from nnxprof.processing.base.speed import without_cycle_collection
+from nnxprof.processing.base.tables import group, split
 from nnxprof.processing.format.record import EAGER_STAT, MODULE_ROWS_PLANE
-from nnxprof.processing.garbage import without_cycle_collection
-from nnxprof.processing.paths import PHASES, SPECIAL_ROWS, name_of
 from nnxprof.processing.profile.model import PS_PER_MS
-from nnxprof.processing.tables import group, split
 from nnxprof.processing.trace.read import read_host, read_record
-from nnxprof.processing.trace.readers.devices import accelerator_planes
+from nnxprof.processing.trace.readers.planes import accelerator_planes
 from nnxprof.processing.trace.timeline import Timeline, build_timeline
 from nnxprof.processing.xplane.schema import XSpace
 from nnxprof.processing.xplane.space import Space, read_space

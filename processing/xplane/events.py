@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from nnxprof.processing.parallel import in_parallel
-from nnxprof.processing.tables import Floats, Ints, Lookup, Numbering
+from nnxprof.processing.base.speed import in_parallel
+from nnxprof.processing.base.tables import Floats, Ints, Lookup, Numbering
 from nnxprof.processing.xplane.layouts import Alike, by_layout
 from nnxprof.processing.xplane.schema import RawEvent
 from nnxprof.processing.xplane.wire import Damaged, signed

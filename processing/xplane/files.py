@@ -5,9 +5,9 @@ import gzip
 import io
 import zlib
 
-from nnxprof.processing import storage
-from nnxprof.processing.errors import NnxprofError
-from nnxprof.processing.storage import LARGEST_BYTES
+from nnxprof.processing.base import storage
+from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.base.storage import LARGEST_BYTES
 from nnxprof.processing.xplane.space import Space, read_space
 from nnxprof.processing.xplane.wire import Allowance, Damaged, Truncated
 

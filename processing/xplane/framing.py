@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnxprof.processing.parallel import in_parallel
-from nnxprof.processing.tables import Ints
+from nnxprof.processing.base.speed import in_parallel
+from nnxprof.processing.base.tables import Ints
 from nnxprof.processing.xplane.wire import DELIMITED, UNLIMITED, Allowance, fields
 
 _EVENT = 4

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nnxprof.processing.tables import Ints
+from nnxprof.processing.base.tables import Ints
 from nnxprof.processing.xplane.schema import RawEvent
 from nnxprof.processing.xplane.wire import DELIMITED, FIXED64, VARINT, fields, varint
 

@@ -1,6 +1,6 @@
 """The xplane messages. Field numbers are those of `xplane.proto` in openxla/xla."""
 
-from nnxprof.processing.protos import declare
+from nnxprof.processing.base.protos import declare
 
 MESSAGES = {
     "XSpace": """repeated XPlane planes 1, repeated string errors 2, repeated string warnings 3,

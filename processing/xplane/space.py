@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from nnxprof.processing.tables import Bools, Ints, Lookup
+from nnxprof.processing.base.tables import Bools, Ints, Lookup
 from nnxprof.processing.xplane.events import Events, Texts
 from nnxprof.processing.xplane.framing import frame
 from nnxprof.processing.xplane.schema import RawLine, RawPlane

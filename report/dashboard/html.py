@@ -10,12 +10,12 @@ import os
 from collections.abc import Iterator
 from importlib import resources
 
-from nnxprof.processing.errors import NnxprofError
-from nnxprof.processing.garbage import without_cycle_collection
+from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.base.speed import without_cycle_collection
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.profile.model import NO_PROGRAM, Profile
 from nnxprof.processing.profile.ops import whole_ops
-from nnxprof.processing.profile.selection import EVERYTHING, Selection, selection_names
+from nnxprof.processing.profile.selected import EVERYTHING, Selection, selection_names
 from nnxprof.report.dashboard.views import answer
 from nnxprof.report.dashboard.views.modules import modules
 from nnxprof.report.dashboard.views.overview import overview

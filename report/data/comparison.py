@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from nnxprof.processing.base.paths import is_within_depth
 from nnxprof.processing.comparison.model import Change, ComparisonResult, ModuleChange
-from nnxprof.processing.paths import is_within_depth
 from nnxprof.report.data.profile import SCHEMA, warnings_data
 from nnxprof.report.wording.verdicts import headline
 

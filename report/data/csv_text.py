@@ -4,7 +4,7 @@ import csv
 import io
 from typing import Any
 
-from nnxprof.processing.text import printable
+from nnxprof.processing.base.text import printable
 
 
 def to_csv(flat: list[dict[str, Any]]) -> str:

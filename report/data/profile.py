@@ -4,20 +4,17 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
-from nnxprof.processing.errors import Notice
-from nnxprof.processing.paths import PHASES
+from nnxprof.processing.base.errors import Notice
+from nnxprof.processing.base.paths import PHASES
 from nnxprof.processing.profile.communication import collectives
 from nnxprof.processing.profile.compilations import compilations, compile_time
-from nnxprof.processing.profile.loops import loops
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.modules import Module, module_stats
-from nnxprof.processing.profile.ops import op_stats, whole_ops
+from nnxprof.processing.profile.ops import loops, op_stats, whole_ops
 from nnxprof.processing.profile.programs import program_runs
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.profile.series import device_times, step_times
-from nnxprof.processing.profile.steps import mean_step
-from nnxprof.processing.profile.summary import summary
-from nnxprof.processing.profile.throughput import throughput
+from nnxprof.processing.profile.steps import device_times, mean_step, step_times
+from nnxprof.processing.profile.summary import summary, throughput
 from nnxprof.report.wording.findings import findings
 
 SCHEMA = 1

@@ -3,14 +3,14 @@
 import json
 from typing import Any
 
+from nnxprof.processing.base.text import shortened
 from nnxprof.processing.profile.model import NO_PROGRAM
 from nnxprof.processing.profile.modules import module_stats, per_step
 from nnxprof.processing.profile.ops import whole_ops
 from nnxprof.processing.profile.programs import main_program
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.steps import mean_step
-from nnxprof.processing.profile.throughput import throughput
-from nnxprof.processing.text import shortened
+from nnxprof.processing.profile.summary import throughput
 from nnxprof.report.data.profile import SCHEMA, findings_data, warnings_data
 
 _MOST_BYTES = 9_900

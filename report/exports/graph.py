@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from nnxprof.processing.base.paths import parts_of
+from nnxprof.processing.base.text import printable
 from nnxprof.processing.by_module.graph import Edge, GraphData, Node
-from nnxprof.processing.paths import parts_of
 from nnxprof.processing.program.model import Shape
-from nnxprof.processing.text import printable
 
 _DOT_STYLES = {
     "module": 'shape=box, style="rounded,filled", fillcolor="#dbe7f7"',

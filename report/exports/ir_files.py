@@ -3,7 +3,7 @@
 import re
 from pathlib import PurePath
 
-from nnxprof.processing.paths import name_of, parent_of
+from nnxprof.processing.base.paths import name_of, parent_of
 
 _SUFFIXES = {"jaxpr": "jaxpr", "stablehlo": "mlir", "hlo": "hlo"}
 

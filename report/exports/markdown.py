@@ -1,8 +1,8 @@
 """A report or a comparison for a pull request: the gist, with the whole table folded away."""
 
+from nnxprof.processing.base.paths import depth_of
 from nnxprof.processing.comparison.model import ComparisonResult, has_changed
 from nnxprof.processing.loading.capture import Capture
-from nnxprof.processing.paths import depth_of
 from nnxprof.processing.profile.modules import Module
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.report.terminal.comparison import comparison_cells, comparison_legend, timed_rows

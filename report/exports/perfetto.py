@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from nnxprof.processing.base.paths import PHASES, name_of
+from nnxprof.processing.base.protos import declare
+from nnxprof.processing.base.tables import Floats, Ints, Numbering, split
+from nnxprof.processing.base.text import printable
 from nnxprof.processing.loading.capture import Capture
-from nnxprof.processing.paths import PHASES, name_of
 from nnxprof.processing.profile.model import ACTIVITIES, Profile, Runs
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.protos import declare
-from nnxprof.processing.tables import Floats, Ints, Numbering, split
-from nnxprof.processing.text import printable
 from nnxprof.processing.trace.timeline import ModuleSpans, Timeline, module_spans
 from nnxprof.report.wording.plans import predicted_for
 

@@ -2,11 +2,11 @@
 
 import gzip
 
+from nnxprof.processing.base.protos import declare
+from nnxprof.processing.base.tables import Numbering
+from nnxprof.processing.base.text import printable
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.protos import declare
-from nnxprof.processing.tables import Numbering
-from nnxprof.processing.text import printable
 from nnxprof.report.exports.stacks import module_stacks
 
 # The numbers are those of profile.proto in google/pprof.

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from html import escape
 
+from nnxprof.processing.base import units
 from nnxprof.report.terminal.search import Outcome, common_unit, label, search_cells, search_heading
-from nnxprof.report.wording import units
 
 _WIDTH, _HEIGHT, _LEFT, _BELOW, _MARGIN = 560, 300, 64, 40, 16
 _TICKS = 4

@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
+from nnxprof.processing.base.paths import PHASES
+from nnxprof.processing.base.version import VERSION
 from nnxprof.processing.loading.capture import Capture
-from nnxprof.processing.paths import PHASES
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.version import VERSION
 from nnxprof.report.exports.stacks import StackFrame, StackSample, module_stacks
 
 # speedscope tells its own format by this, and never fetches it.

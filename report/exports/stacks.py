@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnxprof.processing.paths import PHASES, Phase
+from nnxprof.processing.base.paths import PHASES, Phase
+from nnxprof.processing.base.tables import group, total
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.tables import group, total
 from nnxprof.report.wording.plans import predicted_for
 
 

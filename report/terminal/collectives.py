@@ -1,12 +1,12 @@
 """What each module communicates, as a table. Figures are for one step on one device."""
 
+from nnxprof.processing.base.text import printable
+from nnxprof.processing.base.units import UNKNOWN, count, duration, figure, size
 from nnxprof.processing.profile.communication import by_axes, collectives, traffic
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.weights import selected_mesh
-from nnxprof.processing.text import printable
 from nnxprof.report.terminal.lines import Text, table
 from nnxprof.report.wording.plans import predicted_for
-from nnxprof.report.wording.units import UNKNOWN, count, duration, figure, size
 
 
 def collective_lines(selected: Selected, most: int) -> list[Text]:

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Mapping
 
+from nnxprof.processing.base import units
+from nnxprof.processing.base.paths import Phase, is_special, is_within_depth
+from nnxprof.processing.base.text import printable
+from nnxprof.processing.base.units import figure
 from nnxprof.processing.comparison.model import ComparisonResult, ModuleChange
-from nnxprof.processing.paths import Phase, is_special, is_within_depth
-from nnxprof.processing.text import printable
 from nnxprof.report.terminal.lines import Text, indented, table, warning_lines
-from nnxprof.report.wording import units
-from nnxprof.report.wording.units import figure
 from nnxprof.report.wording.verdicts import (
     comparison_facts,
     headline,

@@ -2,25 +2,27 @@
 
 from collections.abc import Iterator
 
-from nnxprof.processing.paths import is_special
+from nnxprof.processing.base import units
+from nnxprof.processing.base.paths import is_special
+from nnxprof.processing.base.text import listed, printable, shortened
+from nnxprof.processing.base.units import duration, figure, percent, plural
 from nnxprof.processing.profile.compilations import compile_time
-from nnxprof.processing.profile.loops import long_loop
 from nnxprof.processing.profile.model import Plan
+from nnxprof.processing.profile.ops import long_loop
 from nnxprof.processing.profile.programs import program_runs
-from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.profile.selection import device_names
-from nnxprof.processing.profile.series import device_times, host_times
-from nnxprof.processing.profile.step_parts import holders
-from nnxprof.processing.profile.steps import Step, mean_step
-from nnxprof.processing.profile.summary import device_model, program_share, summary, total_floor_ms
-from nnxprof.processing.profile.throughput import throughput
-from nnxprof.processing.text import listed, printable, shortened
+from nnxprof.processing.profile.selected import Selected, device_names
+from nnxprof.processing.profile.steps import Step, device_times, holders, host_times, mean_step
+from nnxprof.processing.profile.summary import (
+    device_model,
+    program_share,
+    summary,
+    throughput,
+    total_floor_ms,
+)
 from nnxprof.report.terminal.lines import Cells, Text, table
-from nnxprof.report.wording import units
 from nnxprof.report.wording.filters import unfiltered
 from nnxprof.report.wording.plans import fit, limit, predicted_for
 from nnxprof.report.wording.step_parts import PART_WORDS
-from nnxprof.report.wording.units import duration, figure, percent, plural
 
 _LONG_LOOP = 0.75  # Of the busy time.
 _LEAST_PART = 0.005  # Of the step.

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nnxprof.processing.errors import Notice
+from nnxprof.processing.base.errors import Notice
+from nnxprof.processing.base.text import printable
+from nnxprof.processing.base.units import UNKNOWN
 from nnxprof.processing.format.record import ModuleRecord
-from nnxprof.processing.text import printable
 from nnxprof.report.terminal.lines import plain, table
-from nnxprof.report.wording.units import UNKNOWN
 
 _MOST_SHAPES = 3
 

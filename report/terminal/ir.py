@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from nnxprof.processing.base.text import printable
 from nnxprof.processing.by_module.listing import Line
+from nnxprof.processing.loading.details import Listing
 from nnxprof.processing.profile.model import Plan
-from nnxprof.processing.program_queries import Listing
-from nnxprof.processing.text import printable
 from nnxprof.report.wording.plans import predicted_for
 
 _WIDEST_ALIGNED = 88  # Notes line up after instructions that are no longer than this.

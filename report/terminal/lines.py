@@ -4,9 +4,9 @@ import io
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from nnxprof.processing.errors import Notice
-from nnxprof.processing.paths import depth_of, name_of
-from nnxprof.processing.text import aligned, printable
+from nnxprof.processing.base.errors import Notice
+from nnxprof.processing.base.paths import depth_of, name_of
+from nnxprof.processing.base.text import aligned, printable
 
 Cells = tuple[list[str], list[tuple[str, ...]], set[int]]  # The arguments of `table`.
 

@@ -1,10 +1,10 @@
 """A program's peak memory as text."""
 
+from nnxprof.processing.base.text import aligned, printable
+from nnxprof.processing.base.units import UNKNOWN, percent, size
 from nnxprof.processing.by_module.memory.peak import KINDS
 from nnxprof.processing.by_module.memory.summary import MemorySummary
-from nnxprof.processing.text import aligned, printable
 from nnxprof.report.terminal.lines import indented
-from nnxprof.report.wording.units import UNKNOWN, percent, size
 
 _BUFFERS_IN_TEXT = 10
 _HOST_ROWS = 30

@@ -1,12 +1,12 @@
 """The ops of a step as a table for the terminal, one row for each."""
 
+from nnxprof.processing.base import units
+from nnxprof.processing.base.text import shortened
+from nnxprof.processing.base.units import figure
 from nnxprof.processing.profile.ops import WholeOp, whole_ops
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.text import shortened
 from nnxprof.report.terminal.lines import Text, table
 from nnxprof.report.terminal.profile import time_title
-from nnxprof.report.wording import units
-from nnxprof.report.wording.units import figure
 
 _TITLES = (
     *("floor", "what", "module", "kind", "phase", "in flight", "FLOP/s", "B/s", "regs"),

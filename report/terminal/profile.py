@@ -5,24 +5,23 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from nnxprof.processing.paths import Phase, is_special, name_of, parent_of
-from nnxprof.processing.profile.groups import heavier_layers
-from nnxprof.processing.profile.layout import TREE, Layout, Line, arranged
+from nnxprof.processing.base import units
+from nnxprof.processing.base.paths import Phase, is_special, name_of, parent_of
+from nnxprof.processing.base.text import printable, shortened
+from nnxprof.processing.base.units import figure, percent
+from nnxprof.processing.profile.layout import TREE, Layout, Line, arranged, heavier_layers
 from nnxprof.processing.profile.modules import Module, is_estimate, module_stats, per_step
 from nnxprof.processing.profile.programs import programs_apart
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.summary import summary
-from nnxprof.processing.text import printable, shortened
 from nnxprof.report.terminal.heading import heading, part_lines
 from nnxprof.report.terminal.lines import Cells, Text, indented, table, warning_lines
-from nnxprof.report.wording import units
 from nnxprof.report.wording.filters import unfiltered
 from nnxprof.report.wording.findings import findings
 from nnxprof.report.wording.plans import added_remat
-from nnxprof.report.wording.units import figure, percent
 
 if TYPE_CHECKING:  # A report from the cache needs none of the attribution.
-    from nnxprof.processing.by_origin import Part
+    from nnxprof.processing.loading.details import Part
 
 _BAR_WIDTH = 10
 _WIDTH = 110

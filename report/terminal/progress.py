@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from nnxprof.processing.text import printable
+from nnxprof.processing.base.text import printable
 
 # Less work than this is over before a bar could be read.
 _LONG_BYTES = 64 << 20

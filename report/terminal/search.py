@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nnxprof.processing.base import units
+from nnxprof.processing.base.text import listed, printable, shortened
 from nnxprof.processing.profile.model import Plan
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.steps import mean_step
-from nnxprof.processing.profile.throughput import throughput
-from nnxprof.processing.text import listed, printable, shortened
+from nnxprof.processing.profile.summary import throughput
 from nnxprof.report.terminal.lines import Cells, Text, table
-from nnxprof.report.wording import units
 from nnxprof.report.wording.plans import fit, verdict
 
 _WIDEST_VALUE, _WIDEST_ERROR, _LONGEST_NAME = 40, 200, 120

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from nnxprof.processing.base.paths import OPTIMIZER, TRANSFERS
+from nnxprof.processing.base.units import duration, plural, size
 from nnxprof.processing.findings.find import find
 from nnxprof.processing.findings.model import (
     ExtraFlops,
@@ -24,7 +26,6 @@ from nnxprof.processing.findings.model import (
     WeightCasts,
     WideDtype,
 )
-from nnxprof.processing.paths import OPTIMIZER, TRANSFERS
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.report.wording import kernels
 from nnxprof.report.wording.host import (
@@ -33,7 +34,6 @@ from nnxprof.report.wording.host import (
     wait_message,
 )
 from nnxprof.report.wording.plans import too_large_message
-from nnxprof.report.wording.units import duration, plural, size
 
 FindingCode = Literal[
     HostWork,

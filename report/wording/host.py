@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from nnxprof.processing.base.units import duration, plural, size
 from nnxprof.processing.findings.model import HostWait, Recompilation, SlowCompilation
 from nnxprof.processing.format.record import CauseKind
-from nnxprof.report.wording.units import duration, plural, size
 
 _MANY_ARRAYS = 50
 _READS = {

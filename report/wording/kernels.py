@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from nnxprof.processing.base.units import duration, plural, size
 from nnxprof.processing.findings.model import (
     ExtraFlops,
     NoDonation,
@@ -14,7 +15,6 @@ from nnxprof.processing.findings.model import (
 )
 from nnxprof.processing.profile.model import Cause, ScoresRow, ScoreStep
 from nnxprof.processing.program.model import Shape
-from nnxprof.report.wording.units import duration, plural, size
 
 _CUDNN = '`jax.nn.dot_product_attention(..., implementation="cudnn")`'
 _LARGEST_HEAD = 256  # That cuDNN takes, in multiples of 8.

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from nnxprof.processing.text import printable
+from nnxprof.processing.base.text import printable
 
 # GitHub makes links, mentions, emoji and formulas of plain text even when it is escaped, and
 # leaves only code alone.

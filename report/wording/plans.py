@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
+from nnxprof.processing.base.paths import next_layers, pattern_of
+from nnxprof.processing.base.units import size
 from nnxprof.processing.findings.model import Cure, TooLarge
 from nnxprof.processing.format.record import RematDoubt, RematSite
-from nnxprof.processing.paths import next_layers, pattern_of
 from nnxprof.processing.profile.model import Plan
-from nnxprof.report.wording.units import size
 
 _Value = TypeVar("_Value")
 

@@ -1,6 +1,6 @@
 """What each part of a step is called, and what it means."""
 
-from nnxprof.processing.profile.step_parts import Part
+from nnxprof.processing.profile.steps import Part
 
 PART_WORDS: dict[Part, tuple[str, str]] = {
     "ideal": ("ideal", "The model's FLOPs at the peak rate. Its share of the step is the MFU."),

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
+from nnxprof.processing.base.units import UNKNOWN, count, duration, plural, size
 from nnxprof.processing.comparison.model import Change, ComparisonResult, ModuleChange
 from nnxprof.report.wording.plans import fit, predicted_for
-from nnxprof.report.wording.units import UNKNOWN, count, duration, plural, size
 
 _NOTABLE_MACHINE = 1.1
 _EXACT: tuple[tuple[str, str, Callable[[int | None], str]], ...] = (

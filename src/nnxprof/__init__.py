@@ -11,8 +11,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from nnxprof.capture.startup import prepare_for_jax
-from nnxprof.processing.errors import NnxprofError, Notice
-from nnxprof.processing.version import VERSION as __version__
+from nnxprof.processing.base.errors import NnxprofError, Notice
+from nnxprof.processing.base.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from nnxprof import memory as memory
@@ -40,8 +40,8 @@ if TYPE_CHECKING:
     from nnxprof.processing.comparison.model import Change as Change, ModuleChange as ModuleChange
     from nnxprof.processing.profile.communication import Collective as Collective
     from nnxprof.processing.profile.compilations import Compilation as Compilation
-    from nnxprof.processing.profile.loops import Loop as Loop
     from nnxprof.processing.profile.modules import Module as Module
+    from nnxprof.processing.profile.ops import Loop as Loop
     from nnxprof.processing.profile.steps import Step as Step
     from nnxprof.processing.profile.weights import Weight as Weight
     from nnxprof.report.wording.findings import Finding as Finding
@@ -64,7 +64,7 @@ _HOMES = {
     "processing.comparison.model": ("Change", "ModuleChange"),
     "processing.profile.communication": ("Collective",),
     "processing.profile.compilations": ("Compilation",),
-    "processing.profile.loops": ("Loop",),
+    "processing.profile.ops": ("Loop",),
     "processing.profile.modules": ("Module",),
     "processing.profile.steps": ("Step",),
     "processing.profile.weights": ("Weight",),

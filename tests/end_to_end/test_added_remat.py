@@ -36,7 +36,7 @@ print(json.dumps(found))
 
 AUTO = """
 import os, sys, nnxprof
-from nnxprof.processing.targets import find_target
+from nnxprof.processing.hardware.targets import find_target
 from nnxprof.capture.planning import plan as planning
 from support import remat_models as models
 

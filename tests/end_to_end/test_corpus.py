@@ -9,11 +9,11 @@ import pytest
 from flax import nnx
 
 import nnxprof
-from nnxprof.processing.paths import SPECIAL_ROWS
+from nnxprof.processing.base.paths import SPECIAL_ROWS
 from nnxprof.processing.profile.ops import op_stats
 from nnxprof.processing.program.collectives import is_collective
 from nnxprof.processing.program.hlo.read import read_hlo
-from nnxprof.processing.program.parts import parts_inside
+from nnxprof.processing.program.opcodes import parts_inside
 from support import compilers, corpus, simulation, workloads
 from support.heap import our_peak, totals_of, xlas_peak
 from support.sharded import sent

@@ -10,9 +10,9 @@ import statistics
 import pytest
 
 import nnxprof
+from nnxprof.processing.base.units import duration
 from nnxprof.processing.profile.ops import op_stats, op_totals
 from nnxprof.report.dashboard.views import answer
-from nnxprof.report.wording.units import duration
 from support import corpus, simulation
 from support.folders import FIXTURES, ROOT
 from support.plans import save_corpus_plan

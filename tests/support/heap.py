@@ -4,9 +4,9 @@ from collections import Counter
 
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.attribution.scopes import ScopeResolver
+from nnxprof.processing.base.protos import declare
 from nnxprof.processing.by_module.memory.peak import peak_memory
 from nnxprof.processing.program.hlo.read import read_hlo
-from nnxprof.processing.protos import declare
 
 ALLOCATE, FREE, SHARE = range(3)
 TracedHlo = declare(

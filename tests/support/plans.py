@@ -19,9 +19,9 @@ from jax.sharding import AbstractMesh, AxisType, PartitionSpec as P
 
 import nnxprof
 from nnxprof.processing.format import record
-from nnxprof.processing.format.plan_file import FILE_NAME, encode_plan
+from nnxprof.processing.format.record import PLAN_FILE_NAME, encode_plan
+from nnxprof.processing.hardware.targets import default_usable_bytes, find_target
 from nnxprof.processing.program.hlo.read import read_hlo
-from nnxprof.processing.targets import default_usable_bytes, find_target
 from nnxprof.processing.trace.read import read_record
 from nnxprof.processing.xplane.space import read_space
 from support import corpus
@@ -42,7 +42,7 @@ def save_corpus_plan(name, folder, **changes):
     usable = default_usable_bytes(find_target(target))
     plan = record.PlanRecord(target, tuple(places[: compiled.devices]), usable, False, {}, {})
     described = replace(read_record(read_space(compiled.record)), plan=replace(plan, **changes))
-    file = Path(folder, "plugins/profile/first", FILE_NAME)
+    file = Path(folder, "plugins/profile/first", PLAN_FILE_NAME)
     file.parent.mkdir(parents=True)
     file.write_bytes(encode_plan(read_hlo(compiled.hlo_proto).name, compiled.hlo_proto, described))
     return folder

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnxprof.processing.hardware.links import LinkTimes
+from nnxprof.processing.hardware.targets import find_target
 from nnxprof.processing.loading.capture import open_capture
-from nnxprof.processing.prediction.kernels import KernelTimes
-from nnxprof.processing.prediction.links import LinkTimes
-from nnxprof.processing.prediction.schedule import Schedule
+from nnxprof.processing.planning.kernels import KernelTimes
+from nnxprof.processing.planning.schedule import Schedule
 from nnxprof.processing.profile.summary import total_floor_ms
-from nnxprof.processing.targets import find_target
 
 
 class Score(NamedTuple):

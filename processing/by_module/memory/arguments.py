@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.attribution.scopes import Owner
-from nnxprof.processing.paths import OPTIMIZER, OUTSIDE, lineage
+from nnxprof.processing.base.paths import OPTIMIZER, OUTSIDE, lineage
 from nnxprof.processing.program.arguments import Role, argument_name, model_arguments, roles
 from nnxprof.processing.program.dataflow import Dataflow, Value
 from nnxprof.processing.program.model import Program

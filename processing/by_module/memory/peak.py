@@ -13,16 +13,18 @@ from typing import NamedTuple, get_args
 import numpy as np
 
 from nnxprof.processing.attribution.ops import OpAttributor
+from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.base.paths import OUTSIDE, UNATTRIBUTED, Phase
 from nnxprof.processing.by_module.listing import source_line
 from nnxprof.processing.by_module.memory.arguments import (
     ArgumentLabel,
     Arguments,
     Kind,
     argument_labels,
+    kind_by_name,
 )
 from nnxprof.processing.by_module.memory.assignment import AssignedHlo, Assignment, Held
-from nnxprof.processing.errors import NnxprofError
-from nnxprof.processing.paths import OUTSIDE, UNATTRIBUTED, Phase
+from nnxprof.processing.format.record import PlanRecord
 from nnxprof.processing.profile.model import DonationRow
 from nnxprof.processing.program.collectives import REDUCTIONS, collective_kind
 from nnxprof.processing.program.dataflow import DAMAGED, Dataflow, Value
@@ -35,6 +37,8 @@ _BACKWARD = ("backward", "recompute")
 _CONTRACTIONS = frozenset({"convolution", "custom-call", "dot", "ragged-dot", "scatter"})
 _STATE = ("parameters", "optimizer_state", "kv_cache")
 _SEARCHED = 32  # Arrays, from any one buffer.
+_NOTABLE_CONSTANTS = 1 << 20
+_CONVOLUTION_WORKSPACE = 32 << 20  # On an H200, cuDNN asked for up to 19 MB.
 
 
 class Buffer(NamedTuple):
@@ -352,3 +356,27 @@ def _reading(program: Program) -> Iterator[None]:
             f"The buffers of the program {program.name!r} are damaged, so its memory is unknown. "
             "Record it again."
         ) from error
+
+
+def beside_the_program(plan: PlanRecord, peak: PeakMemory) -> Iterator[Buffer]:
+    """What a real run of a planned program needs on its device, beside XLA's assignment."""
+    weights = {x.shape for x in peak.buffers if x.kind == "parameters"} if plan.unread else set()
+    for array in plan.unread:
+        kind = kind_by_name(array.name)
+        if kind == "inputs" and array.shape in weights:  # Such as an average of the weights.
+            kind = "parameters"
+        yield Buffer(array.bytes, kind, OUTSIDE, array.shape, array.name, None)
+    if (constants := peak.totals.constant_bytes) >= _NOTABLE_CONSTANTS:
+        yield Buffer(constants, "parameters", OUTSIDE, None, "arrays that it closes over", None)
+    if workspace := peak.growth_with(_workspace_bytes):
+        yield Buffer(workspace, "temporaries", OUTSIDE, None, "cuDNN's workspace", None)
+
+
+def _workspace_bytes(op: Op) -> int:
+    """Only the device could tell the compiler its size."""
+    target = str(op.attributes.get("custom_call_target")) if op.opcode == "custom-call" else ""
+    if target.startswith("__cudnn$fmha") and "Backward" in target:
+        return 4 * op.operands[0].shapes[0].size
+    if target.startswith("__cudnn$conv"):
+        return min(_CONVOLUTION_WORKSPACE, sum(x.shapes[0].bytes for x in (op, *op.operands)))
+    return 0

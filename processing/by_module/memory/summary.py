@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.base.paths import SPECIAL_ROWS, is_within_depth, lineage
 from nnxprof.processing.by_module.memory.arguments import Kind
 from nnxprof.processing.by_module.memory.assignment import Totals
 from nnxprof.processing.by_module.memory.peak import KINDS, Buffer, Moment, PeakMemory
-from nnxprof.processing.errors import NnxprofError
-from nnxprof.processing.paths import SPECIAL_ROWS, is_within_depth, lineage
 
 COURSE_POINTS = 500
 

@@ -4,9 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from nnxprof.processing.program.cost.attention import attention_kernel, mask_of, pallas_attention
 from nnxprof.processing.program.cost.contractions import convolve, grouped_product, product
-from nnxprof.processing.program.cost.masks import mask_of
-from nnxprof.processing.program.cost.pallas_attention import attention_kernel, pallas_attention
 from nnxprof.processing.program.model import Op
 
 _NO_ARITHMETIC = (

@@ -8,14 +8,12 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from nnxprof.processing.profile.model import Device
-from nnxprof.processing.program.cost.cache import Cache
+from nnxprof.processing.program.cost.attention import mask_of
 from nnxprof.processing.program.cost.flops import own_flops
 from nnxprof.processing.program.cost.library_calls import is_matmul_call
-from nnxprof.processing.program.cost.masks import mask_of
-from nnxprof.processing.program.cost.traffic import bytes_moved
-from nnxprof.processing.program.dtypes import bits
-from nnxprof.processing.program.model import Op, Program
-from nnxprof.processing.program.parts import parts_of
+from nnxprof.processing.program.cost.traffic import Cache, bytes_moved
+from nnxprof.processing.program.model import Op, Program, bits
+from nnxprof.processing.program.opcodes import parts_of
 
 _MATMULS = ("convolution", "dot", "ragged-dot", "scaled-dot")
 # A CPU's caches hide what is read from memory, so there each element that an op touches has a

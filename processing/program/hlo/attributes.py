@@ -1,17 +1,18 @@
 """The details of an HLO instruction, decoded when first asked for: most never are."""
 
 import json
+import math
 import re
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import count
+from itertools import count, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from nnxprof.processing.program.hlo.groups import iota_groups, listed_groups, mesh_groups
+from nnxprof.processing.base.tables import Ints
 from nnxprof.processing.program.hlo.schema import (
     DTYPES,
     TUPLE,
@@ -25,6 +26,10 @@ from nnxprof.processing.program.model import ConvolutionAxes, WindowAxis
 _NUMBERS = {"parameter": "parameter_number", "get-tuple-element": "tuple_index"}
 _FFT_TYPES = {0: "FFT", 1: "IFFT", 2: "RFFT", 3: "IRFFT"}
 _SHORT_LITERAL = 64  # Bytes. Longer ones are arrays, which no listing shows.
+# The devices of a collective, by their places in the mesh. XLA writes them in four ways.
+Groups = tuple[tuple[int, ...], ...]
+
+_MOST_DEVICES = 1 << 20
 
 
 class Undecoded(NamedTuple):
@@ -220,3 +225,41 @@ def _type_text(shape: Any) -> str:
 
 def _commas(numbers: Sequence[int]) -> str:
     return ",".join(map(str, numbers))
+
+
+def listed_groups(groups: Sequence[Any]) -> Groups:
+    return tuple(tuple(group.ids) for group in groups)
+
+
+def iota_groups(message: Any) -> Groups:
+    return _rows(_iota(message.dims, message.order).reshape(-1, message.size))
+
+
+def mesh_groups(message: Any) -> Groups:
+    """Each group spans some axes of a mesh, or a part of each."""
+    mesh = message.mesh
+    sizes = [axis.size for axis in mesh.axes]
+    ids = np.array(mesh.ids) if mesh.ids else _iota(mesh.iota.dims or sizes, mesh.iota.order)
+    dims: list[int] = []
+    spanned = []
+    for number, size in enumerate(sizes):
+        parts = [ref.part for ref in message.axes if ref.axis == number]
+        bounds = [(x.before, x.before * x.size) if x.size else (1, size) for x in parts]
+        cuts = sorted({1, size, *(bound for pair in bounds for bound in pair)})
+        for low, high in pairwise(cuts):
+            if any(first <= low < last for first, last in bounds):
+                spanned.append(len(dims))
+            dims.append(high // low)
+    others = [axis for axis in range(len(dims)) if axis not in spanned]
+    ordered = ids.reshape(dims).transpose(others + spanned)
+    return _rows(ordered.reshape(-1, math.prod(dims[axis] for axis in spanned)))
+
+
+def _iota(dims: Sequence[int], order: Sequence[int]) -> Ints:
+    if not 0 < math.prod(dims) <= _MOST_DEVICES:
+        raise ValueError("no mesh has this size")
+    return np.arange(math.prod(dims)).reshape(dims).transpose(order or range(len(dims))).ravel()
+
+
+def _rows(ids: Ints) -> Groups:
+    return tuple(map(tuple, ids.tolist()))

@@ -1,6 +1,6 @@
 """The HLO messages. Field numbers are those of `hlo.proto` and `xla_data.proto` in openxla/xla."""
 
-from nnxprof.processing.protos import declare
+from nnxprof.processing.base.protos import declare
 
 _classes = declare(
     "hlo",
@@ -10,7 +10,7 @@ _classes = declare(
         "Module": """string name 1, repeated Computation computations 3, int64 entry_id 6,
             Schedule schedule 7, FrameIndex frame_index 17, repeated bytes payloads 22""",
         "Computation": "string name 1, repeated bytes instructions 2, int64 id 5, int64 root_id 6",
-        # Any number of instructions; see `columns.py`. Opcodes, shapes and metadata repeat, so
+        # Any number of instructions; see `read.Columns`. Opcodes, shapes and metadata repeat, so
         # they stay bytes and each is decoded once.
         "Columns": """repeated bytes name 1, repeated bytes opcode 2, repeated bytes shape 3,
             repeated bytes metadata 7, repeated int64 parameter_number 9,

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from nnxprof.processing.errors import Notice
+from nnxprof.processing.base.errors import Notice
+from nnxprof.processing.base.tables import Floats, Ints, Table
 from nnxprof.processing.profile.model import COMPUTE, Device, KernelUse
-from nnxprof.processing.tables import Floats, Ints, Table
-from nnxprof.processing.trace.readers.threads import Thread
+from nnxprof.processing.trace.readers.planes import Thread
 
 UNKNOWN = -1
 

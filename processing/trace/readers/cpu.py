@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nnxprof.processing.intervals import Nesting, containing, outermost
+from nnxprof.processing.base.intervals import Nesting, containing, outermost
+from nnxprof.processing.base.tables import Ints, Lookup, Numbering, Table, group
 from nnxprof.processing.profile.model import Device
-from nnxprof.processing.tables import Ints, Lookup, Numbering, Table, group
 from nnxprof.processing.trace.programs import Programs
 from nnxprof.processing.trace.readers.activity import (
     UNKNOWN,
@@ -21,8 +21,8 @@ from nnxprof.processing.trace.readers.activity import (
     Track,
 )
 from nnxprof.processing.trace.readers.host import EXECUTE
+from nnxprof.processing.trace.readers.planes import Thread
 from nnxprof.processing.trace.readers.runs import runs_by_repetition
-from nnxprof.processing.trace.readers.threads import Thread
 from nnxprof.processing.xplane.events import ABSENT
 
 

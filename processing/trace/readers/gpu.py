@@ -7,12 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnxprof.processing.errors import Notice
-from nnxprof.processing.intervals import containing, covered
-from nnxprof.processing.paths import UNATTRIBUTED
-from nnxprof.processing.profile.model import NO_PROGRAM, Device, KernelUse
-from nnxprof.processing.program.collectives import is_collective_kernel
-from nnxprof.processing.tables import (
+from nnxprof.processing.base.errors import Notice
+from nnxprof.processing.base.intervals import containing, covered
+from nnxprof.processing.base.paths import UNATTRIBUTED
+from nnxprof.processing.base.tables import (
     Bools,
     Floats,
     Ints,
@@ -24,8 +22,9 @@ from nnxprof.processing.tables import (
     split,
     total,
 )
+from nnxprof.processing.profile.model import NO_PROGRAM, Device, KernelUse
+from nnxprof.processing.program.collectives import is_collective_kernel
 from nnxprof.processing.trace.programs import Programs
-from nnxprof.processing.trace.readers import devices
 from nnxprof.processing.trace.readers.activity import (
     UNKNOWN,
     Activity,
@@ -44,8 +43,8 @@ from nnxprof.processing.trace.readers.gpu_kernels import (
 )
 from nnxprof.processing.trace.readers.gpu_nodes import Node
 from nnxprof.processing.trace.readers.host import COMPILE
+from nnxprof.processing.trace.readers.planes import Thread, gpu_device, threads
 from nnxprof.processing.trace.readers.runs import runs_by_repetition
-from nnxprof.processing.trace.readers.threads import Thread, threads
 from nnxprof.processing.xplane.events import ABSENT
 from nnxprof.processing.xplane.space import Plane
 
@@ -193,7 +192,7 @@ class GpuReader:
                 parts.append(_Events(kernels, track, launch[rows].astype(np.int32), *times))
                 tracks.append(Track(len(found), stream.name))
             if streams:
-                found.append(devices.gpu(plane))
+                found.append(gpu_device(plane))
         self._planes[0].space.drop_lines()  # The host's were read before.
         return found, tracks, _Events.drain(parts), compile_ps
 

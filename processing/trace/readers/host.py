@@ -2,9 +2,14 @@
 
 import re
 from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 
+from nnxprof.processing.base.intervals import Nesting, outermost, overlap
+from nnxprof.processing.base.tables import Floats, Ints, Numbering, Table
 from nnxprof.processing.format.record import (
     BLOCK_STAT,
     EAGER_ON_DEVICE,
@@ -13,11 +18,8 @@ from nnxprof.processing.format.record import (
     MEMORY_STAT,
     WAIT,
 )
-from nnxprof.processing.intervals import Nesting, outermost, overlap
 from nnxprof.processing.profile.model import ACTIVITIES
-from nnxprof.processing.tables import Floats, Ints, Numbering, Table
-from nnxprof.processing.trace.readers.own_frames import is_own_frame
-from nnxprof.processing.trace.readers.threads import Thread
+from nnxprof.processing.trace.readers.planes import Thread
 
 NUMBERS = ("step_num", BLOCK_STAT, EAGER_STAT, HOST_STAT, MEMORY_STAT, "_p", "_c")
 
@@ -37,6 +39,7 @@ _AROUND_USERS = ("step", "block", "annotation")
 _LEAST_PYTHON_PS = 100_000_000  # 0.1 ms.
 _MOST_PYTHON = 20_000  # On one thread.
 _PUT = r"DevicePut\w*|BatchedDevicePut|shard_args"
+_FRAME = re.compile(r"\$?(\w+\.py):\d+ (\w+)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -238,3 +241,24 @@ def _outermost(thread: Thread, rows: Ints) -> Ints:
 def _enclosing(thread: Thread, rows: Ints, times: Ints) -> Ints:
     """The innermost of `rows` at each of `times`, or -1."""
     return np.append(rows, -1)[Nesting(thread.starts[rows], thread.ends[rows]).at(times)]
+
+
+def is_own_frame(name: str) -> bool:
+    """The Python tracer names only a file, a line and a function, so this looks in our source.
+
+    The line is left aside, since another release may have recorded the trace.
+    """
+    match = _FRAME.fullmatch(name)
+    return match is not None and f"def {match[2]}(" in _source_of(match[1])
+
+
+@cache
+def _source_of(file_name: str) -> str:
+    return "".join(x.read_text(encoding="utf-8") for x in _files() if x.name == file_name)
+
+
+@cache
+def _files() -> list[Path]:
+    specs = (find_spec(f"nnxprof.{package}") for package in ("capture", "_api", "_cli"))
+    folders = [Path(spec.origin).parent for spec in specs if spec and spec.origin]
+    return [file for folder in folders for file in folder.rglob("*.py")]

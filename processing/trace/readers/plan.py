@@ -4,20 +4,19 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nnxprof.processing.errors import NnxprofError, Notice
-from nnxprof.processing.format.plan_file import PROGRAM_ID
-from nnxprof.processing.format.record import PlanRecord
-from nnxprof.processing.prediction.kernels import KernelTimes
-from nnxprof.processing.prediction.links import LinkTimes
-from nnxprof.processing.prediction.schedule import Schedule
+from nnxprof.processing.base.errors import NnxprofError, Notice
+from nnxprof.processing.base.tables import Floats, Ints, total
+from nnxprof.processing.base.text import listed
+from nnxprof.processing.format.record import PLAN_PROGRAM_ID, PlanRecord
+from nnxprof.processing.hardware.links import LinkTimes
+from nnxprof.processing.hardware.targets import find_target
+from nnxprof.processing.planning.kernels import KernelTimes
+from nnxprof.processing.planning.schedule import Schedule
 from nnxprof.processing.profile.model import Device
 from nnxprof.processing.program.cost.flops import cost
 from nnxprof.processing.program.dataflow import DAMAGED
 from nnxprof.processing.program.model import Op
 from nnxprof.processing.program.opcodes import is_compilers_remat
-from nnxprof.processing.tables import Floats, Ints, total
-from nnxprof.processing.targets import find_target
-from nnxprof.processing.text import listed
 from nnxprof.processing.trace.programs import OpenedProgram, Programs
 from nnxprof.processing.trace.readers.activity import (
     UNKNOWN,
@@ -28,7 +27,7 @@ from nnxprof.processing.trace.readers.activity import (
     Slices,
     Track,
 )
-from nnxprof.processing.trace.readers.threads import Thread
+from nnxprof.processing.trace.readers.planes import Thread
 
 _PS_PER_S = 1e12
 _LONGEST_S = 1e6
@@ -46,7 +45,7 @@ class PlanReader:
         """A plan has no threads."""
 
     def finish(self) -> Activity:
-        target, number = find_target(self._plan.target), self._programs.number(PROGRAM_ID)
+        target, number = find_target(self._plan.target), self._programs.number(PLAN_PROGRAM_ID)
         opened = self._programs.open(number)
         device = Device.of(f"{target.backend.upper()}:0", target.chip)
         try:

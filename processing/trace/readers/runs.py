@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nnxprof.processing.tables import Ints, group, split
+from nnxprof.processing.base.tables import Ints, group, split
 from nnxprof.processing.trace.programs import Programs
 from nnxprof.processing.trace.readers.activity import OpKey
 

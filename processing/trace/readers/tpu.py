@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from nnxprof.processing.errors import Notice
-from nnxprof.processing.intervals import Nesting
+from nnxprof.processing.base.errors import Notice
+from nnxprof.processing.base.intervals import Nesting
+from nnxprof.processing.base.tables import Ints, Lookup, Numbering, Table, group, ranks, split
 from nnxprof.processing.profile.model import COLLECTIVE, COMPUTE, TRANSFER, Device
 from nnxprof.processing.program.collectives import collective_kind
-from nnxprof.processing.tables import Ints, Lookup, Numbering, Table, group, ranks, split
-from nnxprof.processing.trace.programs import Programs
-from nnxprof.processing.trace.readers import devices
+from nnxprof.processing.trace.programs import Programs, split_name
 from nnxprof.processing.trace.readers.activity import (
     UNKNOWN,
     Activity,
@@ -21,8 +20,7 @@ from nnxprof.processing.trace.readers.activity import (
     Slices,
     Track,
 )
-from nnxprof.processing.trace.readers.threads import Thread, threads
-from nnxprof.processing.trace.stored import split_name
+from nnxprof.processing.trace.readers.planes import Thread, sparse_core_planes, threads, tpu_device
 from nnxprof.processing.xplane.events import ABSENT
 from nnxprof.processing.xplane.space import Plane, bounded
 from nnxprof.processing.xplane.wire import signed
@@ -82,7 +80,7 @@ class TpuReader:
                     flights.append(each.take((started >= 0) & ~np.isin(started, sparse.op)))
                 slices.append(replace(new[0], run=new[0].run + sum(map(len, runs))))
                 runs.append(new[1])
-                found.append(devices.tpu(plane))
+                found.append(tpu_device(plane))
         tracks = [Track(device, "XLA Ops") for device in range(len(found))]
         return Activity(
             "tpu",
@@ -158,7 +156,7 @@ def _on_sparse_cores(ops: Thread, op: Ints, device: int) -> Flights:
     for row in np.flatnonzero(tickets != ABSENT).tolist():
         started[int(tickets[row])].append(row)
     parts = []
-    for plane in devices.sparse_core_planes(ops.plane.space, ops.plane):
+    for plane in sparse_core_planes(ops.plane.space, ops.plane):
         for line in threads(plane, (_OFFLOAD,), named=("Sparse Core Modules",)):
             theirs, starter = line.events.number(_OFFLOAD), np.full(len(line.starts), -1)
             for rows in split(theirs):

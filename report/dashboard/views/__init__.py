@@ -2,7 +2,7 @@
 
 import json
 
-from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.report.dashboard.views import (
     compare,

@@ -1,8 +1,8 @@
 """The Compare view: what changed from a baseline capture to this one."""
 
+from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.comparison.compare import compare as compare_profiles
 from nnxprof.processing.comparison.model import has_changed
-from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.report.dashboard.views.query import Json, Query, selected_by
 from nnxprof.report.data.comparison import comparison_data

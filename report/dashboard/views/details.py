@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-from nnxprof.processing.by_origin import Origin, self_time_by
+from nnxprof.processing.base.paths import OUTSIDE, is_within
 from nnxprof.processing.loading.capture import Capture
-from nnxprof.processing.paths import OUTSIDE, is_within
+from nnxprof.processing.loading.details import Origin, listings, op_listing, self_time_by
 from nnxprof.processing.profile.model import NO_PROGRAM
 from nnxprof.processing.profile.ops import WholeOp, op_stats, whole_ops
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.profile.series import step_times
-from nnxprof.processing.program_queries import listings, op_listing
+from nnxprof.processing.profile.steps import step_times
 from nnxprof.report.dashboard.views.query import Json, Query, selected_by
 
 _MOST_OPS = 200

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from nnxprof.processing.tables import Floats, Ints, Table
+from nnxprof.processing.base.tables import Floats, Ints, Table
 
 # Spans closer together than this are drawn as one.
 _CELL_PIXELS = 2

@@ -7,17 +7,15 @@ from itertools import compress
 
 import numpy as np
 
+from nnxprof.processing.base.paths import name_of, parent_of, parts_of
 from nnxprof.processing.findings.outliers import LayerTimes, SlowLayer
 from nnxprof.processing.loading.capture import Capture
-from nnxprof.processing.paths import name_of, parent_of, parts_of
 from nnxprof.processing.profile.compilations import compile_time
-from nnxprof.processing.profile.groups import Fold, by_class, folds, odd_ones
+from nnxprof.processing.profile.layout import Fold, by_class, folds, odd_ones
 from nnxprof.processing.profile.modules import Module, combined, is_estimate, module_stats, per_step
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.profile.step_parts import holders
-from nnxprof.processing.profile.steps import mean_step, step_numbers
-from nnxprof.processing.profile.summary import program_share, summary, total_floor_ms
-from nnxprof.processing.profile.throughput import throughput
+from nnxprof.processing.profile.steps import holders, mean_step, step_numbers
+from nnxprof.processing.profile.summary import program_share, summary, throughput, total_floor_ms
 from nnxprof.processing.profile.work import peak_bytes_per_s, peak_flops_per_s
 from nnxprof.report.dashboard.views.query import Json, Query, selected_by
 from nnxprof.report.data.profile import findings_data, module_data

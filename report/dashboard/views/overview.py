@@ -1,12 +1,12 @@
 """What every view of a capture shares: the filters' choices, and the warnings."""
 
+from nnxprof.processing.base.paths import PHASES
+from nnxprof.processing.base.tables import distinct
 from nnxprof.processing.loading.capture import Capture
-from nnxprof.processing.paths import PHASES
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.programs import program_runs, programs_apart
-from nnxprof.processing.profile.selection import device_names
+from nnxprof.processing.profile.selected import device_names
 from nnxprof.processing.profile.summary import device_model
-from nnxprof.processing.tables import distinct
 from nnxprof.report.dashboard.views.query import Json, Query
 from nnxprof.report.data.profile import warnings_data
 from nnxprof.report.wording.plans import added_remat, limit, predicted_for, verdict

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from nnxprof.processing.by_module.graph import collapse
 from nnxprof.processing.loading.capture import Capture
+from nnxprof.processing.loading.details import finest_graph, program_memory, program_to_draw
 from nnxprof.processing.profile.model import NO_PROGRAM
 from nnxprof.processing.profile.programs import main_program
 from nnxprof.processing.program.model import Shape
-from nnxprof.processing.program_queries import finest_graph, program_memory, program_to_draw
 from nnxprof.report.dashboard.views.query import Json, Query, selected_by
 from nnxprof.report.data.graph import OPTIMISED, graph_data
 from nnxprof.report.data.memory import memory_data

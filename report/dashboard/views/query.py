@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.profile.selected import Selected
 

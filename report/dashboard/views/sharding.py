@@ -3,8 +3,8 @@
 from collections import defaultdict
 from dataclasses import asdict
 
+from nnxprof.processing.base.paths import lineage
 from nnxprof.processing.loading.capture import Capture
-from nnxprof.processing.paths import lineage
 from nnxprof.processing.profile.communication import Collective, by_axes, collectives, traffic
 from nnxprof.processing.profile.weights import Weight, selected_mesh, weights_by_module
 from nnxprof.report.dashboard.views.query import Json, Query, selected_by

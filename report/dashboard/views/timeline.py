@@ -4,11 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.profile.model import ACTIVITIES
-from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.profile.selection import selected_host
+from nnxprof.processing.profile.selected import Selected, selected_host
 from nnxprof.processing.profile.steps import mean_step, step_bounds
 from nnxprof.processing.trace.timeline import MemorySamples
 from nnxprof.report.dashboard.views.lanes import Blocks, peaks

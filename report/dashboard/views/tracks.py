@@ -6,13 +6,13 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from nnxprof.processing.intervals import Nesting
+from nnxprof.processing.base.intervals import Nesting
+from nnxprof.processing.base.paths import PHASES, name_of
+from nnxprof.processing.base.tables import Ints, group, total
 from nnxprof.processing.loading.capture import Capture
-from nnxprof.processing.paths import PHASES, name_of
 from nnxprof.processing.profile.model import ACTIVITIES, PS_PER_MS, Profile
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.steps import step_bounds
-from nnxprof.processing.tables import Ints, group, total
 from nnxprof.processing.trace.timeline import (
     MemorySamples,
     ModuleSpans,

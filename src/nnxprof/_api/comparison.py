@@ -6,10 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from nnxprof._api.profile import Profile, load
+from nnxprof.processing.base.errors import Notice
+from nnxprof.processing.base.paths import ByPath
 from nnxprof.processing.comparison import model
 from nnxprof.processing.comparison.compare import compare
-from nnxprof.processing.errors import Notice
-from nnxprof.processing.paths import ByPath
 from nnxprof.report.data.comparison import comparison_data
 from nnxprof.report.terminal.comparison import comparison_lines
 from nnxprof.report.terminal.lines import plain

@@ -14,13 +14,13 @@ from nnxprof.capture.inspection.targets import Method, as_target
 from nnxprof.capture.inspection.tracing import Traced, trace_target
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.attribution.scopes import ScopeResolver
+from nnxprof.processing.base.errors import NnxprofError, Notice
+from nnxprof.processing.base.paths import ByPath, known_path, parent_of
 from nnxprof.processing.by_module.flops import WHOLE
 from nnxprof.processing.by_module.listing import list_module
 from nnxprof.processing.by_module.memory.peak import peak_memory
 from nnxprof.processing.by_module.memory.summary import summarise_memory
-from nnxprof.processing.errors import NnxprofError, Notice
 from nnxprof.processing.format.record import ModuleRecord
-from nnxprof.processing.paths import ByPath, known_path, parent_of
 from nnxprof.processing.program.model import Program
 from nnxprof.report.exports.ir_files import FileNames
 from nnxprof.report.terminal.inspection import InspectedRow, inspection_text

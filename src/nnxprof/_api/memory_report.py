@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+from nnxprof.processing.base.paths import ByPath
 from nnxprof.processing.by_module.memory.arguments import Kind
 from nnxprof.processing.by_module.memory.peak import Buffer, Moment
 from nnxprof.processing.by_module.memory.summary import MemorySummary, ModuleMemory
-from nnxprof.processing.paths import ByPath
 from nnxprof.report.terminal.memory import memory_text
 
 

@@ -14,15 +14,14 @@ from nnxprof.capture.naming.remat import Policy
 from nnxprof.capture.planning.devices import target_devices
 from nnxprof.capture.planning.plan import Request, compile_plan
 from nnxprof.capture.recording.folders import ScratchFolder
-from nnxprof.processing.errors import NnxprofError
-from nnxprof.processing.format import plan_file
-from nnxprof.processing.format.record import RematSite
-from nnxprof.processing.largest import greatest_fitting
+from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.format.record import PLAN_FILE_NAME, RematSite
+from nnxprof.processing.hardware.targets import find_target
 from nnxprof.processing.loading.capture import open_capture
-from nnxprof.processing.program_queries import program_memory
-from nnxprof.processing.remat.blocks import blocks_of
-from nnxprof.processing.remat.choose import Trial, fastest_fitting
-from nnxprof.processing.targets import find_target
+from nnxprof.processing.loading.details import program_memory
+from nnxprof.processing.planning.largest import greatest_fitting
+from nnxprof.processing.planning.remat_recipes import blocks_of
+from nnxprof.processing.planning.remat_search import Trial, fastest_fitting
 from nnxprof.report.terminal.progress import elapsed_time
 
 private_jax.hide_from_tracebacks(__file__)
@@ -101,7 +100,7 @@ def plan_request(request: Request, add_remat: object) -> Profile:
 def opened_plan(data: bytes, remat_sites: tuple[RematSite, ...] = ()) -> Profile:
     # Read back as any capture is, so that a saved plan's figures cannot differ from this one's.
     scratch = ScratchFolder()
-    file = Path(scratch.path, "plan", plan_file.FILE_NAME)
+    file = Path(scratch.path, "plan", PLAN_FILE_NAME)
     file.parent.mkdir()
     file.write_bytes(data)
     capture = open_capture(file, use_disk_cache=False)

@@ -7,20 +7,19 @@ from concurrent.futures import Executor
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from nnxprof.processing.errors import NnxprofError, Notice
+from nnxprof.processing.base.errors import NnxprofError, Notice
+from nnxprof.processing.base.paths import ByPath, known_path
 from nnxprof.processing.loading.capture import Capture, open_capture
-from nnxprof.processing.paths import ByPath, known_path
 from nnxprof.processing.profile.communication import Collective, collectives
 from nnxprof.processing.profile.compilations import Compilation, compilations, compile_time
 from nnxprof.processing.profile.layout import Layout
-from nnxprof.processing.profile.loops import Loop, loops
 from nnxprof.processing.profile.model import Peaks
 from nnxprof.processing.profile.modules import Module, module_stats
+from nnxprof.processing.profile.ops import Loop, loops
 from nnxprof.processing.profile.programs import program_runs
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.steps import Step, mean_step
-from nnxprof.processing.profile.summary import summary
-from nnxprof.processing.profile.throughput import throughput
+from nnxprof.processing.profile.summary import summary, throughput
 from nnxprof.report.data.profile import flat_rows, marked_rows, report_data
 from nnxprof.report.terminal.progress import progress_bar
 from nnxprof.report.wording.findings import Finding, findings
@@ -218,7 +217,7 @@ class Profile:
 
     def ir(self, path: str | None = None) -> str:
         """The HLO that ran for a module, or for all, with each instruction's time and source."""
-        from nnxprof.processing.program_queries import listings
+        from nnxprof.processing.loading.details import listings
         from nnxprof.report.terminal.ir import listings_text
 
         return listings_text(
@@ -232,7 +231,7 @@ class Profile:
         With `ops`, the path of a module, it is the dataflow between that module's instructions.
         """
         from nnxprof._api.graph import build_graph
-        from nnxprof.processing.program_queries import finest_graph, program_to_draw
+        from nnxprof.processing.loading.details import finest_graph, program_to_draw
 
         path = self._known(ops)
         _, opened = program_to_draw(self._capture, self._selected, path)
@@ -246,7 +245,7 @@ class Profile:
     def memory(self) -> "MemoryReport":
         """Which modules hold memory at the peak of the selected program, or of the heaviest."""
         from nnxprof._api.memory_report import MemoryReport
-        from nnxprof.processing.program_queries import program_memory
+        from nnxprof.processing.loading.details import program_memory
 
         return MemoryReport(program_memory(self._capture, self._selected))
 

@@ -14,8 +14,8 @@ from nnxprof._api.planning import opened_plan
 from nnxprof._api.profile import Profile
 from nnxprof.capture import say
 from nnxprof.capture.planning.reuse import forget_programs, within_search
-from nnxprof.processing.errors import NnxprofError
-from nnxprof.processing.text import printable
+from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.base.text import printable
 from nnxprof.report.exports.search import search_html
 from nnxprof.report.terminal.lines import plain
 from nnxprof.report.terminal.search import Outcome, folder_names, label, ranked, search_lines

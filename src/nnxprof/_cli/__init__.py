@@ -8,9 +8,9 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from nnxprof.processing.errors import NnxprofError
-from nnxprof.processing.text import printable
-from nnxprof.processing.version import VERSION
+from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.base.text import printable
+from nnxprof.processing.base.version import VERSION
 
 _COMMANDS = {
     "demo": "train a small transformer under capture, and show it",

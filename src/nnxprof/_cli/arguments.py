@@ -6,8 +6,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from nnxprof.processing.errors import NnxprofError, Notice
-from nnxprof.processing.text import printable
+from nnxprof.processing.base.errors import NnxprofError, Notice
+from nnxprof.processing.base.text import printable
 from nnxprof.report.terminal.lines import Text, plain, styled
 
 PATH_HELP = "a logdir (its newest capture), a capture's folder or an xplane file, a URL, or -"

@@ -5,7 +5,7 @@ import contextlib
 import threading
 
 from nnxprof.capture import say
-from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.base.errors import NnxprofError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from nnxprof._api.profile import load_capture
 from nnxprof._cli.arguments import PATH_HELP, add_cache, add_output, whole_number, write
+from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.comparison.compare import compare
 from nnxprof.processing.comparison.model import LEAST_STEPS, ComparisonResult
-from nnxprof.processing.errors import NnxprofError
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.report.data.comparison import comparison_data

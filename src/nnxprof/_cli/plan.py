@@ -20,8 +20,8 @@ from nnxprof.capture.planning.environment import require_compiler
 from nnxprof.capture.planning.halting import Halt
 from nnxprof.capture.recording.folders import writable_logdir
 from nnxprof.capture.startup import after_importing_jax
-from nnxprof.processing.errors import NnxprofError
-from nnxprof.processing.targets import find_target
+from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.hardware.targets import find_target
 
 if TYPE_CHECKING:
     from nnxprof.capture.planning.script import Step

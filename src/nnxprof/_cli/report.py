@@ -10,9 +10,9 @@ from typing import Any
 
 from nnxprof._api.profile import load_capture
 from nnxprof._cli.arguments import PATH_HELP, add_cache, add_output, warn, whole_number, write
-from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.base.paths import PHASES
 from nnxprof.processing.loading.capture import Capture
-from nnxprof.processing.paths import PHASES
 from nnxprof.processing.profile.layout import GROUPINGS, SORTS, Layout
 from nnxprof.processing.profile.modules import module_stats
 from nnxprof.processing.profile.selected import Selected
@@ -101,7 +101,7 @@ def _csv(capture: Capture, selected: Selected, arguments: argparse.Namespace) ->
 
 
 def _memory(capture: Capture, selected: Selected, arguments: argparse.Namespace) -> str:
-    from nnxprof.processing.program_queries import program_memory
+    from nnxprof.processing.loading.details import program_memory
     from nnxprof.report.data.memory import memory_data, memory_rows
     from nnxprof.report.terminal.memory import memory_text
 

@@ -17,7 +17,7 @@ from nnxprof.capture import say
 from nnxprof.capture.recording.folders import writable_logdir
 from nnxprof.capture.recording.termination import saving_on_termination
 from nnxprof.capture.startup import after_importing_jax
-from nnxprof.processing.errors import NnxprofError
+from nnxprof.processing.base.errors import NnxprofError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

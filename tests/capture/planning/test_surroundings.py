@@ -9,7 +9,7 @@ import pytest
 
 from nnxprof.capture.planning import devices, environment
 from nnxprof.capture.planning.target_answers import as_if_on
-from nnxprof.processing.targets import find_target
+from nnxprof.processing.hardware.targets import find_target
 from nnxprof.report.terminal import progress
 from support import compilers
 

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, strategies as st
 
 from nnxprof.processing.attribution.scopes import ScopeResolver, unknown_name_notices
+from nnxprof.processing.base.paths import path_part
 from nnxprof.processing.format.record import ModuleRecord
 from nnxprof.processing.format.scope_syntax import module_scope, root_scope, variants_in
-from nnxprof.processing.paths import path_part
 
 
 def places(op_name, modules=None):

@@ -6,7 +6,7 @@ import json
 import pytest
 
 import nnxprof
-from nnxprof.processing import storage
+from nnxprof.processing.base import storage
 from nnxprof.processing.format import record
 from nnxprof.processing.xplane.schema import XSpace
 from support.traces import Plane, cpu_trace, host_event, op, profile_of, save, warning_codes

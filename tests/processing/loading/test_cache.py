@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import nnxprof
+from nnxprof.processing.base.tables import Table
 from nnxprof.processing.loading import disk_cache, pool
 from nnxprof.processing.loading.capture import open_capture
-from nnxprof.processing.tables import Table
 from support.traces import cpu_trace, op, save
 
 

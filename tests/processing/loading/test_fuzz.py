@@ -3,7 +3,7 @@ from hypothesis import given, settings, strategies as st
 
 import nnxprof
 from nnxprof.processing.attribution.scopes import ScopeResolver
-from nnxprof.processing.paths import PHASES
+from nnxprof.processing.base.paths import PHASES
 from nnxprof.processing.xplane.schema import XSpace
 from support.fuzzing import read_anything, seeds
 

@@ -9,8 +9,8 @@ import pytest
 from google.protobuf.message import DecodeError
 from hypothesis import given, settings, strategies as st
 
-from nnxprof.processing.intervals import Nesting
-from nnxprof.processing.protos import declare
+from nnxprof.processing.base.intervals import Nesting
+from nnxprof.processing.base.protos import declare
 from nnxprof.processing.xplane import framing, layouts
 from nnxprof.processing.xplane.events import ABSENT, Events, Texts
 from nnxprof.processing.xplane.schema import RawEvent, XSpace

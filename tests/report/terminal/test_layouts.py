@@ -16,9 +16,9 @@ from flax import nnx
 
 import nnxprof
 from nnxprof._cli import main
+from nnxprof.processing.base.units import duration, figure
 from nnxprof.report.dashboard.views import answer
 from nnxprof.report.terminal.search import folder_names
-from nnxprof.report.wording.units import duration, figure
 from support import corpus, simulation
 from support.dashboard import stack_trace
 from support.layers import Layer, X, linear

@@ -1,0 +1,1 @@
+"""What every other room uses: errors, module paths, NumPy tables, storage, text and units."""

@@ -1,0 +1,162 @@
+"""Finds the steps, and gives every idle instant of a device to a run, so that steps include waits.
+
+A step lasts from its start to the next one's. It starts with its mark, or without marks with its
+first op, but not before the device has finished the step before:
+
+    marks    |0       |1       |2           |
+    device      aaaa b   aaaa b   aaaa b
+    steps    |0       |1       |2           |
+
+A wait goes to the program that comes next in its step, and the wait at a step's end to that step's
+heaviest program. So a program's own steps leave out the other programs and the waits for them.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from nnxprof.processing.base.intervals import overlap
+from nnxprof.processing.base.paths import is_special
+from nnxprof.processing.base.tables import Floats, Ints, distinct, group, ranks, split, total
+from nnxprof.processing.loading.compilations import are_jaxs, compilations_of
+from nnxprof.processing.profile.model import ACTIVITIES, NO_PROGRAM, NO_STEP, HostSpans, Runs
+from nnxprof.processing.profile.programs import heaviest
+from nnxprof.processing.trace.read import HostTrace
+from nnxprof.processing.trace.steps import Launches, marked_steps, steps_by_runs
+
+
+class FoundSteps(NamedTuple):
+    of_runs: Ints
+    marks: list[int]  # See `marked_steps`. Empty if the user marked none.
+    is_loopless: bool = False
+
+
+def find_steps(trace: HostTrace, busy: Floats) -> FoundSteps:
+    if not trace.has_whole_steps:
+        return FoundSteps(np.full(len(busy), NO_STEP), [])
+    step, marks = marked_steps(trace.launches, trace.host)
+    return FoundSteps(step, marks) if marks else _unmarked_steps(trace, busy)
+
+
+def _unmarked_steps(trace: HostTrace, busy: Floats) -> FoundSteps:
+    """Building a model makes no steps."""
+    runs, launches = trace.activity.runs, trace.launches
+    is_jaxs = np.array([*are_jaxs(trace.programs.names, compilations_of(trace)), False])
+    may_be_step = ~is_jaxs[runs.program] | (launches.eager >= 0)
+    main = heaviest(runs.program, busy)
+    if main != NO_PROGRAM and not may_be_step[runs.program == main].any():
+        busy = np.where(is_jaxs[runs.program], 0, busy)
+        own = [x for x in distinct(runs.program[runs.program >= 0]).tolist() if not is_jaxs[x]]
+        if not any(_has_modules(trace, number) for number in own):
+            return FoundSteps(np.zeros(len(runs), np.int64), [], is_loopless=True)
+    return FoundSteps(steps_by_runs(launches, runs.program, runs.call, busy), [])
+
+
+def _has_modules(trace: HostTrace, program: int) -> bool:
+    if trace.record:  # Call stacks would give rows to a constructor's ops too.
+        opened = trace.programs.open(program)
+        return bool(opened and opened.record)
+    return not all(map(is_special, trace.paths_by_program[program]))
+
+
+def is_mostly_eager(launches: Launches, step: Ints) -> bool:
+    steps, eager = (np.unique(x[x != NO_STEP]) for x in (step, step[launches.eager >= 0]))
+    return bool((launches.eager >= 0).any()) and 2 * len(eager) >= len(steps)
+
+
+def with_idle_time(runs: Runs, marks: tuple[Floats, Floats] | None, spans: HostSpans) -> Runs:
+    """`runs` are one host's, in the order of their starts. `marks` has their steps' bounds."""
+    compiling = spans.take(spans.kind == ACTIVITIES.index("compile"))
+    starts, ends = _bounds(runs, marks, compiling)
+    idle, after = np.zeros(len(runs)), np.zeros(len(runs))
+    for rows in split(runs.device):
+        own = runs.take(rows)
+        before, after[rows] = _waits(own, starts, ends, compiling)
+        idle[rows] = before + after[rows] + _within(own)
+    return replace(runs, idle_ms=idle, after_ms=after)
+
+
+def _bounds(
+    runs: Runs, marks: tuple[Floats, Floats] | None, compiling: HostSpans
+) -> tuple[Floats, Floats]:
+    """The earliest start and end of each step. One more of each, at the end, is for NO_STEP."""
+    runs = runs.take(runs.step != NO_STEP)
+    count = int(runs.step.max(initial=-1)) + 1
+    first, last = np.full(count, np.inf), np.zeros(count)
+    np.minimum.at(first, runs.step, runs.start_ms)
+    np.maximum.at(last, runs.step, runs.end_ms)
+    if marks:
+        starts, end = marks[0], np.maximum(marks[1][-1:], last[-1:])
+    else:  # The last step's wait was not recorded, so it is given the others' typical one.
+        ended, begun = last[:-1], np.maximum(first[1:], last[:-1])
+        waits = begun - ended - overlap(compiling.start_ms, compiling.end_ms, ended, begun)
+        starts, end = first, last[-1:] + (np.median(waits) if len(waits) else 0)
+    return np.append(starts, 0), np.concatenate([starts[1:], end, [0]])
+
+
+def _waits(runs: Runs, starts: Floats, ends: Floats, compiling: HostSpans) -> tuple[Floats, Floats]:
+    """For each of one device's runs, its wait before it, and that at the end of its step."""
+    # The gap before each run, and the one after the last.
+    opens = np.append(min(starts[0], runs.start_ms[0]), np.maximum.accumulate(runs.end_ms))
+    closes = np.maximum(np.append(runs.start_ms, np.inf), opens)
+    step = np.append(runs.step, NO_STEP)
+    latest = np.append(NO_STEP, np.maximum.accumulate(runs.step))
+    goes_on = (step != NO_STEP) & (step <= latest)
+    ending = np.where(goes_on | (latest == NO_STEP), opens, ends[latest].clip(opens, closes))
+    begins = np.where(goes_on | (step == NO_STEP), ending, starts[step].clip(opens, closes))[:-1]
+    before = closes[:-1] - begins
+    # Outside the steps, only a pause between two runs is a wait.
+    before[(runs.step == NO_STEP) & (np.append(0, runs.step[:-1]) != NO_STEP)] = 0
+    # What compiles in the first step is set-up, as is the compilation that gives modules names.
+    is_first = runs.step <= 0
+    before[is_first] -= overlap(
+        compiling.start_ms, compiling.end_ms, begins[is_first], (begins + before)[is_first]
+    )
+    after = total(latest + 1, ending - opens, len(starts) + 1)[1:]
+    return (
+        total(_next_program(runs), before.clip(0), len(runs)),
+        _to_heaviest(runs, after),
+    )
+
+
+def _next_program(runs: Runs) -> Ints:
+    """For a transfer, the next run of a program in its step. For any other run, that run."""
+    rows = np.arange(len(runs))
+    programs = np.append(rows[runs.program != NO_PROGRAM], len(runs))
+    following = programs[np.searchsorted(programs, rows)]
+    return np.where(np.append(runs.step, NO_STEP - 1)[following] == runs.step, following, rows)
+
+
+def _to_heaviest(runs: Runs, by_step: Floats) -> Floats:
+    order = np.lexsort((runs.busy_ms, runs.program != NO_PROGRAM, runs.step))
+    heaviest = order[np.append(np.diff(runs.step[order]) != 0, True)]
+    heaviest = heaviest[runs.step[heaviest] != NO_STEP]
+    return total(heaviest, by_step[runs.step[heaviest]], len(runs))
+
+
+def _within(runs: Runs) -> Floats:
+    """The gaps between a run's own ops. Runs that overlap divide those that neither fills."""
+    reach = np.maximum.accumulate(runs.end_ms)
+    before = np.append(-np.inf, reach[:-1])
+    stretch = np.cumsum(runs.start_ms >= before) - 1
+    covered = reach - np.maximum(runs.start_ms, before)
+    idle = total(stretch, covered - runs.busy_ms, 1).clip(0)
+    gaps = (runs.end_ms - runs.start_ms - runs.busy_ms).clip(0)
+    return np.asarray(idle[stretch] * gaps / total(stretch, gaps, 1).clip(1e-30)[stretch])
+
+
+def call_numbers(program: Ints, call: Ints, step: Ints, start: Ints) -> Ints:
+    """See `Runs.call`. `call` is equal for the runs that one call started on several devices."""
+    has_steps = total(program + 1, step != NO_STEP, 1) > 0
+    rows = np.flatnonzero((step != NO_STEP) | ~has_steps[program + 1])
+    firsts, calls = group(program[rows], call[rows])
+    begins = np.full(len(firsts), np.iinfo(np.int64).max)
+    np.minimum.at(begins, calls, start[rows])
+    order = np.argsort(begins, kind="stable")
+    number = np.empty(len(firsts), np.int32)
+    number[order] = ranks(program[rows][firsts][order])
+    numbers = np.full(len(program), NO_STEP, np.int32)
+    numbers[rows] = number[calls]
+    # Transfers are no program's, and one number for all keeps the tables small.
+    return np.where(program == NO_PROGRAM, NO_STEP, numbers)

@@ -1,0 +1,185 @@
+"""Plays a program's schedule through on one device, to find when each op would run.
+
+Ops run one after another. An asynchronous op only queues its work, on the links or on the copy
+engine, and its second half waits for whatever is left of that:
+
+    all-gather-start   0 ms   its transfer takes from 0 to 5
+    fusion             3 ms   from 0 to 3
+    all-gather-done    2 ms   from 3 to 5: the exposed part
+
+Copies within the device share main memory with the ops, so they advance only while those leave it
+idle. Those to and from the host are too slow to be in their way.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from nnxprof.processing.attribution.ops import OpAttributor
+from nnxprof.processing.base.tables import Floats, Ints, Numbering, Table
+from nnxprof.processing.by_module.communication import Exchange, bytes_by_owner, exchanges
+from nnxprof.processing.hardware.links import LinkTimes
+from nnxprof.processing.planning.kernels import KernelTimes
+from nnxprof.processing.program.collectives import started_by
+from nnxprof.processing.program.cost.traffic import crosses_to_host
+from nnxprof.processing.program.dataflow import DAMAGED, Dataflow, Value
+from nnxprof.processing.program.model import Computation, Op, Program
+from nnxprof.processing.program.opcodes import COMPLETIONS, CONTROL_FLOW, PLUMBING
+
+# A longer loop is drawn with fewer and longer iterations. Its totals stay the same.
+_MOST_EVENTS_IN_A_LOOP = 100_000
+
+
+@dataclass(frozen=True, eq=False)
+class Events(Table):
+    op: Ints
+    start_s: Floats
+    length_s: Floats
+    flight_s: Floats  # Of the work that it starts, in one execution.
+    executions: Floats
+
+
+class _Played(NamedTuple):
+    events: Events
+    seconds: float
+
+
+class _Queue:
+    """Work that goes on beside the ops, one piece at a time."""
+
+    def __init__(self) -> None:
+        self._clock = self._free = 0.0
+        self._ends: dict[Op, float] = {}
+
+    def add(self, start: Op, seconds: float) -> None:
+        self._ends[start] = self._free = max(self._clock, self._free) + seconds
+
+    def run(self, seconds: float) -> None:
+        self._clock += seconds
+
+    def wait_for(self, start: Op) -> float:
+        return max(self._ends.get(start, 0) - self._clock, 0)
+
+
+class Schedule:
+    """`events` refer to `ops`."""
+
+    def __init__(
+        self, program: Program, attributor: OpAttributor, kernels: KernelTimes, links: LinkTimes
+    ) -> None:
+        self._attributor, self._kernels, self._links = attributor, kernels, links
+        self._ops = Numbering[Op]()
+        self._played: dict[Computation, _Played] = {}
+        self.endless: list[Op] = []  # Loops of unknown length, which are played once.
+        self.events, self.seconds = self._play(program.entry)
+        self.ops = self._ops.all
+
+    def _play(self, computation: Computation) -> _Played:
+        if computation not in self._played:
+            self._played[computation] = self._play_anew(computation)
+        return self._played[computation]
+
+    def _play_anew(self, computation: Computation) -> _Played:
+        transfers, starts = self._transfers(computation)
+        awaited = set(starts.values())
+        links, copies, host = _Queue(), _Queue(), _Queue()
+        rows, inner, now = [], [], 0.0
+        for op in (op for op in computation.ops if op.opcode not in PLUMBING):
+            seconds = flight = memory_s = 0.0
+            if op.opcode in CONTROL_FLOW:
+                events, seconds = self._control_flow(op)
+                inner.append(replace(events, start_s=events.start_s + now))
+            elif op in starts or op.opcode in COMPLETIONS:
+                start = starts.get(op) or started_by(op)
+                if op.opcode != "async-update":
+                    seconds = max(queue.wait_for(start) for queue in (links, copies, host))
+            elif op in awaited:
+                links.add(op, flight := transfers[op])
+            elif op in transfers:
+                links.add(op, transfers[op])
+                seconds = links.wait_for(op)
+            elif op.opcode.endswith("-start"):
+                queue = host if crosses_to_host(op) else copies
+                queue.add(op, flight := self._kernels.work(op).seconds)
+            else:
+                seconds, memory_s = self._kernels.work(op)
+            if op.opcode not in CONTROL_FLOW:
+                rows.append((self._ops[op], now, seconds, flight, 1.0))
+            now += seconds
+            links.run(seconds)
+            host.run(seconds)
+            copies.run(seconds - memory_s)
+        op_column, *columns = np.array(rows, np.float64).reshape(-1, 5).T
+        own = Events(op_column.astype(np.int64), *columns)
+        return _Played(Events.concatenate([own, *inner]), now)
+
+    def _transfers(self, computation: Computation) -> tuple[dict[Op, float], dict[Op, Op]]:
+        """The time of the collectives that each op starts, and the start that others wait for."""
+        seconds: dict[Op, float] = {}
+        starts: dict[Op, Op] = {}
+        for exchange in exchanges(computation.ops):
+            first, *others = exchange.ops
+            seconds[first] = seconds.get(first, 0) + self._collective_s(exchange)
+            starts |= dict.fromkeys(others, first)
+        return seconds, starts
+
+    def _collective_s(self, exchange: Exchange) -> float:
+        attributes = exchange.core.attributes
+        replicas = attributes.get("replica_groups") or [range(len(self._links.places))]
+        groups = attributes.get("source_target_pairs") or replicas[:1]
+        size = bytes_by_owner(exchange.core, self._attributor, len(groups[0])).total()
+        return self._links.seconds(groups, exchange.kind, size)
+
+    def _control_flow(self, op: Op) -> _Played:
+        bodies = [self._play(body) for body in op.calls]
+        if op.opcode != "while":  # A conditional takes its costliest branch.
+            return max(bodies, key=lambda body: body.seconds)
+        trips = trip_count(op, self._attributor.flow)
+        if trips is None:
+            self.endless.append(op)
+        # With a known length, the condition is too short to matter, and a GPU leaves it out.
+        return _repeated(bodies[0], 1 if trips is None else trips)
+
+
+def _repeated(body: _Played, trips: int) -> _Played:
+    events, seconds = body
+    drawn = min(trips, max(_MOST_EVENTS_IN_A_LOOP // max(len(events), 1), 1))
+    stretch = trips / max(drawn, 1)
+    trip, row = np.divmod(np.arange(drawn * len(events)), max(len(events), 1))
+    events = events.take(row)
+    stretched = replace(
+        events,
+        start_s=(events.start_s + trip * seconds) * stretch,
+        length_s=events.length_s * stretch,
+        executions=events.executions * stretch,
+    )
+    return _Played(stretched, seconds * trips)
+
+
+def trip_count(loop: Op, flow: Dataflow) -> int | None:
+    """A TPU's compiler never states it, so it is read from `while i < n: i += k`, as in a scan."""
+    if "trip_count" in loop.attributes:
+        return int(loop.attributes["trip_count"])
+    with suppress(*DAMAGED, AttributeError, TypeError, ZeroDivisionError):
+        _, condition = loop.calls
+        test = flow.origin(Value(condition.root)).op
+        if test.opcode == "compare" and test.attributes["direction"] == "LT":
+            counter, limit = (Value(operand) for operand in test.operands)
+            step = flow.origin(counter).op
+            if step.opcode == "add":
+                first = flow.origin(counter, but={step})
+                start, stop, stride = (
+                    _constant(x, flow) for x in (first, limit, Value(step.operands[1]))
+                )
+                return max(-((start - stop) // stride), 0)
+    return None
+
+
+def _constant(value: Value, flow: Dataflow) -> int:
+    """Raises KeyError if it is computed."""
+    op = flow.origin(value).op
+    while op.opcode == "copy":
+        op = flow.origin(Value(op.operands[0])).op
+    return int(op.attributes["value"])

@@ -1,1 +1,0 @@
-"""Choosing the fastest remat that fits, in few compilations."""
