@@ -18,7 +18,7 @@ from nnxprof.processing.by_module.graph_builder import module_graph
 from nnxprof.processing.format.record import ModuleRecord, ProgramRecord
 from nnxprof.processing.format.scope_syntax import parse_scopes
 from nnxprof.processing.program.arguments import Role, roles as roles_by_name
-from nnxprof.processing.program.cost.roofline import is_matmul
+from nnxprof.processing.program.cost.matmuls import is_matmul
 from nnxprof.processing.program.dataflow import Value
 from nnxprof.processing.program.model import Op, Program, bits
 

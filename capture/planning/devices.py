@@ -83,7 +83,7 @@ def _target_config(target: Target) -> str:
           shared_memory_per_core: {shared_kib * 1024}
           core_count: {gpu.cores} fpus_per_core: {64 if gpu.capability == (8, 0) else 128}
           clock_rate_ghz: {gpu.clock_hz / 1e9}
-          memory_bandwidth: {round((chip.terabytes_per_s or 0) * 1e12)}
+          memory_bandwidth: {round(chip.bytes_per_s or 0)}
           device_interconnect_info {{ active_links: {target.links.nvlinks} }}
           l2_cache_size: {chip.cache_bytes} device_memory_size: {gpu.memory_bytes}
           cuda_compute_capability {{

@@ -22,7 +22,7 @@ from nnxprof.processing.base.errors import NnxprofError, Notice
 from nnxprof.processing.base.text import listed
 from nnxprof.processing.format.record import PlanRecord, Record, RematSite, encode_plan
 from nnxprof.processing.hardware.targets import Target, default_usable_bytes
-from nnxprof.processing.planning.kernels import estimated_cycles
+from nnxprof.processing.planning.schedule import estimated_cycles
 from nnxprof.processing.program.hlo.read import as_hlo_proto, read_hlo
 from nnxprof.processing.program.opcodes import PLUMBING
 

@@ -218,7 +218,7 @@ def _facts_of(target: Target) -> dict[str, Any]:
     memory = {"bytes_limit": limit, "bytes_in_use": 0, "peak_bytes_in_use": 0}
     facts = {"platform": target.backend, "memory_stats": memory.copy}
     if not target.gpu:
-        return facts | {"device_kind": re.sub("e$", " lite", str(target.chip.name))}  # "TPU v5e"
+        return facts | {"device_kind": re.sub("e$", " lite", str(target.chip.model))}  # "TPU v5e"
     capability = ".".join(map(str, target.gpu.capability))
     return facts | {"device_kind": target.gpu.name, "compute_capability": capability}
 

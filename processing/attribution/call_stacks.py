@@ -21,11 +21,11 @@ from itertools import pairwise, takewhile
 from typing import Literal, NamedTuple
 
 from nnxprof.processing.attribution.frames import code_of
-from nnxprof.processing.base.paths import child_of, path_part
+from nnxprof.processing.base.paths import OUTSIDE, child_of, path_part
 from nnxprof.processing.format.record import ModuleRecord
 from nnxprof.processing.format.scope_syntax import parse
-from nnxprof.processing.program.model import Frame, Program
-from nnxprof.processing.program.opcodes import FREE
+from nnxprof.processing.program.model import Frame, Op, Program
+from nnxprof.processing.program.opcodes import FREE, PRODUCTS
 
 UNKNOWN_CALLERS = "…"
 
@@ -36,7 +36,6 @@ Level = tuple[str, bool]  # A row's name, and whether it is a class.
 Chain = tuple[Frame, ...]  # Outermost first, without machinery.
 _Call = tuple[Frame, str]  # A line, and the function that it calls.
 _UNKNOWN: Chain = (Frame("", 0, UNKNOWN_CALLERS),)
-_HEAVY = frozenset({"convolution", "custom-call", "dot"})
 _MOST_CHAINS, _DEEPEST = 16, 100
 _DEEPEST_FUNCTION = 5
 _COMMON = 0.9  # Of the stacks. Some come from functions that JAX traced earlier.
@@ -158,7 +157,7 @@ def call_tree(program: Program, use: StackUse) -> CallTree | None:
     """None where the program's own scopes name most of its work, or its stacks tell nothing."""
     if use == "none" or program.tag:
         return None
-    main = [op for op in program.walk() if op.opcode in _HEAVY and op.stack]
+    main = [op for op in program.walk() if op.opcode in PRODUCTS and op.stack]
     main = main or [op for op in program.walk() if op.stack and op.opcode not in FREE]
     scopes = [[x for name in parse(op.op_name) for x in name.scopes] for op in main]
     if 2 * sum(map(bool, scopes)) >= len(main) or any(x.root for each in scopes for x in each):
@@ -197,7 +196,14 @@ class FunctionTree(CallTree):
         stacks = {id(op.stack): op.stack for op in program.walk() if op.stack}.values()
         counts = Counter(frame for stack in stacks for frame in set(stack))
         self._common = {frame for frame, count in counts.items() if count > _COMMON * len(stacks)}
+        self._paths: dict[int, str] = {}  # By the id of a stack, as those are slow to hash.
         super().__init__(program, [], "all")
+
+    def path_of(self, op: Op) -> str:
+        if id(op.stack) not in self._paths:
+            placed = op.stack and self.is_jitted and self.place(tuple(op.stack))
+            self._paths[id(op.stack)] = child_of(OUTSIDE, placed.path) if placed else OUTSIDE
+        return self._paths[id(op.stack)]
 
     def _boundary(self, stack: tuple[Frame, ...]) -> int | None:
         """A jitted lambda's callers may be lambdas too. It is the innermost that most ops share."""

@@ -13,7 +13,7 @@ from nnxprof.processing.attribution.scopes import Owner
 from nnxprof.processing.attribution.weights import WeightEvidence
 from nnxprof.processing.base.paths import SPECIAL_ROWS, common_ancestor
 from nnxprof.processing.program.collectives import REDUCTIONS, collective_kind, is_combined
-from nnxprof.processing.program.cost.roofline import is_matmul
+from nnxprof.processing.program.cost.matmuls import is_matmul
 from nnxprof.processing.program.dataflow import Dataflow, Value
 from nnxprof.processing.program.model import Op
 from nnxprof.processing.program.opcodes import MOVES
@@ -53,7 +53,7 @@ class CollectiveEvidence:
         """Casts, and steps outside the modules such as the division in `pmean`, are passed over."""
         first = None
         for _ in range(_SEARCHED):
-            op = self._weights.behind_moves(operand)[0].op
+            op = self._flow.behind_moves(operand).op
             owner = None if collective_kind(op.opcode) else self._owner(op)
             if owner and is_matmul(op) and (merged := self._weights.of_merged(op)):
                 return Owner(self._maker_in(op, list(merged), operand, result), owner.phase)
@@ -90,7 +90,7 @@ class CollectiveEvidence:
         return taker
 
     def _is_weight(self, value: Value) -> bool:
-        shape = self._weights.behind_moves(value)[0].shape
+        shape = self._flow.behind_moves(value).shape
         return shape is not None and shape.is_float
 
     def _first_reader(self, start: Value) -> Owner | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from nnxprof.processing.program.model import Frame
+from nnxprof.processing.program.model import Frame, Op
 
 _LIBRARY = re.compile(r"(site|dist)-packages/|/lib/python3|(^|/)third_party/|^<(frozen|embedded)")
 # Code that only hands a call on, such as a transform. A library's layers are none of it.
@@ -16,6 +16,7 @@ _MACHINERY = re.compile(
 _OPTIMIZER = re.compile(
     r"(^|/)(optax/|training/(train_state|optimizer)\.py$|keras/src/(backend/\w+/)?optimizer)"
 )
+_INSTALLED = re.compile(r"(^|[/\\])(site|dist)-packages[/\\]|^<frozen ")
 _KERAS_OPTIMIZER = re.compile(r"(^|/)keras/src/(backend/\w+/)?optimizer")
 _LOSS = re.compile(r"(^|/)optax/losses/")
 _OPTAX = re.compile(r"(^|/)optax/")
@@ -76,6 +77,19 @@ def jitted_callee(op_name: str) -> str | None:
     """JAX leaves out its own frames, but names those of its functions that are jitted."""
     called = "jit(" in op_name.partition("/")[2] and _JITTED.match(op_name)
     return called[1] if called else None
+
+
+def source_line(op: Op) -> str | None:
+    """Where the user's own code made `op`, else where a library did: `model.py:41`."""
+    stack = op.stack or (op.calls[0].root.stack if op.opcode == "fusion" and op.calls else ())
+    return _users_line(tuple(stack)) if stack else None
+
+
+@lru_cache(maxsize=1 << 12)
+def _users_line(stack: tuple[Frame, ...]) -> str:
+    frame = next((frame for frame in stack if not _INSTALLED.search(frame.file)), stack[0])
+    file_name = re.split(r"[/\\]", frame.file)[-1]
+    return f"{file_name}:{frame.line}"
 
 
 def _file(frame: Frame) -> str:

@@ -2,18 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping
-from functools import cache
 from typing import NamedTuple
 
 from nnxprof.processing.attribution.evidence import Found, sum_by_owner
 from nnxprof.processing.attribution.scopes import Owner
-from nnxprof.processing.hardware.targets import find_target
-from nnxprof.processing.profile.model import Device
-from nnxprof.processing.program.cost.roofline import Roofline, cpu_price
+from nnxprof.processing.hardware.chips import typical
+from nnxprof.processing.hardware.fits import CPU_ELEMENT, CPU_MATMUL_FLOP
+from nnxprof.processing.program.cost.flops import own_flops
+from nnxprof.processing.program.cost.kernels import Kernels
+from nnxprof.processing.program.cost.matmuls import is_matmul
 from nnxprof.processing.program.cost.traffic import fused_reads, fused_writes
 from nnxprof.processing.program.dataflow import Dataflow, Value
 from nnxprof.processing.program.model import Computation, Op
-from nnxprof.processing.program.opcodes import CONTROL_FLOW, FREE, wraps
+from nnxprof.processing.program.opcodes import CONTROL_FLOW, FREE, MATMULS, wraps
 
 _SEARCHED = 32  # Arrays, from any one operand or result.
 
@@ -84,42 +85,41 @@ def _first_readers(parameter: Op, flow: Dataflow, parts: Container[Op]) -> list[
 
 
 class Prices:
-    def __init__(self, backend: str, device: Device | None) -> None:
-        self._roofline = None
-        if backend != "cpu":
-            is_known = device and device.has_floors and device.vector_flops_per_s
-            self._roofline = Roofline(device if device and is_known else _typical(backend))
+    """What the instructions inside an op cost, which decides each owner's share of its time."""
 
-    @property
-    def counts_bytes(self) -> bool:
-        """On CPU, the price of each instruction includes its bytes."""
-        return self._roofline is not None
+    def __init__(self, kernels: Kernels) -> None:
+        chip = kernels.chip
+        self.counts_bytes = chip.backend != "cpu"  # There, each part's price includes its bytes.
+        is_known = not self.counts_bytes or (chip.has_floors and chip.vector_flops_per_s)
+        self._kernels = kernels if is_known else kernels.on(typical(chip.backend))
 
-    def of_part(self, op: Op) -> float:
-        if self._roofline is None:
-            return cpu_price(op)
-        arithmetic = self._roofline.arithmetic([op])
-        return arithmetic.matmuls + arithmetic.vectors
+    def of_part(self, part: Op, op: Op) -> float:
+        if not self.counts_bytes:
+            return _cpu_price(part)
+        seconds = self._flop_s(op) if is_matmul(part) else self._kernels.chip.vector_flop_s
+        return (own_flops(part) or 0) * seconds
 
     def by_owner(
-        self, parts: Mapping[Op, Found], repeats: Mapping[Op, Repeats], moved: Mapping[Owner, float]
+        self, op: Op, parts: Mapping[Op, Found], moved: Mapping[Owner, float]
     ) -> dict[Owner, float]:
-        """Each owner's part of the least time that the whole op needs.
+        """Each owner's part of the least time that `op` needs.
 
-        Its FLOPs at the matmuls' rate come first, so that no owner computes faster than the peak.
-        The vector units and the memory work meanwhile. If either takes longer, the rest goes to
-        the owners that wait for them.
+        Its FLOPs at the peak rate come first, so that no owner computes faster than that. The
+        vector units and the memory work meanwhile. If either takes longer, the rest goes to the
+        owners that wait for them.
         """
+        repeats = repeats_inside(op) if op.opcode in CONTROL_FLOW else {}
 
         def summed(price: Callable[[Op], float]) -> dict[Owner, float]:
             return sum_by_owner(parts, lambda x: price(x) * (repeats[x].most if repeats else 1))
 
-        if (roofline := self._roofline) is None:
-            return summed(cpu_price)
-        work = {part: roofline.arithmetic([part]) for part in parts}
-        vectors = summed(lambda x: work[x].vectors)
-        prices = summed(lambda x: work[x].matmuls + work[x].vectors * roofline.vector_speed)
-        moving = {owner: size * roofline.byte_s for owner, size in moved.items()}
+        if not self.counts_bytes:
+            return summed(_cpu_price)
+        chip, flop_s = self._kernels.chip, self._flop_s(op)
+        flops = {part: own_flops(part) or 0 for part in parts}
+        prices = summed(lambda x: flops[x] * flop_s)
+        vectors = summed(lambda x: 0 if is_matmul(x) else flops[x] * chip.vector_flop_s)
+        moving = {owner: size * chip.byte_s for owner, size in moved.items()}
         rest = max(sum(vectors.values()), sum(moving.values())) - sum(prices.values())
         waits = {x: max(vectors[x], moving.get(x, 0)) - prices[x] for x in {**vectors, **moving}}
         waiting = sum(wait for wait in waits.values() if wait > 0)
@@ -128,8 +128,18 @@ class Prices:
                 prices[owner] += rest * wait / waiting
         return {owner: price for owner, price in prices.items() if price}
 
+    def _flop_s(self, op: Op) -> float:
+        """Where the rate for its precision is unknown, that for 16 bits stands in."""
+        kernel = self._kernels[op]
+        is_known = kernel.compute_s > 0
+        return kernel.compute_s / kernel.cost.flops if is_known else self._kernels.chip.flop_s
 
-@cache
-def _typical(backend: str) -> Device:
-    """For a device whose rates are unknown. Generations have much the same proportions."""
-    return Device.of("", find_target("H100" if backend == "gpu" else "v6e-1").chip)
+
+def _cpu_price(op: Op) -> float:
+    flops = own_flops(op) or 0
+    if op.opcode in MATMULS:
+        elements = sum(shape.size for each in (op, *op.operands) for shape in each.shapes)
+        return flops * CPU_MATMUL_FLOP + elements * CPU_ELEMENT
+    # An update in place moves only its second operand.
+    moved = op.operands[1] if op.opcode == "dynamic-update-slice" and op.operands[1:] else op
+    return flops or CPU_ELEMENT * sum(shape.size for shape in moved.shapes)

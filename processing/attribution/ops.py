@@ -31,23 +31,30 @@ from nnxprof.processing.base.paths import (
 )
 from nnxprof.processing.format.record import ModuleRecord, ProgramRecord
 from nnxprof.processing.format.scope_syntax import OpName
-from nnxprof.processing.profile.model import Device
+from nnxprof.processing.hardware.chips import Chip
 from nnxprof.processing.program.collectives import STARTED, is_collective, is_combined, unwrapped
 from nnxprof.processing.program.cost.attention import mask_of
 from nnxprof.processing.program.cost.flops import Cost, cost, own_flops
-from nnxprof.processing.program.cost.roofline import is_matmul
+from nnxprof.processing.program.cost.kernels import Kernels
+from nnxprof.processing.program.cost.matmuls import is_matmul
 from nnxprof.processing.program.dataflow import DAMAGED, Dataflow, Value
 from nnxprof.processing.program.model import Op, Program
-from nnxprof.processing.program.opcodes import COMPLETIONS, CONTROL_FLOW, FREE, parts_inside, wraps
+from nnxprof.processing.program.opcodes import (
+    COMPLETIONS,
+    CONTROL_FLOW,
+    FREE,
+    PRODUCTS,
+    parts_inside,
+    wraps,
+)
 
 _NEIGHBOURS_SEARCHED = 64
 _LEAST_PRICE = 1e-15  # So that ops with no arithmetic still divide a fusion that has none.
-_PRODUCTS = ("convolution", "custom-call", "dot")
 _MATMUL_HALVES = ("multiply", "reduce")  # XLA writes a matmul with a dimension of 1 as these.
 # An op with no name of its own gets that of the call that XLA inlines it from.
 _CALL_NAMES = ("/closed_call", "/eval_jaxpr", "/shard_map", "/while")
 _REWRITTEN = ("convolution", "dot", "reduce", "reduce-window")
-_MAY_BE_MISNAMED = frozenset({*STARTED, *_PRODUCTS, *_MATMUL_HALVES, *_REWRITTEN})
+_MAY_BE_MISNAMED = frozenset({*STARTED, *PRODUCTS, *_MATMUL_HALVES, *_REWRITTEN, "concatenate"})
 # A matmul that XLA folds one of these into may get its name, and so that of another module.
 _MOVE_NAMES = ("/convert_element_type", "/reshape", "/squeeze", "/transpose")
 
@@ -70,13 +77,14 @@ class OpAttributor:
         backend: str = "cpu",
         record: ProgramRecord | None = None,
         calls: CallTree | None = None,
-        device: Device | None = None,
+        chip: Chip | None = None,
     ) -> None:
         self._program = program
         self.resolver = resolver
-        self._prices = Prices(backend, device)
         self.calls = calls
         self.flow = Dataflow(program)
+        self.kernels = Kernels(program, self.flow, chip or Chip(backend))
+        self._prices = Prices(self.kernels)
         self._names = NameEvidence(resolver, calls)
         self.weights = WeightEvidence(
             self.flow, record.readers if record else {}, self._names.owners
@@ -132,8 +140,8 @@ class OpAttributor:
 
     def shares(self, op: Op, event_name: str = "", *, nested: bool = False) -> tuple[Share, ...]:
         """How `op` divides. With `nested`, a loop or call has the work of its body too."""
-        whole = cost(op, nested=nested)
         is_loop = nested and op.opcode in CONTROL_FLOW
+        whole = cost(op) if is_loop else self.kernels[op].cost
         found = (self._by_parts(op) if is_loop else None) or self._find(op, event_name)
         times = fractions(found.weights)
         guessed: Mapping[Owner, float] = {}
@@ -165,7 +173,7 @@ class OpAttributor:
     def parts_of(self, op: Op, path: str) -> dict[Op, float]:
         """The instructions in a module's share of `op`, each with its fraction of that."""
         prices = {
-            part: self._prices.of_part(part) + _LEAST_PRICE * len(part.shapes)
+            part: self._prices.of_part(part, op) + _LEAST_PRICE * len(part.shapes)
             for part, found in self._parts(op).items()
             if any(each.path == path for each in found.weights)
         }
@@ -212,8 +220,7 @@ class OpAttributor:
         kinds = list({id(found): found for found in parts.values()}.values())
         if len(kinds) == 1 and kinds[0].evidence in (Evidence.NAME, Evidence.DATAFLOW):
             return Found(kinds[0].weights, Evidence.PARTS, kinds[0].is_certain)
-        counts = repeats_inside(op) if op.opcode in CONTROL_FLOW else {}
-        weights = self._prices.by_owner(parts, counts, self._bytes_by_owner(op))
+        weights = self._prices.by_owner(op, parts, self._bytes_by_owner(op))
         is_certain = not any(found.is_estimate for found in kinds)
         is_backward = any(is_matmul(x) and parts[x].heaviest.phase == "backward" for x in parts)
         return Found(weights, Evidence.PARTS, is_certain, is_backward) if weights else None
@@ -289,8 +296,10 @@ class OpAttributor:
             return named
         if op.opcode in STARTED:
             return self._by_dataflow(op) or named
+        if op.opcode == "concatenate":
+            return self._by_joined_weights(op, named) or named
         has_own_name = bool(named) and not op.op_name.endswith(_CALL_NAMES)
-        if op.opcode in _PRODUCTS or (op.opcode in _MATMUL_HALVES and not has_own_name):
+        if op.opcode in PRODUCTS or (op.opcode in _MATMUL_HALVES and not has_own_name):
             if op not in self._by_weight:
                 self._by_weight[op] = None
                 with suppress(*DAMAGED):
@@ -312,6 +321,14 @@ class OpAttributor:
             if owner:
                 sizes[owner] += sum(shape.bytes for shape in operand.shapes) or 1
         return Found(sizes, Evidence.DATAFLOW) if sizes else None
+
+    def _by_joined_weights(self, concatenate: Op, named: Found | None) -> Found | None:
+        """To merge matmuls, XLA joins their weights under the name of their shared input."""
+        with suppress(*DAMAGED):
+            if named and (sizes := self.weights.of_joined(concatenate)):
+                phase = "forward" if named.heaviest.phase == "other" else named.heaviest.phase
+                return Found({Owner(path, phase): x for path, x in sizes.items()}, Evidence.WEIGHT)
+        return None
 
     def _from_weights(self, op: Op, named: tuple[Owner, ...]) -> Found | None:
         if not named or op.op_name.endswith(_CALL_NAMES):

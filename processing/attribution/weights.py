@@ -16,8 +16,7 @@ from typing import Any
 from nnxprof.processing.attribution.scopes import Owner
 from nnxprof.processing.base.paths import SPECIAL_ROWS, Phase
 from nnxprof.processing.program.arguments import argument_name
-from nnxprof.processing.program.collectives import is_combined
-from nnxprof.processing.program.cost.roofline import is_matmul
+from nnxprof.processing.program.cost.matmuls import is_matmul
 from nnxprof.processing.program.dataflow import Dataflow, Value
 from nnxprof.processing.program.model import Op
 from nnxprof.processing.program.opcodes import MOVES
@@ -38,7 +37,7 @@ class WeightEvidence:
         """The owner of a matmul that has lost its name, or of either half of a rewritten one."""
         matmul = op
         if op.opcode == "reduce" and op.operands:
-            matmul = self.behind_moves(Value(op.operands[0]))[0].op
+            matmul = self._flow.behind_moves(Value(op.operands[0])).op
         if matmul.opcode != "multiply" and not is_matmul(matmul):
             return None
         if owners := [x for x in self._named(matmul) if x.path not in SPECIAL_ROWS]:
@@ -57,50 +56,30 @@ class WeightEvidence:
         Empty if it is merged and the modules are not known, and None if it is not merged.
         """
         for operand in matmul.operands[:2]:
-            joined = self.behind_moves(Value(operand))[0].op
+            joined = self._flow.behind_moves(Value(operand)).op
             if joined.opcode != "concatenate" or joined.op_name.endswith("/concatenate"):
                 continue
-            pieces = [(self.module_of_weight(Value(x)), x) for x in joined.operands]
-            if any(module is None for module, _ in pieces):
-                pieces = [(self.module_of_gradient(Value(x)), x) for x in self._slices(matmul)]
-            if len(pieces) < 2:
-                continue
-            if any(module is None for module, _ in pieces):
-                return {}
-            sizes: Counter[str] = Counter()
-            for module, piece in pieces:
-                sizes[module or ""] += piece.shapes[0].size or 1
-            return dict(sizes)
+            if len(joined.operands) > 1 and (sizes := self.of_joined(joined)):
+                return sizes
+            if len(slices := self._slices(matmul)) > 1:
+                return _sizes([(self.module_of_gradient(Value(x)), x) for x in slices])
         return None
 
-    def behind_moves(self, value: Value) -> tuple[Value, str | None]:
-        """What `value` is a cast, slice or copy of, and the first module to have moved it."""
-        module = None
-        passed: set[Op] = set()  # A loop may copy a weight to and fro in every iteration.
-        for _ in range(_SEARCHED):
-            value = self._flow.origin(value, but=passed)
-            passed.add(op := value.op)
-            is_joined = (
-                op.opcode == "custom-call"
-                and op.attributes.get("custom_call_target") == "ConcatBitcast"
-            )
-            if not op.operands or not (
-                is_joined or (op.opcode in MOVES and op.opcode != "concatenate")
-            ):
-                break
-            if op.opcode == "convert":  # Other moves often carry the name of a neighbour.
-                module = self._module(op) or module
-            position = value.element[-1] if value.element and is_combined(op) else 0
-            # A scan stacks anew the weights that it hands on.
-            operand = op.operands[1 if op.opcode == "dynamic-update-slice" else position]
-            value = Value(operand, value.element if op.opcode == "all-gather-done" else ())
-        return value, module
+    def of_joined(self, concatenate: Op) -> dict[str, float] | None:
+        """Each module's part, by size, if XLA joins their weights in it."""
+        if concatenate.op_name.endswith("/concatenate"):  # The user wrote it.
+            return None
+        return _sizes([(self.module_of_weight(Value(x)), x) for x in concatenate.operands])
 
     def module_of_weight(self, value: Value) -> str | None:
-        source, cast_by = self.behind_moves(value)
+        *moved, source = self._flow.moves_behind(value)
         if source.op.opcode != "parameter":
             return None
-        return self.reader_of(source.op) if self._readers else cast_by
+        if self._readers:
+            return self.reader_of(source.op)
+        # The first module to have cast it. Other moves often carry the name of a neighbour.
+        casts = (self._module(x.op) for x in reversed(moved) if x.op.opcode == "convert")
+        return next(filter(None, casts), None)
 
     def reader_of(self, argument: Op) -> str | None:
         """The one module that computes with it, if the capture recorded that."""
@@ -145,3 +124,11 @@ class WeightEvidence:
 
     def _module(self, op: Op) -> str | None:
         return next((x.path for x in self._named(op) if x.path not in SPECIAL_ROWS), None)
+
+
+def _sizes(pieces: list[tuple[str | None, Op]]) -> dict[str, float]:
+    """The elements of each module's pieces. Empty if the module of one is not known."""
+    sizes: Counter[str] = Counter()
+    for module, piece in pieces:
+        sizes[module or ""] += piece.shapes[0].size or 1
+    return {} if "" in sizes else dict(sizes)

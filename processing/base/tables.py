@@ -193,3 +193,14 @@ def distinct(numbers: Ints) -> Ints:
 def common(values: Sequence[_Key]) -> _Key | None:
     """The value that all of `values` are, if there is one."""
     return values[0] if values and all(value == values[0] for value in values) else None
+
+
+def lower_median(values: Floats | Ints) -> Floats:
+    """Along the first axis, and the lower of two."""
+    return np.asarray(np.sort(values, axis=0)[(len(values) - 1) // 2])
+
+
+def median(values: Sequence[float] | Floats | Ints) -> float:
+    """NumPy's own and that of `statistics` each take long to import."""
+    ordered = sorted(values.tolist() if isinstance(values, np.ndarray) else values)
+    return float(ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2

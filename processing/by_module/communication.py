@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnxprof.processing.attribution.frames import source_line
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.attribution.scopes import Owner
-from nnxprof.processing.by_module.listing import source_line
 from nnxprof.processing.profile.model import CollectiveRow
 from nnxprof.processing.program.collectives import (
     STARTED,

@@ -17,7 +17,7 @@ from nnxprof.processing.program.arguments import Role, argument_name, roles
 from nnxprof.processing.program.collectives import is_combined
 from nnxprof.processing.program.dataflow import DEEPEST_TUPLE, Dataflow, Value
 from nnxprof.processing.program.model import Computation, Op, Program, Shape, short_name
-from nnxprof.processing.program.opcodes import ARITHMETIC, PLUMBING
+from nnxprof.processing.program.opcodes import ARITHMETIC, PLUMBING, PRODUCTS
 
 
 class Array(NamedTuple):
@@ -90,7 +90,6 @@ class FlatProgram:
         return [Value(x, index if op.opcode == "copy" else ()) for x in op.operands]
 
 
-_HEAVY = ("convolution", "custom-call", "dot", "ragged-dot")
 _LABELLED_OPS = 3
 
 _T = TypeVar("_T")
@@ -112,7 +111,7 @@ def module_graph(program: Program, attributor: OpAttributor) -> GraphData:
     shared = {
         op: [share.owner.path for share in shares]
         for op in forward
-        if op.opcode in _HEAVY and len(shares := attributor.shares(op)) > 1
+        if op.opcode in PRODUCTS and len(shares := attributor.shares(op)) > 1
     }
     return replace(_as_returned(graph.build(shared), attributor.rows), is_optimised=True)
 
@@ -176,7 +175,7 @@ class _ModuleGraph:
         for value in result:
             earlier = _reach([value.op], alike)
             found = {arguments[op] for op in earlier if op in arguments}
-            is_matmul = any(op.opcode in _HEAVY for op in earlier)
+            is_matmul = any(op.opcode in PRODUCTS for op in earlier)
             if found and "input" not in found and not is_matmul:
                 return True
         return False
@@ -198,7 +197,7 @@ class _ModuleGraph:
         inputs = {op: self._inputs[op] for op in self._live}
 
         def is_alike(op: Op, user: Op) -> bool:
-            return nodes.get(user) == nodes[op] and user.opcode not in _HEAVY
+            return nodes.get(user) == nodes[op] and user.opcode not in PRODUCTS
 
         others = {
             op: [module_node(path) for path in paths if path not in self._parents]
@@ -242,7 +241,7 @@ class _ModuleGraph:
         weights = self._weighted - live
         # But what only casts or joins the weights of a matmul is still those weights.
         multiplied = _reach(
-            (op for op in live if op.opcode in _HEAVY),
+            (op for op in live if op.opcode in PRODUCTS),
             lambda op: (x.op for x in self._inputs.get(op, ()) if _rearranges(x.op, weights)),
         )
         tables = [
@@ -288,7 +287,7 @@ class _ModuleGraph:
         read = {value.op for op in run for value in self._inputs[op]}.difference(run)
         drawn = {nodes[source] for source in read if source in nodes}
         has_weights = any(source in self._weighted for source in read if source not in nodes)
-        return len(drawn) <= 1 and not has_weights and all(op.opcode not in _HEAVY for op in run)
+        return len(drawn) <= 1 and not has_weights and all(op.opcode not in PRODUCTS for op in run)
 
 
 def _interleaved(sequences: Iterable[Sequence[_T]]) -> tuple[_T, ...]:
@@ -297,7 +296,7 @@ def _interleaved(sequences: Iterable[Sequence[_T]]) -> tuple[_T, ...]:
 
 
 def _rearranges(op: Op, weights: Container[Op]) -> bool:
-    return op in weights and op.opcode not in _HEAVY and op.opcode not in ARITHMETIC
+    return op in weights and op.opcode not in PRODUCTS and op.opcode not in ARITHMETIC
 
 
 def _reach(starts: Iterable[Op], neighbours: Callable[[Op], Iterable[Op]]) -> set[Op]:
@@ -385,7 +384,7 @@ def _op_label(op: Op) -> str:
 
 def _run_label(run: list[Op]) -> str:
     kinds: tuple[Callable[[Op], bool], ...] = (
-        lambda op: op.opcode in _HEAVY,
+        lambda op: op.opcode in PRODUCTS,
         lambda op: op.opcode in ARITHMETIC or op.opcode in ("concatenate", "map"),
     )
     telling = [op for is_kind in kinds for op in run if is_kind(op)] or run

@@ -1,23 +1,20 @@
 """The one IR slicer: the lines of a program that belong to one module."""
 
 import math
-import re
 import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
+from nnxprof.processing.attribution.frames import source_line
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.attribution.scopes import Owner
 from nnxprof.processing.base.paths import is_within, lineage
 from nnxprof.processing.profile.weights import spec_text
 from nnxprof.processing.program.arguments import argument_name
 from nnxprof.processing.program.hlo.text import instruction_text
-from nnxprof.processing.program.model import Computation, Frame, Op, Program
+from nnxprof.processing.program.model import Computation, Op, Program
 from nnxprof.processing.program.opcodes import CONTROL_FLOW, PLUMBING
-
-_INSTALLED = re.compile(r"(^|[/\\])(site|dist)-packages[/\\]|^<frozen ")
 
 
 class Line(NamedTuple):
@@ -50,19 +47,6 @@ def list_module(
     """
     slicer = _Slicer(attributor, path, times or {}, own_ops, method, spelled_out)
     return slicer.body(program.entry, 0)
-
-
-def source_line(op: Op) -> str | None:
-    """Where the user's own code made `op`, else where a library did: `model.py:41`."""
-    stack = op.stack or (op.calls[0].root.stack if op.opcode == "fusion" and op.calls else ())
-    return _users_line(tuple(stack)) if stack else None
-
-
-@lru_cache(maxsize=1 << 12)
-def _users_line(stack: tuple[Frame, ...]) -> str:
-    frame = next((frame for frame in stack if not _INSTALLED.search(frame.file)), stack[0])
-    file_name = re.split(r"[/\\]", frame.file)[-1]
-    return f"{file_name}:{frame.line}"
 
 
 class _Index:

@@ -1,1 +1,1 @@
-"""Problems that a profile shows, each with its evidence, the time at stake and what to try."""
+"""Problems that a profile shows. Each has one file, with its detection, its stake and its words."""

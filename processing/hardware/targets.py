@@ -134,7 +134,7 @@ def _gpu_target(model: str, count: int) -> Target:
             f"Cannot plan for {count:,} × {model}. Give 1 to {gpu.per_host}, or whole hosts of "
             f"{gpu.per_host} up to {_MOST_GPUS:,}."
         )
-    chip = nvidia(gpu.facts)._replace(terabytes_per_s=gpu.terabytes_per_s)
+    chip = nvidia(gpu.facts, gpu.terabytes_per_s * 1e12)
     sizes = (count, min(count, gpu.per_host), gpu.facts.memory_bytes)
     return Target(
         f"{count}x{model}",

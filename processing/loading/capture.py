@@ -5,23 +5,25 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from nnxprof.processing.base import storage
 from nnxprof.processing.base.errors import NnxprofError, Notice
+from nnxprof.processing.base.paths import Phase
 from nnxprof.processing.base.speed import without_cycle_collection
 from nnxprof.processing.base.tables import Table
 from nnxprof.processing.format.record import Record
+from nnxprof.processing.hardware.chips import Chip, Peaks
 from nnxprof.processing.loading import disk_cache
 from nnxprof.processing.loading.discovery import CaptureFiles, is_pipe, keep_pipe, resolve
 from nnxprof.processing.loading.memo import Memo
 from nnxprof.processing.profile.model import (
     AS_RECORDED,
     OneStep,
+    OpRow,
     OpTimes,
-    Peaks,
     Profile,
     ProgramRow,
     Reading,
@@ -96,10 +98,24 @@ class Capture:
 
     @cached_property
     def everything(self) -> Selected:
-        # The reader is given no reference to this capture, so that dropping it frees its tables.
-        files = tuple(host.file for host in self.profile.hosts)
-        read = partial(_op_times_in, files, self.stamps, self.cache, self.peaks)
-        return Selected(self.profile, read_op_times=read)
+        # It is given a copy, so that there is no cycle, and dropping this capture frees its tables.
+        return Selected(self.profile, files=replace(self))
+
+    def op_times(self, step: OneStep) -> OpTimes:
+        """Each op's time in each step would be as large as the trace, so this reads it again."""
+        files = CaptureFiles("", "", tuple(host.file for host in self.profile.hosts))
+
+        def read() -> OpTimes:
+            with _unchanged(self.stamps, *files.files):
+                return _analyse(files, None, lambda *_: None, Reading(self.peaks, step)).op_times
+
+        return self.cache.op_times.get((tuple(self.stamps.items()), self.peaks, step), read)
+
+    def describe(self, op: OpRow, phase: Phase) -> str | None:
+        if not op.opcode:
+            return None
+        opened = self.program(op.program)
+        return opened.describe(opened.program.ops[op.name], phase)
 
     def program(self, index: int, host: int | None = None) -> "OpenedProgram":
         """`profile.programs[index]`, as `host` compiled it, or else as the first host did."""
@@ -124,14 +140,12 @@ class Capture:
                 "`nnxprof.trace`, and leave `enable_hlo_proto` on."
             )
         with without_cycle_collection():
-            resolver, backend = ScopeResolver(stored.record.modules), self.profile.backend
             return OpenedProgram.read(
                 stored.hlo_protos[stored_id],
-                resolver,
-                backend,
+                ScopeResolver(stored.record.modules),
+                next((x.chip for x in self.profile.devices), Chip(self.profile.backend)),
                 stored.record,
                 "all" if row.from_stacks else "none",
-                next(iter(self.profile.devices), None),
             )
 
     def _read_stored(self, file: str) -> _StoredPrograms:
@@ -145,35 +159,17 @@ class Capture:
             return _StoredPrograms(protos, record)
 
     def _read_events(self, file: str) -> "Timeline":
-        from nnxprof.processing.trace.explain import explained
         from nnxprof.processing.trace.read import read_host
         from nnxprof.processing.trace.timeline import build_timeline
 
         with without_cycle_collection(), self._reopen(file) as space:
-            return build_timeline(explained(read_host(space)))
+            return build_timeline(read_host(space, self.peaks).with_functions(), in_words=True)
 
     def _reopen(self, file: str) -> "Space":
         from nnxprof.processing.xplane.files import open_space
 
         with _unchanged(self.stamps, file):
             return open_space(file)
-
-
-def _op_times_in(
-    files: tuple[str, ...],
-    stamps: Mapping[str, str | None],
-    cache: CaptureCache,
-    peaks: Peaks,
-    step: OneStep,
-) -> OpTimes:
-    """Each op's time in each step would be as large as the trace, so this reads it again."""
-
-    def read() -> OpTimes:
-        with _unchanged(stamps, *files):
-            capture = CaptureFiles("", "", files)
-            return _analyse(capture, None, lambda *_: None, Reading(peaks, step)).op_times
-
-    return cache.op_times.get((tuple(stamps.items()), peaks, step), read)
 
 
 @contextmanager

@@ -6,13 +6,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from nnxprof.processing.attribution.frames import function_of
+from nnxprof.processing.attribution.frames import function_of, source_line
 from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.base.paths import OUTSIDE, UNATTRIBUTED, is_within
 from nnxprof.processing.base.speed import without_cycle_collection
 from nnxprof.processing.by_module.graph import GraphData, unpacked
 from nnxprof.processing.by_module.graph_builder import module_graph
-from nnxprof.processing.by_module.listing import Line, list_module, source_line
+from nnxprof.processing.by_module.listing import Line, list_module
 from nnxprof.processing.by_module.memory.summary import MemorySummary, summarise_memory
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.profile.model import NO_PROGRAM
@@ -119,7 +119,7 @@ def program_memory(capture: Capture, selected: Selected) -> MemorySummary:
             "function, or measure other code with `nnxprof.memory`."
         )
     opened, name = _open(capture, number, selected), capture.profile.programs[number].name
-    memory = summarise_memory(name, opened.peak_memory())
+    memory = summarise_memory(name, opened.peak)
     plan = capture.profile.plan
     return replace(memory, planned_for=plan.target if plan else None)
 

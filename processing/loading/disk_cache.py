@@ -17,7 +17,8 @@ import platformdirs
 from nnxprof import processing
 from nnxprof.processing.base.tables import is_constant
 from nnxprof.processing.base.version import VERSION
-from nnxprof.processing.profile.model import Peaks, Profile
+from nnxprof.processing.hardware.chips import Peaks
+from nnxprof.processing.profile.model import Profile
 
 LARGEST_BYTES = 1 << 30
 

@@ -150,7 +150,7 @@ class Merger:
         if self._first is None or not self._devices:
             self._first = part
         self._hosts += part.hosts
-        self._devices += [replace(device, host=host) for device in part.devices]
+        self._devices += [device._replace(host=host) for device in part.devices]
         self._steps_marked |= part.steps_marked
         for notice in part.warnings:
             self._warned[notice].append(part.hosts[0].name)
@@ -218,7 +218,11 @@ class Merger:
                 self._programs.append(replace(row, name=name, hosts=[], ids=[]))
             known = self._programs[number]
             hosts, ids = [*known.hosts, host], [*known.ids, *row.ids]
-            self._programs[number] = replace(known, hosts=hosts, ids=ids)
+            evidence = {**row.evidence, **known.evidence}
+            for name, kept in row.evidence.items():
+                if isinstance(kept, dict):  # An op may be slow on this host alone.
+                    evidence[name] = kept | evidence[name]
+            self._programs[number] = replace(known, hosts=hosts, ids=ids, evidence=evidence)
             numbers.append(number)
         return np.array([*numbers, NO_PROGRAM], np.int32)
 

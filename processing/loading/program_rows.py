@@ -5,23 +5,29 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from nnxprof.processing.attribution.frames import Code, code_of
+import msgspec
+import numpy as np
+
+from nnxprof.processing.attribution.frames import Code, code_of, source_line
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.base.paths import OUTSIDE
+from nnxprof.processing.base.tables import total
 from nnxprof.processing.by_module.communication import collectives_of
-from nnxprof.processing.by_module.listing import source_line
-from nnxprof.processing.by_module.stored_scores import stored_scores
+from nnxprof.processing.findings.find import CHECKS
 from nnxprof.processing.format.record import ProgramRecord
 from nnxprof.processing.format.scope_syntax import numbered
-from nnxprof.processing.profile.model import COMPUTE, LoopRow, ProgramRow, ScoresRow, WeightRow
+from nnxprof.processing.profile.model import COMPUTE, LoopRow, Profile, ProgramRow, WeightRow
 from nnxprof.processing.program.dataflow import DAMAGED
 from nnxprof.processing.program.model import Op, Program
 from nnxprof.processing.program.opcodes import CONTROL_FLOW
-from nnxprof.processing.trace.ops import AttributedOp
+from nnxprof.processing.trace.ops import AttributedOp, Ran
 from nnxprof.processing.trace.programs import OpenedProgram
 from nnxprof.processing.trace.read import HostTrace
 
 _MARKERS = 5
+_SIMPLIFIED_PER_BYTE = 4  # The most FLOPs that XLA saves by simplifying elementwise code.
+_LEAST_REMOVED = 1e-3  # Of a program's FLOPs.
 
 
 def program_rows(trace: HostTrace) -> tuple[ProgramRow, ...]:
@@ -41,9 +47,9 @@ def program_rows(trace: HostTrace) -> tuple[ProgramRow, ...]:
                 row = replace(
                     row, model_flops={}, varying=tuple(sorted(trace.paths_by_program[number]))
                 )
-            row = _with_ops(row, opened, ran[number], programs.backend)
+            row = _with_ops(row, opened, ran[number])
             try:
-                row = _with_memory(row, opened)
+                row = replace(row, peak_bytes=dict(opened.peak.own_bytes) if opened.peak else None)
             except NnxprofError as error:
                 programs.damage[number] = str(error)
         rows.append(row)
@@ -59,7 +65,6 @@ def _with_record(row: ProgramRow, record: ProgramRecord) -> ProgramRow:
         },
         varying=record.varying,
         mesh={axis: size for axis, size in record.mesh.items() if size > 1},
-        dtypes=record.dtypes,
         weights=tuple(
             WeightRow(x.module, x.name, x.shape, _splitting(x.axes, record.mesh), x.shard_bytes)
             for x in record.weights
@@ -74,46 +79,64 @@ def _splitting(
     return None if axes is None else [[x for x in names if mesh.get(x) != 1] for names in axes]
 
 
-def _with_ops(
-    row: ProgramRow, opened: OpenedProgram, ran: Sequence[AttributedOp], backend: str
-) -> ProgramRow:
+def _with_ops(row: ProgramRow, opened: OpenedProgram, ran: Sequence[AttributedOp]) -> ProgramRow:
     program, attributor = opened.program, opened.attributor
     moving = {op.row.name for op in ran if op.kind != COMPUTE}  # Collectives and transfers.
     ops = [op for name, op in program.ops.items() if name in moving] if moving else []
     return replace(
         row,
         checksum=program.checksum,
-        arguments=sum(op.opcode == "parameter" for op in program.entry.ops),
         from_stacks=bool(attributor.calls and attributor.calls.rows),
         records=attributor.rows,
         collectives=tuple(collectives_of(ops, attributor, row.mesh)),
         loops=tuple(loops_of(program, attributor, {op.row.name for op in ran})),
-        scores=_scores(opened) if backend != "cpu" else (),  # A CPU has no fused attention.
     )
 
 
-def _scores(opened: OpenedProgram) -> tuple[ScoresRow, ...]:
-    with suppress(*DAMAGED):
-        return tuple(stored_scores(opened.program, opened.attributor))
-    return ()
+def with_evidence(profile: Profile, trace: HostTrace) -> Profile:
+    """Adds to its programs what takes both their instructions and their times to know."""
+    times, slowest = profile.op_times, np.zeros(len(profile.ops))
+    np.maximum.at(slowest, times.op, times.ms / times.executions.clip(1e-9))
+    programs = list(profile.programs)
+    opened = enumerate(map(trace.programs.open, range(len(programs))))
+    ran = {number: Ran(each, [], {}) for number, each in opened if each}
+    for op, ms in zip(trace.ops, slowest.tolist(), strict=True):
+        if op.kernel:
+            _, kernels, slowest_ms = ran[op.row.program]
+            kernels += [op.kernel] * (op.kernel.op not in slowest_ms)
+            slowest_ms[op.kernel.op] = max(ms, slowest_ms.get(op.kernel.op, 0))
+    for number, own in ran.items():
+        kept = {}
+        for evidence in (x for check in CHECKS for x in check.evidence):
+            with suppress(*DAMAGED, NnxprofError):
+                if found := evidence.gather(own):
+                    kept[evidence.name] = msgspec.to_builtins(found)
+        varying = (*programs[number].varying, *_with_removed_matmuls(profile, number))
+        programs[number] = replace(programs[number], evidence=kept, varying=varying)
+    return replace(profile, programs=tuple(programs))
 
 
-def _with_memory(row: ProgramRow, opened: OpenedProgram) -> ProgramRow:
-    peak = opened.peak_memory()
-    if peak is None:
-        return row
-    donated = []
-    if record := opened.record:  # Arrays that the function closes over come first.
-        entry = [op for op in opened.program.entry.ops if op.opcode == "parameter"]
-        entry.sort(key=lambda op: op.attributes["parameter_number"])
-        arguments = dict(enumerate(entry, len(record.arguments) - len(entry)))
-        donated = [arguments[position] for position in record.donated if position in arguments]
-    return replace(
-        row,
-        peak_bytes=dict(peak.own_bytes),
-        undonated_bytes=peak.undonated_bytes,
-        unusable_donations=tuple(peak.unusable_donations(donated)),
+def _with_removed_matmuls(profile: Profile, number: int) -> list[str]:
+    """The modules whose code has matmuls that never ran, as XLA drops unused and repeated work."""
+    if not (written := profile.programs[number].model_flops):
+        return []
+    times, runs = profile.module_times, max(int((profile.runs.program == number).sum()), 1)
+    rows = np.flatnonzero(times.program == number)
+    needed = times.flops[rows] - times.recompute_flops[rows] - times.wasted_flops[rows]
+    ran, moved = (
+        total(times.module[rows], x, len(profile.modules)) / runs
+        for x in (needed, times.bytes[rows])
     )
+    whole = sum(sum(phases.values()) for phases in written.values())
+    missing = {}
+    for path, phases in written.items():
+        subtree = profile.subtrees[path]
+        own = subtree if path == OUTSIDE else subtree[:1]
+        flops = sum(phases.values()) - ran[own].sum()
+        if flops > _SIMPLIFIED_PER_BYTE * moved[own].sum() + _LEAST_REMOVED * whole:
+            missing[path] = flops
+    # FLOPs that only went to a neighbour's row, as those of a merged matmul may, were not removed.
+    return list(missing) if whole - ran.sum() > sum(missing.values()) / 2 else []
 
 
 def loops_of(program: Program, attributor: OpAttributor, ran: Container[str]) -> Iterator[LoopRow]:

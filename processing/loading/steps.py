@@ -18,7 +18,16 @@ import numpy as np
 
 from nnxprof.processing.base.intervals import overlap
 from nnxprof.processing.base.paths import is_special
-from nnxprof.processing.base.tables import Floats, Ints, distinct, group, ranks, split, total
+from nnxprof.processing.base.tables import (
+    Floats,
+    Ints,
+    distinct,
+    group,
+    median,
+    ranks,
+    split,
+    total,
+)
 from nnxprof.processing.loading.compilations import are_jaxs, compilations_of
 from nnxprof.processing.profile.model import ACTIVITIES, NO_PROGRAM, NO_STEP, HostSpans, Runs
 from nnxprof.processing.profile.programs import heaviest
@@ -69,12 +78,12 @@ def with_idle_time(runs: Runs, marks: tuple[Floats, Floats] | None, spans: HostS
     """`runs` are one host's, in the order of their starts. `marks` has their steps' bounds."""
     compiling = spans.take(spans.kind == ACTIVITIES.index("compile"))
     starts, ends = _bounds(runs, marks, compiling)
-    idle, after = np.zeros(len(runs)), np.zeros(len(runs))
+    before, within, after = np.zeros((3, len(runs)))
     for rows in split(runs.device):
         own = runs.take(rows)
-        before, after[rows] = _waits(own, starts, ends, compiling)
-        idle[rows] = before + after[rows] + _within(own)
-    return replace(runs, idle_ms=idle, after_ms=after)
+        before[rows], after[rows] = _waits(own, starts, ends, compiling)
+        within[rows] = _within(own)
+    return replace(runs, idle_ms=before + after + within, before_ms=before, after_ms=after)
 
 
 def _bounds(
@@ -91,7 +100,7 @@ def _bounds(
     else:  # The last step's wait was not recorded, so it is given the others' typical one.
         ended, begun = last[:-1], np.maximum(first[1:], last[:-1])
         waits = begun - ended - overlap(compiling.start_ms, compiling.end_ms, ended, begun)
-        starts, end = first, last[-1:] + (np.median(waits) if len(waits) else 0)
+        starts, end = first, last[-1:] + (median(waits) if len(waits) else 0)
     return np.append(starts, 0), np.concatenate([starts[1:], end, [0]])
 
 

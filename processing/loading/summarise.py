@@ -10,13 +10,12 @@ from nnxprof.processing.attribution.scopes import merged_rows
 from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.base.paths import lineage
 from nnxprof.processing.base.speed import without_cycle_collection
-from nnxprof.processing.base.tables import Floats, Ints, common, total
+from nnxprof.processing.base.tables import Floats, Ints, total
 from nnxprof.processing.format.record import Record
 from nnxprof.processing.loading.compilations import compilations_of
 from nnxprof.processing.loading.discovery import host_name
 from nnxprof.processing.loading.lost_events import lost_stretch, without_cut_steps
-from nnxprof.processing.loading.plans import as_plan
-from nnxprof.processing.loading.program_rows import program_rows
+from nnxprof.processing.loading.program_rows import program_rows, with_evidence
 from nnxprof.processing.loading.steps import (
     call_numbers,
     find_steps,
@@ -37,7 +36,6 @@ from nnxprof.processing.profile.model import (
     Runs,
 )
 from nnxprof.processing.profile.tree import build_tree
-from nnxprof.processing.trace.explain import explained
 from nnxprof.processing.trace.read import HostTrace, read_host
 from nnxprof.processing.trace.steps import step_marks, users_numbers
 from nnxprof.processing.xplane.files import open_space
@@ -56,16 +54,20 @@ def analyse_host(
 def analyse_space(space: Space, file: str, reading: Reading = AS_RECORDED) -> Profile:
     try:
         lost, notices = lost_stretch(space), []
-        trace = explained(read_host(space))
+        trace = read_host(space, reading.peaks).with_functions()
         if lost:
             busy = total(trace.activity.slices.run, device_shares(trace), len(trace.launches))
             trace, notice = without_cut_steps(trace, find_steps(trace, busy).of_runs, lost)
             notices.append(notice)
-        profile = _summarise(trace, file, space.recorded(), reading)
+        profile = with_evidence(_summarise(trace, file, space.recorded(), reading), trace)
     except NnxprofError as error:
         raise NnxprofError(f"Cannot read {file}: {error}") from error
     profile = replace(profile, warnings=(*notices, *diagnose(space, trace, profile)))
-    return as_plan(profile, trace) if trace.record and trace.record.plan else profile
+    if not trace.record or not trace.record.plan:
+        return profile
+    from nnxprof.processing.loading.plans import as_plan
+
+    return as_plan(profile, trace)
 
 
 def _summarise(
@@ -76,7 +78,7 @@ def _summarise(
     ms = device_shares(trace) / PS_PER_MS
     busy = total(activity.slices.run, ms, len(runs))
     step, marks, is_loopless = find_steps(trace, busy)
-    devices = tuple(map(reading.peaks.of, activity.devices))
+    devices = tuple(x._replace(chip=reading.peaks.of(x.chip)) for x in activity.devices)
     programs = program_rows(trace)
     modules = _modules(trace, programs, total(runs.program + 1, busy, len(programs) + 1)[1:])
     shown = {module.path: module.record for module in modules}
@@ -85,7 +87,7 @@ def _summarise(
         for row in programs
     )
     rows = {module.path: row for row, module in enumerate(modules)}
-    shares = share_table(trace, rows, common([replace(x, name="") for x in devices]))
+    shares = share_table(trace, rows, has_rates=all(x.chip == trace.programs.chip for x in devices))
     timed, spans = _runs(trace, step, busy), _host_spans(trace)
     op_times, module_times = sum_times(trace, shares, ms, timed, reading.op_step)
     marked = step_marks(trace.host).take(np.array(marks, np.int64))
@@ -136,7 +138,7 @@ def _runs(trace: HostTrace, step: Ints, busy: Floats) -> Runs:
         launches.start / PS_PER_MS,
         launches.end / PS_PER_MS,
         busy,
-        *np.zeros((2, len(runs))),
+        *np.zeros((3, len(runs))),
     )
 
 

@@ -1,8 +1,9 @@
 """Sums a host's slices of time by op and by module, with the work that each op does."""
 
-import math
 from collections.abc import Mapping
 from functools import partial
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
@@ -15,16 +16,12 @@ from nnxprof.processing.profile.model import (
     COMPUTE,
     NO_STEP,
     PS_PER_MS,
-    Device,
     ModuleTimes,
     OneStep,
     OpTimes,
     Runs,
     Shares,
 )
-from nnxprof.processing.program.cost.roofline import Roofline
-from nnxprof.processing.program.dataflow import DAMAGED
-from nnxprof.processing.program.opcodes import CONTROL_FLOW
 from nnxprof.processing.trace.ops import AttributedOp
 from nnxprof.processing.trace.read import HostTrace
 from nnxprof.processing.trace.readers.activity import Activity
@@ -33,62 +30,53 @@ from nnxprof.processing.trace.readers.activity import Activity
 _ASYNCHRONOUS = ("-start", "-update", "-done")
 
 
-def share_table(trace: HostTrace, module_rows: Mapping[str, int], device: Device | None) -> Shares:
-    """`device` is None where the host's devices differ, and their rates are then not used."""
-    rows = [
-        (
-            op,
-            module_rows[share.owner.path],
-            PHASES.index(share.owner.phase),
-            attributed.kind,
-            share.fraction,
-            share.flops,
-            share.bytes,
-            share.estimated,
-            share.estimated_flops,
-            share.complete,
-            share.recompute_flops,
-        )
-        for op, attributed in enumerate(trace.ops)
-        for share in attributed.shares
-    ]
-    columns = np.array(rows, np.float64).reshape(-1, 11).T.copy()
-    op, module, phase, kind = columns[:4].astype(np.int32)
-    fraction, flops, moved, estimated, guessed, complete, repeated = columns[4:]
-    needs = np.zeros((len(trace.ops), 3))
-    if device and device.peak_flops_per_s:
-        roofline = Roofline(device)
-        needs = np.array([_needs(x, trace, roofline, device) for x in trace.ops]).reshape(-1, 3)
-    floor_ms, memory_ms, ms_per_flop = needs[op].T * 1e3
+def share_table(trace: HostTrace, module_rows: Mapping[str, int], *, has_rates: bool) -> Shares:
+    """`has_rates` is false where the host's devices differ, and so the first one's do not hold."""
+    shares = [share for attributed in trace.ops for share in attributed.shares]
+    op = np.repeat(np.arange(len(trace.ops), dtype=np.int32), [len(x.shares) for x in trace.ops])
+
+    def column(name: str, dtype: type = float) -> Any:
+        return np.array(list(map(attrgetter(name), shares)), dtype)
+
+    def of_kernels(name: str) -> Floats:
+        """Each share has its whole op's. Collectives have none, as they may be hidden."""
+        figure = attrgetter(name)
+        figures = [figure(x.kernel) if x.kernel and x.kind != COLLECTIVE else 0 for x in trace.ops]
+        return np.array(figures, float)[op]
+
+    chip, fraction, flops = trace.programs.chip, column("fraction"), column("flops")
     is_in_background = np.array([_is_in_background(x) for x in trace.ops], bool)[op]
+    recomputed, whole_flops = column("recompute_flops"), of_kernels("cost.flops").clip(1)
+    floor_ms = traffic_ms = memory_ms = peak_ms = beyond_ms = np.zeros(len(op))
+    if has_rates and chip.bytes_per_s:
+        traffic_ms = 1e3 * np.nan_to_num(of_kernels("traffic_s")) * fraction * ~is_in_background
+    if has_rates and chip.flops_per_s:
+        compute_ms = np.where(of_kernels("has_matmuls") > 0, 1e3 * of_kernels("compute_s"), 0)
+        peak_ms = np.where(flops > 0, compute_ms * flops / whole_flops, 0)
+        if chip.has_floors:
+            floor_ms = 1e3 * np.nan_to_num(of_kernels("floor_s")) * fraction * ~is_in_background
+            memory_ms = 1e3 * of_kernels("uncached_bytes") * chip.byte_s * fraction
+            beyond_ms = np.where(compute_ms == 0, 0, (traffic_ms - compute_ms * fraction).clip(0))
     return Shares(
-        *(op, module, phase, kind, fraction, flops, moved),
-        *(estimated > 0, guessed, complete == 0, repeated),
-        *(floor_ms * fraction * ~is_in_background, memory_ms * fraction, is_in_background),
-        np.where(flops > 0, ms_per_flop * flops, 0),
+        op=op,
+        module=np.array([module_rows[x.owner.path] for x in shares], np.int32),
+        phase=np.array([PHASES.index(x.owner.phase) for x in shares], np.int32),
+        kind=np.array([x.kind for x in trace.ops], np.int32)[op],
+        fraction=fraction,
+        flops=flops,
+        bytes=column("bytes"),
+        estimated=column("estimated", bool),
+        estimated_flops=column("estimated_flops"),
+        uncounted=~column("complete", bool),
+        recompute_flops=recomputed,
+        wasted_flops=of_kernels("wasted_flops") * (flops - recomputed) / whole_flops,
+        is_in_background=is_in_background,
+        floor_ms=floor_ms,
+        traffic_ms=traffic_ms,
+        memory_ms=memory_ms,
+        matmul_peak_ms=peak_ms,
+        matmul_traffic_ms=beyond_ms,
     )
-
-
-def _needs(
-    attributed: AttributedOp, trace: HostTrace, roofline: Roofline, device: Device
-) -> tuple[float, float, float]:
-    """Seconds: the op's floor, its time in main memory, and the least for each of its FLOPs."""
-    op, opened = attributed.op, trace.programs.open(attributed.row.program)
-    if not op or not opened or op.opcode in CONTROL_FLOW:
-        return 0, 0, 0
-    try:
-        demand = roofline.demand(op, opened.program)
-    except DAMAGED:
-        return 0, 0, 0
-    arithmetic, per_flop = demand.arithmetic, 0.0
-    if arithmetic.matmul_flops:
-        per_flop = arithmetic.matmuls / arithmetic.matmul_flops
-        per_flop = per_flop if arithmetic.is_rate_known else math.nan
-    elif attributed.row.kind == "matmul":  # One of a single row, which the vector units work out.
-        per_flop = 1 / (device.peak_flops_per_s or math.nan)
-    if not device.has_floors or attributed.kind == COLLECTIVE:  # Collectives may be hidden.
-        return 0, 0, per_flop
-    return demand.floor, demand.memory, per_flop
 
 
 def _is_in_background(attributed: AttributedOp) -> bool:
@@ -161,29 +149,26 @@ def sum_times(
         parts *= values[row]
         return total(group_ids, parts, len(representatives))
 
+    # These have the same name in both tables, and are for one execution in the first.
+    work = ("flops", "bytes", "estimated_flops", "recompute_flops", "wasted_flops")
+    least = ("floor_ms", "traffic_ms", "memory_ms", "matmul_peak_ms", "matmul_traffic_ms")
     return op_times, ModuleTimes(
-        shares.module[first],
-        shares.phase.astype(np.int8)[first],
-        shares.kind.astype(np.int8)[first],
-        program[first],
-        device[run],
-        step.astype(np.int32)[run],
-        runs.call[run],
-        summed(ms, shares.fraction),
-        summed(op_ms, shares.fraction),
-        summed(ms, shares.fraction * shares.estimated),
-        summed(ms, shares.fraction * shares.uncounted),
-        summed(executions, shares.flops),
-        summed(executions, shares.bytes),
-        summed(executions, shares.estimated_flops),
-        summed(executions, shares.bytes * shares.estimated),
-        summed(executions, shares.bytes * shares.is_in_background),
-        summed(executions, shares.recompute_flops),
-        summed(executions, shares.floor_ms),
-        summed(executions, shares.memory_ms),
-        summed(ms, shares.fraction * has_matmuls),
-        summed(executions, shares.flops * has_matmuls),
-        summed(executions, shares.matmul_peak_ms),
+        module=shares.module[first],
+        phase=shares.phase.astype(np.int8)[first],
+        kind=shares.kind.astype(np.int8)[first],
+        program=program[first],
+        device=device[run],
+        step=step.astype(np.int32)[run],
+        call=runs.call[run],
+        ms=summed(ms, shares.fraction),
+        op_ms=summed(op_ms, shares.fraction),
+        estimated_ms=summed(ms, shares.fraction * shares.estimated),
+        uncounted_ms=summed(ms, shares.fraction * shares.uncounted),
+        estimated_bytes=summed(executions, shares.bytes * shares.estimated),
+        background_bytes=summed(executions, shares.bytes * shares.is_in_background),
+        matmul_ms=summed(ms, shares.fraction * has_matmuls),
+        matmul_flops=summed(executions, shares.flops * has_matmuls),
+        **{name: summed(executions, getattr(shares, name)) for name in (*work, *least)},
     )
 
 

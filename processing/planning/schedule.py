@@ -11,6 +11,7 @@ Copies within the device share main memory with the ops, so they advance only wh
 idle. Those to and from the host are too slow to be in their way.
 """
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -20,8 +21,10 @@ import numpy as np
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.base.tables import Floats, Ints, Numbering, Table
 from nnxprof.processing.by_module.communication import Exchange, bytes_by_owner, exchanges
+from nnxprof.processing.format.record import PlanRecord
+from nnxprof.processing.hardware.fits import FITS
 from nnxprof.processing.hardware.links import LinkTimes
-from nnxprof.processing.planning.kernels import KernelTimes
+from nnxprof.processing.hardware.targets import Target
 from nnxprof.processing.program.collectives import started_by
 from nnxprof.processing.program.cost.traffic import crosses_to_host
 from nnxprof.processing.program.dataflow import DAMAGED, Dataflow, Value
@@ -67,9 +70,11 @@ class Schedule:
     """`events` refer to `ops`."""
 
     def __init__(
-        self, program: Program, attributor: OpAttributor, kernels: KernelTimes, links: LinkTimes
+        self, program: Program, attributor: OpAttributor, target: Target, plan: PlanRecord
     ) -> None:
-        self._attributor, self._kernels, self._links = attributor, kernels, links
+        self._attributor, self._target, self._cycles = attributor, target, plan.cycles
+        self._kernels = attributor.kernels.on(target.chip)
+        self._links = LinkTimes(target.links, plan.places)
         self._ops = Numbering[Op]()
         self._played: dict[Computation, _Played] = {}
         self.endless: list[Op] = []  # Loops of unknown length, which are played once.
@@ -102,9 +107,10 @@ class Schedule:
                 seconds = links.wait_for(op)
             elif op.opcode.endswith("-start"):
                 queue = host if crosses_to_host(op) else copies
-                queue.add(op, flight := self._kernels.work(op).seconds)
+                queue.add(op, flight := self._kernel_s(op))
             else:
-                seconds, memory_s = self._kernels.work(op)
+                seconds = self._kernel_s(op)
+                memory_s = self._kernels[op].cost.bytes * self._target.chip.byte_s
             if op.opcode not in CONTROL_FLOW:
                 rows.append((self._ops[op], now, seconds, flight, 1.0))
             now += seconds
@@ -114,6 +120,20 @@ class Schedule:
         op_column, *columns = np.array(rows, np.float64).reshape(-1, 5).T
         own = Events(op_column.astype(np.int64), *columns)
         return _Played(Events.concatenate([own, *inner]), now)
+
+    def _kernel_s(self, op: Op) -> float:
+        """Of one execution. For the start of an asynchronous op, of the work that it starts."""
+        kernel, chip = self._kernels[op], self._target.chip
+        if math.isnan(kernel.expected_s):
+            raise ValueError("its instruction is damaged")
+        launch_s = FITS[chip.backend]["stream"].launch_s
+        if kernel.expected_s and crosses_to_host(op):
+            return launch_s + kernel.cost.bytes / self._target.host_bytes_per_s
+        # A TPU's figure for an op with no matmul is several times what its bandwidth suggests.
+        has_cycles = chip.backend == "tpu" and kernel.precision
+        if has_cycles and (cycles := self._cycles.get(op.name) or estimated_cycles(op)):
+            return launch_s + max(cycles / (chip.clock_hz or math.inf), kernel.floor_s)
+        return kernel.expected_s
 
     def _transfers(self, computation: Computation) -> tuple[dict[Op, float], dict[Op, Op]]:
         """The time of the collectives that each op starts, and the start that others wait for."""
@@ -156,6 +176,14 @@ def _repeated(body: _Played, trips: int) -> _Played:
         executions=events.executions * stretch,
     )
     return _Played(stretched, seconds * trips)
+
+
+def estimated_cycles(op: Op) -> int | None:
+    """What a TPU's compiler expects of the code that it made for `op`."""
+    with suppress(LookupError, TypeError, ValueError):
+        cycles = int(op.attributes["backend_config"]["window_config"]["estimated_cycles"])
+        return cycles if 0 < cycles < 1 << 62 else None  # The largest integer stands for unknown.
+    return None
 
 
 def trip_count(loop: Op, flow: Dataflow) -> int | None:

@@ -1,7 +1,6 @@
 """Which rows a table has, and in which order: folded, by class, sorted or cut short."""
 
 import re
-import statistics
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import NamedTuple
 
 from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.base.paths import name_of, parent_of, parts_of
+from nnxprof.processing.base.tables import median
 from nnxprof.processing.profile.modules import Module, combined
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.tree import build_tree
@@ -163,7 +163,7 @@ def heavier_layers(rows: Sequence[Module]) -> Iterator[tuple[str, float]]:
     """The layers that run far more FLOPs than the others of their list, and how many times."""
     flops = {row.path: row.flops or 0 for row in rows}
     for equal, odd in odd_ones(rows, fewest=2):
-        usual = statistics.median(flops[path] for path in equal)
+        usual = median([flops[path] for path in equal])
         yield from ((x, flops[x] / usual) for x in odd if flops[x] > FAR_MORE * usual > 0)
 
 
@@ -183,7 +183,7 @@ def _repeats(
             siblings[parent_of(row.path), numbered[1], form].append(row)
     stems: dict[str, tuple[str, Hashable]] = {}
     for (_, stem, form), members in siblings.items():
-        usual = statistics.median_low(row.flops or 0 for row in members)
+        usual = sorted(row.flops or 0 for row in members)[(len(members) - 1) // 2]
         # The first layer often does less, as its input needs no gradient.
         equal = [x for x in members if usual / FAR_MORE <= (x.flops or 0) <= usual * FAR_MORE]
         if len(equal) >= fewest:

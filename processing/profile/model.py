@@ -11,15 +11,15 @@ the host's trace. These hold for every profile:
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from nnxprof.processing.base.errors import Notice
 from nnxprof.processing.base.paths import Phase
 from nnxprof.processing.base.tables import Bools, Floats, Ints, Table
 from nnxprof.processing.format.record import CompilationRecord, ModuleRecord, RematSite
-from nnxprof.processing.hardware.chips import Chip
+from nnxprof.processing.hardware.chips import Chip, Peaks
 
 # What an op keeps busy, as held in the `kind` columns.
 COMPUTE, COLLECTIVE, TRANSFER = range(3)
@@ -37,22 +37,6 @@ OpKind = Literal[
     "copy",
     "collective",
     "other",
-]
-Cause = Literal[
-    "ragged",
-    "weight-cast",
-    "state-copy",
-    "returned-weight",
-    "pooling",
-    "scatter",
-    "sort",
-    "odd-size",
-    "few-channels",
-]
-# What attention does to its scores besides a softmax. "causal" is proved, and any other mask is
-# a "mask", or a "bias" if it is added. A "scaled-bias" is multiplied by something before it counts.
-ScoreStep = Literal[
-    "causal", "mask", "bias", "scaled-bias", "soft-cap", "dropout", "no-gradient", "other"
 ]
 
 # What a host was doing, as held in `HostSpans.kind`.
@@ -87,52 +71,14 @@ class Host:
     processes: int | None = None  # Of its run, those that did not record included.
 
 
-@dataclass(frozen=True)
-class Device:
+class Device(NamedTuple):
     host: int
     name: str  # "GPU:0"
-    model: str | None = None  # "NVIDIA H100"
-    peak_flops_per_s: float | None = None  # For 16-bit matmuls.
-    peak_bytes_per_s: float | None = None
-    # The rate at each of `hardware.PRECISIONS`, over that. None is the same rate for all.
-    speedups: Mapping[str, float] | None = None
-    # See `hardware.Chip`.
-    vector_flops_per_s: float | None = None
-    cache_bytes: int | None = None
-    clock_hz: float | None = None
-    cache_bytes_per_s: float | None = None
-
-    @classmethod
-    def of(cls, name: str, chip: Chip) -> "Device":
-        def scaled(figure: float | None, unit: float) -> float | None:
-            return figure and figure * unit
-
-        flops, moved = scaled(chip.tflops, 1e12), scaled(chip.terabytes_per_s, 1e12)
-        vector, clock = scaled(chip.vector_tflops, 1e12), scaled(chip.clock_ghz, 1e9)
-        cache = chip.cache_bytes, clock, scaled(chip.cache_terabytes_per_s, 1e12)
-        return cls(0, name, chip.name, flops, moved, chip.speedups, vector, *cache)
+    chip: Chip
 
     @property
-    def has_floors(self) -> bool:
-        return (
-            bool(self.peak_flops_per_s and self.peak_bytes_per_s) and self.cache_bytes is not None
-        )
-
-
-class Peaks(NamedTuple):
-    """The peak rates that the user gave in place of a device's own."""
-
-    flops_per_s: float | None = None
-    bytes_per_s: float | None = None
-
-    def of(self, device: Device) -> Device:
-        return replace(
-            device,
-            peak_flops_per_s=self.flops_per_s or device.peak_flops_per_s,
-            peak_bytes_per_s=self.bytes_per_s or device.peak_bytes_per_s,
-            speedups=None if self.flops_per_s else device.speedups,
-            cache_bytes_per_s=None if self.bytes_per_s else device.cache_bytes_per_s,
-        )
+    def model(self) -> str | None:
+        return self.chip.model
 
 
 class OneStep(NamedTuple):
@@ -175,50 +121,6 @@ class CollectiveRow(NamedTuple):
     source: str | None
 
 
-class ScoreSteps(NamedTuple):
-    """What a fused kernel must do to the scores in order to give the layer's result."""
-
-    steps: Sequence[ScoreStep]
-    scale: float | None  # Of the product of the queries and the keys. None if it is not proved.
-    early_scale: float = 1  # The part of that which is applied to the queries or the keys.
-
-    @property
-    def is_causal(self) -> bool:
-        return "causal" in self.steps and "mask" not in self.steps
-
-    @staticmethod
-    def of_all(layers: Sequence["ScoreSteps"]) -> "ScoreSteps":
-        """What is true of each of several layers, such as local and global ones that alternate."""
-        steps = {step for layer in layers for step in layer.steps}
-        if "causal" in steps and not all(layer.is_causal for layer in layers):
-            steps.add("mask")
-        scales = {(layer.scale, layer.early_scale) for layer in layers}
-        return ScoreSteps(sorted(steps), *(scales.pop() if len(scales) == 1 else (None, 1)))
-
-
-class ScoresRow(NamedTuple):
-    """Attention that keeps its scores in memory."""
-
-    path: str
-    source: str | None
-    shape: str  # Of the scores.
-    ops: Sequence[str]  # All that a fused kernel would replace.
-    query_bytes: int
-    head_size: int
-    is_float32: bool
-    steps: ScoreSteps
-
-
-class DonationRow(NamedTuple):
-    """A donated argument whose buffer no result could take."""
-
-    name: str
-    path: str | None
-    shape: str
-    bytes: int
-    result: str  # The shape of the result that it was most likely meant for.
-
-
 class LoopRow(NamedTuple):
     path: str
     function: str | None
@@ -247,27 +149,18 @@ class ProgramRow:
     peak_bytes: Mapping[str, int] | None = None
     # Each module's own FLOPs as written, by phase, for one run. None is unknown.
     model_flops: Mapping[str, Mapping[str, float]] | None = None
-    varying: tuple[str, ...] = ()  # The modules for which those are taken from what ran instead.
+    # The modules for which those are taken from what ran: see `ProgramRecord.varying`, and
+    # `_with_removed_matmuls`.
+    varying: tuple[str, ...] = ()
     mesh: Mapping[str, int] = field(default_factory=dict)
     collectives: tuple[CollectiveRow, ...] = ()
     loops: tuple[LoopRow, ...] = ()
     weights: tuple[WeightRow, ...] = ()
-    dtypes: Mapping[str, str] = field(default_factory=dict)  # See `ProgramRecord.dtypes`.
-    undonated_bytes: int | None = None  # State that it holds twice, as argument and as result.
-    unusable_donations: tuple[DonationRow, ...] = ()
-    scores: tuple[ScoresRow, ...] = ()
-    arguments: int | None = None  # How many arrays it takes.
     from_stacks: bool = False  # Whether its rows come from Python's call stacks.
     # Its modules' records, where they differ from those of the rows: another batch, say.
     records: Mapping[str, ModuleRecord] = field(default_factory=dict)
-
-
-class Waste(NamedTuple):
-    """Why an op may take longer than the code needs."""
-
-    cause: Cause
-    saving: float = 0  # The part of its time that a cure saves, where its instructions tell.
-    detail: str = ""  # The size or the dtypes that are to blame.
+    # What the findings read from its instructions; see `findings.check.Evidence`.
+    evidence: Mapping[str, Any] = field(default_factory=dict)
 
 
 class KernelUse(NamedTuple):
@@ -280,13 +173,11 @@ class KernelUse(NamedTuple):
 class OpRow(NamedTuple):
     program: int  # NO_PROGRAM for a transfer or kernel that belongs to none.
     name: str
-    opcode: str
+    opcode: str  # Empty if its instruction is not in the trace.
     op_name: str
     source: str | None
+    kind: OpKind
     use: KernelUse | None = None  # Of its longest kernel.
-    kind: OpKind = "other"
-    what: str | None = None  # See `by_module/meaning.py`. None without its instruction.
-    waste: Waste | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -304,11 +195,15 @@ class Shares(Table):
     estimated_flops: Floats  # The part of `flops` that no name gave this module.
     uncounted: Bools  # Its FLOPs are unknown, or only a lower bound.
     recompute_flops: Floats  # The part of `flops` that rematerialisation repeats.
-    floor_ms: Floats  # Its part of the op's `Demand.floor`. 0 for one that runs beside others.
-    memory_ms: Floats  # Its part of `Demand.memory`.
+    wasted_flops: Floats  # The part of the rest that is `Kernel.wasted_flops`.
     is_in_background: Bools  # Whether its work may go on beside other ops, as a copy's does.
-    # For an op with matmuls, the time of `flops` at their peak rate, or NaN. Else 0.
-    matmul_peak_ms: Floats
+    # Its part of its `Kernel`'s times. The first two are 0 for work in the background.
+    floor_ms: Floats
+    traffic_ms: Floats
+    memory_ms: Floats  # For the uncached bytes.
+    # These are 0 but for an op with matmuls, and NaN where its peak rate is unknown.
+    matmul_peak_ms: Floats  # For `flops` at that rate,
+    matmul_traffic_ms: Floats  # and what its traffic needs beyond that.
 
 
 @dataclass(frozen=True, eq=False)
@@ -349,12 +244,15 @@ class ModuleTimes(Table):
     estimated_bytes: Floats
     background_bytes: Floats  # The part of `bytes` that moves outside `ms`.
     recompute_flops: Floats
+    wasted_flops: Floats
     floor_ms: Floats
+    traffic_ms: Floats
     memory_ms: Floats
-    # Of the ops with matmuls, where the peak rate is known: their time, FLOPs and `Shares` column.
+    # Of the ops with matmuls, where the device's peak rate is known.
     matmul_ms: Floats
     matmul_flops: Floats
     matmul_peak_ms: Floats
+    matmul_traffic_ms: Floats
 
 
 @dataclass(frozen=True, eq=False)
@@ -371,8 +269,9 @@ class Runs(Table):
     start_ms: Floats
     end_ms: Floats
     busy_ms: Floats
-    idle_ms: Floats  # Its part of its device's idle time; see `loading/idle.py`.
-    after_ms: Floats  # The part of that which comes after its step's last op.
+    idle_ms: Floats  # Its part of its device's idle time; see `loading/steps.py`.
+    before_ms: Floats  # The part of that which comes before its start,
+    after_ms: Floats  # and after its step's last op.
 
 
 @dataclass(frozen=True, eq=False)
@@ -398,10 +297,6 @@ class Plan:
     memory_bytes: int
     refused: bool  # See `PlanRecord`.
     doubt_bytes: int  # How much more a real run may need.
-    kinds: Mapping[str, int]  # Of `needed_bytes`.
-    unsharded: Mapping[str, int]  # By kind, what sharding it over all devices would free.
-    batch_bytes: int  # What grows with the batch.
-    float32_bytes: int  # Of its parameters.
     added_remat: Mapping[str, str]
     remat_sites: tuple[RematSite, ...]
 

@@ -14,14 +14,14 @@ from nnxprof.processing.profile.model import COLLECTIVE, NO_PROGRAM, WeightRow
 from nnxprof.processing.profile.programs import main_program
 from nnxprof.processing.profile.selected import EVERYTHING, Selected, once
 from nnxprof.processing.profile.steps import time_matrix
-from nnxprof.processing.profile.summary import has_floors
 from nnxprof.processing.profile.tree import with_descendants
 from nnxprof.processing.profile.weights import Weight, weights_by_module
 from nnxprof.processing.profile.work import (
-    mixed_rate,
+    compute_ms,
+    has_floors,
+    ideal_ms,
     model_flops,
     peak_bytes_per_s,
-    peak_flops_per_s,
 )
 
 
@@ -89,7 +89,7 @@ def per_step(row: Module, selected: Selected) -> Module:
 
 
 class _Sums(NamedTuple):
-    """What adds up over modules. All but the last three are columns of `ModuleTimes`."""
+    """What adds up over modules. Those before `collective_ms` are columns of `ModuleTimes`."""
 
     ms: float
     estimated_ms: float
@@ -101,10 +101,11 @@ class _Sums(NamedTuple):
     background_bytes: float
     recompute_flops: float
     floor_ms: float
-    matmul_flops: float
-    matmul_peak_ms: float
+    traffic_ms: float
     collective_ms: float
+    compute_ms: float
     model_flops: float
+    ideal_ms: float
     ops: float  # Above 0 if it has any in the selection.
 
 
@@ -121,10 +122,15 @@ class _Matrices(NamedTuple):
 def _matrices(selected: Selected) -> _Matrices:
     modules, times, devices = selected.profile.modules, selected.times, selected.devices
     module, count = times.module.astype(np.intp), len(modules)
-    own = [total(module, getattr(times, name), count) for name in _Sums._fields[:-3]]
+    own = [total(module, getattr(times, name), count) for name in _Sums._fields[:-5]]
     collectives = np.flatnonzero(times.kind == COLLECTIVE)
     own.append(total(module[collectives], times.ms[collectives], count))
-    own += [model_flops(selected), np.bincount(module, minlength=count).astype(float)]
+    own.append(total(module, compute_ms(selected, times.flops), count))
+    own += [
+        model_flops(selected),
+        ideal_ms(selected),
+        np.bincount(module, minlength=count).astype(float),
+    ]
     phases = time_matrix(module, times.phase, times.ms, count, len(PHASES))
     on_devices: Floats = np.zeros((count, 1))
     if len(devices):
@@ -148,14 +154,14 @@ def _all_rows(selected: Selected) -> list[Module]:
     peaks, weights = _peak_bytes(selected), weights_by_module(selected)
     spreads = np.stack([matrices.devices.min(axis=1), matrices.devices.max(axis=1)], axis=1)
     columns = (x.tolist() for x in (matrices.self_ms, matrices.sums, matrices.phases, spreads))
-    rates, rows = _Peaks.of(selected), []
+    rows = []
     for module, peak, self_ms, sums, phases, spread in zip(
         profile.modules, peaks, *columns, strict=True
     ):
         if is_whole or sums[-1]:
             record = records.get(module.path, module.record)
             own = _weights(record, weights.get(module.path, []))
-            figures = _figures(_Sums(*sums), phases, spread, rates)
+            figures = _figures(_Sums(*sums), phases, spread, selected)
             if module.parent >= 0 and is_special(module.path):  # Only ops are split by function.
                 figures |= dict.fromkeys(("model_flops", "model_flops_per_s", "model_utilization"))
             rows.append(_row(module.path, record, self_ms, peak, own, figures))
@@ -197,7 +203,7 @@ def combined(members: Sequence[Module], selected: Selected) -> Module:
     spread = min(on_devices), max(on_devices)
     return replace(
         members[0],
-        **_figures(_Sums(*sums), phases, spread, _Peaks.of(selected)),
+        **_figures(_Sums(*sums), phases, spread, selected),
         params=_sum([row.params for row in outer]),
         self_ms=sum(row.self_ms for row in members),
         peak_bytes=_sum([row.peak_bytes for row in outer]),
@@ -210,36 +216,23 @@ def combined(members: Sequence[Module], selected: Selected) -> Module:
     )
 
 
-class _Peaks(NamedTuple):
-    flops_per_s: float | None  # For a module with no matmul.
-    bytes_per_s: float | None
-    has_floors: bool
-
-    @classmethod
-    def of(cls, selected: Selected) -> "_Peaks":
-        return cls(peak_flops_per_s(selected), peak_bytes_per_s(selected), has_floors(selected))
-
-
 def _figures(
-    sums: _Sums, phases: Sequence[float], spread: Sequence[float], peaks: _Peaks
+    sums: _Sums, phases: Sequence[float], spread: Sequence[float], selected: Selected
 ) -> dict[str, Any]:
     """The fields of `Module` that follow from its sums."""
     ms, moved, is_complete = sums.ms, sums.bytes, not sums.uncounted_ms
     has_flops, has_bytes = is_complete or sums.flops > 0, bool(moved or sums.flops or not ms)
     has_model = bool(has_flops or sums.model_flops) and math.isfinite(sums.model_flops)
-    peak = mixed_rate(sums.matmul_flops, sums.matmul_peak_ms, peaks.flops_per_s)
     rate = sums.flops / ms * 1e3 if has_flops and ms else None
     model_rate = sums.model_flops / ms * 1e3 if has_model and ms else None
     in_turn = round(moved - sums.background_bytes)
     moving = in_turn / ms * 1e3 if in_turn and ms else None
-    intensity = sums.flops / moved if has_flops and moved else None
+    has_traffic = has_bytes and peak_bytes_per_s(selected) and math.isfinite(sums.traffic_ms)
     bound = None
-    if intensity is not None and peak and peaks.bytes_per_s:
-        is_computing = intensity >= peak / peaks.bytes_per_s
+    if has_flops and has_traffic and sums.compute_ms + sums.traffic_ms > 0:
+        is_computing = sums.compute_ms >= sums.traffic_ms
         # FLOPs that were not counted could make it compute-bound.
         bound = "compute" if is_computing else "memory" if is_complete else None
-    elif sums.flops and not moved and peak:  # All of its arrays are in a TPU's on-chip memory.
-        bound = "compute"
     return {
         "total_ms": ms,
         "phases": {phase: t for phase, t in zip(PHASES, phases, strict=True) if t},
@@ -247,27 +240,27 @@ def _figures(
         "collective_ms": sums.collective_ms,
         "device_min_ms": spread[0],
         "device_max_ms": spread[1],
-        "floor_ms": sums.floor_ms if peaks.has_floors and has_flops else None,
+        "floor_ms": sums.floor_ms if has_floors(selected) and has_flops else None,
         "flops": round(sums.flops) if has_flops else None,
         "recompute_flops": round(sums.recompute_flops) if has_flops else None,
         "estimated_flops": round(sums.estimated_flops) if has_flops else None,
         "flops_complete": is_complete,
         "flops_per_s": rate,
-        "utilization": _part(rate, peak),
+        "utilization": _part(sums.compute_ms, ms) if has_flops else None,
         "model_flops": round(sums.model_flops) if has_model else None,
         "model_flops_per_s": model_rate,
-        "model_utilization": _part(model_rate, peak),
+        "model_utilization": _part(sums.ideal_ms, ms) if has_model else None,
         "bytes_moved": round(moved) if has_bytes else None,
         "estimated_bytes": round(sums.estimated_bytes) if has_bytes else None,
         "bytes_per_s": moving,
-        "bandwidth_utilization": _part(moving, peaks.bytes_per_s),
-        "flops_per_byte": intensity,
+        "bandwidth_utilization": _part(sums.traffic_ms, ms) if moving and has_traffic else None,
+        "flops_per_byte": sums.flops / moved if has_flops and moved else None,
         "bound": bound,
     }
 
 
-def _part(rate: float | None, peak: float | None) -> float | None:
-    return rate / peak if rate is not None and peak else None
+def _part(least_ms: float, ms: float) -> float | None:
+    return least_ms / ms if ms and math.isfinite(least_ms) else None
 
 
 def is_estimate(part: float | None, whole: float | None) -> bool:

@@ -1,6 +1,5 @@
 """The time and work of single ops, and of the loops that they run in."""
 
-import statistics
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,22 +9,22 @@ import numpy as np
 
 from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.base.paths import PHASES, Phase
-from nnxprof.processing.base.tables import Floats, Numbering, distinct, total
+from nnxprof.processing.base.tables import Floats, Numbering, distinct, median, total
 from nnxprof.processing.profile.model import OpKind, Shares
 from nnxprof.processing.profile.modules import is_estimate
 from nnxprof.processing.profile.selected import Selected, once
-from nnxprof.processing.profile.summary import has_floors
 from nnxprof.processing.profile.tree import in_subtree
+from nnxprof.processing.profile.work import has_floors
 
 
 @dataclass(frozen=True)
 class WholeOp:
     """One op, with totals over the selected steps and devices. Unknown is `None`."""
 
+    row: int  # Of `Profile.ops`.
     name: str
     program: int
     kind: OpKind
-    what: str | None
     phase: Phase
     source: str | None
     paths: list[str]  # Its modules, the one with most of it first.
@@ -141,24 +140,30 @@ def ops_by_row(selected: Selected) -> dict[int, WholeOp]:
         # What goes on beside other ops has its rate over its whole flight, if the trace has that.
         moving_ms = x.in_flight_ms if is_in_background or x.flights else x.ms
         found[number] = WholeOp(
+            number,
             row.name,
             row.program,
             row.kind,
-            row.what,
             PHASES[phases[number]],
             row.source,
             list(dict.fromkeys(paths[number])),
             x.ms,
             x.executions,
-            floor * x.executions if floors and row.what and not is_in_background else None,
+            floor * x.executions if floors and row.opcode and not is_in_background else None,
             round(flops * x.executions) if has_flops else None,
-            round(moved * x.executions) if row.what else None,
+            round(moved * x.executions) if row.opcode else None,
             flops * x.executions / x.ms * 1e3 if flops and x.ms else None,
             moved * x.executions / moving_ms * 1e3 if moved and moving_ms else None,
             x.in_flight_ms,
             *(row.use or (None, None)),
         )
     return found
+
+
+def what_it_computes(op: WholeOp, selected: Selected) -> str | None:
+    """In words, which takes its program. None if its instruction is not in the trace."""
+    assert selected.files, "only a capture's files have the instructions"
+    return selected.files.describe(selected.profile.ops[op.row], op.phase)
 
 
 def _shares_within(selected: Selected, path: str | None) -> Shares:
@@ -227,7 +232,7 @@ def loops(selected: Selected) -> list[Loop]:
             counts = [ran[op].executions for op in row.markers if op in ran]
             if not counts and row.trips is not None and ran:  # It ran as one kernel.
                 counts = [next(iter(ran.values())).executions * row.trips]
-            count = round(statistics.median(counts)) if counts else None
+            count = round(median(counts)) if counts else None
             if ms := sum(op.ms for op in ran.values()):
                 each = ms / count if count else None
                 loop = Loop(row.path, program.name, count, each, row.function, row.source)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 
@@ -11,7 +11,15 @@ from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.base.paths import PHASES, Phase
 from nnxprof.processing.base.tables import Bools, Ints, distinct, group
 from nnxprof.processing.base.text import listed
-from nnxprof.processing.profile.model import NO_STEP, ModuleTimes, OneStep, OpTimes, Profile, Runs
+from nnxprof.processing.profile.model import (
+    NO_STEP,
+    ModuleTimes,
+    OneStep,
+    OpRow,
+    OpTimes,
+    Profile,
+    Runs,
+)
 
 _MOST_LISTED = 12
 
@@ -152,6 +160,14 @@ def once(figure: Callable[["Selected"], _Figure]) -> Callable[["Selected"], _Fig
     return known
 
 
+class Files(Protocol):
+    """What a profile's sums leave out, and so is read again from its capture when asked for."""
+
+    def op_times(self, step: OneStep) -> OpTimes: ...
+
+    def describe(self, op: OpRow, phase: Phase) -> str | None: ...
+
+
 class Selected:
     """Its tables hold totals over the selected steps and devices, and over what ran outside steps.
 
@@ -162,16 +178,15 @@ class Selected:
         self,
         profile: Profile,
         selection: Selection = EVERYTHING,
-        read_op_times: Callable[[OneStep], OpTimes] | None = None,
+        files: Files | None = None,
     ) -> None:
-        self.profile, self.selection = profile, selection
-        self._read_op_times = read_op_times
+        self.profile, self.selection, self.files = profile, selection, files
         self._figures: dict[object, Any] = {}
         self._others: dict[Selection, Selected] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy works its figures out again."""
-        return Selected, (self.profile, self.selection, self._read_op_times)
+        return Selected, (self.profile, self.selection, self.files)
 
     def select(self, **names: Any) -> "Selected":
         """A part of it, by the names that a user gives."""
@@ -185,7 +200,7 @@ class Selected:
         if selection == self.selection:
             return self
         if (other := self._others.get(selection)) is None:
-            other = Selected(self.profile, selection, self._read_op_times)
+            other = Selected(self.profile, selection, self.files)
             kept = list(self._others.items())[1 - _MOST_KEPT :]
             self._others = dict([*kept, (selection, other)])
         return other
@@ -220,14 +235,18 @@ class Selected:
         """Those of every phase."""
         table, chosen = self.profile.op_times, self.selection
         if chosen.step is not None and len(self.runs) < len(self.where(step=None).runs):
-            assert self._read_op_times, "only a capture's files have each op's time in one step"
-            table = self._read_op_times(OneStep(step_column(chosen), chosen.step))
+            assert self.files, "only a capture's files have each op's time in one step"
+            table = self.files.op_times(OneStep(step_column(chosen), chosen.step))
         keep = self._on_devices(table.device)
         if chosen.program is not None:
             keep &= np.array([x.program == chosen.program for x in self.profile.ops])[table.op]
         if (chosen.only_steps or chosen.step is not None) and (self.runs.step != NO_STEP).any():
             keep &= table.in_step
         return table.take(keep)
+
+    def has_phase(self, *phases: Phase) -> bool:
+        """Whether any op of one of them ran."""
+        return any((self.times.phase == PHASES.index(phase)).any() for phase in phases)
 
     def step_of(self, table: ModuleTimes | Runs) -> Ints:
         """Each row's step. With a program selected, the steps are its calls."""

@@ -10,11 +10,18 @@ from nnxprof.processing.base.tables import Bools, Floats, Ints, Lookup, Table, g
 from nnxprof.processing.profile.model import COLLECTIVE, COMPUTE, NO_STEP, TRANSFER
 from nnxprof.processing.profile.selected import Selected, host_of_devices, once
 from nnxprof.processing.profile.tree import in_subtree, subtree
-from nnxprof.processing.profile.work import model_flops, peak_flops_per_s
+from nnxprof.processing.profile.work import (
+    compute_ms,
+    has_floors,
+    ideal_ms,
+    model_flops,
+    peak_flops_per_s,
+)
 
 Part = Literal[
     "ideal",
     "extra_flops",
+    "matmul_traffic",
     "slow_matmuls",
     "other_ops",
     "recompute",
@@ -42,10 +49,12 @@ def step_parts(selected: Selected, idle_ms: float) -> dict[Part, float | None] |
         return None
     parts = {part: selected.in_steps.per_step(float(ms.sum())) for part, ms in own.items()}
     if (removed := -parts.get("extra_flops", 0)) > 0:
-        # XLA ran less than the code has, as it drops unused work. That made its kernels quicker.
-        kernels = parts["slow_matmuls"] + parts["other_ops"]
-        for part in ("slow_matmuls", "other_ops") if kernels else ():
-            parts[part] -= removed * parts[part] / kernels
+        # XLA simplified some of the code's arithmetic away. That made its kernels quicker.
+        names = [x for x in ("matmul_traffic", "slow_matmuls", "other_ops") if x in parts]
+        kernels = sum(ms for part, ms in parts.items() if part in names)
+        parts |= {
+            x: ms - removed * ms / kernels for x, ms in parts.items() if x in names and kernels
+        }
         parts["extra_flops"] = 0
     return {part: parts.get(part) for part in PARTS} | {"idle": idle_ms}
 
@@ -69,9 +78,9 @@ def holders(selected: Selected) -> dict[Part, list[Holder]]:
 
 @once
 def _by_module(selected: Selected) -> dict[Part, Floats] | None:
-    """Each row's own total in each part. Without the model's FLOPs, `extra_flops` is missing."""
-    times, peak = selected.times, peak_flops_per_s(selected)
-    if not peak:
+    """Each row's own total in each part. One that is unknown is missing."""
+    times = selected.times
+    if not peak_flops_per_s(selected):
         return None
 
     def summed(values: Floats, rows: Bools) -> Floats:
@@ -80,20 +89,24 @@ def _by_module(selected: Selected) -> dict[Part, Floats] | None:
     computes = times.kind == COMPUTE
     again = computes & (times.phase == PHASES.index("recompute"))
     once_only = computes & ~again
+    ran = summed(compute_ms(selected, times.flops - times.recompute_flops), once_only)
     matmuls_at_peak = summed(times.matmul_peak_ms, once_only)
-    other_flops = (times.flops - times.recompute_flops - times.matmul_flops).clip(0)
-    others_at_peak = summed(other_flops, once_only) / peak * 1e3
-    ran, written = matmuls_at_peak + others_at_peak, model_flops(selected) / peak * 1e3
+    traffic, ideal = summed(times.matmul_traffic_ms, once_only), ideal_ms(selected)
     own: dict[Part, Floats] = {
-        "ideal": ran,
-        "slow_matmuls": summed(times.matmul_ms, once_only) - matmuls_at_peak,
-        "other_ops": summed(times.ms - times.matmul_ms, once_only) - others_at_peak,
+        "ideal": ideal,
+        "extra_flops": ran - ideal,
+        "matmul_traffic": traffic,
+        "slow_matmuls": summed(times.matmul_ms, once_only) - matmuls_at_peak - traffic,
+        "other_ops": summed(times.ms - times.matmul_ms, once_only) - (ran - matmuls_at_peak),
         "recompute": summed(times.ms, again),
         "communication": summed(times.ms, times.kind == COLLECTIVE),
         "transfers": summed(times.ms, times.kind == TRANSFER),
     }
-    if np.isfinite(written).all():
-        own |= {"ideal": written, "extra_flops": ran - written}
+    if not np.isfinite(model_flops(selected)).all() and not times.wasted_flops.any():
+        own["ideal"] = ran
+        del own["extra_flops"]
+    if not has_floors(selected):
+        del own["matmul_traffic"]
     return own
 
 
@@ -120,6 +133,7 @@ class Steps(Table):
     end_ms: Floats
     busy_ms: Floats
     idle_ms: Floats
+    after_ms: Floats  # The part of that which comes after its last op.
 
     @property
     def start_ms(self) -> Floats:
@@ -146,7 +160,7 @@ def step_table(selected: Selected) -> Steps:
         rows = Lookup((step[firsts] * count + runs.device[firsts], np.arange(len(firsts))))
         row = rows(selected.step_of(times) * count + times.device)
         busy, idle = total(row[row >= 0], times.ms[row >= 0], len(firsts)), np.zeros(len(firsts))
-    return Steps(step[firsts], runs.device[firsts], last_op + after, busy, idle)
+    return Steps(step[firsts], runs.device[firsts], last_op + after, busy, idle, after)
 
 
 @once

@@ -11,7 +11,12 @@ from nnxprof.processing.profile.model import NO_STEP
 from nnxprof.processing.profile.programs import main_program, namesakes
 from nnxprof.processing.profile.selected import Selected, host_of_devices, once
 from nnxprof.processing.profile.steps import mean_step
-from nnxprof.processing.profile.work import model_flops, peak_flops_per_s
+from nnxprof.processing.profile.work import (
+    compute_ms,
+    has_floors,
+    ideal_ms,
+    model_flops,
+)
 
 
 class Summary(NamedTuple):
@@ -59,12 +64,6 @@ def _wall_ms(selected: Selected) -> float:
     return float(total(host[representatives], ends - starts, 1).max())
 
 
-def has_floors(selected: Selected) -> bool:
-    devices = [selected.profile.devices[number] for number in selected.devices.tolist()]
-    rates = common([(x.peak_flops_per_s, x.peak_bytes_per_s) for x in devices])
-    return bool(rates) and devices[0].has_floors
-
-
 def total_floor_ms(selected: Selected) -> float | None:
     """The longer of its ops one after another, and of all its traffic, hidden copies included."""
     times = selected.times
@@ -92,20 +91,29 @@ class Throughput(NamedTuple):
     examples_per_s: float | None
     mfu: float | None
     hfu: float | None
+    mbu: float | None
+
+    @property
+    def utilization(self) -> tuple[str, float | None]:
+        """The MFU, or the MBU where that is the larger, with its name."""
+        is_moving = (self.mbu or 0) > ((self.hfu or 0) if self.mfu is None else self.mfu)
+        return ("MBU", self.mbu) if is_moving else ("MFU", self.mfu)
 
 
 @once
 def throughput(selected: Selected) -> Throughput:
     selected = selected.in_steps
     tokens, examples = (_rate(selected.where(phase=None), x) for x in ("tokens", "examples"))
-    step, peak = mean_step(selected), peak_flops_per_s(selected)
-    mfu = hfu = None
-    if step and step.wall_ms and peak:
-        most = peak * step.wall_ms / 1e3
-        written = selected.per_step(float(model_flops(selected).sum()))
-        mfu = written / most if math.isfinite(written) else None
-        hfu = selected.per_step(float(selected.times.flops.sum())) / most or None
-    return Throughput(tokens, examples, mfu, hfu)
+    step, times = mean_step(selected), selected.times
+
+    def share(ms: Floats) -> float | None:
+        own_ms = selected.per_step(float(ms.sum()))
+        return own_ms / step.wall_ms if step and step.wall_ms and math.isfinite(own_ms) else None
+
+    mfu = share(ideal_ms(selected)) if np.isfinite(model_flops(selected)).all() else None
+    hfu = share(compute_ms(selected, times.flops)) or None
+    mbu = share(times.memory_ms) if has_floors(selected) and times.bytes.any() else None
+    return Throughput(tokens, examples, mfu, hfu, mbu)
 
 
 def _rate(selected: Selected, unit: str) -> float | None:

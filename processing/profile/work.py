@@ -1,11 +1,13 @@
-"""The model's own FLOPs, and the peak rates to hold figures against."""
+"""The model's own FLOPs, and the time that work takes at the devices' peak rates."""
 
 import math
 
 import numpy as np
 
-from nnxprof.processing.base.paths import OUTSIDE
+from nnxprof.processing.base.paths import OUTSIDE, PHASES
 from nnxprof.processing.base.tables import Floats, common, total
+from nnxprof.processing.hardware.chips import Chip
+from nnxprof.processing.profile.model import ModuleTimes
 from nnxprof.processing.profile.selected import Selected, once
 
 
@@ -34,27 +36,66 @@ def model_flops(selected: Selected) -> Floats:
                 own[rows[path]] += runs[number] * sum(chosen)
     place = (times.program + np.int64(1)) * len(rows)
     place += times.module
-    ran = total(place, times.flops - times.recompute_flops, as_run.size)
+    ran = total(place, _needed_flops(times), as_run.size)
     used = np.flatnonzero(ran)
     return own + total(used % max(len(rows), 1), ran[used] * as_run.flat[used], len(rows))
+
+
+def _needed_flops(times: ModuleTimes) -> Floats:
+    return times.flops - times.recompute_flops - times.wasted_flops
+
+
+@once
+def selected_chip(selected: Selected) -> Chip | None:
+    """None unless all the selected devices have the same peak rates."""
+    chips = [selected.profile.devices[number].chip for number in selected.devices.tolist()]
+    return chips[0] if common([(x.flops_per_s, x.bytes_per_s) for x in chips]) else None
+
+
+def has_floors(selected: Selected) -> bool:
+    chip = selected_chip(selected)
+    return chip is not None and chip.has_floors
+
+
+def peak_bytes_per_s(selected: Selected) -> float | None:
+    chip = selected_chip(selected)
+    return chip.bytes_per_s if chip else None
 
 
 @once
 def peak_flops_per_s(selected: Selected) -> float | None:
     """Of one device, for the precisions of the matmuls that ran, or else for 16 bits."""
-    devices, times = selected.profile.devices, selected.times
-    rate = common([devices[number].peak_flops_per_s for number in selected.devices.tolist()])
-    return rate and mixed_rate(times.matmul_flops.sum(), times.matmul_peak_ms.sum(), rate)
+    chip, times = selected_chip(selected), selected.times
+    flops, peak_ms = float(times.matmul_flops.sum()), float(times.matmul_peak_ms.sum())
+    if not chip or not flops:
+        return chip.flops_per_s if chip else None
+    return flops / peak_ms * 1e3 if 0 < peak_ms < math.inf else None
 
 
-def mixed_rate(matmul_flops: float, peak_ms: float, otherwise: float | None) -> float | None:
-    """The FLOP/s if each matmul ran at the peak for its precision. None if one is unknown."""
-    if not matmul_flops:
-        return otherwise
-    return float(matmul_flops / peak_ms * 1e3) if 0 < peak_ms < math.inf else None
+def compute_ms(selected: Selected, flops: Floats) -> Floats:
+    """For each of `times`, the time of these of its FLOPs at the peak rates. NaN is unknown.
+
+    The FLOPs of kernels with matmuls go at the rate for their precision, and others at 16 bits'.
+    """
+    chip, times = selected_chip(selected), selected.times
+    ms_per_flop = chip.flop_s * 1e3 if chip else math.nan
+    return times.matmul_peak_ms + np.maximum(flops - times.matmul_flops, 0) * ms_per_flop
 
 
 @once
-def peak_bytes_per_s(selected: Selected) -> float | None:
-    devices = selected.profile.devices
-    return common([devices[number].peak_bytes_per_s for number in selected.devices.tolist()])
+def ideal_ms(selected: Selected) -> Floats:
+    """The time of each module's own `model_flops`, at the peak rates for what ran in it.
+
+    Where those FLOPs are unknown, it is the time of the ones that ran and were needed.
+    """
+    profile, times, chip = selected.profile, selected.times, selected_chip(selected)
+    first_time = times.flops - times.recompute_flops
+    flops, needed, ms = (
+        total(times.module, x * (times.phase != PHASES.index("recompute")), len(profile.modules))
+        for x in (first_time, _needed_flops(times), compute_ms(selected, first_time))
+    )
+    if rows := profile.subtrees.get(OUTSIDE):  # Its functions' FLOPs as written are all its own.
+        flops[rows], ms[rows] = flops[rows].sum(), ms[rows].sum()
+    ms_per_flop = np.where(flops > 0, ms / flops.clip(1), chip.flop_s * 1e3 if chip else math.nan)
+    written = model_flops(selected)
+    return np.where(np.isfinite(written), written, needed) * ms_per_flop

@@ -46,8 +46,7 @@ def argument_name(op: Op) -> str:
 
 def restore_names(program: Program, names: Sequence[str], *, every: bool = False) -> None:
     """A TPU's compiler names an argument that goes straight into a loop after that loop."""
-    parameters = [op for op in program.entry.ops if op.opcode == "parameter"]
-    parameters.sort(key=lambda op: op.attributes["parameter_number"])
+    parameters = program.arguments
     if len(parameters) >= len(names):  # Arrays that the function closes over come first.
         for op, name in zip(reversed(parameters), reversed(names), strict=False):
             if every or op.op_name.startswith(("jit(", "pmap(")):

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 
 from nnxprof.processing.program.collectives import collective_kind, is_combined
 from nnxprof.processing.program.model import Computation, Op, Program, Shape
-from nnxprof.processing.program.opcodes import ARITHMETIC, CONTROL_FLOW
+from nnxprof.processing.program.opcodes import ARITHMETIC, CONTROL_FLOW, MOVES
 
 _RENAMES = frozenset({"add-dependency", "bitcast", "domain", "opt-barrier"})
 # These hand their operands on, rather than read them.
@@ -18,6 +18,7 @@ DEEPEST_TUPLE = 8
 # What following an array raises in a program whose ops do not fit together.
 DAMAGED = (DecodeError, LookupError, RecursionError, ValueError)
 _MOST_NAMES = 200_000
+_MOST_MOVES = 48
 _FEW = 16  # Operands, which are quicker to search than to index.
 
 
@@ -78,6 +79,24 @@ class Dataflow:
             pending += [source for source in reversed(sources) if source not in seen]
             seen.update(sources)
         return value
+
+    def moves_behind(self, value: Value) -> Iterator[Value]:
+        """The origin of `value`, and then each array that it is a cast, slice or copy of."""
+        passed: set[Op] = set()  # A loop may copy a weight to and fro in every iteration.
+        for _ in range(_MOST_MOVES):
+            yield (value := self.origin(value, but=passed))
+            passed.add(op := value.op)
+            is_move = op.opcode in MOVES and op.opcode != "concatenate"
+            if not op.operands or not (is_move or op.target == "ConcatBitcast"):
+                return
+            position = value.element[-1] if value.element and is_combined(op) else 0
+            # A scan stacks anew the weights that it hands on.
+            operand = op.operands[1 if op.opcode == "dynamic-update-slice" else position]
+            value = Value(operand, value.element if op.opcode == "all-gather-done" else ())
+
+    def behind_moves(self, value: Value) -> Value:
+        *_, source = self.moves_behind(value)
+        return source
 
     def uses(self, value: Value, *, inside_fusions: bool = True) -> Uses:
         """Everything that reads `value` itself, under whatever name."""
@@ -148,7 +167,7 @@ class Dataflow:
             if index[:1] == (0,):
                 return [Value(x) for x in operands[sum(index[1:2]) :][:1]]
             return [Value(body.root, index[1:]) for body in op.calls]
-        if opcode == "custom-call" and _is_async_collective(op):
+        if opcode == "custom-call" and op.target.startswith("AsyncCollective"):  # A TPU's marker.
             moving = [x for x in operands if collective_kind(x.opcode)]
             is_operand = index[:1] == (0,)  # The start returns that, and then the result.
             return [Value(x.operands[0] if is_operand else x) for x in moving] or None
@@ -216,11 +235,6 @@ class Dataflow:
 def _result_bodies(op: Op) -> tuple[Computation, ...]:
     """A loop's second computation is its condition."""
     return op.calls[:1] if op.opcode == "while" else op.calls
-
-
-def _is_async_collective(op: Op) -> bool:
-    """Whether it is one of the markers between which a TPU runs a collective beside other ops."""
-    return str(op.attributes.get("custom_call_target")).startswith("AsyncCollective")
 
 
 def _check_finite(element: tuple[int, ...], names: int) -> None:

@@ -82,7 +82,8 @@ class Op:
 
     `attributes` has what applies of `parameter_number`, `tuple_index`, `trip_count`,
     `custom_call_target`, `deduplicated_name`, `backend_config` (parsed JSON), `window`,
-    `convolution_axes`, and others under the names that HLO's text gives them.
+    `convolution_axes`, `precision` (such as "HIGHEST" or "BF16_BF16_F32_X3"), and others under the
+    names that HLO's text gives them.
     An op that did not come from HLO has its own `text`, and a jaxpr's has its `primitive`.
     A `while` calls its body, then its condition.
     """
@@ -107,6 +108,18 @@ class Op:
         return self.opcode == "custom-call" and any(
             shape.dims for body in self.calls for shape in body.root.shapes
         )
+
+    @property
+    def target(self) -> str:
+        """What a custom call calls. Empty for any other op."""
+        is_call = self.opcode == "custom-call"
+        return str(self.attributes.get("custom_call_target", "")) if is_call else ""
+
+    @property
+    def primitive(self) -> str:
+        """JAX's name for it, such as `reduce_sum`. Empty for what XLA added."""
+        _, slash, name = self.op_name.partition(";")[0].rpartition("/")
+        return name if slash and name.replace("-", "_").isidentifier() else ""
 
     def __repr__(self) -> str:
         return f"Op({self.name})"
@@ -135,6 +148,12 @@ class Program:
     @property
     def is_compiled(self) -> bool:
         return bool(self.ops_by_id)
+
+    @cached_property
+    def arguments(self) -> list[Op]:
+        """In the order in which it takes them. Arrays that its function closes over come first."""
+        parameters = [op for op in self.entry.ops if op.opcode == "parameter"]
+        return sorted(parameters, key=lambda op: op.attributes["parameter_number"])
 
     def walk(self) -> Iterator[Op]:
         """Every op once, those inside fusions and loops included."""

@@ -33,6 +33,10 @@ MOVES = _words(
     transpose"""
 )
 
+# These multiply matrices. A custom call may do so too, which `is_matmul` tells.
+MATMULS = _words("convolution dot ragged-dot scaled-dot")
+PRODUCTS = MATMULS | {"custom-call"}
+
 # One FLOP for each floating-point element of the result.
 ARITHMETIC = _words(
     """abs acos acosh add asin asinh atan2 atanh cbrt ceil clamp cosh cosine divide erf exponential

@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Set
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self, cast
@@ -12,12 +13,16 @@ from nnxprof.processing.attribution.call_stacks import StackUse, call_tree
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.attribution.scopes import ScopeResolver
 from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.base.paths import Phase
 from nnxprof.processing.base.tables import Numbering
+from nnxprof.processing.by_module.meaning import Meanings
 from nnxprof.processing.by_module.memory.peak import PeakMemory, beside_the_program, peak_memory
 from nnxprof.processing.format.record import EAGER_STAT, PlanRecord, ProgramRecord, Record
 from nnxprof.processing.format.scope_syntax import untagged
-from nnxprof.processing.profile.model import NO_PROGRAM, Device
-from nnxprof.processing.program.arguments import Role, restore_names
+from nnxprof.processing.hardware.chips import Chip
+from nnxprof.processing.profile.model import NO_PROGRAM
+from nnxprof.processing.program.arguments import Role, restore_names, roles
+from nnxprof.processing.program.dataflow import DAMAGED, Value
 from nnxprof.processing.program.hlo.read import read_hlo
 from nnxprof.processing.program.model import Computation, Op, Program
 from nnxprof.processing.program.opcodes import CONTROL_FLOW
@@ -106,10 +111,9 @@ class OpenedProgram:
         cls,
         hlo_proto: bytes,
         resolver: ScopeResolver,
-        backend: str,
+        chip: Chip,
         record: Record,
         use: StackUse,
-        device: Device | None = None,
     ) -> Self:
         program = read_hlo(hlo_proto)
         described = record.programs.get(program.tag or "")
@@ -118,16 +122,36 @@ class OpenedProgram:
             if described.modules:
                 resolver = ScopeResolver({**record.modules, **described.modules})
         calls = None if described else call_tree(program, use)
-        attributor = OpAttributor(program, resolver, backend, described, calls, device)
+        attributor = OpAttributor(program, resolver, chip.backend, described, calls, chip)
         return cls(program, attributor, hlo_proto, described, record.plan)
 
-    def peak_memory(self) -> PeakMemory | None:
+    @cached_property
+    def peak(self) -> PeakMemory | None:
         pairs = zip(self.record.arguments, self.record.roles, strict=False) if self.record else ()
         labels = [(name, cast(Role, role)) for name, role in pairs]
         peak = peak_memory(self.hlo_proto, self.program, self.attributor, labels)
         if peak and self.plan:
             peak.add(beside_the_program(self.plan, peak))
         return peak
+
+    def describe(self, op: Op, phase: Phase | None = None) -> str:
+        """What it computes, in words."""
+        phase = phase or self.attributor.owner(op).phase
+        with suppress(*DAMAGED):
+            return self._meanings.of(self.attributor.kernels[op], phase)
+        return op.opcode
+
+    def is_weight(self, op: Op) -> bool:
+        """Whether its result is a weight, or a cast, slice or copy of one."""
+        return self._roles.get(self.attributor.flow.behind_moves(Value(op)).op) == "weight"
+
+    @cached_property
+    def _meanings(self) -> Meanings:
+        return Meanings()
+
+    @cached_property
+    def _roles(self) -> dict[Op, Role]:
+        return roles(self.program.arguments)
 
     @cached_property
     def executions(self) -> dict[Op, float]:
@@ -149,10 +173,8 @@ class OpenedProgram:
 class Programs:
     """Numbers the programs that events refer to, in order of first mention."""
 
-    def __init__(
-        self, space: Space, record: Record | None, backend: str, device: Device | None = None
-    ) -> None:
-        self._record, self.backend, self._device = record or Record(), backend, device
+    def __init__(self, space: Space, record: Record | None, chip: Chip) -> None:
+        self._record, self.backend, self.chip = record or Record(), chip.backend, chip
         self.resolver = ScopeResolver(record.modules if record else None)
         self.names: list[str] = []
         self.damage: dict[int, str] = {}
@@ -209,12 +231,7 @@ class Programs:
                 stored = None if number == NO_PROGRAM else self._find(number)
                 if stored and stored.hlo_proto:
                     self._opened[number] = OpenedProgram.read(
-                        stored.hlo_proto,
-                        self.resolver,
-                        self.backend,
-                        self._record,
-                        self.stack_use,
-                        self._device,
+                        stored.hlo_proto, self.resolver, self.chip, self._record, self.stack_use
                     )
             except NnxprofError as error:
                 self.damage[number] = str(error)

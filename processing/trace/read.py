@@ -12,9 +12,9 @@ from nnxprof.processing.base.paths import SPECIAL_ROWS
 from nnxprof.processing.base.tables import Lookup, group
 from nnxprof.processing.format import record as records
 from nnxprof.processing.format.scope_syntax import OpName, parse_scopes
-from nnxprof.processing.hardware.targets import find_target
-from nnxprof.processing.profile.model import Device
-from nnxprof.processing.trace.ops import AttributedOp, attribute_eagerly, attribute_ops
+from nnxprof.processing.hardware.chips import Chip, Peaks
+from nnxprof.processing.profile.model import AS_RECORDED
+from nnxprof.processing.trace.ops import AttributedOp, attribute_eagerly, attribute_ops, by_function
 from nnxprof.processing.trace.programs import Programs
 from nnxprof.processing.trace.readers import host as hosts
 from nnxprof.processing.trace.readers.activity import Activity, Reader
@@ -51,6 +51,9 @@ class HostTrace:
             paths[op.row.program].update(share.owner.path for share in op.shares)
         return paths
 
+    def with_functions(self) -> "HostTrace":
+        return replace(self, ops=by_function(self.ops, self.programs))
+
     def names(self) -> Iterator[OpName]:
         """Those that no program has: on the events of missing ones, and of un-jitted modules."""
         known = {x for x in range(len(self.programs.names)) if self.programs.open(x)}
@@ -61,17 +64,17 @@ class HostTrace:
             yield parse_scopes(self.host.labels[label])
 
 
-def read_host(space: Space) -> HostTrace:
+def read_host(space: Space, peaks: Peaks = AS_RECORDED.peaks) -> HostTrace:
     record = read_record(space)
     planes = accelerator_planes(space)
-    backend, device = "cpu", None
+    chip = Chip("cpu")
     if record and record.plan:
-        target = find_target(record.plan.target)
-        backend, device = target.backend, Device.of("", target.chip)
+        from nnxprof.processing.hardware.targets import find_target
+
+        chip = find_target(record.plan.target).chip
     elif planes:
-        backend = "gpu" if "GPU" in planes[0].name else "tpu"
-        device = gpu_device(planes[0]) if backend == "gpu" else tpu_device(planes[0])
-    programs = Programs(space, record, backend, device)
+        chip = (gpu_device if "GPU" in planes[0].name else tpu_device)(planes[0]).chip
+    programs = Programs(space, record, peaks.of(chip))
     reader = _reader(programs, planes, record.plan if record else None)
     host_reader = hosts.HostReader()
     for thread in host_threads(space, hosts.NUMBERS + reader.numbers, reader.texts):

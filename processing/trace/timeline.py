@@ -1,13 +1,15 @@
 """One host's single events, and the nested module spans that they form."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from nnxprof.processing.base.paths import PHASES, depth_of
 from nnxprof.processing.base.tables import Floats, Ints, Table
-from nnxprof.processing.profile.model import PS_PER_MS, ModuleNode, OpRow
+from nnxprof.processing.profile.model import PS_PER_MS, ModuleNode
 from nnxprof.processing.profile.tree import build_tree
+from nnxprof.processing.trace.ops import AttributedOp
 from nnxprof.processing.trace.read import HostTrace
 
 # A module's span goes on across a shorter pause between two of its ops.
@@ -51,6 +53,11 @@ class RunStarts(Table):
     start_ms: Floats
 
 
+class OpLabel(NamedTuple):
+    name: str
+    what: str | None  # That it computes, in words.
+
+
 @dataclass(frozen=True, eq=False)
 class Timeline:
     """Times are on the clock of the profile and of XProf's trace viewer."""
@@ -58,10 +65,8 @@ class Timeline:
     backend: str
     tracks: tuple[str, ...]  # "GPU:0 Stream #7", or a CPU thread's name.
     track_devices: tuple[int | None, ...]  # Among the host's devices. None for a CPU thread.
-    modules: tuple[
-        ModuleNode, ...
-    ]  # Only their paths and parents. Numbered apart from the profile's.
-    ops: tuple[OpRow, ...]
+    modules: tuple[ModuleNode, ...]  # Without records, and numbered apart from the profile's.
+    ops: tuple[OpLabel, ...]
     sharers: tuple[tuple[str, ...], ...]  # For each op, its modules beside the one with most of it.
     runs: RunStarts
     events: OpEvents
@@ -69,7 +74,12 @@ class Timeline:
     memory: MemorySamples
 
 
-def build_timeline(trace: HostTrace) -> Timeline:
+def build_timeline(trace: HostTrace, *, in_words: bool = False) -> Timeline:
+    def label(op: AttributedOp) -> OpLabel:
+        opened = trace.programs.open(op.row.program) if in_words else None
+        what = opened and op.kernel and opened.describe(op.kernel.op, op.shares[0].owner.phase)
+        return OpLabel(op.row.name, what or None)
+
     activity, memory = trace.activity, trace.host.memory
     owners = [
         max(attributed.shares, key=lambda share: share.fraction).owner for attributed in trace.ops
@@ -98,7 +108,7 @@ def build_timeline(trace: HostTrace) -> Timeline:
         ),
         tuple(track.device for track in activity.tracks),
         modules,
-        tuple(attributed.row for attributed in trace.ops),
+        tuple(map(label, trace.ops)),
         tuple(
             tuple(x.owner.path for x in attributed.shares if x.owner.path != owner.path)
             for attributed, owner in zip(trace.ops, owners, strict=True)

@@ -6,16 +6,16 @@ from typing import Any
 
 from nnxprof.processing.base.errors import Notice
 from nnxprof.processing.base.paths import PHASES
+from nnxprof.processing.findings.find import findings
 from nnxprof.processing.profile.communication import collectives
 from nnxprof.processing.profile.compilations import compilations, compile_time
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.modules import Module, module_stats
-from nnxprof.processing.profile.ops import loops, op_stats, whole_ops
+from nnxprof.processing.profile.ops import loops, op_stats, what_it_computes, whole_ops
 from nnxprof.processing.profile.programs import program_runs
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.steps import device_times, mean_step, step_times
 from nnxprof.processing.profile.summary import summary, throughput
-from nnxprof.report.wording.findings import findings
 
 SCHEMA = 1
 
@@ -86,11 +86,8 @@ def module_data(row: Module) -> dict[str, Any]:
 
 
 def devices_data(selected: Selected) -> list[dict[str, Any]]:
-    profile, selection, times = (
-        selected.profile,
-        selected.selection,
-        device_times(selected).tolist(),
-    )
+    profile, selection = selected.profile, selected.selection
+    times = device_times(selected).tolist()
     return [
         {
             "host": profile.hosts[device.host].name,
@@ -112,7 +109,7 @@ def ops_data(
         chosen = whole_ops(selected, path, sort or "total")[:top]
         rank = {id(op): number for number, op in enumerate(chosen)}
         parts = sorted((x for x in parts if id(x.whole) in rank), key=lambda x: rank[id(x.whole)])
-    whole = ("kind", "what", "floor_ms", "flops_per_s", "registers", "occupancy")
+    whole = ("floor_ms", "flops_per_s", "registers", "occupancy")
     return [
         {
             "name": op.name,
@@ -128,6 +125,8 @@ def ops_data(
             "in_flight_ms": op.in_flight_ms,
             "bytes_per_s": op.whole.bytes_per_s,
             "whole_ms": op.whole.ms,
+            "kind": op.whole.kind,
+            "what": what_it_computes(op.whole, selected),
             **{key: getattr(op.whole, key) for key in whole},
         }
         for op in parts

@@ -6,7 +6,7 @@ from typing import Any
 from nnxprof.processing.base.text import shortened
 from nnxprof.processing.profile.model import NO_PROGRAM
 from nnxprof.processing.profile.modules import module_stats, per_step
-from nnxprof.processing.profile.ops import whole_ops
+from nnxprof.processing.profile.ops import what_it_computes, whole_ops
 from nnxprof.processing.profile.programs import main_program
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.steps import mean_step
@@ -54,7 +54,12 @@ def summary_json(selected: Selected) -> str:
             for x in modules
         ],
         "ops": [
-            {"what": op.what, "kind": op.kind, "path": op.paths[0], "ms": in_steps.per_step(op.ms)}
+            {
+                "what": what_it_computes(op, selected),
+                "kind": op.kind,
+                "path": op.paths[0],
+                "ms": in_steps.per_step(op.ms),
+            }
             for op in whole_ops(in_steps, None, "total")[:_MOST_ROWS]
         ],
     }

@@ -2,6 +2,7 @@
 
 from nnxprof.processing.base.paths import depth_of
 from nnxprof.processing.comparison.model import ComparisonResult, has_changed
+from nnxprof.processing.findings.find import findings
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.profile.modules import Module
 from nnxprof.processing.profile.selected import Selected
@@ -10,7 +11,6 @@ from nnxprof.report.terminal.heading import heading, part_cells
 from nnxprof.report.terminal.profile import legend, module_cells, shown_rows
 from nnxprof.report.wording import markdown
 from nnxprof.report.wording.filters import unfiltered
-from nnxprof.report.wording.findings import findings
 from nnxprof.report.wording.plans import added_remat
 from nnxprof.report.wording.verdicts import comparison_facts, headline, shows_net
 

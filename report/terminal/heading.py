@@ -101,14 +101,14 @@ def _of_phase(selected: Selected) -> str:
 
 
 def _plan_heading(selected: Selected, plan: Plan, step: Step) -> Iterator[Text]:
-    floor, mfu = total_floor_ms(selected), throughput(selected).mfu
+    floor, (name, share) = total_floor_ms(selected), throughput(selected).utilization
     least = f", at least {duration(selected.per_step(floor))}" if floor else ""
     facts = [
         predicted_for(plan),
         fit(plan) + unfiltered(selected, "phase"),
         f"step ≈ {duration(step.wall_ms)}{_of_phase(selected)}{least}",
         *(f"≈ {rate}" for rate in _counted(selected)),
-        *([] if mfu is None else [f"MFU ≈ {mfu:.0%}"]),
+        *([] if share is None else [f"{name} ≈ {share:.0%}"]),
     ]
     yield Text(" | ".join(facts), "bold")
     yield Text(limit(plan, selected.profile.backend))
@@ -123,7 +123,7 @@ def _counted(selected: Selected) -> list[str]:
 
 def _rates(selected: Selected) -> list[str]:
     found = throughput(selected)
-    shares = {"MFU": found.mfu, "HFU": found.hfu}
+    shares = dict([found.utilization, ("HFU", found.hfu)])
     return [
         *_counted(selected),
         *(f"{name} {percent(share)}" for name, share in shares.items() if share is not None),

@@ -3,7 +3,7 @@
 from nnxprof.processing.base import units
 from nnxprof.processing.base.text import shortened
 from nnxprof.processing.base.units import figure
-from nnxprof.processing.profile.ops import WholeOp, whole_ops
+from nnxprof.processing.profile.ops import WholeOp, what_it_computes, whole_ops
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.report.terminal.lines import Text, table
 from nnxprof.report.terminal.profile import time_title
@@ -42,7 +42,7 @@ def _cells(op: WholeOp, selected: Selected) -> list[str]:
     return [
         per_step(op.ms),
         per_step(op.floor_ms),
-        op.what or units.UNKNOWN,
+        what_it_computes(op, selected) or units.UNKNOWN,
         shortened(op.paths[0], _MODULE_WIDTH) + (f" +{len(op.paths) - 1}" if op.paths[1:] else ""),
         op.kind,
         op.phase,

@@ -9,6 +9,7 @@ from nnxprof.processing.base import units
 from nnxprof.processing.base.paths import Phase, is_special, name_of, parent_of
 from nnxprof.processing.base.text import printable, shortened
 from nnxprof.processing.base.units import figure, percent
+from nnxprof.processing.findings.find import findings
 from nnxprof.processing.profile.layout import TREE, Layout, Line, arranged, heavier_layers
 from nnxprof.processing.profile.modules import Module, is_estimate, module_stats, per_step
 from nnxprof.processing.profile.programs import programs_apart
@@ -17,7 +18,6 @@ from nnxprof.processing.profile.summary import summary
 from nnxprof.report.terminal.heading import heading, part_lines
 from nnxprof.report.terminal.lines import Cells, Text, indented, table, warning_lines
 from nnxprof.report.wording.filters import unfiltered
-from nnxprof.report.wording.findings import findings
 from nnxprof.report.wording.plans import added_remat
 
 if TYPE_CHECKING:  # A report from the cache needs none of the attribution.
@@ -222,7 +222,9 @@ def module_cells(rows: list[Module], labels: Sequence[str], selected: Selected) 
 
 
 def _of_peak(row: Module) -> float | None:
-    """Of whichever rate bounds it."""
+    """Its floor over its time. A CPU has no floors, so there it is of the rate that bounds it."""
+    if row.floor_ms and row.total_ms:
+        return row.floor_ms / row.total_ms
     return row.bandwidth_utilization if row.bound == "memory" else row.utilization
 
 
@@ -256,7 +258,7 @@ def legend(rows: list[Module], titles: Container[str]) -> Iterator[str]:
     if "floor" in titles:
         yield "floor: the least time at the peak rates."
     if "of peak" in titles:
-        yield "of peak: of the FLOP/s or the bandwidth, whichever bounds the row."
+        yield "of peak: of the FLOP/s or the bandwidth, whichever bounds each op."
     if "FLOP/s" in titles:
         yield "FLOPs: of the compiled program, with recomputation and what the compiler added."
     if "model" in titles:

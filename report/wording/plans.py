@@ -1,27 +1,15 @@
-"""What is said of a plan: that it is one, whether it fits, and what to do if not."""
+"""What is said of a plan: that it is one, whether it fits, and the remat that it adds."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from nnxprof.processing.base.paths import next_layers, pattern_of
 from nnxprof.processing.base.units import size
-from nnxprof.processing.findings.model import Cure, TooLarge
 from nnxprof.processing.format.record import RematDoubt, RematSite
 from nnxprof.processing.profile.model import Plan
 
 _Value = TypeVar("_Value")
 
-_CURES: dict[Cure, str] = {
-    "donate": "donate the state with `donate_argnums`",
-    "shard-optimizer": "shard the optimizer state over all devices",
-    "shard-weights": "shard the weights and their optimizer state over all devices",
-    "remat": 'use remat, which `add_remat="auto"` chooses',
-    "half-batch": "use half the batch",
-    "quarter-batch": "use a quarter of the batch",
-    "eighth-batch": "use an eighth of the batch",
-    "narrow-weights": "keep the weights in bfloat16",
-}
 _POLICIES = {"": "no policy", "your_policy": "the policy that you gave `add_remat=`"}
 _DOUBTS: dict[RematDoubt | None, str] = {
     "shared": " Leave any other call that this line makes as it is.",
@@ -118,21 +106,3 @@ def _layers(paths: Sequence[str]) -> str:
             runs.append([])
         runs[-1].append(path)
     return ", ".join(f"{x[0]} to {x[-1]}" if len(x) > 2 else ", ".join(x) for x in runs)
-
-
-def too_large_message(found: TooLarge) -> str:
-    plan = found.plan
-    if plan.headroom_bytes < 0:
-        excess = f"It needs {size(-plan.headroom_bytes)} more than a device has for it."
-    else:
-        excess = "The compiler refuses it, as its code and constants take what little is left."
-    kinds = sorted(plan.kinds.items(), key=lambda pair: -pair[1])[:4]
-    by_kind = ", ".join(f"{kind.replace('_', ' ')} {size(held)}" for kind, held in kinds if held)
-    by_module = ", ".join(f"{path} {size(held)}" for path, held in found.modules if held)
-    cures = "; ".join(f"{_CURES[x]} (about {size(freed)} less)" for x, freed in found.cures.items())
-    advice = f"To fit, {cures}."
-    if found.left_bytes > plan.usable_bytes or not cures:
-        times = max(math.ceil(found.left_bytes / max(plan.usable_bytes, 1)), 2)
-        more = f"shard it over at least {times * plan.devices:,} devices, or use larger ones"
-        advice = f"It would help to {cures}. Beyond that, {more}." if cures else f"To fit, {more}."
-    return f"{excess} By kind: {by_kind}. By module: {by_module}. {advice}"

@@ -5,6 +5,10 @@ from nnxprof.processing.profile.steps import Part
 PART_WORDS: dict[Part, tuple[str, str]] = {
     "ideal": ("ideal", "The model's FLOPs at the peak rate. Its share of the step is the MFU."),
     "extra_flops": ("extra FLOPs", "At that rate, the FLOPs that the compiler or replicas added."),
+    "matmul_traffic": (
+        "matmul traffic",
+        "What the matmuls need beyond that to read and write their arrays at the peak bandwidth.",
+    ),
     "slow_matmuls": (
         "slow matmuls",
         "The rest of the time in matmuls, convolutions and attention.",

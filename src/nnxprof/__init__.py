@@ -38,13 +38,13 @@ if TYPE_CHECKING:
     from nnxprof.processing.by_module.memory.peak import Buffer as Buffer, Moment as Moment
     from nnxprof.processing.by_module.memory.summary import ModuleMemory as ModuleMemory
     from nnxprof.processing.comparison.model import Change as Change, ModuleChange as ModuleChange
+    from nnxprof.processing.findings.check import Finding as Finding
     from nnxprof.processing.profile.communication import Collective as Collective
     from nnxprof.processing.profile.compilations import Compilation as Compilation
     from nnxprof.processing.profile.modules import Module as Module
     from nnxprof.processing.profile.ops import Loop as Loop
     from nnxprof.processing.profile.steps import Step as Step
     from nnxprof.processing.profile.weights import Weight as Weight
-    from nnxprof.report.wording.findings import Finding as Finding
 
 prepare_for_jax()
 
@@ -68,7 +68,7 @@ _HOMES = {
     "processing.profile.modules": ("Module",),
     "processing.profile.steps": ("Step",),
     "processing.profile.weights": ("Weight",),
-    "report.wording.findings": ("Finding",),
+    "processing.findings.check": ("Finding",),
 }
 __all__ = ["NnxprofError", "Notice", "__version__", "memory"]
 __all__ += [name for names in _HOMES.values() for name in names]

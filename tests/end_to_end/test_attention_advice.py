@@ -5,10 +5,10 @@ import re
 import jax
 import numpy as np
 import pytest
+from nnxprof.report.wording.kernels import attention_message
 
 import nnxprof
-from nnxprof.processing.findings.model import Place, UnfusedAttention
-from nnxprof.report.wording.kernels import attention_message
+from nnxprof.processing.findings.check import Place, UnfusedAttention
 from support import attentions, compilers, h200
 from support.plans import save_corpus_plan
 

@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnxprof.processing.hardware.links import LinkTimes
+from nnxprof.processing.format.record import PlanRecord
 from nnxprof.processing.hardware.targets import find_target
 from nnxprof.processing.loading.capture import open_capture
-from nnxprof.processing.planning.kernels import KernelTimes
 from nnxprof.processing.planning.schedule import Schedule
 from nnxprof.processing.profile.summary import total_floor_ms
 
@@ -34,13 +33,13 @@ def scores(path):
         target, places = find_target("v6e-4"), [(0, 0), (0, 1), (1, 1), (1, 0)]
     else:
         target, places = find_target("8xH100"), [(0, number) for number in range(8)]
-    links = LinkTimes(target.links, places)
+    target = target._replace(chip=profile.devices[0].chip)
+    plan = PlanRecord(target.name, tuple(places), 0, False, {}, {})
     for number, row in enumerate(profile.programs):
         busy = profile.runs.busy_ms[profile.runs.program == number]
         if row.checksum is not None and busy.any():
             opened = capture.program(number)
-            kernels = KernelTimes(target, profile.devices[0], {})
-            seconds = Schedule(opened.program, opened.attributor, kernels, links).seconds
+            seconds = Schedule(opened.program, opened.attributor, target, plan).seconds
             floor = total_floor_ms(capture.everything.where(program=number)) / len(busy)
             found.append(Score(row.name, float(np.median(busy)), floor, seconds * 1e3, busy.sum()))
     return sorted(found, key=lambda each: -each.total_ms)

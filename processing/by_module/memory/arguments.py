@@ -165,8 +165,7 @@ class Arguments:
 
 
 def argument_labels(program: Program, known: Sequence[ArgumentLabel]) -> dict[Value, ArgumentLabel]:
-    parameters = [op for op in program.entry.ops if op.opcode == "parameter"]
-    parameters.sort(key=lambda op: op.attributes["parameter_number"])
+    parameters = program.arguments
     labels = {Value(op): (argument_name(op), role) for op, role in roles(parameters).items()}
     values = list(labels)
     if len(parameters) == 1 and len(parameters[0].shapes) > 1:  # A TPU's way with very many.

@@ -12,10 +12,10 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
+from nnxprof.processing.attribution.frames import source_line
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.base.paths import OUTSIDE, UNATTRIBUTED, Phase
-from nnxprof.processing.by_module.listing import source_line
 from nnxprof.processing.by_module.memory.arguments import (
     ArgumentLabel,
     Arguments,
@@ -25,16 +25,15 @@ from nnxprof.processing.by_module.memory.arguments import (
 )
 from nnxprof.processing.by_module.memory.assignment import AssignedHlo, Assignment, Held
 from nnxprof.processing.format.record import PlanRecord
-from nnxprof.processing.profile.model import DonationRow
 from nnxprof.processing.program.collectives import REDUCTIONS, collective_kind
 from nnxprof.processing.program.dataflow import DAMAGED, Dataflow, Value
 from nnxprof.processing.program.model import Op, Program
-from nnxprof.processing.program.opcodes import MOVES, PLUMBING
+from nnxprof.processing.program.opcodes import MOVES, PLUMBING, PRODUCTS
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
 
 _BACKWARD = ("backward", "recompute")
-_CONTRACTIONS = frozenset({"convolution", "custom-call", "dot", "ragged-dot", "scatter"})
+_CONTRACTIONS = PRODUCTS | {"scatter"}
 _STATE = ("parameters", "optimizer_state", "kv_cache")
 _SEARCHED = 32  # Arrays, from any one buffer.
 _NOTABLE_CONSTANTS = 1 << 20
@@ -94,17 +93,19 @@ class PeakMemory:
     ) -> None:
         self.program = program
         self.totals = assignment.totals
+        # The donated arguments that a result takes over.
+        self.reused = {held.value.op for held in assignment.reused if held.value}
         self._assignment = assignment
         self._attributor = attributor
         self._flow = flow
         self._held = [held for held in assignment.held if held.bytes]
-        self._arguments = Arguments(
+        self.arguments = Arguments(
             [x.value for x in self._held + assignment.on_host if x.role == "argument" and x.value],
             flow,
             attributor,
             argument_labels(program, labels),
         )
-        self._has_caches = any(x.kind == "kv_cache" for x in self._arguments.owners.values())
+        self._has_caches = any(x.kind == "kv_cache" for x in self.arguments.owners.values())
         self._paths = [self._path(held) for held in self._held]
         own: Counter[str] = Counter()
         for held, path in zip(self._held, self._paths, strict=True):
@@ -139,7 +140,7 @@ class PeakMemory:
     @property
     def undonated_bytes(self) -> int:
         """The state that the program is given, and returns anew in buffers of its own."""
-        owners, totals = self._arguments.owners, self.totals
+        owners, totals = self.arguments.owners, self.totals
         state = sum(
             held.bytes
             for held in self._held
@@ -156,30 +157,11 @@ class PeakMemory:
             else 0
         )
 
-    def unusable_donations(self, donated: Sequence[Op]) -> Iterator[DonationRow]:
-        """Those beside a result that is much like them, and so was meant to take their place."""
-        reused = {held.value.op for held in self._assignment.reused if held.value}
-        results = Counter(self.program.entry.root.shapes)
-        results.subtract(shape for op in reused for shape in op.shapes)
-        for op in donated:
-            if op in reused or (shape := Value(op).shape) is None:
-                continue
-            free = [x for x, count in results.items() if count > 0 and x != shape]
-            alike = [x for x in free if x.dims == shape.dims] or [
-                x for x in free if (x.dtype, len(x.dims)) == (shape.dtype, len(shape.dims))
-            ]
-            if alike:
-                results[alike[0]] -= 1
-                name, _ = self._arguments.labels[Value(op)]
-                weight = self._attributor.weight_by_argument.get(name)
-                name, path = (weight.name, weight.module) if weight else (name, None)
-                yield DonationRow(name, path, str(shape), shape.bytes, str(alike[0]))
-
     def _renews_state(self, output: Value) -> bool:
         source = self._source(output)
-        if source in self._arguments.owners:
-            return self._arguments.owners[source].kind in _STATE
-        return source in self._arguments.updates or self._cache_behind(output) is not None
+        if source in self.arguments.owners:
+            return self.arguments.owners[source].kind in _STATE
+        return source in self.arguments.updates or self._cache_behind(output) is not None
 
     def _cache_behind(self, value: Value) -> Value | None:
         """The KV cache that `value` is a copy of, with or without new entries."""
@@ -187,7 +169,7 @@ class PeakMemory:
         while self._has_caches and len(passed) < _SEARCHED:
             value = self._flow.origin(value, but=passed)
             if value.op.opcode not in ("copy", "dynamic-update-slice") or value.op in passed:
-                owner = self._arguments.owners.get(value)
+                owner = self.arguments.owners.get(value)
                 return value if owner and owner.kind == "kv_cache" else None
             passed.add(value.op)
             value = Value(value.op.operands[0])
@@ -223,13 +205,13 @@ class PeakMemory:
         if held.value is None:
             return UNATTRIBUTED
         if held.role == "argument":
-            return self._arguments.owners[held.value].path
+            return self.arguments.owners[held.value].path
         source = self._cache_behind(held.value) or self._source(held.value)
-        if source in self._arguments.owners:
-            return self._arguments.owners[source].path
+        if source in self.arguments.owners:
+            return self.arguments.owners[source].path
         if source.op.opcode == "tuple":  # A tuple's own buffer holds only pointers.
             return OUTSIDE
-        return self._arguments.updates.get(source) or self._attributor.owner_of(source).path
+        return self.arguments.updates.get(source) or self._attributor.owner_of(source).path
 
     def _source(self, value: Value) -> Value:
         """What `value` holds: the result of an op with a name, or an argument."""
@@ -272,14 +254,14 @@ class PeakMemory:
             return Buffer(held.bytes, "unused", path, None, None, None)
         shape = None if value.shape is None else str(value.shape)
         if held.role == "argument":
-            name, _ = self._arguments.labels[value]
+            name, _ = self.arguments.labels[value]
             if ".states[" in name and (weight := self._attributor.weight_by_argument.get(name)):
                 name = f"{weight.module}.{weight.name}"
-            return Buffer(held.bytes, self._arguments.owners[value].kind, path, shape, name, None)
+            return Buffer(held.bytes, self.arguments.owners[value].kind, path, shape, name, None)
         source = self._source(value)
-        is_made = source not in self._arguments.owners and value.shape is not None
+        is_made = source not in self.arguments.owners and value.shape is not None
         phase = self._attributor.owner_of(source).phase if is_made else None
-        is_update = source in self._arguments.updates
+        is_update = source in self.arguments.updates
         kind: Kind
         if self._cache_behind(value):
             kind = "kv_cache"
@@ -374,9 +356,8 @@ def beside_the_program(plan: PlanRecord, peak: PeakMemory) -> Iterator[Buffer]:
 
 def _workspace_bytes(op: Op) -> int:
     """Only the device could tell the compiler its size."""
-    target = str(op.attributes.get("custom_call_target")) if op.opcode == "custom-call" else ""
-    if target.startswith("__cudnn$fmha") and "Backward" in target:
+    if op.target.startswith("__cudnn$fmha") and "Backward" in op.target:
         return 4 * op.operands[0].shapes[0].size
-    if target.startswith("__cudnn$conv"):
+    if op.target.startswith("__cudnn$conv"):
         return min(_CONVOLUTION_WORKSPACE, sum(x.shapes[0].bytes for x in (op, *op.operands)))
     return 0

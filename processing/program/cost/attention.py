@@ -41,11 +41,10 @@ def _triangle(queries: int, keys: int) -> float:
 def mask_of(op: Op) -> Mask:
     if op.opcode != "custom-call":
         return _NO_MASK
-    target: str = op.attributes.get("custom_call_target", "")
-    if target.startswith("__cudnn$fmha"):
+    if op.target.startswith("__cudnn$fmha"):
         config = op.attributes.get("backend_config", {})
         return _cudnn(config.get("cudnn_fmha_backend_config", config))
-    if target.startswith("te_fused_attn_"):
+    if op.target.startswith("te_fused_attn_"):
         return _transformer_engine(op.attributes.get("backend_config", {}))
     if kernel := attention_kernel(op):
         return _GUESSED if kernel.is_for_tpu else Mask(is_known=False)
@@ -78,6 +77,11 @@ class AttentionKernel(NamedTuple):
         return self.keys_axis == -2
 
 
+def is_attention_call(op: Op) -> bool:
+    is_library = op.target.startswith(("__cudnn$fmha", "te_fused_attn_"))
+    return is_library or (op.opcode == "custom-call" and attention_kernel(op) is not None)
+
+
 def attention_kernel(op: Op) -> AttentionKernel | None:
     if match := _TPU.search(op.op_name):
         return AttentionKernel(
@@ -85,7 +89,7 @@ def attention_kernel(op: Op) -> AttentionKernel | None:
         )
     if match := _TRITON.search(op.op_name):
         return AttentionKernel("output" if match[1] == "forward" else "dkv", -3)
-    if op.attributes.get("custom_call_target", "").startswith("mosaic_gpu"):
+    if op.target.startswith("mosaic_gpu"):
         return _mosaic_gpu(op)
     return None
 

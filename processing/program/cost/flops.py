@@ -9,8 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple, Protocol, Self, TypeVar
 from weakref import WeakKeyDictionary
 
-from nnxprof.processing.program.cost import contractions
-from nnxprof.processing.program.cost.library_calls import library_flops
+from nnxprof.processing.program.cost import matmuls
 from nnxprof.processing.program.cost.traffic import bytes_moved
 from nnxprof.processing.program.model import Computation, Op, Shape
 from nnxprof.processing.program.opcodes import ARITHMETIC, CONTROL_FLOW, NO_ARITHMETIC
@@ -180,16 +179,16 @@ def _triangular_solve(op: Op) -> int:
 _RULES: dict[str, Callable[[Op], int | None]] = {
     "call": _nested,
     "cholesky": _cholesky,
-    "convolution": contractions.convolution,
-    "custom-call": library_flops,
-    "dot": contractions.dot,
+    "convolution": matmuls.convolution,
+    "custom-call": matmuls.library_flops,
+    "dot": matmuls.dot,
     "fft": _fft,
     "fusion": _nested,
     "map": lambda op: op.shapes[0].size * _per_element(op),
-    "ragged-dot": contractions.ragged_dot,
+    "ragged-dot": matmuls.ragged_dot,
     "reduce": _reduce,
     "reduce-window": _reduce_window,
-    "scaled-dot": contractions.dot,
+    "scaled-dot": matmuls.dot,
     "scatter": _scatter,
     "select-and-scatter": lambda op: op.operands[1].shapes[0].size * _per_element(op),
     "triangular-solve": _triangular_solve,

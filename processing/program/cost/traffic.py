@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from nnxprof.processing.program.cost.library_calls import cost_estimate
+from nnxprof.processing.program.cost.matmuls import cost_estimate
 from nnxprof.processing.program.hlo.schema import HOST_SPACE
 from nnxprof.processing.program.model import Computation, Op, Program, Shape
 from nnxprof.processing.program.opcodes import (
@@ -159,13 +159,13 @@ def _behind_bitcasts(op: Op) -> Op:
 
 
 def _custom_call(op: Op, reads: list[int]) -> Traffic:
-    if op.attributes.get("custom_call_target") in _FREE_CALLS:
+    if op.target in _FREE_CALLS:
         return Traffic([0] * len(reads), 0)
     stated = str((cost_estimate(op) or {}).get("bytes_accessed", ""))
     if stated.isascii() and stated.isdigit() and len(stated) < 20:
         return Traffic([0] * len(reads), int(stated))
     results = op.shapes
-    is_library = op.attributes.get("custom_call_target", "").startswith("__")
+    is_library = op.target.startswith("__")
     if is_library and len(results) > 1 and results[-1].dtype in ("s8", "u8"):
         results = results[:-1]  # Scratch space, which the library may never touch.
     return Traffic(reads, _total_bytes(results))

@@ -14,7 +14,9 @@ from numpy.typing import NDArray
 
 from nnxprof.processing.base.tables import Ints
 from nnxprof.processing.program.hlo.schema import (
+    ALGORITHMS,
     DTYPES,
+    PRECISIONS,
     TUPLE,
     ConstantMessage,
     DetailsMessage,
@@ -102,12 +104,15 @@ def _read(opcode: str, details: Any, payloads: Sequence[bytes]) -> Iterator[tupl
         match field.name:
             case "fusion_kind" | "custom_call_target" | "direction" | "k" | "is_host_transfer":
                 yield field.name, value
+            case "channel_id":
+                yield field.name, value
             case "dimensions" | "dynamic_slice_sizes" | "slice_sizes" | "fft_length":
                 yield field.name, tuple(value)
             case "feature_group_count" | "batch_group_count" if value > 1:
                 yield field.name, value
-            case "channel_id":
-                yield field.name, value
+            case "precision" if value.algorithm or any(value.operands):
+                highest = PRECISIONS.get(max(value.operands, default=0))
+                yield "precision", ALGORITHMS.get(value.algorithm) if value.algorithm else highest
             case "replica_groups":
                 yield "replica_groups", listed_groups(value)
             case "listed_groups":
@@ -198,6 +203,12 @@ def _backend_config(text: bytes) -> Iterator[tuple[str, Any]]:
     if not isinstance(config, dict):
         return
     yield "backend_config", config
+    gemm = config.get("gemm_backend_config", config)
+    if isinstance(gemm, dict) and isinstance(asked := gemm.get("precision_config"), dict):
+        algorithm = str(asked.get("algorithm")).partition("ALG_DOT_")[2]
+        operands = str(asked.get("operand_precision"))
+        if precision := algorithm or next((x for x in ("HIGHEST", "HIGH") if x in operands), None):
+            yield "precision", precision
     known = config.get("known_trip_count")
     # JSON from protobuf leaves a zero out.
     trips = str(known.get("n", 0)) if isinstance(known, dict) else ""

@@ -28,7 +28,9 @@ _classes = declare(
             repeated Group replica_groups 49, repeated Pair pairs 52, Groups listed_groups 87,
             IotaGroups iota_groups 92, MeshGroups mesh_groups 93,
             int64 feature_group_count 50, int64 batch_group_count 58, string direction 63,
-            int64 k 81, RaggedDotDimensions ragged_dot 90, Payload backend_payload 99""",
+            Precision precision 51, int64 k 81, RaggedDotDimensions ragged_dot 90,
+            Payload backend_payload 99""",
+        "Precision": "repeated int32 operands 1, int32 algorithm 2",
         "Group": "repeated int64 ids 1",
         "Pair": "int64 source 1, int64 target 2",
         "Groups": "repeated Group groups 1",
@@ -88,6 +90,15 @@ ShapeMessage = _classes["Shape"]
 
 TUPLE = 13
 HOST_SPACE = 5
+# By the numbers in `PrecisionConfig`, as a library call's backend config spells them.
+PRECISIONS = dict(enumerate(("DEFAULT", "HIGH", "HIGHEST")))
+ALGORITHMS = dict(
+    enumerate(
+        """UNSET ANY_F8_ANY_F8_F32 ANY_F8_ANY_F8_F32_FAST_ACCUM F16_F16_F16 F16_F16_F32
+        BF16_BF16_BF16 BF16_BF16_F32 BF16_BF16_F32_X3 BF16_BF16_F32_X6 TF32_TF32_F32
+        TF32_TF32_F32_X3 F32_F32_F32 F64_F64_F64 BF16_BF16_F32_X9""".split()  # noqa: SIM905
+    )
+)
 # By `PrimitiveType`.
 DTYPES = dict(
     enumerate(

@@ -10,6 +10,7 @@ import numpy as np
 
 from nnxprof.processing.base.intervals import Nesting, containing, outermost
 from nnxprof.processing.base.tables import Ints, Lookup, Numbering, Table, group
+from nnxprof.processing.hardware.chips import Chip
 from nnxprof.processing.profile.model import Device
 from nnxprof.processing.trace.programs import Programs
 from nnxprof.processing.trace.readers.activity import (
@@ -117,7 +118,7 @@ class CpuReader:
         run[events] = run_of_event
         event = queued_by[held.owner]
         slices = Slices(owners.op[event], run[event], held.track, held.start, held.end, executions)
-        devices = [Device(0, f"CPU:{ordinal}") for ordinal in ordinals]
+        devices = [Device(0, f"CPU:{ordinal}", Chip("cpu")) for ordinal in ordinals]
         return Activity("cpu", devices, self._tracks, self._ops.all, slices.take(event >= 0), runs)
 
     def _number_ops(self, thread: Thread, rows: Ints) -> Ints:

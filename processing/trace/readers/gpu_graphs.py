@@ -18,7 +18,7 @@ from nnxprof.processing.program.collectives import (
     is_collective_kernel,
     unwrapped,
 )
-from nnxprof.processing.program.cost.roofline import is_matmul
+from nnxprof.processing.program.cost.matmuls import is_matmul
 from nnxprof.processing.program.model import Op, Program
 from nnxprof.processing.trace.readers import gpu_kernels as kernels
 from nnxprof.processing.trace.readers.gpu_nodes import GraphKernel, Node, launches_of, link

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nnxprof.processing.program.collectives import is_collective, is_collective_kernel, unwrapped
-from nnxprof.processing.program.cost.roofline import is_matmul
+from nnxprof.processing.program.cost.matmuls import is_matmul
 from nnxprof.processing.program.model import Computation, Op, Program
 from nnxprof.processing.program.opcodes import COMPLETIONS, PLUMBING
 from nnxprof.processing.trace.readers.gpu_kernels import (

@@ -8,9 +8,7 @@ from nnxprof.processing.base.errors import NnxprofError, Notice
 from nnxprof.processing.base.tables import Floats, Ints, total
 from nnxprof.processing.base.text import listed
 from nnxprof.processing.format.record import PLAN_PROGRAM_ID, PlanRecord
-from nnxprof.processing.hardware.links import LinkTimes
 from nnxprof.processing.hardware.targets import find_target
-from nnxprof.processing.planning.kernels import KernelTimes
 from nnxprof.processing.planning.schedule import Schedule
 from nnxprof.processing.profile.model import Device
 from nnxprof.processing.program.cost.flops import cost
@@ -47,15 +45,11 @@ class PlanReader:
     def finish(self) -> Activity:
         target, number = find_target(self._plan.target), self._programs.number(PLAN_PROGRAM_ID)
         opened = self._programs.open(number)
-        device = Device.of(f"{target.backend.upper()}:0", target.chip)
+        device = Device(0, f"{target.backend.upper()}:0", target.chip)
         try:
             if not opened or not 0 < len(self._plan.places) <= target.devices:
                 raise ValueError("it has no program, or no devices")
-            kernels, links = (
-                KernelTimes(target, device, self._plan.cycles),
-                LinkTimes(target.links, self._plan.places),
-            )
-            schedule = Schedule(opened.program, opened.attributor, kernels, links)
+            schedule = Schedule(opened.program, opened.attributor, target, self._plan)
         except DAMAGED as error:
             raise NnxprofError("this plan is damaged. Plan and save it again.") from error
         if schedule.seconds > _LONGEST_S:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -79,20 +79,18 @@ def gpu_device(plane: Plane) -> Device:
     model = name if isinstance(name, str) and name else None
     facts = chips.GpuFacts(model, (major, minor), cores, kilohertz * 1e3, memory)
     if str(plane.stats.get("device_vendor")).upper() == "AMD":
-        return Device.of(_name(plane), chips.amd(facts))
-    device = Device.of(_name(plane), chips.nvidia(facts))
-    return replace(device, peak_bytes_per_s=_rate(plane, "memory_bandwidth", 1))
+        return Device(0, _name(plane), chips.amd(facts))
+    return Device(0, _name(plane), chips.nvidia(facts, _rate(plane, "memory_bandwidth", 1)))
 
 
 def tpu_device(plane: Plane) -> Device:
     name = plane.stats.get("device_type_string")
     model = name if isinstance(name, str) else None
     chip = chips.tpu(model)
-    rate = _rate(plane, "peak_teraflops_per_second", 1) or chip.tflops
-    bandwidth = _rate(plane, "peak_hbm_bw_gigabytes_per_second", 1e-3) or chip.terabytes_per_s
-    return Device.of(
-        _name(plane), chip._replace(name=model, tflops=rate, terabytes_per_s=bandwidth)
-    )
+    rate = _rate(plane, "peak_teraflops_per_second", 1e12) or chip.flops_per_s
+    bandwidth = _rate(plane, "peak_hbm_bw_gigabytes_per_second", 1e9) or chip.bytes_per_s
+    chip = chip._replace(model=model, flops_per_s=rate, bytes_per_s=bandwidth)
+    return Device(0, _name(plane), chip)
 
 
 def _name(plane: Plane) -> str:

@@ -6,7 +6,7 @@ from nnxprof.processing.base.paths import OUTSIDE, is_within
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.loading.details import Origin, listings, op_listing, self_time_by
 from nnxprof.processing.profile.model import NO_PROGRAM
-from nnxprof.processing.profile.ops import WholeOp, op_stats, whole_ops
+from nnxprof.processing.profile.ops import WholeOp, op_stats, what_it_computes, whole_ops
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.steps import step_times
 from nnxprof.report.dashboard.views.query import Json, Query, selected_by
@@ -26,13 +26,15 @@ def details(capture: Capture, query: Query) -> Json:
 def ops(capture: Capture, query: Query) -> Json:
     """The slowest of the whole step, among those that have every word of the search."""
     selected, words = selected_by(capture, query).in_steps, query.get("search", "").lower().split()
-    found = [op for op in whole_ops(selected) if all(word in _words_of(op) for word in words)]
+    found = [
+        op for op in whole_ops(selected) if all(word in _words_of(op, selected) for word in words)
+    ]
     return _listed(found, selected, _MOST_RANKED)
 
 
-def _words_of(op: WholeOp) -> str:
+def _words_of(op: WholeOp, selected: Selected) -> str:
     """As `frontend/src/ops/OpsView.tsx` searches those that it has."""
-    words = (op.name, op.kind, op.what, op.phase, op.source, *op.paths)
+    words = (op.name, op.kind, what_it_computes(op, selected), op.phase, op.source, *op.paths)
     return " ".join(filter(None, words)).lower()
 
 
@@ -42,7 +44,7 @@ def _listed(found: Sequence[WholeOp], selected: Selected, most: int) -> Json:
     rows = [
         vars(op)
         | {key: (value := getattr(op, key)) and selected.per_step(value) for key in totals}
-        | {"program": programs.get(op.program)}
+        | {"program": programs.get(op.program), "what": what_it_computes(op, selected)}
         for op in found[:most]
     ]
     return {"ops": rows, "ops_left_out": len(found[most:])}

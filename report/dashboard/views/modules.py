@@ -8,7 +8,7 @@ from itertools import compress
 import numpy as np
 
 from nnxprof.processing.base.paths import name_of, parent_of, parts_of
-from nnxprof.processing.findings.outliers import LayerTimes, SlowLayer
+from nnxprof.processing.findings.slow_sibling import LayerTimes, SlowLayer
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.profile.compilations import compile_time
 from nnxprof.processing.profile.layout import Fold, by_class, folds, odd_ones

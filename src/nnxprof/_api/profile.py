@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from nnxprof.processing.base.errors import NnxprofError, Notice
 from nnxprof.processing.base.paths import ByPath, known_path
+from nnxprof.processing.findings.check import Finding
+from nnxprof.processing.findings.find import findings
+from nnxprof.processing.hardware.chips import Peaks
 from nnxprof.processing.loading.capture import Capture, open_capture
 from nnxprof.processing.profile.communication import Collective, collectives
 from nnxprof.processing.profile.compilations import Compilation, compilations, compile_time
 from nnxprof.processing.profile.layout import Layout
-from nnxprof.processing.profile.model import Peaks
 from nnxprof.processing.profile.modules import Module, module_stats
 from nnxprof.processing.profile.ops import Loop, loops
 from nnxprof.processing.profile.programs import program_runs
@@ -22,7 +24,6 @@ from nnxprof.processing.profile.steps import Step, mean_step
 from nnxprof.processing.profile.summary import summary, throughput
 from nnxprof.report.data.profile import flat_rows, marked_rows, report_data
 from nnxprof.report.terminal.progress import progress_bar
-from nnxprof.report.wording.findings import Finding, findings
 from nnxprof.report.wording.plans import predicted_for
 
 if TYPE_CHECKING:
@@ -119,6 +120,11 @@ class Profile:
     def hfu(self) -> float | None:
         """The same for every FLOP that ran."""
         return throughput(self._selected).hfu
+
+    @property
+    def mbu(self) -> float | None:
+        """The step's uncached bytes as a part of what the memory could move in `step.wall_ms`."""
+        return throughput(self._selected).mbu
 
     @property
     def floor_ms(self) -> float | None:

@@ -1,12 +1,21 @@
-"""The FLOPs of the custom calls that are understood. ROCm's use cuBLAS's and cuDNN's names."""
+"""Matmuls, where nearly all of a model's FLOPs are: which ops they are, their precision and FLOPs.
+
+Convolutions and fused attention count as matmuls, since they run on the same units.
+"""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
-from nnxprof.processing.program.cost.attention import attention_kernel, mask_of, pallas_attention
-from nnxprof.processing.program.cost.contractions import convolve, grouped_product, product
-from nnxprof.processing.program.model import Op
+from nnxprof.processing.hardware.chips import Precision
+from nnxprof.processing.program.cost.attention import (
+    attention_kernel,
+    is_attention_call,
+    mask_of,
+    pallas_attention,
+)
+from nnxprof.processing.program.model import ConvolutionAxes, Op, Shape, WindowAxis, bits
+from nnxprof.processing.program.opcodes import MATMULS
 
 _NO_ARITHMETIC = (
     "__cub$",  # Sorts.
@@ -32,33 +41,121 @@ _NO_ARITHMETIC = (
     "X64Split",
     "xla.sdy.",
 )
-
-
-_MATMULS = (
+_MATMUL_CALLS = (
     "__cublas$gemm",
     "__cublas$lt$",
     "__cudnn$blockScaledDot",
     "__cudnn$conv",
-    "__cudnn$fmha",
     "__onednn$matmul",
-    "te_fused_attn_",
 )
+# By the first word of an algorithm's name.
+_ALGORITHMS: dict[str, Precision] = {
+    "ANY": "float8",
+    "F16": "16-bit",
+    "BF16": "16-bit",
+    "TF32": "float32",
+    "F32": "highest",
+    "F64": "float64",
+}
 
 
-def is_matmul_call(op: Op) -> bool:
-    target: str = op.attributes.get("custom_call_target", "")
-    return target.startswith(_MATMULS) or attention_kernel(op) is not None
+def dot(op: Op) -> int:
+    return product(op.operands[0].shapes[0], op.attributes["lhs_contracting_dims"], op.shapes[0])
 
 
-def is_attention_call(op: Op) -> bool:
-    target: str = op.attributes.get("custom_call_target", "")
-    return target.startswith(("__cudnn$fmha", "te_fused_attn_")) or attention_kernel(op) is not None
+def product(lhs: Shape, contracting: Iterable[int], result: Shape) -> int:
+    """A matrix product that sums over the axes `contracting` of `lhs`."""
+    return _per_multiply_add(result) * result.size * math.prod(lhs.dims[i] for i in contracting)
+
+
+def ragged_dot(op: Op) -> int:
+    kinds = ("rhs_contracting_dims", "rhs_batch_dims", "rhs_group_dims")
+    return grouped_product(op, {axis for kind in kinds for axis in op.attributes.get(kind, ())})
+
+
+def grouped_product(op: Op, bound: Container[int]) -> int:
+    """Each element of the left side meets only its own group's matrix.
+
+    `bound` has the contracted, batch and group axes of the right side.
+    """
+    lhs, rhs = (operand.shapes[0] for operand in op.operands[:2])
+    columns = math.prod(size for axis, size in enumerate(rhs.dims) if axis not in bound)
+    return _per_multiply_add(op.shapes[0]) * lhs.size * columns
+
+
+def convolution(op: Op) -> int:
+    return convolve(op, op.operands[0].shapes[0], op.operands[1].shapes[0], op.shapes[0])
+
+
+def convolve(op: Op, source: Shape, kernel: Shape, result: Shape) -> int:
+    """The convolution with the window and axes of `op`, on arrays of these shapes."""
+    axes: ConvolutionAxes = op.attributes["convolution_axes"]
+    window: Sequence[WindowAxis] = op.attributes.get("window", ())
+    taps = math.prod(
+        _taps(source.dims[source_axis], result.dims[result_axis], axis)
+        for source_axis, result_axis, axis in zip(
+            axes.input[2:], axes.output[2:], window, strict=True
+        )
+    )
+    # The kernel's input features are those of one group. An axis outside `axes` packs features.
+    features = kernel.size // max(math.prod(kernel.dims[axis] for axis in axes.kernel[2:]), 1)
+    return _per_multiply_add(result) * result.dims[axes.output[0]] * features * taps
+
+
+def fewest_channels(op: Op) -> int | None:
+    """Of the input and the output of a cuDNN convolution, in whichever pass. None for other ops."""
+    if not op.target.startswith("__cudnn$conv") or len(op.operands) < 2:
+        return None
+    kernel = (op if "BackwardFilter" in op.target else op.operands[1]).shapes[0]
+    outputs, inputs = (kernel.dims[axis] for axis in op.attributes["convolution_axes"].kernel[:2])
+    is_grouped = op.attributes.get("feature_group_count", 1) > 1  # These have kernels of their own.
+    return None if is_grouped else min(inputs, outputs)
+
+
+def _taps(inputs: int, outputs: int, axis: WindowAxis) -> int:
+    """The pairs of a position and a kernel position that count, along one axis.
+
+    The longest of the input, the output and the kernel is the one that the other two slide over. A
+    gradient, or a transposed convolution, is the same three with their roles exchanged, and with
+    padding and zeros that JAX adds only to write it as a convolution. So it gets the same count.
+    """
+    if inputs == outputs == axis.size and {axis.stride, axis.lhs_dilation} == {inputs, inputs - 1}:
+        # This is how a TPU writes a matrix product's batch axis.
+        return outputs
+    return math.prod(sorted((inputs, outputs, axis.size))[:2])
+
+
+def _per_multiply_add(result: Shape) -> int:
+    return 8 if result.dtype in ("c64", "c128") else 2
+
+
+def is_matmul(op: Op) -> bool:
+    if op.opcode != "custom-call":
+        return op.opcode in MATMULS
+    return op.target.startswith(_MATMUL_CALLS) or is_attention_call(op)
+
+
+def precision_of(matmul: Op) -> tuple[Precision, int]:
+    """The precision whose rate it runs at, and the passes that it makes at that."""
+    asked = str(matmul.attributes.get("precision"))
+    if precision := _ALGORITHMS.get(asked.partition("_")[0]):
+        passes = asked.partition("_X")[2]
+        return precision, int(passes) if passes in ("3", "6", "9") else 1
+    dtypes = [x.dtype for operand in matmul.operands[:2] for x in operand.shapes[:1] if x.size]
+    widest = max(dtypes, key=bits, default="bf16")
+    if widest in ("f64", "c128"):
+        return "float64", 1
+    if widest in ("f32", "c64"):  # A TPU needs only half the passes if one side is narrower.
+        is_highest = asked == "HIGHEST" and min(map(bits, dtypes)) >= 32
+        return "highest" if is_highest else "high" if asked.startswith("HIGH") else "float32", 1
+    if bits(widest) >= 16:
+        return "16-bit" if widest.startswith(("f", "bf")) else "int32", 1
+    return "4-bit" if bits(widest) == 4 else "float8" if widest.startswith("f") else "int8", 1
 
 
 def library_flops(op: Op) -> int | None:
-    """None for an opaque call."""
-    target: str = op.attributes.get("custom_call_target", "")
-    config = op.attributes.get("backend_config", {})
+    """Of a custom call, or None for an opaque one. ROCm's use cuBLAS's and cuDNN's names."""
+    target, config = op.target, op.attributes.get("backend_config", {})
     if kernel := attention_kernel(op):  # What these state of themselves includes masked blocks.
         return pallas_attention(op, kernel, mask_of(op).computed)
     if estimate := cost_estimate(op):

@@ -1,25 +1,125 @@
-"""Reads what attention does to its scores, which a fused kernel must then be told to do.
+"""The words of `unfused-attention`: what a fused kernel must be told, to give the layer's result.
 
-It goes back from the matmul with the values to that of the queries and the keys. Each op between
-them is proved to be a part of the softmax or a constant scale, or else is reported.
+That is read from the ops between the matmul with the values and that of the queries and the keys.
+Each is proved to be a part of the softmax or a constant scale, or else is reported.
 """
 
 import math
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from nnxprof.processing.by_module.score_operands import Array, Operands, Role, has_keys
-from nnxprof.processing.profile.model import ScoreStep, ScoreSteps
-from nnxprof.processing.program.cost.roofline import is_matmul
+from nnxprof.processing.program.cost.matmuls import is_matmul
 from nnxprof.processing.program.dataflow import DAMAGED
 from nnxprof.processing.program.model import Op
+from nnxprof.processing.program.score_operands import Array, Operands, Role, has_keys
 
-UNREAD = ScoreSteps(["other"], None)
+# What attention does to its scores besides a softmax. "causal" is proved, and any other mask is
+# a "mask", or a "bias" if it is added. A "scaled-bias" is multiplied by something before it counts.
+ScoreStep = Literal[
+    "causal", "mask", "bias", "scaled-bias", "soft-cap", "dropout", "no-gradient", "other"
+]
 
 _HIDDEN = -1000  # The softmax gives no weight to a score that is lowered by this much.
 _RANDOM = ("rng", "rng-bit-generator", "xor")  # Threefry, JAX's generator, is made of xors.
 _SEARCHED = 200  # Ops behind an array.
+_CUDNN = '`jax.nn.dot_product_attention(..., implementation="cudnn")`'
+_LARGEST_HEAD = 256  # That cuDNN takes, in multiples of 8.
+_OTHER_STEPS = (
+    "The layer does something else to its scores or their softmax, which the kernel may not do: "
+    "keep every mask, bias, scale and dropout, and compare the results."
+)
+_NO_GRADIENT = "No gradient reaches its scores, so put `stop_gradient` on the queries and keys."
+_CUDNN_STEPS: dict[ScoreStep, str] = {
+    "mask": "Pass the layer's whole mask as `mask=`, true where a query sees a key.",
+    "bias": "Pass the bias or mask that the layer adds to its scores as `bias=`.",
+    "scaled-bias": "Pass the bias or mask that the layer adds to its scores as `bias=`, with the "
+    "sign and the scale that it has at the softmax.",
+    "soft-cap": "The kernel cannot cap the logits, as this layer does: that needs a Pallas kernel, "
+    "such as Tokamax's with `logits_soft_cap=`.",
+    "dropout": "The kernel has no dropout on the scores: drop that, or use Transformer Engine's.",
+    "no-gradient": _NO_GRADIENT,
+    "other": _OTHER_STEPS,
+}
+_NO_BIAS = (
+    "The layer adds a bias or a mask to its scores. The kernel can be given that mask, but a bias "
+    "needs another kernel, such as Pallas's `flash_attention` with `ab=`."
+)
+_SPLASH_STEPS: dict[ScoreStep, str] = {
+    "mask": "Give it the layer's whole mask, with `segment_ids` for padding or packed sequences.",
+    "bias": _NO_BIAS,
+    "scaled-bias": _NO_BIAS,
+    "soft-cap": "Pass the layer's cap on the logits as `attn_logits_soft_cap=`.",
+    "dropout": "The kernel has no dropout on the scores, which this layer has.",
+    "no-gradient": _NO_GRADIENT,
+    "other": _OTHER_STEPS,
+}
+
+
+class ScoreSteps(NamedTuple):
+    """What a fused kernel must do to the scores in order to give the layer's result."""
+
+    steps: Sequence[ScoreStep]
+    scale: float | None  # Of the product of the queries and the keys. None if it is not proved.
+    early_scale: float = 1  # The part of that which is applied to the queries or the keys.
+
+    @property
+    def is_causal(self) -> bool:
+        return "causal" in self.steps and "mask" not in self.steps
+
+    @staticmethod
+    def of_all(layers: Sequence["ScoreSteps"]) -> "ScoreSteps":
+        """What is true of each of several layers, such as local and global ones that alternate."""
+        steps = {step for layer in layers for step in layer.steps}
+        if "causal" in steps and not all(layer.is_causal for layer in layers):
+            steps.add("mask")
+        scales = {(layer.scale, layer.early_scale) for layer in layers}
+        return ScoreSteps(sorted(steps), *(scales.pop() if len(scales) == 1 else (None, 1)))
+
+
+UNREAD = ScoreSteps(["other"], None)
+
+
+def cudnn_advice(layer: ScoreSteps, head_size: int, is_float32: bool) -> Iterator[str]:
+    steps, scale, early_scale = layer
+    arguments = ["`is_causal=True` in place of the causal mask"] * layer.is_causal
+    # The default is 1/sqrt(head size), which the layer may have rounded to 16 bits.
+    is_default = math.isclose((scale or 0) * head_size**0.5, 1, rel_tol=1e-3)
+    if scale is not None and not is_default:
+        arguments.append(f"`scale={_number(scale)}`")
+    yield f"Use {_CUDNN}, with {' and '.join(arguments)}." if arguments else f"Use {_CUDNN}."
+    if scale is None:
+        yield "Put any scale that the layer has on the queries, and pass `scale=1.0`."
+    elif early_scale != 1:
+        yield (
+            f"The call scales, so drop the factor of {_number(early_scale)}, in all, from the "
+            "queries and keys that it is given, but keep that factor for any other use of them."
+        )
+    elif scale == 1:
+        yield "Keep any scaling of the queries or keys."
+    elif is_default:
+        yield "Its default scale is the layer's."
+    yield from (sentence for step, sentence in _CUDNN_STEPS.items() if step in steps)
+    if is_float32:
+        yield "The kernel takes no float32, so give the layer `dtype=jnp.bfloat16` first."
+    if head_size > _LARGEST_HEAD or head_size % 8:
+        yield "The kernel needs a head size that is a multiple of 8, up to 256, unlike this one."
+
+
+def splash_advice(layer: ScoreSteps) -> Iterator[str]:
+    """This kernel takes any dtype and head size."""
+    steps, scale, early_scale = layer
+    causal = ", with a `CausalMask` in place of the causal mask" * layer.is_causal
+    yield f"Use Pallas's splash attention{causal}."
+    if scale is None or scale == early_scale == 1:
+        yield "It does not scale the scores, so put any scale that the layer has on the queries."
+    else:
+        yield f"It does not scale the scores, so scale the queries, by {_number(scale)} in all."
+    yield from (sentence for step, sentence in _SPLASH_STEPS.items() if step in steps)
+
+
+def _number(value: float) -> float:
+    return float(f"{value:.6g}")
 
 
 def steps_before(

@@ -1,4 +1,4 @@
-"""Finds attention that keeps its scores in memory, however the code wrote it.
+"""`unfused-attention`: attention keeps its scores in memory, however the code wrote it.
 
 It is known by its dataflow. An exponential's array comes from a matmul of two activations, and
 goes on to another matmul, with only ops between that keep its size:
@@ -9,22 +9,53 @@ Every kernel that reads or writes an array of that chain, or of its gradient, is
 """
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from nnxprof.processing.attribution.ops import OpAttributor
-from nnxprof.processing.by_module.listing import source_line
-from nnxprof.processing.by_module.score_operands import Operands
-from nnxprof.processing.by_module.score_steps import UNREAD, steps_before
-from nnxprof.processing.by_module.waste import WasteFinder
-from nnxprof.processing.profile.model import ScoresRow, ScoreSteps
+from nnxprof.processing.attribution.frames import source_line
+from nnxprof.processing.base.paths import pattern_of
+from nnxprof.processing.base.units import duration
+from nnxprof.processing.findings.attention_advice import (
+    UNREAD,
+    ScoreSteps,
+    cudnn_advice,
+    splash_advice,
+    steps_before,
+)
+from nnxprof.processing.findings.check import Check, Evidence, Finding, Unclaimed, grouped, place
+from nnxprof.processing.hardware.chips import Chip
+from nnxprof.processing.hardware.fits import FITS
+from nnxprof.processing.profile.ops import WholeOp
+from nnxprof.processing.profile.selected import Selected
+from nnxprof.processing.profile.work import peak_flops_per_s, selected_chip
 from nnxprof.processing.program.cost.flops import own_flops
-from nnxprof.processing.program.cost.roofline import is_matmul
+from nnxprof.processing.program.cost.matmuls import is_matmul
 from nnxprof.processing.program.dataflow import Dataflow, Value
 from nnxprof.processing.program.model import Op, Program, bits
 from nnxprof.processing.program.opcodes import wraps
+from nnxprof.processing.program.score_operands import Operands
+
+if TYPE_CHECKING:
+    from nnxprof.processing.attribution.ops import OpAttributor
+    from nnxprof.processing.trace.ops import Ran
 
 _FEWEST_SCORES = 1 << 16
 _SOURCES = ("broadcast", "constant", "iota", "parameter")  # Layers may share these.
+
+
+class Layer(NamedTuple):
+    path: str
+    source: str | None
+    shape: str  # Of the scores.
+    ops: list[str]  # All that a fused kernel would replace.
+    query_bytes: int
+    head_size: int
+    is_float32: bool
+    steps: ScoreSteps
+
+    def advice(self, backend: str) -> str:
+        if backend == "tpu":
+            return " ".join(dict.fromkeys(splash_advice(self.steps)))
+        return " ".join(dict.fromkeys(cudnn_advice(self.steps, self.head_size, self.is_float32)))
 
 
 class _Chain(NamedTuple):
@@ -34,8 +65,52 @@ class _Chain(NamedTuple):
     after: list[Op]  # and all other ops that read them.
 
 
-def stored_scores(program: Program, attributor: OpAttributor) -> Iterator[ScoresRow]:
-    """One row for each module and size. Recomputation makes a second chain, which joins it."""
+def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
+    chip, peak = selected_chip(selected), peak_flops_per_s(selected)
+    stored = [
+        (n, x) for n, row in enumerate(selected.profile.programs) for x in layers.of(row) or ()
+    ]
+    if not stored or not chip or not peak or not chip.bytes_per_s:
+        return
+    rows = {(op.program, op.name): row for row, op in unclaimed.ops.items()}
+    timed: list[tuple[Layer, float, float]] = []
+    for program, layer in stored:
+        own = unclaimed.claim(rows[key] for name in layer.ops if (key := (program, name)) in rows)
+        if matmuls := [op for op in own if op.kind in ("matmul", "convolution")]:
+            timed.append((layer, sum(op.ms for op in own), _fused_ms(layer, matmuls, peak, chip)))
+    for equal in grouped(sorted(timed, key=lambda x: -x[1]), lambda x: pattern_of(x[0].path)):
+        first = equal[0][0]._replace(steps=ScoreSteps.of_all([x.steps for x, _, _ in equal]))
+        ms = selected.per_step(sum(own_ms for _, own_ms, _ in equal))
+        saved_ms = ms - selected.per_step(sum(fused_ms for _, _, fused_ms in equal))
+        where = place([layer.path for layer, _, _ in equal], first.source)
+        message = (
+            f"{where.text} stores its attention scores, {first.shape}, which takes {duration(ms)} "
+            f"a step. A fused kernel would save about {duration(saved_ms)}. "
+            + first.advice(chip.backend)
+        )
+        yield Finding("unfused-attention", message, saved_ms, where.path)
+
+
+def _fused_ms(layer: Layer, matmuls: list[WholeOp], peak: float, chip: Chip) -> float:
+    """A fused kernel does two matmuls forward, and five backward in place of four."""
+    ms = 0.0
+    for phase in grouped(matmuls, lambda op: op.phase == "backward"):
+        is_backward = phase[0].phase == "backward"
+        calls = sum(op.executions for op in phase) / (4 if is_backward else 2)
+        flops = sum(op.flops or 0 for op in phase) * (1.25 if is_backward else 1)
+        each = flops / calls * (0.5 if layer.steps.is_causal else 1) / peak if calls else 0
+        moving = layer.query_bytes * (8 if is_backward else 4) * chip.byte_s
+        fit = FITS[chip.backend]["attention-backward" if is_backward else "attention"]
+        ms += calls * fit.seconds(each, moving) * 1e3
+    return ms
+
+
+@Evidence
+def layers(ran: "Ran") -> list[Layer]:
+    """One for each module and size. Recomputation makes a second chain, which joins it."""
+    program, attributor = ran.opened.program, ran.opened.attributor
+    if attributor.kernels.chip.backend == "cpu":  # It has no fused attention.
+        return []
     chains: dict[tuple[str, int], list[_Chain]] = {}
     seen: set[Op] = set()
     for op in program.walk():
@@ -43,15 +118,15 @@ def stored_scores(program: Program, attributor: OpAttributor) -> Iterator[Scores
             chain = _follow(op, attributor.flow)
             seen.update(chain.inside)
             chains.setdefault((attributor.owner(op).path, _size(op)), []).append(chain)
-    weights, operands = WasteFinder(program, attributor), Operands(attributor.flow)
+    stored, operands = [], Operands(attributor.flow)
     for (path, _), found in chains.items():
-        layers = [(first, x) for x in found if (first := _first_matmul(x, attributor, weights))]
-        if layers:
+        if starts := [(first, x) for x in found if (first := _first_matmul(x, ran))]:
             kernels = [_kernel(x, program) for x in _ops(found)]
-            steps = [x for _, each in layers for x in _steps(each, attributor, operands)]
+            steps = [x for _, each in starts for x in _steps(each, attributor, operands)]
             if _stops_the_gradient(found, attributor):
                 steps[0] = steps[0]._replace(steps=[*steps[0].steps, "no-gradient"])
-            yield _row(path, *layers[0], kernels, ScoreSteps.of_all(steps))
+            stored.append(_layer(path, *starts[0], kernels, ScoreSteps.of_all(steps)))
+    return stored
 
 
 def _follow(exponential: Op, flow: Dataflow) -> _Chain:
@@ -77,20 +152,21 @@ def _follow(exponential: Op, flow: Dataflow) -> _Chain:
     return chain
 
 
-def _first_matmul(chain: _Chain, attributor: OpAttributor, weights: WasteFinder) -> Op | None:
+def _first_matmul(chain: _Chain, ran: "Ran") -> Op | None:
     """That of queries and keys. A loss's or a router's softmax follows a weight's matmul."""
+    attributor = ran.opened.attributor
     if not _forward_matmuls(chain.after, attributor):
         return None
     for matmul in _forward_matmuls(chain.before, attributor):
         operands = matmul.operands[:2]
         # With few queries, as in decoding, the scores are small beside the keys.
         is_large = _size(matmul) > max(map(_size, operands), default=0)
-        if is_large and not any(map(weights.is_weight, operands)):
+        if is_large and not any(map(ran.opened.is_weight, operands)):
             return matmul
     return None
 
 
-def _steps(chain: _Chain, attributor: OpAttributor, operands: Operands) -> list[ScoreSteps]:
+def _steps(chain: _Chain, attributor: "OpAttributor", operands: Operands) -> list[ScoreSteps]:
     """One for each matmul with the values. Layers that share a bias are in one chain."""
     scores = _forward_matmuls(chain.before, attributor)
     inside = {op for op in chain.inside if op.opcode != "reduce-window"}
@@ -106,7 +182,7 @@ def _steps(chain: _Chain, attributor: OpAttributor, operands: Operands) -> list[
     ] or [UNREAD]
 
 
-def _stops_the_gradient(chains: list[_Chain], attributor: OpAttributor) -> bool:
+def _stops_the_gradient(chains: list[_Chain], attributor: "OpAttributor") -> bool:
     """Whether the values get a gradient, and the scores get none."""
 
     def is_backward(op: Op) -> bool:
@@ -117,8 +193,8 @@ def _stops_the_gradient(chains: list[_Chain], attributor: OpAttributor) -> bool:
     return any(map(is_backward, matmuls)) and not any(map(is_backward, products))
 
 
-def _row(path: str, first: Op, chain: _Chain, kernels: list[Op], steps: ScoreSteps) -> ScoresRow:
-    return ScoresRow(
+def _layer(path: str, first: Op, chain: _Chain, kernels: list[Op], steps: ScoreSteps) -> Layer:
+    return Layer(
         path,
         source_line(chain.exponential),
         str(chain.exponential.shapes[0]),
@@ -130,7 +206,7 @@ def _row(path: str, first: Op, chain: _Chain, kernels: list[Op], steps: ScoreSte
     )
 
 
-def _forward_matmuls(ops: list[Op], attributor: OpAttributor) -> list[Op]:
+def _forward_matmuls(ops: list[Op], attributor: "OpAttributor") -> list[Op]:
     return [x for x in ops if is_matmul(x) and attributor.owner(x).phase in ("forward", "other")]
 
 
@@ -151,3 +227,6 @@ def _kernel(op: Op, program: Program) -> Op:
 
 def _size(op: Op) -> int:
     return op.shapes[0].size if op.shapes else 0
+
+
+CHECK = Check(("unfused-attention",), _find, [layers])

@@ -1,0 +1,123 @@
+"""What a check is made of, and what the checks share. docs/architecture.md shows how to add one."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from nnxprof.processing.base.paths import common_ancestor, pattern_of
+from nnxprof.processing.base.tables import Floats
+from nnxprof.processing.base.units import plural
+from nnxprof.processing.profile.model import Profile, ProgramRow
+from nnxprof.processing.profile.ops import WholeOp, ops_by_row
+from nnxprof.processing.profile.selected import Selected
+from nnxprof.processing.profile.tree import with_descendants
+
+if TYPE_CHECKING:  # A cached profile has its evidence, and needs none of the readers.
+    from nnxprof.processing.trace.ops import Ran
+
+_Item = TypeVar("_Item")
+_Kept = TypeVar("_Kept", covariant=True)
+
+LEAST_STEPS = 3  # Fewer show no pattern.
+_MOST = 0.6
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A problem that a capture shows. `code` is for programs, and never changes once released."""
+
+    code: str
+    message: str
+    at_stake_ms: float  # The most that a cure would save, for one step on one device.
+    path: str | None = None  # The module concerned, if there is one.
+
+
+class Evidence(Generic[_Kept]):
+    """Decorates a function that reads what a check needs of one program's instructions.
+
+    The function runs once, while the capture is read. Its result is kept in the profile as plain
+    data, and rebuilt from its return annotation. A dict is by op name, and is merged over hosts.
+    """
+
+    def __init__(self, gather: Callable[["Ran"], _Kept]) -> None:
+        self.gather, self.name = gather, f"{gather.__module__}.{gather.__name__}"
+
+    def of(self, program: ProgramRow) -> _Kept | None:
+        """None if there was nothing to keep, or the program could not be read."""
+        kept, kind = program.evidence.get(self.name), self.gather.__annotations__["return"]
+        return None if kept is None else msgspec.convert(kept, kind)
+
+
+class Unclaimed:
+    """The ops that no finding has claimed yet, so that an op's time is at stake only once."""
+
+    def __init__(self, selected: Selected) -> None:
+        self._selected = selected
+
+    @cached_property
+    def ops(self) -> dict[int, WholeOp]:
+        """By their rows in `Profile.ops`."""
+        return dict(ops_by_row(self._selected))
+
+    def having(self, evidence: Evidence[dict[str, _Item]]) -> dict[int, _Item]:
+        """By row, the evidence on those that have any."""
+        programs = enumerate(self._selected.profile.programs)
+        kept = {(n, name): x for n, row in programs for name, x in (evidence.of(row) or {}).items()}
+        ops = self.ops.items() if kept else ()
+        return {row: kept[key] for row, op in ops if (key := (op.program, op.name)) in kept}
+
+    def claim(self, rows: Iterable[int]) -> list[WholeOp]:
+        return [self.ops.pop(row) for row in list(rows) if row in self.ops]
+
+
+class Check(NamedTuple):
+    codes: tuple[str, ...]  # Of its findings.
+    find: Callable[[Selected, Unclaimed], Iterator[Finding]]
+    evidence: Sequence[Evidence[object]] = ()
+    # Whether a finding is left out if it has little of the step at stake. One that costs memory,
+    # or time that is not spent in every step, is not.
+    is_about_time: bool = True
+
+
+class Place(NamedTuple):
+    """The module, or the equal layers, that a finding is about."""
+
+    path: str
+    text: str  # "GPT/blocks.*/attn (2 layers, model.py:47)"
+
+
+def place(paths: Sequence[str], source: str | None) -> Place:
+    """`paths` has the heaviest first. Modules that are not equal layers go by what holds them."""
+    distinct = list(dict.fromkeys(paths))
+    patterns = list(dict.fromkeys(map(pattern_of, distinct)))
+    path, name, layers = distinct[0], distinct[0], None
+    if len(patterns) > 1:
+        path = common_ancestor(distinct) or path
+        name = (common_ancestor(patterns) if len(distinct) > len(patterns) else None) or path
+    elif len(distinct) > 1:
+        name, layers = patterns[0], plural(len(distinct), "layer")
+    details = ", ".join(filter(None, (layers, source)))
+    return Place(path, f"{name} ({details})" if details else name)
+
+
+def place_of(ops: Sequence[WholeOp]) -> Place:
+    ops = sorted(ops, key=lambda op: -op.ms)
+    return place([op.paths[0] for op in ops], next((op.source for op in ops if op.source), None))
+
+
+def holder(profile: Profile, own: Floats) -> str | None:
+    """The deepest row that, with its children, holds most of what each row holds in `own`."""
+    own = own.clip(0)
+    rows = (with_descendants(profile.modules, own) > _MOST * own.sum()).nonzero()[0]
+    return profile.modules[rows[-1]].path if len(rows) else None
+
+
+def grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())

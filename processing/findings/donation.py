@@ -1,0 +1,134 @@
+"""`no-donation` and `unusable-donation`: state is held twice, as an argument and as a result."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from nnxprof.processing.base.units import duration, plural, size
+from nnxprof.processing.findings.check import Check, Evidence, Finding, Unclaimed
+from nnxprof.processing.profile.model import NO_PROGRAM
+from nnxprof.processing.profile.programs import main_program
+from nnxprof.processing.profile.selected import Selected
+from nnxprof.processing.profile.summary import summary
+from nnxprof.processing.program.dataflow import Value
+from nnxprof.processing.program.model import Shape
+
+if TYPE_CHECKING:
+    from nnxprof.processing.trace.ops import Ran
+
+_LEAST_BYTES = 32 << 20
+_LEAST_MEMORY = 0.1
+_LEAST_TIME = 0.05
+_LEAST_UNUSABLE_BYTES, _LEAST_UNUSABLE = 1 << 20, 0.02
+
+
+class _Unusable(NamedTuple):
+    """A donated argument whose buffer no result could take."""
+
+    name: str
+    path: str | None
+    shape: Shape
+    result: Shape  # Of the result that it was most likely meant for.
+
+
+@Evidence
+def undonated_bytes(ran: "Ran") -> int:
+    return ran.opened.peak.undonated_bytes if ran.opened.peak else 0
+
+
+@Evidence
+def _copies(ran: "Ran") -> dict[str, bool]:
+    """The copies of arguments, and whether those are weights.
+
+    A program may not write to an argument that was not donated, nor return it as it is.
+    """
+    found = {}
+    for op, parts, *_ in ran.kernels:
+        if parts and op.operands and all(x.opcode in ("copy", "copy-start") for x in parts):
+            sources = [ran.opened.attributor.flow.origin(Value(x)).op for x in op.operands]
+            if all(x.opcode == "parameter" for x in sources):
+                found[op.name] = all(map(ran.opened.is_weight, sources))
+    return found
+
+
+@Evidence
+def _unusable(ran: "Ran") -> list[_Unusable]:
+    """Those beside a result that is much like them, and so was meant to take their place."""
+    program, record, peak = ran.opened.program, ran.opened.record, ran.opened.peak
+    if not record or not peak:
+        return []
+    arguments = dict(enumerate(program.arguments, len(record.arguments) - len(program.arguments)))
+    found, results = [], Counter(program.entry.root.shapes)
+    results.subtract(shape for op in peak.reused for shape in op.shapes)
+    for op in filter(None, map(arguments.get, record.donated)):
+        if op in peak.reused or (shape := Value(op).shape) is None:
+            continue
+        free = [x for x, count in results.items() if count > 0 and x != shape]
+        alike = [x for x in free if x.dims == shape.dims] or [
+            x for x in free if (x.dtype, len(x.dims)) == (shape.dtype, len(shape.dims))
+        ]
+        if alike:
+            results[alike[0]] -= 1
+            name, _ = peak.arguments.labels[Value(op)]
+            weight = ran.opened.attributor.weight_by_argument.get(name)
+            name, path = (weight.name, weight.module) if weight else (name, None)
+            found.append(_Unusable(name, path, shape, alike[0]))
+    return found
+
+
+def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
+    """Memory is at stake, and the time of the copies that the program makes of its arguments."""
+    if (number := main_program(selected)) == NO_PROGRAM:
+        return
+    program = selected.profile.programs[number]
+    held, unusable = sum((program.peak_bytes or {}).values()), _unusable.of(program) or []
+    lost = sum(array.shape.bytes for array in unusable)
+    if lost >= max(_LEAST_UNUSABLE_BYTES, _LEAST_UNUSABLE * held):
+        yield _cannot_reuse(program.function, unusable, lost)
+    if (twice := (undonated_bytes.of(program) or 0) - lost) < _LEAST_UNUSABLE_BYTES:
+        return
+    ms = weights_ms = 0.0
+    for row, is_weight in unclaimed.having(_copies).items():
+        if (op := unclaimed.ops[row]).program == number:
+            ms += selected.per_step(op.ms)
+            weights_ms += selected.per_step(op.ms) * is_weight
+    is_slow = ms > _LEAST_TIME * selected.per_step(summary(selected).busy_ms)
+    if twice < max(_LEAST_BYTES, _LEAST_MEMORY * held) and not is_slow:
+        return
+    cure = (
+        "Pass `donate_argnums` to jit for the arguments that it replaces, such as the model, the "
+        "optimizer or the KV cache."
+    )
+    if weights_ms > ms / 2 and not selected.has_phase("backward"):
+        cure = (
+            "It returns its weights unchanged, as `nnx.jit` does with every module that it is "
+            "given. To serve, use `jax.jit` and return only what changes, or pass `donate_argnums`."
+        )
+    copying = f", and copies it for {duration(ms)} a step" if ms else ""
+    message = (
+        f"{program.function} holds {size(twice)} of state twice, as an argument and as a result "
+        f"({twice / held:.0%} of its memory){copying}. {cure}"
+    )
+    yield Finding("no-donation", message, ms)
+
+
+def _cannot_reuse(function: str, arrays: list[_Unusable], lost: int) -> Finding:
+    array = max(arrays, key=lambda each: each.shape.bytes)
+    name = f"the {array.name} of {array.path}" if array.path else array.name
+    others = f", nor {plural(len(arrays) - 1, 'other array')}" if arrays[1:] else ""
+    cure = "Return it in the shape and with the sharding that it came in, as by `out_shardings=`."
+    if array.shape.dims == array.result.dims:
+        cure = "Cast the result back to the dtype that it came in."
+    message = (
+        f"{function} cannot reuse {name}{others}, though donated: it comes in as {array.shape} on "
+        f"each device, and goes out as {array.result}. So {size(lost)} is held twice. {cure}"
+    )
+    return Finding("unusable-donation", message, 0.0, array.path)
+
+
+CHECK = Check(
+    ("no-donation", "unusable-donation"),
+    _find,
+    [undonated_bytes, _copies, _unusable],
+    is_about_time=False,
+)

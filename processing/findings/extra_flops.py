@@ -1,0 +1,90 @@
+"""`extra-flops`: a module's matmuls run many more FLOPs than its code has."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from nnxprof.processing.base.paths import PHASES, is_special, parent_of, pattern_of
+from nnxprof.processing.base.tables import Floats, median, total
+from nnxprof.processing.base.units import duration
+from nnxprof.processing.findings.check import Check, Finding, Unclaimed, grouped, place_of
+from nnxprof.processing.profile.model import COMPUTE
+from nnxprof.processing.profile.selected import Selected
+from nnxprof.processing.profile.work import model_flops
+from nnxprof.processing.program.opcodes import is_compilers_remat
+
+_MORE_FLOPS = 1.5
+_LEAST = 1e-3  # Of all FLOPs.
+
+
+def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
+    """All of a module's own time shrinks with its FLOPs, as its other ops move the same arrays."""
+    times, written = selected.times, model_flops(selected)
+    rows = (times.kind == COMPUTE) & (times.phase != PHASES.index("optimizer"))
+    ran, wasted = (
+        total(times.module[rows], flops[rows], len(written))
+        for flops in (times.flops - times.recompute_flops, times.wasted_flops)
+    )
+    # Code outside modules has its FLOPs as written in one row, and those that ran in many.
+    ratios = {k: x for k, x in _ratios(selected, ran, written).items() if not is_special(k)}
+    dense = _ratios(selected, ran, ran - wasted)
+    if not (ratios := ratios | dense):
+        return
+    # What XLA computes again for want of memory has its own warning, and another cure.
+    for op in unclaimed.ops.values():
+        if is_compilers_remat(op.name):
+            ratios.pop(op.paths[0], None)
+    by_path = defaultdict(list)
+    for row, op in unclaimed.ops.items():
+        if op.paths[0] in ratios and op.kind != "collective" and op.phase != "optimizer":
+            by_path[op.paths[0]].append(row)
+
+    def cause(path: str) -> tuple[str, bool, int]:
+        return parent_of(pattern_of(path)), path in dense, round(ratios[path])
+
+    for paths in grouped(by_path, cause):
+        own = unclaimed.claim(row for path in paths for row in by_path[path])
+        if not (matmuls := [op for op in own if op.kind in ("matmul", "convolution")]):
+            continue  # Other arithmetic is hidden behind its traffic.
+        place, ratio = place_of(matmuls), median([ratios[path] for path in paths])
+        ms = selected.per_step(sum(op.ms for op in own)) * (1 - 1 / ratio)
+        mesh = selected.profile.programs[max(own, key=lambda op: op.ms).program].mesh
+        message = (
+            f"{place.text} runs {ratio:.1f}× the FLOPs of its code, which costs {duration(ms)} a "
+            f"step. {_cause(ratio, mesh, is_ragged=paths[0] in dense)}"
+        )
+        yield Finding("extra-flops", message, ms, place.path)
+
+
+def _ratios(selected: Selected, ran: Floats, needed: Floats) -> dict[str, float]:
+    """The modules that ran far more FLOPs than they needed to, and how many times as many."""
+    extra = (ran - needed) * (ran > _MORE_FLOPS * needed) * (needed > 0)
+    # FLOPs that only went to a neighbour's row, as those of a merged matmul may, are not extra.
+    if not np.isfinite(needed).all() or ran.sum() - needed.sum() < extra.sum() / 2:
+        return {}
+    large, modules = np.flatnonzero(extra > _LEAST * ran.sum()).tolist(), selected.profile.modules
+    return {modules[row].path: float(ran[row] / needed[row]) for row in large}
+
+
+def _cause(ratio: float, mesh: Mapping[str, int], *, is_ragged: bool) -> str:
+    if is_ragged:
+        return (
+            "XLA made its `ragged_dot` dense, so that every group multiplies every row. Give each "
+            "group a fixed capacity and use a batched matmul, or use a grouped kernel, such as "
+            "Tokamax's `ragged_dot`."
+        )
+    if mesh:
+        axes = [axis for axis, count in mesh.items() if abs(count / ratio - 1) < 0.1]
+        along = f"along {axes[0]}" if len(axes) == 1 else "of a mesh axis"
+        return (
+            f"Most likely the devices {along} each repeat the same work. Shard its weight or its "
+            "input over that axis."
+        )
+    return (
+        "XLA pads its arrays, or computes them more than once. Look for the shapes that differ "
+        "from the code's in its ops."
+    )
+
+
+CHECK = Check(("extra-flops",), _find)
