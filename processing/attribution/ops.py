@@ -92,7 +92,7 @@ class OpAttributor:
         self._collectives = CollectiveEvidence(
             self.flow, self.weights, self._names.owners, self._sure_owner
         )
-        self._stacking = Stacking(self.flow, self._own)
+        self._stacking = Stacking(self.flow, self.weights, self._own)
         self._pieces: dict[Op, list[Owner | None]] = {}
         self.weight_by_argument = {x.argument: x for x in (record.weights if record else ())}
         self._last_opened: _Opened | None = None

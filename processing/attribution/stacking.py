@@ -15,6 +15,7 @@ from functools import lru_cache
 
 from nnxprof.processing.attribution.evidence import Evidence, Found, equally
 from nnxprof.processing.attribution.scopes import Owner
+from nnxprof.processing.attribution.weights import WeightEvidence
 from nnxprof.processing.base.paths import OUTSIDE, is_within
 from nnxprof.processing.program.dataflow import DAMAGED, Dataflow, Value
 from nnxprof.processing.program.model import Op
@@ -40,9 +41,11 @@ def _is_a_scans(name: str) -> bool:
 
 
 class Stacking:
-    def __init__(self, flow: Dataflow, owners: Callable[[Op], Found | None]) -> None:
+    def __init__(
+        self, flow: Dataflow, weights: WeightEvidence, owners: Callable[[Op], Found | None]
+    ) -> None:
         """`owners` gives those of one instruction, by whatever evidence."""
-        self._flow, self._owners = flow, owners
+        self._flow, self._weights, self._owners = flow, weights, owners
         self._found: dict[Op, Found | None] = {}
 
     def owner(self, op: Op, named: Found) -> Found | None:
@@ -71,8 +74,10 @@ class Stacking:
         else:
             searches = [self._reader]
         for search in searches:
-            for found in map(self._owners, search(op)):
-                path = found.heaviest.path if found else caller.path
+            for other in search(op):
+                path = found.heaviest.path if (found := self._owners(other)) else caller.path
+                if found and len(found.weights) > 1:  # XLA merged the matmuls of several modules.
+                    path = self._weights.module_of_weight(Value(op)) or path
                 is_below = caller.path == OUTSIDE or is_within(path, caller.path)
                 if found and is_below and path != caller.path and not path.startswith("["):
                     phase = found.heaviest.phase if caller.phase == "other" else caller.phase

@@ -26,10 +26,11 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
         total(times.module[rows], flops[rows], len(written))
         for flops in (times.flops - times.recompute_flops, times.wasted_flops)
     )
-    # Code outside modules has its FLOPs as written in one row, and those that ran in many.
-    ratios = {k: x for k, x in _ratios(selected, ran, written).items() if not is_special(k)}
-    dense = _ratios(selected, ran, ran - wasted)
-    if not (ratios := ratios | dense):
+    paths = [module.path for module in selected.profile.modules]
+    dense = {
+        paths[x]: float(ran[x] / (ran[x] - wasted[x])) for x in np.flatnonzero(wasted).tolist()
+    }
+    if not (ratios := dense | _ratios(paths, ran, written)):
         return
     # What XLA computes again for want of memory has its own warning, and another cure.
     for op in unclaimed.ops.values():
@@ -57,14 +58,14 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
         yield Finding("extra-flops", message, ms, place.path)
 
 
-def _ratios(selected: Selected, ran: Floats, needed: Floats) -> dict[str, float]:
-    """The modules that ran far more FLOPs than they needed to, and how many times as many."""
-    extra = (ran - needed) * (ran > _MORE_FLOPS * needed) * (needed > 0)
+def _ratios(paths: list[str], ran: Floats, written: Floats) -> dict[str, float]:
+    """The modules that ran far more FLOPs than their code has, and how many times as many."""
+    extra = (ran - written) * (ran > _MORE_FLOPS * written) * (written > 0)
     # FLOPs that only went to a neighbour's row, as those of a merged matmul may, are not extra.
-    if not np.isfinite(needed).all() or ran.sum() - needed.sum() < extra.sum() / 2:
+    if not np.isfinite(written).all() or ran.sum() - written.sum() < extra.sum() / 2:
         return {}
-    large, modules = np.flatnonzero(extra > _LEAST * ran.sum()).tolist(), selected.profile.modules
-    return {modules[row].path: float(ran[row] / needed[row]) for row in large}
+    large = np.flatnonzero(extra > _LEAST * ran.sum()).tolist()
+    return {paths[x]: float(ran[x] / written[x]) for x in large if not is_special(paths[x])}
 
 
 def _cause(ratio: float, mesh: Mapping[str, int], *, is_ragged: bool) -> str:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from nnxprof.processing.base.intervals import overlap
+from nnxprof.processing.base.paths import is_special
 from nnxprof.processing.base.tables import Bools, Floats, Ints, distinct, lower_median, split, total
 from nnxprof.processing.base.units import duration, plural
 from nnxprof.processing.findings.check import LEAST_STEPS, Check, Evidence, Finding, Unclaimed
@@ -109,9 +110,8 @@ class _Waits:
     def marked(self, *names: str) -> Bools:
         """Which of the thread's spans have one of these names."""
         is_named = np.array([label in names for label in self.selected.profile.labels], bool)
-        return is_named.take(self._spans.label) & (
-            self._of_kind("annotation") | self._of_kind("read")
-        )
+        is_mark = self._of_kind("annotation") | self._of_kind("read")
+        return np.asarray(is_named[self._spans.label] & is_mark)
 
     def _next_launches(self, device: Ints, times: Floats) -> Floats:
         """When the host launched the first program that each device starts from that time on."""
@@ -217,7 +217,8 @@ def _dispatch(waits: _Waits) -> tuple[str, str]:
         cures.append("put the whole step under one jit")
     if (arguments := _arguments.of(selected.profile.programs[main]) or 0) >= _MANY_ARRAYS:
         cures.append(f"pass fewer than its {arguments:,} arrays, as by stacking equal layers")
-    if long_loop(selected.where(program=main), 0.5):
+    loop = long_loop(selected.where(program=main), 0.5)
+    if loop and is_special(loop.path):  # A module's own loop is most likely over its layers.
         cures.append("give its loop more iterations in each call")
     else:
         cures.append("run several steps in one `jax.lax.scan`")

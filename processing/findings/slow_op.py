@@ -19,6 +19,7 @@ _ABOVE_FLOOR = 4
 _ABOVE_GOOD_KERNEL = 2
 _WITHOUT_CAUSE = 0.05  # Of the busy time.
 _TENSOR_CORE = 8  # Elements. Other sizes get slower kernels, or are padded first.
+_RENAMES = ("bitcast", "get-tuple-element")
 _CURES = {
     "pooling": "XLA runs the gradient of `max_pool` as a second pooling, a fill and a scatter. "
     "Where the windows do not overlap, reshape each into an axis of its own, and take `max` "
@@ -77,12 +78,15 @@ def _cause(kernel: "Kernel") -> tuple[str | None, int]:
 
 def _pooling_helpers(scatter: "Kernel", ran: "Ran") -> Iterator[Op]:
     """The pooling that finds each maximum's place, and the fill of the array to scatter into."""
+    users = ran.opened.program.users
     for op in scatter.op.operands if scatter.pattern == "pooling-gradient" else ():
-        while op.opcode in ("bitcast", "get-tuple-element"):
+        while op.opcode in _RENAMES:
             op = op.operands[0]
-        kernel = ran.opened.attributor.kernels[op]
-        finds_places = kernel.pattern == "pooling" and kernel.main and len(kernel.main.shapes) > 1
-        if finds_places or (kernel.kind == "copy" and not op.operands):
+        kernel, readers = ran.opened.attributor.kernels[op], list(users[op])
+        for reader in readers:
+            readers += users.get(reader, ()) if reader.opcode in _RENAMES else ()
+        is_only_for_it = all(x is scatter.op or x.opcode in _RENAMES for x in readers)
+        if is_only_for_it and (kernel.pattern == "pooling" or not op.operands):
             yield op
 
 
@@ -100,7 +104,7 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
         return (
             pattern_of(op.paths[0]),
             op.kind,
-            suspect.cause or (suspect.form, op.phase, op.source),
+            suspect.cause or (suspect.form, op.source),
         )
 
     for rows in grouped(sorted(excess, key=lambda row: -excess[row]), sameness):

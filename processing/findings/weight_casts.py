@@ -24,10 +24,10 @@ class _Cast(NamedTuple):
 @Evidence
 def _casts(ran: "Ran") -> dict[str, _Cast]:
     """A kernel that only casts would go, and one that casts as it reads would read less."""
-    found = {}
+    found, byte_s = {}, ran.opened.attributor.kernels.chip.byte_s
     for kernel in ran.kernels:
         # In a large matmul, the weight's bytes are hidden behind the arithmetic.
-        if kernel.kind != "copy" and not kernel.traffic_s >= kernel.compute_s:
+        if kernel.kind != "copy" and not kernel.cost.bytes * byte_s >= kernel.compute_s:
             continue
         saved, dtypes = 0, ""
         for part in (x for x in kernel.parts if x.opcode == "convert" and x.operands):

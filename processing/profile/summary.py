@@ -66,8 +66,15 @@ def _wall_ms(selected: Selected) -> float:
 
 def total_floor_ms(selected: Selected) -> float | None:
     """The longer of its ops one after another, and of all its traffic, hidden copies included."""
-    times = selected.times
-    return float(max(times.floor_ms.sum(), times.memory_ms.sum())) if has_floors(selected) else None
+    if not has_floors(selected):
+        return None
+    return float(max(selected.times.floor_ms.sum(), _memory_ms(selected).sum()))
+
+
+def _memory_ms(selected: Selected) -> Floats:
+    """For the uncached bytes. A phase's copies in the background may run during other phases."""
+    times, is_whole = selected.times, selected.selection.phase is None
+    return times.memory_ms if is_whole else np.minimum(times.memory_ms, times.traffic_ms)
 
 
 def device_model(selected: Selected) -> str | None:
@@ -112,7 +119,7 @@ def throughput(selected: Selected) -> Throughput:
 
     mfu = share(ideal_ms(selected)) if np.isfinite(model_flops(selected)).all() else None
     hfu = share(compute_ms(selected, times.flops)) or None
-    mbu = share(times.memory_ms) if has_floors(selected) and times.bytes.any() else None
+    mbu = share(_memory_ms(selected)) if has_floors(selected) and times.bytes.any() else None
     return Throughput(tokens, examples, mfu, hfu, mbu)
 
 

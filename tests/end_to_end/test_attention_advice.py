@@ -5,10 +5,9 @@ import re
 import jax
 import numpy as np
 import pytest
-from nnxprof.report.wording.kernels import attention_message
 
 import nnxprof
-from nnxprof.processing.findings.check import Place, UnfusedAttention
+from nnxprof.processing.findings import unfused_attention
 from support import attentions, compilers, h200
 from support.plans import save_corpus_plan
 
@@ -58,12 +57,8 @@ def plans(tmp_path_factory):
 def advice(plans):
     """A report lists only its 8 largest findings, so each layer's is worded here."""
     (program,) = plans["every_layer"]._data.programs
-    rows = {row.path.partition("/")[0]: row for row in program.scores}
-    return lambda name, backend="gpu": worded(rows[name], backend)
-
-
-def worded(row, backend):
-    return attention_message(UnfusedAttention(1, Place("", "", 1, None), 2, row, backend))
+    rows = {row.path.partition("/")[0]: row for row in unfused_attention.layers.of(program)}
+    return lambda name, backend="gpu": rows[name].advice(backend)
 
 
 def said(message):
@@ -141,8 +136,9 @@ def test_a_scale_that_cublas_applies_is_found(tmp_path):
 def test_splash_attention_is_given_the_mask_and_the_scale(name, tmp_path):
     """These sequences are too short for the finding to be listed."""
     (program,) = nnxprof.load(save_corpus_plan(name, tmp_path))._data.programs
+    layer, *_ = unfused_attention.layers.of(program)
 
-    assert worded(program.scores[0], "tpu").endswith(
+    assert layer.advice("tpu").endswith(
         "with a `CausalMask` in place of the causal mask. It does not scale the scores, so scale "
         f"the queries, by {128**-0.5:.6g} in all."
     )

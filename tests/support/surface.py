@@ -13,14 +13,14 @@ import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import get_args, is_typeddict
+from typing import is_typeddict
 
 import jax
 from flax import nnx
 
 import nnxprof
 from nnxprof import _cli
-from nnxprof.report.wording.findings import FindingCode
+from nnxprof.processing.findings.find import CHECKS
 from support.dashboard import stack_trace
 from support.folders import ROOT
 from support.layers import Net, X
@@ -164,7 +164,7 @@ def _json(label, value):
 
 
 def _codes():
-    yield from (f"finding {code}" for code in get_args(FindingCode))
+    yield from (f"finding {code}" for check in CHECKS for code in check.codes)
     yield from (f"warning {code}" for code in warning_codes())
 
 

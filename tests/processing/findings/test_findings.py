@@ -90,7 +90,7 @@ def test_two_steps_are_no_pattern():
 def test_the_host_whose_devices_wait_is_named():
     (finding,) = findings_of(profile_of(loop(period=10), loop(period=40)))
 
-    assert finding.message.startswith("The device of host1 is idle for 30.0 ms in a typical step")
+    assert finding.message.startswith("The device of host1 is idle for 30.0 ms a step")
 
 
 def test_time_spent_compiling_is_no_wait_for_input():

@@ -25,7 +25,7 @@ def facts(name=None, capability=(0, 0), cores=0, clock_hz=0.0, memory_bytes=0):
     ],
 )
 def test_a_chips_rate_depends_on_the_precision(chip, tflops):
-    assert {key: chip.tflops * chip.speedups[key] for key in tflops} == pytest.approx(
+    assert {key: chip.flops_per_s / 1e12 * chip.speedups[key] for key in tflops} == pytest.approx(
         tflops, rel=0.002
     )
 
@@ -33,14 +33,14 @@ def test_a_chips_rate_depends_on_the_precision(chip, tflops):
 def test_an_mi325x_is_told_from_an_mi300x_by_its_memory():
     both = [chips.amd(facts(None, (9, 4), 304, 0, size)) for size in (192e9, 256e9)]
 
-    assert [chip.terabytes_per_s for chip in both] == [5.3, 6.0]
+    assert [chip.bytes_per_s for chip in both] == [5.3e12, 6.0e12]
 
 
 def test_a_slice_or_an_unknown_gpu_has_the_rate_of_its_cores():
     sliced = chips.nvidia(facts("NVIDIA A100-SXM4-40GB MIG 1g.5gb", (8, 0), 14, 1.41e9))
 
-    assert sliced.tflops == pytest.approx(312 * 14 / 108, rel=0.002)
-    assert chips.nvidia(facts("NVIDIA Next", (99, 0), 100, 1e9)).tflops is None
+    assert sliced.flops_per_s == pytest.approx(312e12 * 14 / 108, rel=0.002)
+    assert chips.nvidia(facts("NVIDIA Next", (99, 0), 100, 1e9)).flops_per_s is None
 
 
 def test_a_dense_expansion_raises_the_executed_rate_and_not_the_models():
@@ -65,4 +65,6 @@ def test_a_dense_expansion_raises_the_executed_rate_and_not_the_models():
     ],
 )
 def test_a_cut_down_gpu_has_its_makers_rate_or_none(name, capability, cores, tflops):
-    assert chips.nvidia(facts(name, capability, cores, 1.7e9)).tflops == tflops
+    assert chips.nvidia(facts(name, capability, cores, 1.7e9)).flops_per_s == (
+        tflops and tflops * 1e12
+    )
