@@ -43,6 +43,7 @@ from nnxprof.processing.program.opcodes import (
     COMPLETIONS,
     CONTROL_FLOW,
     FREE,
+    MATMUL_HALVES,
     PRODUCTS,
     parts_inside,
     wraps,
@@ -50,11 +51,10 @@ from nnxprof.processing.program.opcodes import (
 
 _NEIGHBOURS_SEARCHED = 64
 _LEAST_PRICE = 1e-15  # So that ops with no arithmetic still divide a fusion that has none.
-_MATMUL_HALVES = ("multiply", "reduce")  # XLA writes a matmul with a dimension of 1 as these.
 # An op with no name of its own gets that of the call that XLA inlines it from.
 _CALL_NAMES = ("/closed_call", "/eval_jaxpr", "/shard_map", "/while")
 _REWRITTEN = ("convolution", "dot", "reduce", "reduce-window")
-_MAY_BE_MISNAMED = frozenset({*STARTED, *PRODUCTS, *_MATMUL_HALVES, *_REWRITTEN, "concatenate"})
+_MAY_BE_MISNAMED = frozenset({*STARTED, *PRODUCTS, *MATMUL_HALVES, *_REWRITTEN, "concatenate"})
 # A matmul that XLA folds one of these into may get its name, and so that of another module.
 _MOVE_NAMES = ("/convert_element_type", "/reshape", "/squeeze", "/transpose")
 
@@ -299,7 +299,7 @@ class OpAttributor:
         if op.opcode == "concatenate":
             return self._by_joined_weights(op, named) or named
         has_own_name = bool(named) and not op.op_name.endswith(_CALL_NAMES)
-        if op.opcode in PRODUCTS or (op.opcode in _MATMUL_HALVES and not has_own_name):
+        if op.opcode in PRODUCTS or (op.opcode in MATMUL_HALVES and not has_own_name):
             if op not in self._by_weight:
                 self._by_weight[op] = None
                 with suppress(*DAMAGED):

@@ -4,7 +4,6 @@ import gc
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -23,6 +22,8 @@ def in_parallel(
     if threads < 2 or nbytes < _WORTH_THREADS_BYTES:
         yield from map(work, items)
         return
+    from concurrent.futures import Future, ThreadPoolExecutor  # It imports all of logging.
+
     with ThreadPoolExecutor(threads, "nnxprof") as pool:
         running: deque[Future[_Result]] = deque()
         for item in items:

@@ -1,9 +1,9 @@
-"""Tables as dataclasses of equally long NumPy columns."""
+"""Tables of equally long NumPy columns, and the operations on them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
 from typing import Any, Self, TypeVar
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,15 +14,21 @@ Bools = NDArray[np.bool_]
 _Key = TypeVar("_Key")
 
 
-@dataclass(frozen=True, eq=False)
-class Table:
+class Frozen(msgspec.Struct, frozen=True):
+    """A frozen dataclass, but one whose class takes microseconds to make and not a millisecond."""
+
+    def replace(self, **changes: object) -> Self:
+        return msgspec.structs.replace(self, **changes)
+
+
+class Table(Frozen, frozen=True, eq=False):
     """Every field of a subclass is one column."""
 
     def columns(self) -> dict[str, NDArray[Any]]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return msgspec.structs.asdict(self)
 
     def __len__(self) -> int:
-        return len(getattr(self, fields(self)[0].name))
+        return len(getattr(self, self.__struct_fields__[0]))
 
     @property
     def nbytes(self) -> int:
@@ -40,7 +46,7 @@ class Table:
         """Concatenates `tables` and empties the list, so that the rows are not held twice."""
         if len(tables) < 2:
             return tables.pop() if tables else cls.concatenate([])
-        parts = {field.name: [getattr(x, field.name) for x in tables] for field in fields(cls)}
+        parts = {name: [getattr(x, name) for x in tables] for name in cls.__struct_fields__}
         tables.clear()
         return cls(**{name: np.concatenate(parts.pop(name)) for name in list(parts)})
 
@@ -50,12 +56,8 @@ class Table:
         if len(tables) == 1:
             return tables[0]
         none = [np.zeros(0, np.int64)]
-        return cls(
-            **{
-                field.name: np.concatenate([getattr(table, field.name) for table in tables] or none)
-                for field in fields(cls)
-            }
-        )
+        columns = ([getattr(x, name) for x in tables] for name in cls.__struct_fields__)
+        return cls(*(np.concatenate(parts or none) for parts in columns))
 
 
 def group(*keys: Ints) -> tuple[Ints, Ints]:
@@ -106,9 +108,8 @@ def _compact(values: Ints) -> tuple[Ints, int]:
         numbers, count = _compact(values[np.append(0, changes)])
         return np.repeat(numbers, np.diff(changes, prepend=0, append=len(values))), count
     del changes
-    ordered = np.sort(values)  # Much faster than the indirect sort inside `np.unique`.
-    distinct = np.append(ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]])
-    return np.searchsorted(distinct, values), len(distinct)
+    ordered = unique(values)
+    return np.searchsorted(ordered, values), len(ordered)
 
 
 def split(*keys: Ints) -> list[Ints]:
@@ -183,6 +184,12 @@ class Lookup:
             return self._values.take(keys - np.int64(self._low) if self._low else keys, mode="clip")
         at = np.searchsorted(self._keys, keys, side="right") - 1
         return np.where(self._keys[at] == keys, self._values[at], -1)
+
+
+def unique(values: Ints) -> Ints:
+    """As `np.unique`, which is slower, and imports all of `numpy.ma` at its first call."""
+    ordered = np.sort(values)
+    return np.append(ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]])
 
 
 def distinct(numbers: Ints) -> Ints:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nnxprof.processing.base.tables import split
+from nnxprof.processing.base.tables import split, unique
 from nnxprof.processing.base.units import duration
 from nnxprof.processing.findings.check import (
     LEAST_STEPS,
@@ -114,7 +114,7 @@ def _of_host(
     for rows in split(again.label):
         function = profile.labels[again.label[rows[0]]]
         repeats = [record for record in records[function][-len(rows) :] if record.cause]
-        is_habit = has_loop and len(np.unique(step[rows])) >= LEAST_STEPS
+        is_habit = has_loop and len(unique(step[rows])) >= LEAST_STEPS
         if not repeats or (repeats[0].is_jaxs and not is_habit):
             continue
         [(kind, _)] = Counter(record.kind for record in repeats).most_common(1)

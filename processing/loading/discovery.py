@@ -11,12 +11,12 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
 from nnxprof.processing.base import storage
 from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.base.tables import Frozen
 
 _SUFFIXES = (".xplane.pb", ".xplane.pb.gz")
 _RENAMED_SUFFIXES = (".pb", ".pb.gz", ".xplane", ".xplane.gz")
@@ -24,8 +24,7 @@ _TIMESTAMP = re.compile(r"(\d{4})_(\d\d)_(\d\d)_(\d\d)_(\d\d)_(\d\d)")
 _HOW_TO_RECORD = 'Record one with `with nnxprof.trace("logs"):`, or try `nnxprof demo`.'
 
 
-@dataclass(frozen=True)
-class CaptureFiles:
+class CaptureFiles(Frozen, frozen=True):
     run: str  # The path from the logdir to the folder that holds `plugins/profile`, or ".".
     name: str  # Its own folder's name: by default, when it was recorded.
     files: tuple[str, ...]  # Absolute paths or URLs, in the order of their hosts' names.

@@ -1,9 +1,9 @@
 """Keeps profiles in the user's cache folder. Any failure here only costs the time saved."""
 
-import hashlib
 import json
 import os
 import tempfile
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import fields
@@ -37,12 +37,17 @@ def key(stamps: Mapping[str, str | None], peaks: Peaks) -> str | None:
         sources = Path(processing.__file__).parent.rglob("*.py")
         code = sorted((status.st_size, status.st_mtime_ns) for status in map(os.stat, sources))
         if None not in stamps.values():
-            return hashlib.sha256(repr((VERSION, code, stamps, peaks)).encode()).hexdigest()[:40]
+            return ascii((VERSION, zlib.crc32(repr(code).encode()), stamps, peaks))
     return None
 
 
+def _path(key: str) -> Path:
+    """An entry holds its whole key, so that two of one name only take each other's place."""
+    return folder() / f"{zlib.crc32(key.encode()):08x}{_SUFFIX}"
+
+
 def fetch(key: str) -> Profile | None:
-    path = folder() / f"{key}{_SUFFIX}"
+    path = _path(key)
     # The zip format's checksums turn damage into errors, which are of many types.
     with suppress(Exception), open(path, "rb") as file, np.load(file, allow_pickle=False) as arrays:
         head = json.loads(arrays["head"].tobytes())
@@ -65,14 +70,14 @@ def store(key: str, profile: Profile) -> None:
                 arrays[f"{field.name}.{name}"] = column[:1] if is_constant(column) else column
         else:
             head[field.name] = value
-    arrays["head"] = np.frombuffer(json.dumps(head, default=vars).encode(), np.uint8)
+    arrays["head"] = np.frombuffer(json.dumps(head, default=msgspec.to_builtins).encode(), np.uint8)
     with suppress(OSError):
         folder().mkdir(parents=True, exist_ok=True, mode=0o700)
         handle, draft = tempfile.mkstemp(f"{_SUFFIX}.part", dir=folder())
         try:
             with os.fdopen(handle, "wb") as file:
                 np.savez(file, **arrays)
-            os.replace(draft, folder() / f"{key}{_SUFFIX}")
+            os.replace(draft, _path(key))
         finally:
             Path(draft).unlink(missing_ok=True)
         _trim()
@@ -91,7 +96,7 @@ def _trim() -> None:
 def _profile(head: dict[str, Any], arrays: Any) -> Profile:
     for name, kind in get_type_hints(Profile).items():
         if name in _TABLES:
-            columns = (arrays[f"{name}.{column.name}"] for column in fields(kind))
+            columns = (arrays[f"{name}.{column}"] for column in kind.__struct_fields__)
             head[name] = kind(*(np.broadcast_to(column, head[name]) for column in columns))
         else:
             head[name] = msgspec.convert(head[name], kind)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from nnxprof.processing.base.errors import Notice
-from nnxprof.processing.base.tables import Bools, Ints, split
+from nnxprof.processing.base.tables import Bools, Ints, split, unique
 from nnxprof.processing.profile.model import NO_PROGRAM, NO_STEP
 from nnxprof.processing.trace.read import HostTrace
 from nnxprof.processing.trace.readers.planes import accelerator_planes, threads
@@ -36,8 +36,8 @@ def lost_stretch(space: Space) -> Stretch | None:
 def without_cut_steps(trace: HostTrace, step: Ints, lost: Stretch) -> tuple[HostTrace, Notice]:
     """Keeps the whole steps on the longer side of the loss. With none, it keeps everything."""
     before, after = _whole_steps(trace, step, lost)
-    kept = max(before, after, key=lambda rows: len(np.unique(step[rows & (step != NO_STEP)])))
-    count = len(np.unique(step[kept & (step != NO_STEP)]))
+    kept = max(before, after, key=lambda rows: len(unique(step[rows & (step != NO_STEP)])))
+    count = len(unique(step[kept & (step != NO_STEP)]))
     if count:
         steps = "is the one whole step" if count == 1 else f"are the {count:,} whole steps"
         outcome = f"The steps that lost some are left out. What remains {steps}."
@@ -74,10 +74,9 @@ def _only(trace: HostTrace, runs: Bools) -> HostTrace:
     slices = activity.slices.take(runs[activity.slices.run])
     flights = activity.flights
     during = (flights.start >= launches.start.min()) & (flights.start <= launches.end.max())
-    activity = replace(
-        activity,
+    activity = activity.replace(
         runs=activity.runs.take(runs),
-        slices=replace(slices, run=(np.cumsum(runs) - 1)[slices.run]),
+        slices=slices.replace(run=(np.cumsum(runs) - 1)[slices.run]),
         flights=flights.take(during),
     )
     return replace(trace, activity=activity, launches=launches)

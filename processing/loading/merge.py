@@ -168,19 +168,16 @@ class Merger:
             part.runs,
             part.host_spans,
         )
-        self._op_times.append(replace(times, op=op[times.op], device=times.device + devices))
+        self._op_times.append(times.replace(op=op[times.op], device=times.device + devices))
         self._module_times.append(
-            replace(
-                module_times,
+            module_times.replace(
                 module=module[module_times.module],
                 program=program[module_times.program],
                 device=module_times.device + devices,
             )
         )
-        self._runs.append(
-            replace(runs, program=program[runs.program], device=runs.device + devices)
-        )
-        self._spans.append(replace(spans, host=spans.host + host, label=label[spans.label]))
+        self._runs.append(runs.replace(program=program[runs.program], device=runs.device + devices))
+        self._spans.append(spans.replace(host=spans.host + host, label=label[spans.label]))
 
     def finish(self) -> Profile:
         assert self._first is not None, "no host was added"
@@ -194,9 +191,9 @@ class Merger:
             modules=modules,
             programs=tuple(self._programs),
             ops=tuple(op for op, _ in self._ops.all),
-            shares=replace(shares, module=row[shares.module]),
+            shares=shares.replace(module=row[shares.module]),
             op_times=OpTimes.drain(self._op_times),
-            module_times=replace(module_times, module=row[module_times.module]),
+            module_times=module_times.replace(module=row[module_times.module]),
             runs=Runs.drain(self._runs),
             host_spans=HostSpans.drain(self._spans),
             labels=tuple(self._labels.all),
@@ -215,20 +212,20 @@ class Merger:
             if number == len(self._programs):
                 self._namesakes[row.function] += 1
                 name = numbered(row.function, self._namesakes[row.function])
-                self._programs.append(replace(row, name=name, hosts=[], ids=[]))
+                self._programs.append(row.replace(name=name, hosts=[], ids=[]))
             known = self._programs[number]
             hosts, ids = [*known.hosts, host], [*known.ids, *row.ids]
             evidence = {**row.evidence, **known.evidence}
             for name, kept in row.evidence.items():
                 if isinstance(kept, dict):  # An op may be slow on this host alone.
                     evidence[name] = kept | evidence[name]
-            self._programs[number] = replace(known, hosts=hosts, ids=ids, evidence=evidence)
+            self._programs[number] = known.replace(hosts=hosts, ids=ids, evidence=evidence)
             numbers.append(number)
         return np.array([*numbers, NO_PROGRAM], np.int32)
 
     def _add_ops(self, part: Profile, module: Ints, program: Ints) -> Ints:
         """Each op's new number. Two ops are one only if they also divide in the same way."""
-        shares = replace(part.shares, module=module[part.shares.module])
+        shares = part.shares.replace(module=module[part.shares.module])
         division = np.stack(list(shares.columns().values())[1:], axis=1)
         known, programs = len(self._ops), program.tolist()
         numbers = [
@@ -238,7 +235,7 @@ class Merger:
         op = np.array(numbers, np.int32)
         new, firsts = np.unique(op, return_index=True)
         shares = shares.take(np.isin(shares.op, firsts[new >= known]))
-        self._shares.append(replace(shares, op=op[shares.op]))
+        self._shares.append(shares.replace(op=op[shares.op]))
         return op
 
     def _with_hosts(self, notice: Notice, hosts: list[str]) -> Notice:

@@ -26,7 +26,7 @@ def as_plan(first: Profile, trace: HostTrace) -> Profile:
     prefix = target.backend.upper()
     return replace(
         first,
-        hosts=tuple(replace(first.hosts[0], name=f"host {number}") for number in range(hosts)),
+        hosts=tuple(first.hosts[0].replace(name=f"host {number}") for number in range(hosts)),
         devices=tuple(
             first.devices[0]._replace(host=host, name=f"{prefix}:{number}")
             for host, number in (divmod(x, target.devices_per_host) for x in range(count))
@@ -41,7 +41,7 @@ def as_plan(first: Profile, trace: HostTrace) -> Profile:
 
 def _on_each(table: _Table, devices: int) -> _Table:
     device, row = np.divmod(np.arange(devices * len(table), dtype=np.int32), max(len(table), 1))
-    return replace(table.take(row), device=device)
+    return table.take(row).replace(device=device)
 
 
 def _memory(record: PlanRecord, target: Target, opened: OpenedProgram) -> Plan:

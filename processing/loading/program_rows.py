@@ -44,12 +44,12 @@ def program_rows(trace: HostTrace) -> tuple[ProgramRow, ...]:
                 row = _with_record(row, opened.record)
             elif trace.record and (opened.attributor.calls or not opened.attributor.rows):
                 # One with no module is not described: a helper, or an op of an un-jitted model.
-                row = replace(
-                    row, model_flops={}, varying=tuple(sorted(trace.paths_by_program[number]))
+                row = row.replace(
+                    model_flops={}, varying=tuple(sorted(trace.paths_by_program[number]))
                 )
             row = _with_ops(row, opened, ran[number])
             try:
-                row = replace(row, peak_bytes=dict(opened.peak.own_bytes) if opened.peak else None)
+                row = row.replace(peak_bytes=dict(opened.peak.own_bytes) if opened.peak else None)
             except NnxprofError as error:
                 programs.damage[number] = str(error)
         rows.append(row)
@@ -57,8 +57,7 @@ def program_rows(trace: HostTrace) -> tuple[ProgramRow, ...]:
 
 
 def _with_record(row: ProgramRow, record: ProgramRecord) -> ProgramRow:
-    return replace(
-        row,
+    return row.replace(
         model_flops={
             path: {phase: count / record.devices for phase, count in phases.items()}
             for path, phases in record.flops.items()
@@ -83,8 +82,7 @@ def _with_ops(row: ProgramRow, opened: OpenedProgram, ran: Sequence[AttributedOp
     program, attributor = opened.program, opened.attributor
     moving = {op.row.name for op in ran if op.kind != COMPUTE}  # Collectives and transfers.
     ops = [op for name, op in program.ops.items() if name in moving] if moving else []
-    return replace(
-        row,
+    return row.replace(
         checksum=program.checksum,
         from_stacks=bool(attributor.calls and attributor.calls.rows),
         records=attributor.rows,
@@ -112,7 +110,7 @@ def with_evidence(profile: Profile, trace: HostTrace) -> Profile:
                 if found := evidence.gather(own):
                     kept[evidence.name] = msgspec.to_builtins(found)
         varying = (*programs[number].varying, *_with_removed_matmuls(profile, number))
-        programs[number] = replace(programs[number], evidence=kept, varying=varying)
+        programs[number] = programs[number].replace(evidence=kept, varying=varying)
     return replace(profile, programs=tuple(programs))
 
 

@@ -11,7 +11,6 @@ A wait goes to the program that comes next in its step, and the wait at a step's
 heaviest program. So a program's own steps leave out the other programs and the waits for them.
 """
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +26,7 @@ from nnxprof.processing.base.tables import (
     ranks,
     split,
     total,
+    unique,
 )
 from nnxprof.processing.loading.compilations import are_jaxs, compilations_of
 from nnxprof.processing.profile.model import ACTIVITIES, NO_PROGRAM, NO_STEP, HostSpans, Runs
@@ -70,7 +70,7 @@ def _has_modules(trace: HostTrace, program: int) -> bool:
 
 
 def is_mostly_eager(launches: Launches, step: Ints) -> bool:
-    steps, eager = (np.unique(x[x != NO_STEP]) for x in (step, step[launches.eager >= 0]))
+    steps, eager = (unique(x[x != NO_STEP]) for x in (step, step[launches.eager >= 0]))
     return bool((launches.eager >= 0).any()) and 2 * len(eager) >= len(steps)
 
 
@@ -83,7 +83,7 @@ def with_idle_time(runs: Runs, marks: tuple[Floats, Floats] | None, spans: HostS
         own = runs.take(rows)
         before[rows], after[rows] = _waits(own, starts, ends, compiling)
         within[rows] = _within(own)
-    return replace(runs, idle_ms=before + after + within, before_ms=before, after_ms=after)
+    return runs.replace(idle_ms=before + after + within, before_ms=before, after_ms=after)
 
 
 def _bounds(

@@ -83,7 +83,7 @@ def _summarise(
     modules = _modules(trace, programs, total(runs.program + 1, busy, len(programs) + 1)[1:])
     shown = {module.path: module.record for module in modules}
     programs = tuple(
-        replace(row, records={path: x for path, x in row.records.items() if x != shown.get(path)})
+        row.replace(records={path: x for path, x in row.records.items() if x != shown.get(path)})
         for row in programs
     )
     rows = {module.path: row for row, module in enumerate(modules)}

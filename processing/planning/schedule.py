@@ -13,7 +13,6 @@ idle. Those to and from the host are too slow to be in their way.
 
 import math
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -35,8 +34,7 @@ from nnxprof.processing.program.opcodes import COMPLETIONS, CONTROL_FLOW, PLUMBI
 _MOST_EVENTS_IN_A_LOOP = 100_000
 
 
-@dataclass(frozen=True, eq=False)
-class Events(Table):
+class Events(Table, frozen=True):
     op: Ints
     start_s: Floats
     length_s: Floats
@@ -95,7 +93,7 @@ class Schedule:
             seconds = flight = memory_s = 0.0
             if op.opcode in CONTROL_FLOW:
                 events, seconds = self._control_flow(op)
-                inner.append(replace(events, start_s=events.start_s + now))
+                inner.append(events.replace(start_s=events.start_s + now))
             elif op in starts or op.opcode in COMPLETIONS:
                 start = starts.get(op) or started_by(op)
                 if op.opcode != "async-update":
@@ -169,8 +167,7 @@ def _repeated(body: _Played, trips: int) -> _Played:
     stretch = trips / max(drawn, 1)
     trip, row = np.divmod(np.arange(drawn * len(events)), max(len(events), 1))
     events = events.take(row)
-    stretched = replace(
-        events,
+    stretched = events.replace(
         start_s=(events.start_s + trip * seconds) * stretch,
         length_s=events.length_s * stretch,
         executions=events.executions * stretch,

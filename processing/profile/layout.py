@@ -3,12 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.base.paths import name_of, parent_of, parts_of
-from nnxprof.processing.base.tables import median
+from nnxprof.processing.base.tables import Frozen, median
 from nnxprof.processing.profile.modules import Module, combined
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.tree import build_tree
@@ -35,8 +34,7 @@ _FEWEST_FOLDED = 3
 FAR_MORE = 2  # Times the FLOPs of its siblings, above which a layer is not their equal.
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(Frozen, frozen=True):
     by: str = "path"
     sort: str | None = None
     top: int | None = None

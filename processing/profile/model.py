@@ -11,13 +11,13 @@ the host's trace. These hold for every profile:
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from nnxprof.processing.base.errors import Notice
 from nnxprof.processing.base.paths import Phase
-from nnxprof.processing.base.tables import Bools, Floats, Ints, Table
+from nnxprof.processing.base.tables import Bools, Floats, Frozen, Ints, Table
 from nnxprof.processing.format.record import CompilationRecord, ModuleRecord, RematSite
 from nnxprof.processing.hardware.chips import Chip, Peaks
 
@@ -58,8 +58,7 @@ NO_STEP = -1
 NO_PROGRAM = -1
 
 
-@dataclass(frozen=True)
-class Host:
+class Host(Frozen, frozen=True):
     name: str
     file: str  # Its xplane, for views that need single events or whole programs.
     start_ms: float  # Its first op's start.
@@ -98,8 +97,7 @@ class Reading(NamedTuple):
 AS_RECORDED = Reading()
 
 
-@dataclass(frozen=True)
-class ModuleNode:
+class ModuleNode(Frozen, frozen=True):
     """A row of the module tree: a module, a named scope or a bracketed row."""
 
     path: str
@@ -138,8 +136,7 @@ class WeightRow(NamedTuple):
     shard_bytes: int | None
 
 
-@dataclass(frozen=True)
-class ProgramRow:
+class ProgramRow(Frozen, frozen=True):
     name: str  # "jit_train_step", with " (2)" after a second program of that name.
     function: str  # The same without the number.
     checksum: int | None  # Of its instructions. None if its HLO is not in the trace.
@@ -152,15 +149,15 @@ class ProgramRow:
     # The modules for which those are taken from what ran: see `ProgramRecord.varying`, and
     # `_with_removed_matmuls`.
     varying: tuple[str, ...] = ()
-    mesh: Mapping[str, int] = field(default_factory=dict)
+    mesh: Mapping[str, int] = {}
     collectives: tuple[CollectiveRow, ...] = ()
     loops: tuple[LoopRow, ...] = ()
     weights: tuple[WeightRow, ...] = ()
     from_stacks: bool = False  # Whether its rows come from Python's call stacks.
     # Its modules' records, where they differ from those of the rows: another batch, say.
-    records: Mapping[str, ModuleRecord] = field(default_factory=dict)
+    records: Mapping[str, ModuleRecord] = {}
     # What the findings read from its instructions; see `findings.check.Evidence`.
-    evidence: Mapping[str, Any] = field(default_factory=dict)
+    evidence: Mapping[str, Any] = {}
 
 
 class KernelUse(NamedTuple):
@@ -180,8 +177,7 @@ class OpRow(NamedTuple):
     use: KernelUse | None = None  # Of its longest kernel.
 
 
-@dataclass(frozen=True, eq=False)
-class Shares(Table):
+class Shares(Table, frozen=True):
     """How each op divides among modules, sorted by op."""
 
     op: Ints
@@ -206,8 +202,7 @@ class Shares(Table):
     matmul_traffic_ms: Floats  # and what its traffic needs beyond that.
 
 
-@dataclass(frozen=True, eq=False)
-class OpTimes(Table):
+class OpTimes(Table, frozen=True):
     """Time by op and device, over all steps or in `Reading.op_step`."""
 
     op: Ints
@@ -223,8 +218,7 @@ class OpTimes(Table):
     flights: Floats
 
 
-@dataclass(frozen=True, eq=False)
-class ModuleTimes(Table):
+class ModuleTimes(Table, frozen=True):
     """Self time and work, by everything that a view can filter on."""
 
     module: Ints
@@ -255,8 +249,7 @@ class ModuleTimes(Table):
     matmul_traffic_ms: Floats
 
 
-@dataclass(frozen=True, eq=False)
-class Runs(Table):
+class Runs(Table, frozen=True):
     """Each run of a program on a device, from its first op's start to its last op's end."""
 
     program: Ints
@@ -274,8 +267,7 @@ class Runs(Table):
     after_ms: Floats  # and after its step's last op.
 
 
-@dataclass(frozen=True, eq=False)
-class HostSpans(Table):
+class HostSpans(Table, frozen=True):
     """What the hosts' Python threads were doing."""
 
     host: Ints
@@ -286,8 +278,7 @@ class HostSpans(Table):
     end_ms: Floats
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(Frozen, frozen=True):
     """What only a predicted profile has. Bytes are those of one device."""
 
     target: str  # "8 × H100"

@@ -148,7 +148,7 @@ def module_stats(selected: Selected, depth: int | None = None) -> list[Module]:
 @once
 def _all_rows(selected: Selected) -> list[Module]:
     profile, matrices = selected.profile, _matrices(selected)
-    is_whole = replace(selected.selection, only_steps=False) == EVERYTHING
+    is_whole = selected.selection.replace(only_steps=False) == EVERYTHING
     main = NO_PROGRAM if is_whole else main_program(selected)
     records = {} if main == NO_PROGRAM else profile.programs[main].records
     peaks, weights = _peak_bytes(selected), weights_by_module(selected)

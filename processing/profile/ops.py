@@ -9,7 +9,7 @@ import numpy as np
 
 from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.base.paths import PHASES, Phase
-from nnxprof.processing.base.tables import Floats, Numbering, distinct, median, total
+from nnxprof.processing.base.tables import Floats, Frozen, Numbering, distinct, median, total
 from nnxprof.processing.profile.model import OpKind, Shares
 from nnxprof.processing.profile.modules import is_estimate
 from nnxprof.processing.profile.selected import Selected, once
@@ -40,8 +40,7 @@ class WholeOp:
     occupancy: float | None
 
 
-@dataclass(frozen=True)
-class OpStats:
+class OpStats(Frozen, frozen=True):
     """An op's part in one module."""
 
     whole: WholeOp

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, Protocol, TypeVar
 
+import msgspec
 import numpy as np
 
 from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.base.paths import PHASES, Phase
-from nnxprof.processing.base.tables import Bools, Ints, distinct, group
+from nnxprof.processing.base.tables import Bools, Frozen, Ints, distinct, group
 from nnxprof.processing.base.text import listed
 from nnxprof.processing.profile.model import (
     NO_STEP,
@@ -24,8 +24,7 @@ from nnxprof.processing.profile.model import (
 _MOST_LISTED = 12
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(Frozen, frozen=True):
     """A part of a capture. Numbers are rows of the profile's tables, and None is all."""
 
     program: int | None = None
@@ -51,18 +50,18 @@ def select(
 ) -> Selection:
     """`selection` with each part that is given put in place of its own."""
     if phase is not None:
-        selection = replace(selection, phase=PHASES[_find("phase", phase, PHASES)])
+        selection = selection.replace(phase=PHASES[_find("phase", phase, PHASES)])
     if host is not None:
-        selection = replace(selection, host=_find("host", host, [h.name for h in profile.hosts]))
+        selection = selection.replace(host=_find("host", host, [h.name for h in profile.hosts]))
     if device is not None:
-        selection = replace(selection, device=_find_device(profile, device, selection.host))
+        selection = selection.replace(device=_find_device(profile, device, selection.host))
     if program is not None:
         names = [row.name for row in profile.programs]
         full = program if program in names else f"jit_{program}"
         number = _find("program", full if full in names else program, names)
-        selection = replace(selection, program=number)
-    selection = replace(selection, program=_on_selected_host(profile, selection))
-    return replace(selection, step=_find_step(profile, selection, step))
+        selection = selection.replace(program=number)
+    selection = selection.replace(program=_on_selected_host(profile, selection))
+    return selection.replace(step=_find_step(profile, selection, step))
 
 
 def _find_step(profile: Profile, selection: Selection, given: int | None) -> int | None:
@@ -87,7 +86,9 @@ def selection_names(profile: Profile, selection: Selection) -> dict[str, str]:
         "host": [host.name for host in profile.hosts],
         "device": device_names(profile),
     }
-    given = {key: value for key, value in asdict(selection).items() if value is not None}
+    given = {
+        key: value for key, value in msgspec.structs.asdict(selection).items() if value is not None
+    }
     del given["only_steps"]
     return {key: names[key][value] if key in names else str(value) for key, value in given.items()}
 
@@ -194,7 +195,7 @@ class Selected:
 
     def where(self, **parts: Any) -> "Selected":
         """The same profile, with some fields of `Selection` replaced."""
-        return self._with(replace(self.selection, **parts))
+        return self._with(self.selection.replace(**parts))
 
     def _with(self, selection: Selection) -> "Selected":
         if selection == self.selection:

@@ -124,8 +124,7 @@ class Step:
     parts: dict[Part, float | None] | None
 
 
-@dataclass(frozen=True, eq=False)
-class Steps(Table):
+class Steps(Table, frozen=True):
     """A row for each step on each device, sorted by step."""
 
     step: Ints

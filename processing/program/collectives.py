@@ -20,6 +20,7 @@ STARTED = frozenset(
     | {"all-gather-start", "all-reduce-start", "collective-permute-start"}
 )
 
+_HALVES = STARTED | {"all-gather-done", "all-reduce-done", "collective-permute-done"}
 _KIND = re.compile(
     r"(ragged-)?all-(reduce|gather|to-all)|collective-(permute|broadcast)|reduce-scatter"
 )
@@ -44,7 +45,7 @@ def is_collective(op: Op) -> bool:
     if op.opcode == "fusion" or op.is_offload:
         opcodes = _opcodes_inside(op)
         is_named = bool(_KIND.match(op.name)) or op.name.startswith("async-collective")
-        return is_named or (any(map(collective_kind, opcodes)) and "convolution" not in opcodes)
+        return is_named or (not _HALVES.isdisjoint(opcodes) and "convolution" not in opcodes)
     if op.opcode.startswith(("send", "recv")):
         return not op.attributes.get("is_host_transfer")
     return bool(collective_kind(op.opcode))
@@ -53,10 +54,8 @@ def is_collective(op: Op) -> bool:
 def _opcodes_inside(op: Op) -> set[str]:
     opcodes, bodies = set(), list(op.calls)
     for body in bodies:
-        for part in body.ops:
-            opcodes.add(part.opcode)
-            if part.calls:
-                bodies += [inner for inner in part.calls if inner not in bodies]
+        opcodes.update([part.opcode for part in body.ops])
+        bodies += [inner for part in body.ops for inner in part.calls if inner not in bodies]
     return opcodes
 
 

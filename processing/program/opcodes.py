@@ -36,6 +36,7 @@ MOVES = _words(
 # These multiply matrices. A custom call may do so too, which `is_matmul` tells.
 MATMULS = _words("convolution dot ragged-dot scaled-dot")
 PRODUCTS = MATMULS | {"custom-call"}
+MATMUL_HALVES = _words("multiply reduce")  # XLA writes a matmul with a dimension of 1 as these.
 
 # One FLOP for each floating-point element of the result.
 ARITHMETIC = _words(

@@ -137,8 +137,8 @@ def _with_eager_modules(trace: HostTrace) -> HostTrace:
             attributed = attribute_eagerly(attributed, None)
         ops.append(attributed)
     flights = trace.activity.flights
-    flights = replace(
-        flights, op=Lookup((slices.op[representatives], np.arange(len(ops))))(flights.op)
+    flights = flights.replace(
+        op=Lookup((slices.op[representatives], np.arange(len(ops))))(flights.op)
     )
-    activity = replace(trace.activity, slices=replace(slices, op=op), flights=flights)
+    activity = trace.activity.replace(slices=slices.replace(op=op), flights=flights)
     return replace(trace, activity=activity, ops=ops)

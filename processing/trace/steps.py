@@ -4,7 +4,6 @@ A device runs long after the call returns, so a run's own time says little about
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,7 +17,9 @@ from nnxprof.processing.base.tables import (
     Table,
     distinct,
     group,
+    median,
     split,
+    unique,
 )
 from nnxprof.processing.profile.model import NO_PROGRAM, NO_STEP
 from nnxprof.processing.profile.programs import function_key, heaviest
@@ -29,8 +30,7 @@ from nnxprof.processing.trace.readers.host import Calls, HostActivity, Spans
 BEFORE_THE_TRACE = -2
 
 
-@dataclass(frozen=True, eq=False)
-class Launches(Table):
+class Launches(Table, frozen=True):
     """One row for each run."""
 
     time: Ints  # Or UNKNOWN, or BEFORE_THE_TRACE.
@@ -72,9 +72,7 @@ def _link_on_accelerator(
     known_by = np.where(enqueued, runs.enqueued, starts)
     if enqueued.any():  # Those that lack the mark and come first predate the trace.
         known_by[~enqueued & (starts < starts[enqueued].min())] = 0
-    is_unsure = np.full(
-        len(rows), len(distinct(calls.thread)) > 1 and len(np.unique(calls.eager)) > 1
-    )
+    is_unsure = np.full(len(rows), len(distinct(calls.thread)) > 1 and len(unique(calls.eager)) > 1)
     # A GPU run is enqueued within its call, or soon after. Elsewhere only the order tells.
     if (
         activity.backend == "gpu"
@@ -92,7 +90,7 @@ def _link_on_cpu(activity: Activity, rows: Ints, starts: Ints, calls: Calls) -> 
     known = np.full(started.max() + 1, -1)
     np.maximum.at(known, started, Lookup((calls.time, np.arange(len(calls))))(runs.enqueued))
     call = known[started]
-    left, free = np.flatnonzero(call < 0), np.setdiff1d(np.arange(len(calls)), call)
+    left, free = np.flatnonzero(call < 0), np.flatnonzero(~np.isin(np.arange(len(calls)), call))
     if not len(left):
         return call, is_unsure
     numbers = np.array([int(device.name.rpartition(":")[2]) for device in activity.devices])
@@ -106,7 +104,7 @@ def _link_on_cpu(activity: Activity, rows: Ints, starts: Ints, calls: Calls) -> 
         waiting = calls.take(theirs)
         call[own] = np.append(theirs, -1)[_by_order(runs.take(own), starts[own], waiting)]
         is_racing = may_overtake or len(distinct(waiting.thread)) > 1
-        is_unsure[own] = is_racing and len(np.unique(waiting.eager)) > 1
+        is_unsure[own] = is_racing and len(unique(waiting.eager)) > 1
     return call, is_unsure
 
 
@@ -126,7 +124,7 @@ def marked_steps(launches: Launches, host: HostActivity) -> tuple[Ints, list[int
     marks = step_marks(host)
     times = np.where(launches.time == UNKNOWN, launches.start, launches.time)
     mark = containing(marks.start, marks.end, times)
-    used = np.unique(mark[mark >= 0])
+    used = unique(mark[mark >= 0])
     step = np.searchsorted(marks.start[used], times, side="right") - 1
     return np.where(times < marks.end[used].max(initial=-1), step, NO_STEP), used.tolist()
 
@@ -155,7 +153,7 @@ def steps_by_runs(launches: Launches, program: Ints, call: Ints, busy: Floats) -
     order = np.argsort(begins, kind="stable")
     step = (np.searchsorted(begins[order], launches.start, side="right") - 1).clip(0)
     if len(begins) > 1:  # What ran more than a step's length before the first is set-up.
-        step[launches.start < begins.min() - np.median(np.diff(begins[order]))] = NO_STEP
+        step[launches.start < begins.min() - median(np.diff(begins[order]))] = NO_STEP
     step[rows] = np.argsort(order)[started]
     return step
 

@@ -1,12 +1,11 @@
 """One host's single events, and the nested module spans that they form."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from nnxprof.processing.base.paths import PHASES, depth_of
-from nnxprof.processing.base.tables import Floats, Ints, Table
+from nnxprof.processing.base.tables import Floats, Frozen, Ints, Table
 from nnxprof.processing.profile.model import PS_PER_MS, ModuleNode
 from nnxprof.processing.profile.tree import build_tree
 from nnxprof.processing.trace.ops import AttributedOp
@@ -16,8 +15,7 @@ from nnxprof.processing.trace.read import HostTrace
 _PAUSE_MS = 0.1
 
 
-@dataclass(frozen=True, eq=False)
-class OpEvents(Table):
+class OpEvents(Table, frozen=True):
     """Self time, sorted by track and start. A fusion counts as its largest share's module."""
 
     track: Ints
@@ -29,8 +27,7 @@ class OpEvents(Table):
     end_ms: Floats
 
 
-@dataclass(frozen=True, eq=False)
-class ModuleSpans(Table):
+class ModuleSpans(Table, frozen=True):
     """Sorted by depth, track and start. Those of one depth and track do not overlap."""
 
     track: Ints
@@ -41,14 +38,12 @@ class ModuleSpans(Table):
     end_ms: Floats
 
 
-@dataclass(frozen=True, eq=False)
-class MemorySamples(Table):
+class MemorySamples(Table, frozen=True):
     time_ms: Floats
     bytes: Ints
 
 
-@dataclass(frozen=True, eq=False)
-class RunStarts(Table):
+class RunStarts(Table, frozen=True):
     device: Ints  # Among the host's devices.
     start_ms: Floats
 
@@ -58,8 +53,7 @@ class OpLabel(NamedTuple):
     what: str | None  # That it computes, in words.
 
 
-@dataclass(frozen=True, eq=False)
-class Timeline:
+class Timeline(Frozen, frozen=True, eq=False):
     """Times are on the clock of the profile and of XProf's trace viewer."""
 
     backend: str

@@ -20,10 +20,17 @@ from nnxprof.processing.program.cost.matmuls import fewest_channels, is_matmul, 
 from nnxprof.processing.program.cost.traffic import Cache
 from nnxprof.processing.program.dataflow import DAMAGED, Dataflow, Value
 from nnxprof.processing.program.model import Op, Program, Shape
-from nnxprof.processing.program.opcodes import COMPLETIONS, CONTROL_FLOW, MOVES, PRODUCTS, parts_of
+from nnxprof.processing.program.opcodes import (
+    COMPLETIONS,
+    CONTROL_FLOW,
+    MATMUL_HALVES,
+    MOVES,
+    PRODUCTS,
+    parts_of,
+)
 
-# What tells a kernel from the others of its kind. XLA writes a matmul of "one-row" as a multiply
-# and a reduce, and the gradient of `max_pool` as a scatter.
+# What tells a kernel from the others of its kind. A matmul of "one-row" has `MATMUL_HALVES`, and
+# XLA writes the gradient of `max_pool` as a scatter.
 Pattern = Literal["one-row", "softmax", "pooling", "pooling-gradient", "top-k"]
 
 _SCRATCH = ("s8", "u8")  # A library call returns its workspace as such a vector.
@@ -68,7 +75,7 @@ class Kernel(NamedTuple):
         if self.main and self.precision:
             return [x for operand in self.main.operands for x in operand.shapes[:1] if x.size]
         if self.main and self.pattern == "one-row":
-            return [_largest_array(self.main, list(filter(_is_half_of_matmul, self.parts)))]
+            return [_largest_array(self.main, _halves_of_matmul(self.parts))]
         return [_largest_array(self.op, self.parts)]
 
 
@@ -156,19 +163,19 @@ class Kernels(dict[Op, Kernel]):
 def _classified(op: Op, parts: Sequence[Op]) -> tuple[OpKind, Pattern | None, Op | None]:
     if op.opcode in CONTROL_FLOW:
         return "other", None, None
+    first = {part.opcode: part for part in reversed(parts)}
     if is_collective(op):
         return "collective", None, None
     if op.opcode in COMPLETIONS:
         return "copy", None, None
-    first = {part.opcode: part for part in reversed(parts)}
     if not PRODUCTS.isdisjoint(first) and (matmuls := list(filter(is_matmul, parts))):
         main = max(matmuls, key=lambda x: _largest_array(x).size)
         # A TPU writes every matmul as a convolution, so there only the primitive tells.
         if main.target.startswith("__cudnn$conv") or main.primitive.startswith("conv_general"):
             return "convolution", None, main
         return "attention" if is_attention_call(main) else "matmul", None, main
-    if half := next(filter(_is_half_of_matmul, parts), None):
-        return "matmul", "one-row", half
+    if halves := _halves_of_matmul(parts):
+        return "matmul", "one-row", halves[0]
     if call := first.get("custom-call"):
         if call.target.startswith(_TOP_K):
             return "sort", "top-k", call
@@ -201,8 +208,8 @@ def _family(kernel: Kernel) -> Family:
     return "stream"
 
 
-def _is_half_of_matmul(op: Op) -> bool:
-    return op.opcode in ("multiply", "reduce") and op.op_name.endswith("/dot_general")
+def _halves_of_matmul(parts: Sequence[Op]) -> list[Op]:
+    return [x for x in parts if x.opcode in MATMUL_HALVES and x.op_name.endswith("/dot_general")]
 
 
 def _sorted_length(sort: Op) -> int:

@@ -46,6 +46,8 @@ class Traffic(NamedTuple):
 
 
 def bytes_moved(op: Op) -> int:
+    if op.opcode == "fusion" and op.calls and not _reads_a_part(op.calls[0]):  # As most ops are.
+        return sum(map(_size, op.operands)) + _size(op)
     return traffic_of(op).total
 
 
@@ -118,7 +120,7 @@ def fused_reads(body: Computation) -> dict[Op, int]:
     needs a few rows of the conversion, which needs the same rows of the table.
     """
     parameters = [op for op in body.ops if op.opcode == "parameter"]
-    if _READ_A_PART.isdisjoint(op.opcode for op in body.ops):
+    if not _reads_a_part(body):
         return {op: _size(op) for op in parameters}
     needed: dict[Op, float] = {body.root: 1}  # The part of each op's result.
     for op in reversed(body.ops):
@@ -126,6 +128,10 @@ def fused_reads(body: Computation) -> dict[Op, int]:
         for position, operand in enumerate(op.operands):
             needed[operand] = needed.get(operand, 0) + _part_needed(op, position, own)
     return {op: round(_size(op) * min(needed.get(op, 0), 1)) for op in parameters}
+
+
+def _reads_a_part(body: Computation) -> bool:
+    return not _READ_A_PART.isdisjoint([op.opcode for op in body.ops])
 
 
 def _part_needed(op: Op, position: int, own: float) -> float:

@@ -1,11 +1,10 @@
 """What every reader gives: which op held which thread or stream when. Times are picoseconds."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from nnxprof.processing.base.errors import Notice
-from nnxprof.processing.base.tables import Floats, Ints, Table
+from nnxprof.processing.base.tables import Floats, Frozen, Ints, Table
 from nnxprof.processing.profile.model import COMPUTE, Device, KernelUse
 from nnxprof.processing.trace.readers.planes import Thread
 
@@ -22,8 +21,7 @@ class OpKey(NamedTuple):
     guessed: bool = False  # The events do not say which instruction they ran.
 
 
-@dataclass(frozen=True, eq=False)
-class Slices(Table):
+class Slices(Table, frozen=True):
     """Stretches of self time. Those on one track do not nest."""
 
     op: Ints
@@ -34,8 +32,7 @@ class Slices(Table):
     executions: Floats  # Sums, over an op's slices, to the number of times that it ran.
 
 
-@dataclass(frozen=True, eq=False)
-class RawRuns(Table):
+class RawRuns(Table, frozen=True):
     """Each run of a program on one device. Work outside every program has runs too."""
 
     program: Ints
@@ -44,8 +41,7 @@ class RawRuns(Table):
     enqueued: Ints  # When the host handed it to the device, or UNKNOWN.
 
 
-@dataclass(frozen=True, eq=False)
-class Flights(Table):
+class Flights(Table, frozen=True):
     """Work that an op only starts, and that goes on beside the ops after it."""
 
     op: Ints
@@ -59,8 +55,7 @@ class Track(NamedTuple):
     name: str
 
 
-@dataclass(frozen=True)
-class Activity:
+class Activity(Frozen, frozen=True):
     backend: str
     devices: list[Device]
     tracks: list[Track]
@@ -68,9 +63,9 @@ class Activity:
     slices: Slices
     runs: RawRuns
     warnings: tuple[Notice, ...] = ()
-    flights: Flights = field(default_factory=lambda: Flights.concatenate([]))
+    flights: Flights = Flights.concatenate([])
     compile_ps: int = 0  # What the mean device ran for the compiler. It is in no slice.
-    uses: Mapping[int, KernelUse] = field(default_factory=dict)  # By row of `ops`.
+    uses: Mapping[int, KernelUse] = {}  # By row of `ops`.
 
 
 class Reader(Protocol):

@@ -4,8 +4,6 @@ An op that uses the thread pool returns at once, and its work happens in regions
 So each instant of a thread goes to its innermost op, or to the op that queued the region.
 """
 
-from dataclasses import dataclass, replace
-
 import numpy as np
 
 from nnxprof.processing.base.intervals import Nesting, containing, outermost
@@ -27,8 +25,7 @@ from nnxprof.processing.trace.readers.runs import runs_by_repetition
 from nnxprof.processing.xplane.events import ABSENT
 
 
-@dataclass(frozen=True, eq=False)
-class _Owners(Table):
+class _Owners(Table, frozen=True):
     """Op events and regions. A region's `op` is -1, and `ticket` is its id in the queue."""
 
     op: Ints
@@ -39,14 +36,12 @@ class _Owners(Table):
     call: Ints  # The start of the call that ran it on its own thread, or UNKNOWN.
 
 
-@dataclass(frozen=True, eq=False)
-class _Tickets(Table):
+class _Tickets(Table, frozen=True):
     ticket: Ints
     owner: Ints
 
 
-@dataclass(frozen=True, eq=False)
-class _Held(Table):
+class _Held(Table, frozen=True):
     owner: Ints
     track: Ints
     start: Ints
@@ -144,7 +139,7 @@ class CpuReader:
             run_ids = runs_by_repetition(
                 self._programs, self._ops.all, events.op, events.device, events.start
             )
-            events = replace(events, run_id=run_ids)
+            events = events.replace(run_id=run_ids)
         representatives, run = group(program, events.device, events.run_id)
         ordinals, device = np.unique(events.device[representatives], return_inverse=True)
         called = np.full(len(representatives), UNKNOWN)

@@ -1,7 +1,6 @@
 """Ops on NVIDIA and AMD GPUs: the kernels and copies on each device's streams."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -21,6 +20,7 @@ from nnxprof.processing.base.tables import (
     ranks,
     split,
     total,
+    unique,
 )
 from nnxprof.processing.profile.model import NO_PROGRAM, Device, KernelUse
 from nnxprof.processing.program.collectives import is_collective_kernel
@@ -73,16 +73,14 @@ class _Kernel(NamedTuple):
     use: KernelUse | None = None
 
 
-@dataclass(frozen=True, eq=False)
-class _Launches(Table):
+class _Launches(Table, frozen=True):
     correlation_id: Ints
     time: Ints
     run_start: Ints  # Of the run that the launching thread was in, or UNKNOWN.
     thread: Ints
 
 
-@dataclass(frozen=True, eq=False)
-class _Events(Table):
+class _Events(Table, frozen=True):
     kernel: Ints
     track: Ints
     launch: Ints  # Its row in `_Launches`, or -1.
@@ -222,7 +220,7 @@ class GpuReader:
         tuning[rows] = ~np.array(is_users, bool)[program]
         copies = np.zeros(len(launch), bool)
         copies[stream.named("(?i)mem(cpy|set).*|__amd_rocclr_.*")] = True
-        tuners = [*self._compilers_threads, *np.unique(thread[tuning & ~copies]).tolist()]
+        tuners = [*self._compilers_threads, *unique(thread[tuning & ~copies]).tolist()]
         return tuning & np.isin(thread, tuners)
 
     def _number_kernels(self, stream: Thread, rows: Ints | slice) -> Ints:
@@ -315,7 +313,7 @@ class GpuReader:
                 )
             guessed = rows[members][in_graph[rows[members]]]
             matched[guessed], executions[guessed] = known[sequence.tobytes()]
-        return replace(events, kernel=matched), executions
+        return events.replace(kernel=matched), executions
 
     def _matched(self, program: int, kernel: _Kernel, match: Match | None) -> int:
         if match:

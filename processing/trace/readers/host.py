@@ -1,7 +1,6 @@
 """What the host's Python threads did: steps, calls, compilation, waits, and our annotations."""
 
 import re
-from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from nnxprof.processing.base.intervals import Nesting, outermost, overlap
-from nnxprof.processing.base.tables import Floats, Ints, Numbering, Table
+from nnxprof.processing.base.tables import Floats, Frozen, Ints, Numbering, Table
 from nnxprof.processing.format.record import (
     BLOCK_STAT,
     EAGER_ON_DEVICE,
@@ -42,8 +41,7 @@ _PUT = r"DevicePut\w*|BatchedDevicePut|shard_args"
 _FRAME = re.compile(r"\$?(\w+\.py):\d+ (\w+)")
 
 
-@dataclass(frozen=True, eq=False)
-class Spans(Table):
+class Spans(Table, frozen=True):
     thread: Ints
     kind: Ints  # Into ACTIVITIES.
     label: Ints
@@ -51,8 +49,7 @@ class Spans(Table):
     end: Ints
 
 
-@dataclass(frozen=True, eq=False)
-class Calls(Table):
+class Calls(Table, frozen=True):
     """Each time that Python started a program."""
 
     function: Ints  # A label.
@@ -62,14 +59,12 @@ class Calls(Table):
     device: Ints  # The number in the name of the device that held that module's inputs, or -1.
 
 
-@dataclass(frozen=True, eq=False)
-class RawSamples(Table):
+class RawSamples(Table, frozen=True):
     time: Ints
     bytes: Ints
 
 
-@dataclass(frozen=True, eq=False)
-class Stages(Table):
+class Stages(Table, frozen=True):
     """The parts of each "compile" span. The rest of it is tracing."""
 
     function: Ints  # A label.
@@ -79,8 +74,7 @@ class Stages(Table):
     compile: Floats
 
 
-@dataclass(frozen=True)
-class HostActivity:
+class HostActivity(Frozen, frozen=True):
     threads: list[str]
     labels: list[str]
     spans: Spans
@@ -182,7 +176,7 @@ class HostReader:
         lowering = thread.named(_LOWER)
         parts = (
             overlap(thread.starts[part], thread.ends[part], *whole[1:])
-            for part in (lowering, np.setdiff1d(rows, lowering))
+            for part in (lowering, rows[~np.isin(rows, lowering)])
         )
         self._stages.append(Stages(*whole, *parts))
 
@@ -194,7 +188,9 @@ class HostReader:
         # Nothing marks an annotation, but the runtime's events lie inside those read above.
         runtime = spans.take(~np.isin(spans.kind, [ACTIVITIES.index(x) for x in _AROUND_USERS]))
         rows = rows[Nesting(runtime.start, runtime.end).at(thread.starts[rows]) < 0]
-        rows = np.setdiff1d(rows, [*thread.named(_RUNTIME), *thread.events.having(EAGER_STAT)])
+        rows = rows[
+            ~np.isin(rows, np.append(thread.named(_RUNTIME), thread.events.having(EAGER_STAT)))
+        ]
         longest = np.argsort(thread.starts[rows] - thread.ends[rows], kind="stable")[:_MOST_PYTHON]
         rows = np.sort(rows[longest])
         labels = self._labels_at(thread, rows)

@@ -3,11 +3,10 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from nnxprof.processing.base.tables import Ints
+from nnxprof.processing.base.tables import Frozen, Ints
 from nnxprof.processing.hardware import chips
 from nnxprof.processing.profile.model import Device
 from nnxprof.processing.xplane.events import Events
@@ -15,8 +14,7 @@ from nnxprof.processing.xplane.space import Plane, Space
 from nnxprof.processing.xplane.wire import Damaged
 
 
-@dataclass(frozen=True, eq=False)
-class Thread:
+class Thread(Frozen, frozen=True, eq=False):
     """The events of one line, be it a host's thread or a device's stream."""
 
     plane: Plane

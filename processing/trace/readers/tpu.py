@@ -1,13 +1,21 @@
 """Ops on TPU: the events of each device's `XLA Ops` line, less the time of those inside them."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
 
 import numpy as np
 
 from nnxprof.processing.base.errors import Notice
 from nnxprof.processing.base.intervals import Nesting
-from nnxprof.processing.base.tables import Ints, Lookup, Numbering, Table, group, ranks, split
+from nnxprof.processing.base.tables import (
+    Ints,
+    Lookup,
+    Numbering,
+    Table,
+    group,
+    median,
+    ranks,
+    split,
+)
 from nnxprof.processing.profile.model import COLLECTIVE, COMPUTE, TRANSFER, Device
 from nnxprof.processing.program.collectives import collective_kind
 from nnxprof.processing.trace.programs import Programs, split_name
@@ -35,8 +43,7 @@ _SPARSE_CORES = Notice(
 )
 
 
-@dataclass(frozen=True, eq=False)
-class _Enqueued(Table):
+class _Enqueued(Table, frozen=True):
     ticket: Ints
     time: Ints
 
@@ -78,7 +85,7 @@ class TpuReader:
                     device = np.full(len(started), len(found))
                     each = Flights(started, device, transfers.starts, transfers.ends)
                     flights.append(each.take((started >= 0) & ~np.isin(started, sparse.op)))
-                slices.append(replace(new[0], run=new[0].run + sum(map(len, runs))))
+                slices.append(new[0].replace(run=new[0].run + sum(map(len, runs))))
                 runs.append(new[1])
                 found.append(tpu_device(plane))
         tracks = [Track(device, "XLA Ops") for device in range(len(found))]
@@ -179,9 +186,9 @@ def _on_device_clock(lines: list[Thread]) -> dict[str, Thread]:
         offsets, durations = map(line.events.number, _STATS[:2])
         exact = (offsets != ABSENT) & (durations != ABSENT)
         if shift is None and exact.any():
-            shift = int(np.median((line.starts - bounded(offsets, durations)[0])[exact]))
+            shift = int(median((line.starts - bounded(offsets, durations)[0])[exact]))
         starts, ends = bounded(offsets, durations, shift or 0)
-        moved[line.name] = replace(
-            line, starts=np.where(exact, starts, line.starts), ends=np.where(exact, ends, line.ends)
+        moved[line.name] = line.replace(
+            starts=np.where(exact, starts, line.starts), ends=np.where(exact, ends, line.ends)
         )
     return moved

@@ -1,6 +1,5 @@
 """Reduces millions of spans to what a screen can show."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -11,8 +10,7 @@ from nnxprof.processing.base.tables import Floats, Ints, Table
 _CELL_PIXELS = 2
 
 
-@dataclass(frozen=True, eq=False)
-class Blocks(Table):
+class Blocks(Table, frozen=True):
     """What is drawn. A block is one span, or a crowd of narrow ones."""
 
     start_ms: Floats
@@ -22,8 +20,7 @@ class Blocks(Table):
     fill: Floats  # The fraction of the block that its spans cover.
 
 
-@dataclass(frozen=True, eq=False)
-class Lane(Table):
+class Lane(Table, frozen=True):
     """Spans that do not overlap, in order of time."""
 
     start_ms: Floats

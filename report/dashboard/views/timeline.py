@@ -1,7 +1,5 @@
 """The Timeline view: one window of one host's tracks, at a screen's resolution."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from nnxprof.processing.base.errors import NnxprofError
@@ -46,7 +44,7 @@ def timeline(capture: Capture, query: Query) -> Json:
         "tracks": [
             {
                 "name": track.name,
-                "lanes": [_lane(replace(b, label=np.searchsorted(used, b.label))) for b in blocks],
+                "lanes": [_lane(b.replace(label=np.searchsorted(used, b.label))) for b in blocks],
             }
             for track, blocks in zip(whole.tracks, drawn, strict=True)
         ],

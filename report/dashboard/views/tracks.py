@@ -1,6 +1,6 @@
 """One host's events, arranged as the timeline's tracks and lanes."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -190,7 +190,7 @@ def _as_one_track(events: OpEvents) -> OpEvents:
     rows, starts, ends = Nesting(starts, ends).slices()
     same = np.zeros(len(rows), np.int8)
     start_ms, end_ms = starts / PS_PER_MS, ends / PS_PER_MS
-    return replace(events.take(rows), track=same, run=same, start_ms=start_ms, end_ms=end_ms)
+    return events.take(rows).replace(track=same, run=same, start_ms=start_ms, end_ms=end_ms)
 
 
 def _activity(kind: str, name: str) -> Label:

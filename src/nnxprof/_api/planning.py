@@ -105,7 +105,7 @@ def opened_plan(data: bytes, remat_sites: tuple[RematSite, ...] = ()) -> Profile
     file.write_bytes(data)
     capture = open_capture(file, use_disk_cache=False)
     if remat_sites and (stored := capture.profile.plan):
-        whole = replace(stored, remat_sites=remat_sites)
+        whole = stored.replace(remat_sites=remat_sites)
         capture = replace(capture, profile=replace(capture.profile, plan=whole))
     weakref.finalize(capture, id, scratch)  # This keeps the folder for as long as the capture.
     return Profile(capture)
