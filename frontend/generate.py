@@ -13,14 +13,13 @@ from nnxprof.processing.base.errors import Notice
 from nnxprof.processing.base.paths import PHASES
 from nnxprof.processing.base.units import UNITS, UNKNOWN
 from nnxprof.processing.findings.check import Finding
-from nnxprof.processing.profile.communication import Collective, Traffic
-from nnxprof.processing.profile.compilations import CompileTime
 from nnxprof.processing.profile.modules import Module
 from nnxprof.processing.profile.ops import WholeOp
+from nnxprof.processing.profile.programs import CompileTime
+from nnxprof.processing.profile.sharding import Collective, Traffic, Weight
 from nnxprof.processing.profile.steps import Holder, Step
 from nnxprof.processing.profile.summary import Throughput
-from nnxprof.processing.profile.weights import Weight
-from nnxprof.report.wording.step_parts import PART_WORDS
+from nnxprof.report.wording.steps import PART_WORDS
 
 _ROWS = (
     *(Collective, CompileTime, Finding, Holder, Module, Notice),

@@ -10,7 +10,7 @@ from nnxprof.processing.attribution.frames import source_line
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.attribution.scopes import Owner
 from nnxprof.processing.base.paths import is_within, lineage
-from nnxprof.processing.profile.weights import spec_text
+from nnxprof.processing.profile.sharding import spec_text
 from nnxprof.processing.program.arguments import argument_name
 from nnxprof.processing.program.hlo.text import instruction_text
 from nnxprof.processing.program.model import Computation, Op, Program

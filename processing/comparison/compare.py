@@ -22,11 +22,11 @@ from nnxprof.processing.comparison.model import (
     Verdict,
 )
 from nnxprof.processing.comparison.samples import take_samples
-from nnxprof.processing.profile.communication import collectives
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.modules import Module, module_stats, per_step
 from nnxprof.processing.profile.programs import main_program, program_runs
 from nnxprof.processing.profile.selected import Selected
+from nnxprof.processing.profile.sharding import collectives
 from nnxprof.processing.profile.steps import mean_step
 from nnxprof.processing.profile.summary import count_per_step
 from nnxprof.processing.profile.tree import build_tree

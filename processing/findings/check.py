@@ -15,9 +15,11 @@ from nnxprof.processing.profile.model import Profile, ProgramRow
 from nnxprof.processing.profile.ops import WholeOp, ops_by_row
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.tree import with_descendants
+from nnxprof.processing.program.model import Op
 
 if TYPE_CHECKING:  # A cached profile has its evidence, and needs none of the readers.
-    from nnxprof.processing.trace.ops import Ran
+    from nnxprof.processing.program.cost.kernels import Kernel
+    from nnxprof.processing.trace.programs import OpenedProgram
 
 _Item = TypeVar("_Item")
 _Kept = TypeVar("_Kept", covariant=True)
@@ -36,6 +38,14 @@ class Finding:
     path: str | None = None  # The module concerned, if there is one.
 
 
+class Ran(NamedTuple):
+    """What ran of one program on one host."""
+
+    opened: "OpenedProgram"
+    kernels: list["Kernel"]
+    slowest_ms: dict[Op, float]  # Of one execution, on the device where that took longest.
+
+
 class Evidence(Generic[_Kept]):
     """Decorates a function that reads what a check needs of one program's instructions.
 
@@ -43,7 +53,7 @@ class Evidence(Generic[_Kept]):
     data, and rebuilt from its return annotation. A dict is by op name, and is merged over hosts.
     """
 
-    def __init__(self, gather: Callable[["Ran"], _Kept]) -> None:
+    def __init__(self, gather: Callable[[Ran], _Kept]) -> None:
         self.gather, self.name = gather, f"{gather.__module__}.{gather.__name__}"
 
     def of(self, program: ProgramRow) -> _Kept | None:

@@ -4,19 +4,16 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import combinations
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from nnxprof.processing.base.paths import parts_of, pattern_of
 from nnxprof.processing.base.units import size
-from nnxprof.processing.findings.check import Check, Evidence, Finding, Unclaimed
+from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unclaimed
 from nnxprof.processing.findings.donation import undonated_bytes
 from nnxprof.processing.profile.model import Plan
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.steps import mean_step
 from nnxprof.processing.program.model import Shape
-
-if TYPE_CHECKING:
-    from nnxprof.processing.trace.ops import Ran
 
 _NAMED = 3
 _LEAST = 0.01  # Of the memory, for a cure to be worth naming.
@@ -47,7 +44,7 @@ class _Memory(NamedTuple):
 
 
 @Evidence
-def _memory(ran: "Ran") -> _Memory | None:
+def _memory(ran: Ran) -> _Memory | None:
     if not (record := ran.opened.plan):
         return None
     from nnxprof.processing.hardware.targets import find_target  # Only a plan needs it.

@@ -2,19 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from nnxprof.processing.base.units import duration, plural, size
-from nnxprof.processing.findings.check import Check, Evidence, Finding, Unclaimed
+from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unclaimed
 from nnxprof.processing.profile.model import NO_PROGRAM
 from nnxprof.processing.profile.programs import main_program
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.program.dataflow import Value
 from nnxprof.processing.program.model import Shape
-
-if TYPE_CHECKING:
-    from nnxprof.processing.trace.ops import Ran
 
 _LEAST_BYTES = 32 << 20
 _LEAST_MEMORY = 0.1
@@ -32,12 +29,12 @@ class _Unusable(NamedTuple):
 
 
 @Evidence
-def undonated_bytes(ran: "Ran") -> int:
+def undonated_bytes(ran: Ran) -> int:
     return ran.opened.peak.undonated_bytes if ran.opened.peak else 0
 
 
 @Evidence
-def _copies(ran: "Ran") -> dict[str, bool]:
+def _copies(ran: Ran) -> dict[str, bool]:
     """The copies of arguments, and whether those are weights.
 
     A program may not write to an argument that was not donated, nor return it as it is.
@@ -52,7 +49,7 @@ def _copies(ran: "Ran") -> dict[str, bool]:
 
 
 @Evidence
-def _unusable(ran: "Ran") -> list[_Unusable]:
+def _unusable(ran: Ran) -> list[_Unusable]:
     """Those beside a result that is much like them, and so was meant to take their place."""
     program, record, peak = ran.opened.program, ran.opened.record, ran.opened.peak
     if not record or not peak:

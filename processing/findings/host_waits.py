@@ -8,7 +8,6 @@ loop that must read its results.
 """
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,16 +15,13 @@ from nnxprof.processing.base.intervals import overlap
 from nnxprof.processing.base.paths import is_special
 from nnxprof.processing.base.tables import Bools, Floats, Ints, distinct, lower_median, split, total
 from nnxprof.processing.base.units import duration, plural
-from nnxprof.processing.findings.check import LEAST_STEPS, Check, Evidence, Finding, Unclaimed
+from nnxprof.processing.findings.check import LEAST_STEPS, Check, Evidence, Finding, Ran, Unclaimed
 from nnxprof.processing.format.record import BOUND_NNX_CALL, NNX_CALL, WAIT
 from nnxprof.processing.profile.model import ACTIVITIES, NO_PROGRAM, Runs
 from nnxprof.processing.profile.ops import long_loop
 from nnxprof.processing.profile.programs import main_program
 from nnxprof.processing.profile.selected import Selected, host_of_devices
 from nnxprof.processing.profile.steps import step_table
-
-if TYPE_CHECKING:
-    from nnxprof.processing.trace.ops import Ran
 
 _CAUSES = ("nnx-traversal", "input-pipeline", "blocking-read", "dispatch")
 _LEAST_IDLE = 0.2  # Of the median step, for all causes,
@@ -37,7 +33,7 @@ _MANY_ARRAYS = 50
 
 
 @Evidence
-def _arguments(ran: "Ran") -> int:
+def _arguments(ran: Ran) -> int:
     return len(ran.opened.program.arguments)
 
 

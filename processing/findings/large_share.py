@@ -7,9 +7,9 @@ from nnxprof.processing.base.paths import OPTIMIZER, PHASES, TRANSFERS
 from nnxprof.processing.base.tables import total
 from nnxprof.processing.base.units import duration
 from nnxprof.processing.findings.check import Check, Finding, Unclaimed, holder
-from nnxprof.processing.profile.communication import Collective, by_axes, collectives, traffic
 from nnxprof.processing.profile.model import COLLECTIVE, TRANSFER
 from nnxprof.processing.profile.selected import Selected
+from nnxprof.processing.profile.sharding import Collective, by_axes, collectives, traffic
 from nnxprof.processing.profile.summary import summary
 
 _LARGE = 0.15  # Of the busy time. Rematerialising everything takes about a quarter.

@@ -18,9 +18,13 @@ from nnxprof.processing.findings.check import (
     Unclaimed,
 )
 from nnxprof.processing.format.record import CauseKind, CompilationRecord
-from nnxprof.processing.profile.compilations import compilation_records
 from nnxprof.processing.profile.model import ACTIVITIES, NO_PROGRAM
-from nnxprof.processing.profile.programs import function_key, main_program, namesakes
+from nnxprof.processing.profile.programs import (
+    compilation_records,
+    function_key,
+    main_program,
+    namesakes,
+)
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.steps import mean_step
 from nnxprof.processing.profile.summary import summary

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from nnxprof.processing.base.tables import median
 from nnxprof.processing.base.units import size
 from nnxprof.processing.findings.check import Check, Finding, Unclaimed
-from nnxprof.processing.profile.communication import collectives, traffic
 from nnxprof.processing.profile.model import NO_PROGRAM
 from nnxprof.processing.profile.programs import main_program
 from nnxprof.processing.profile.selected import Selected
+from nnxprof.processing.profile.sharding import collectives, traffic
 from nnxprof.processing.program.model import Shape
 
 _LARGE_WEIGHT = 1 << 20  # Bytes.

@@ -7,8 +7,8 @@ from nnxprof.processing.base.paths import is_within, lineage
 from nnxprof.processing.base.units import duration, size
 from nnxprof.processing.findings.check import Check, Finding, Unclaimed
 from nnxprof.processing.findings.slow_sibling import families
-from nnxprof.processing.profile.communication import Collective, by_axes, collectives, traffic
 from nnxprof.processing.profile.selected import Selected
+from nnxprof.processing.profile.sharding import Collective, by_axes, collectives, traffic
 from nnxprof.processing.program.collectives import REDUCTIONS
 
 _LARGE_ARRAY = 1 << 16  # Bytes.

@@ -8,11 +8,10 @@ from nnxprof.processing.base.tables import Floats, total
 from nnxprof.processing.base.units import duration, size
 from nnxprof.processing.findings.check import Check, Finding, Unclaimed
 from nnxprof.processing.format.record import CompilationRecord
-from nnxprof.processing.profile.compilations import compilation_records
 from nnxprof.processing.profile.layout import Fold, folds
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.modules import module_stats
-from nnxprof.processing.profile.programs import function_key
+from nnxprof.processing.profile.programs import compilation_records, function_key
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.tree import with_descendants
 

@@ -5,7 +5,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nnxprof.processing.base.paths import pattern_of
 from nnxprof.processing.base.units import duration
-from nnxprof.processing.findings.check import Check, Evidence, Finding, Unclaimed, grouped, place_of
+from nnxprof.processing.findings.check import (
+    Check,
+    Evidence,
+    Finding,
+    Ran,
+    Unclaimed,
+    grouped,
+    place_of,
+)
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.program.cost.matmuls import fewest_channels
@@ -13,7 +21,6 @@ from nnxprof.processing.program.model import Op
 
 if TYPE_CHECKING:
     from nnxprof.processing.program.cost.kernels import Kernel
-    from nnxprof.processing.trace.ops import Ran
 
 _ABOVE_FLOOR = 4
 _ABOVE_GOOD_KERNEL = 2
@@ -49,7 +56,7 @@ class _Suspect(NamedTuple):
 
 
 @Evidence
-def _suspects(ran: "Ran") -> dict[str, _Suspect]:
+def _suspects(ran: Ran) -> dict[str, _Suspect]:
     found = {}
     for kernel in (x for x in ran.kernels if x.floor_s > 0):
         op, main = kernel.op, kernel.main
@@ -76,7 +83,7 @@ def _cause(kernel: "Kernel") -> tuple[str | None, int]:
     return "odd-size" if odd else None, odd
 
 
-def _pooling_helpers(scatter: "Kernel", ran: "Ran") -> Iterator[Op]:
+def _pooling_helpers(scatter: "Kernel", ran: Ran) -> Iterator[Op]:
     """The pooling that finds each maximum's place, and the fill of the array to scatter into."""
     users = ran.opened.program.users
     for op in scatter.op.operands if scatter.pattern == "pooling-gradient" else ():

@@ -21,7 +21,15 @@ from nnxprof.processing.findings.attention_advice import (
     splash_advice,
     steps_before,
 )
-from nnxprof.processing.findings.check import Check, Evidence, Finding, Unclaimed, grouped, place
+from nnxprof.processing.findings.check import (
+    Check,
+    Evidence,
+    Finding,
+    Ran,
+    Unclaimed,
+    grouped,
+    place,
+)
 from nnxprof.processing.hardware.chips import Chip
 from nnxprof.processing.hardware.fits import FITS
 from nnxprof.processing.profile.ops import WholeOp
@@ -36,7 +44,6 @@ from nnxprof.processing.program.score_operands import Operands
 
 if TYPE_CHECKING:
     from nnxprof.processing.attribution.ops import OpAttributor
-    from nnxprof.processing.trace.ops import Ran
 
 _FEWEST_SCORES = 1 << 16
 _SOURCES = ("broadcast", "constant", "iota", "parameter")  # Layers may share these.
@@ -106,7 +113,7 @@ def _fused_ms(layer: Layer, matmuls: list[WholeOp], peak: float, chip: Chip) -> 
 
 
 @Evidence
-def layers(ran: "Ran") -> list[Layer]:
+def layers(ran: Ran) -> list[Layer]:
     """One for each module and size. Recomputation makes a second chain, which joins it."""
     program, attributor = ran.opened.program, ran.opened.attributor
     if attributor.kernels.chip.backend == "cpu":  # It has no fused attention.
@@ -152,7 +159,7 @@ def _follow(exponential: Op, flow: Dataflow) -> _Chain:
     return chain
 
 
-def _first_matmul(chain: _Chain, ran: "Ran") -> Op | None:
+def _first_matmul(chain: _Chain, ran: Ran) -> Op | None:
     """That of queries and keys. A loss's or a router's softmax follows a weight's matmul."""
     attributor = ran.opened.attributor
     if not _forward_matmuls(chain.after, attributor):

@@ -1,16 +1,13 @@
 """`weight-casts`: weights are converted to a narrower dtype each time that they are used."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from nnxprof.processing.base.units import duration
-from nnxprof.processing.findings.check import Check, Evidence, Finding, Unclaimed, place_of
+from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unclaimed, place_of
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.program.model import bits
-
-if TYPE_CHECKING:
-    from nnxprof.processing.trace.ops import Ran
 
 _LEAST = 0.05  # Of the busy time,
 _LEAST_IN_TRAINING = 0.15  # and where float32 weights are usual.
@@ -22,7 +19,7 @@ class _Cast(NamedTuple):
 
 
 @Evidence
-def _casts(ran: "Ran") -> dict[str, _Cast]:
+def _casts(ran: Ran) -> dict[str, _Cast]:
     """A kernel that only casts would go, and one that casts as it reads would read less."""
     found, byte_s = {}, ran.opened.attributor.kernels.chip.byte_s
     for kernel in ran.kernels:

@@ -2,25 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from nnxprof.processing.base.paths import SPECIAL_ROWS
 from nnxprof.processing.base.units import plural
-from nnxprof.processing.findings.check import Check, Evidence, Finding, Unclaimed
+from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unclaimed
 from nnxprof.processing.profile.model import NO_PROGRAM
 from nnxprof.processing.profile.programs import main_program
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.program.model import bits
-
-if TYPE_CHECKING:
-    from nnxprof.processing.trace.ops import Ran
 
 _NARROW = 0.5  # Of the FLOPs, in matmuls of 16 bits or fewer.
 _LEAST_FLOPS = 0.02  # A router or a small head is often wide on purpose.
 
 
 @Evidence
-def _dtypes(ran: "Ran") -> list[tuple[str, str]]:
+def _dtypes(ran: Ran) -> list[tuple[str, str]]:
     """Each module with matmuls, and their dtype as the code has it."""
     dtypes = ran.opened.record.dtypes if ran.opened.record else {}
     return [(path, dtype) for path, dtype in dtypes.items() if path not in SPECIAL_ROWS]

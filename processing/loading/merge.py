@@ -226,7 +226,7 @@ class Merger:
     def _add_ops(self, part: Profile, module: Ints, program: Ints) -> Ints:
         """Each op's new number. Two ops are one only if they also divide in the same way."""
         shares = part.shares.replace(module=module[part.shares.module])
-        division = np.stack(list(shares.columns().values())[1:], axis=1)
+        division = np.stack([x for name, x in shares.columns().items() if name != "op"], axis=1)
         known, programs = len(self._ops), program.tolist()
         numbers = [
             self._ops[op._replace(program=programs[op.program]), division[rows].tobytes()]

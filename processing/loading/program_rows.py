@@ -1,11 +1,11 @@
 """What a profile keeps of each program, so that no table has to open the program again."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-import msgspec
 import numpy as np
 
 from nnxprof.processing.attribution.frames import Code, code_of, source_line
@@ -14,6 +14,7 @@ from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.base.paths import OUTSIDE
 from nnxprof.processing.base.tables import total
 from nnxprof.processing.by_module.communication import collectives_of
+from nnxprof.processing.findings.check import Ran
 from nnxprof.processing.findings.find import CHECKS
 from nnxprof.processing.format.record import ProgramRecord
 from nnxprof.processing.format.scope_syntax import numbered
@@ -21,7 +22,7 @@ from nnxprof.processing.profile.model import COMPUTE, LoopRow, Profile, ProgramR
 from nnxprof.processing.program.dataflow import DAMAGED
 from nnxprof.processing.program.model import Op, Program
 from nnxprof.processing.program.opcodes import CONTROL_FLOW
-from nnxprof.processing.trace.ops import AttributedOp, Ran
+from nnxprof.processing.trace.ops import AttributedOp
 from nnxprof.processing.trace.programs import OpenedProgram
 from nnxprof.processing.trace.read import HostTrace
 
@@ -108,7 +109,7 @@ def with_evidence(profile: Profile, trace: HostTrace) -> Profile:
         for evidence in (x for check in CHECKS for x in check.evidence):
             with suppress(*DAMAGED, NnxprofError):
                 if found := evidence.gather(own):
-                    kept[evidence.name] = msgspec.to_builtins(found)
+                    kept[evidence.name] = json.loads(json.dumps(found))  # As the disk cache has it.
         varying = (*programs[number].varying, *_with_removed_matmuls(profile, number))
         programs[number] = programs[number].replace(evidence=kept, varying=varying)
     return replace(profile, programs=tuple(programs))

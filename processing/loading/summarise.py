@@ -14,13 +14,14 @@ from nnxprof.processing.base.tables import Floats, Ints, total
 from nnxprof.processing.format.record import Record
 from nnxprof.processing.loading.compilations import compilations_of
 from nnxprof.processing.loading.discovery import host_name
-from nnxprof.processing.loading.lost_events import lost_stretch, without_cut_steps
 from nnxprof.processing.loading.program_rows import program_rows, with_evidence
 from nnxprof.processing.loading.steps import (
     call_numbers,
     find_steps,
     is_mostly_eager,
+    lost_stretch,
     with_idle_time,
+    without_cut_steps,
 )
 from nnxprof.processing.loading.sums import device_shares, share_table, sum_times
 from nnxprof.processing.loading.warnings import diagnose

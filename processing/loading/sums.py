@@ -21,6 +21,7 @@ from nnxprof.processing.profile.model import (
     OpTimes,
     Runs,
     Shares,
+    Work,
 )
 from nnxprof.processing.trace.ops import AttributedOp
 from nnxprof.processing.trace.read import HostTrace
@@ -149,9 +150,6 @@ def sum_times(
         parts *= values[row]
         return total(group_ids, parts, len(representatives))
 
-    # These have the same name in both tables, and are for one execution in the first.
-    work = ("flops", "bytes", "estimated_flops", "recompute_flops", "wasted_flops")
-    least = ("floor_ms", "traffic_ms", "memory_ms", "matmul_peak_ms", "matmul_traffic_ms")
     return op_times, ModuleTimes(
         module=shares.module[first],
         phase=shares.phase.astype(np.int8)[first],
@@ -168,7 +166,7 @@ def sum_times(
         background_bytes=summed(executions, shares.bytes * shares.is_in_background),
         matmul_ms=summed(ms, shares.fraction * has_matmuls),
         matmul_flops=summed(executions, shares.flops * has_matmuls),
-        **{name: summed(executions, getattr(shares, name)) for name in (*work, *least)},
+        **{name: summed(executions, getattr(shares, name)) for name in Work.__struct_fields__},
     )
 
 

@@ -177,29 +177,33 @@ class OpRow(NamedTuple):
     use: KernelUse | None = None  # Of its longest kernel.
 
 
-class Shares(Table, frozen=True):
-    """How each op divides among modules, sorted by op."""
+class Work(Table, frozen=True):
+    """What ops do, and the times of their `Kernel`s at the peak rates. All of it adds up."""
+
+    flops: Floats
+    estimated_flops: Floats  # The part of `flops` that no name gave this module,
+    recompute_flops: Floats  # that rematerialisation repeats,
+    wasted_flops: Floats  # and that XLA is known to have added.
+    bytes: Floats
+    floor_ms: Floats  # These two leave out work in the background.
+    traffic_ms: Floats
+    memory_ms: Floats  # For the uncached bytes.
+    # These are of the ops with matmuls alone, and NaN where their peak rate is unknown.
+    matmul_peak_ms: Floats  # For their FLOPs,
+    matmul_traffic_ms: Floats  # and what their traffic needs beyond that.
+
+
+class Shares(Work, frozen=True):
+    """How one execution of each op divides among modules, sorted by op."""
 
     op: Ints
     module: Ints
     phase: Ints  # Into PHASES.
     kind: Ints
     fraction: Floats  # Of the op's time.
-    flops: Floats  # In one execution.
-    bytes: Floats
     estimated: Bools  # Split by cost or inferred, rather than read from the op's name.
-    estimated_flops: Floats  # The part of `flops` that no name gave this module.
     uncounted: Bools  # Its FLOPs are unknown, or only a lower bound.
-    recompute_flops: Floats  # The part of `flops` that rematerialisation repeats.
-    wasted_flops: Floats  # The part of the rest that is `Kernel.wasted_flops`.
     is_in_background: Bools  # Whether its work may go on beside other ops, as a copy's does.
-    # Its part of its `Kernel`'s times. The first two are 0 for work in the background.
-    floor_ms: Floats
-    traffic_ms: Floats
-    memory_ms: Floats  # For the uncached bytes.
-    # These are 0 but for an op with matmuls, and NaN where its peak rate is unknown.
-    matmul_peak_ms: Floats  # For `flops` at that rate,
-    matmul_traffic_ms: Floats  # and what its traffic needs beyond that.
 
 
 class OpTimes(Table, frozen=True):
@@ -218,7 +222,7 @@ class OpTimes(Table, frozen=True):
     flights: Floats
 
 
-class ModuleTimes(Table, frozen=True):
+class ModuleTimes(Work, frozen=True):
     """Self time and work, by everything that a view can filter on."""
 
     module: Ints
@@ -232,21 +236,10 @@ class ModuleTimes(Table, frozen=True):
     op_ms: Floats
     estimated_ms: Floats
     uncounted_ms: Floats  # In ops whose FLOPs are not fully known.
-    flops: Floats
-    bytes: Floats
-    estimated_flops: Floats
     estimated_bytes: Floats
     background_bytes: Floats  # The part of `bytes` that moves outside `ms`.
-    recompute_flops: Floats
-    wasted_flops: Floats
-    floor_ms: Floats
-    traffic_ms: Floats
-    memory_ms: Floats
-    # Of the ops with matmuls, where the device's peak rate is known.
-    matmul_ms: Floats
+    matmul_ms: Floats  # Of the ops with matmuls, where the device's peak rate is known.
     matmul_flops: Floats
-    matmul_peak_ms: Floats
-    matmul_traffic_ms: Floats
 
 
 class Runs(Table, frozen=True):

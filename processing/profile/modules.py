@@ -13,9 +13,9 @@ from nnxprof.processing.format.record import ModuleRecord
 from nnxprof.processing.profile.model import COLLECTIVE, NO_PROGRAM, WeightRow
 from nnxprof.processing.profile.programs import main_program
 from nnxprof.processing.profile.selected import EVERYTHING, Selected, once
+from nnxprof.processing.profile.sharding import Weight, weights_by_module
 from nnxprof.processing.profile.steps import time_matrix
 from nnxprof.processing.profile.tree import with_descendants
-from nnxprof.processing.profile.weights import Weight, weights_by_module
 from nnxprof.processing.profile.work import (
     compute_ms,
     has_floors,
@@ -261,11 +261,6 @@ def _figures(
 
 def _part(least_ms: float, ms: float) -> float | None:
     return least_ms / ms if ms and math.isfinite(least_ms) else None
-
-
-def is_estimate(part: float | None, whole: float | None) -> bool:
-    """Whether most of a time or a count is estimated, so that tables mark it."""
-    return (part or 0) > (whole or 0) / 2
 
 
 def _weights(record: ModuleRecord, found: Sequence[WeightRow]) -> list[Weight] | None:

@@ -11,10 +11,9 @@ from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.base.paths import PHASES, Phase
 from nnxprof.processing.base.tables import Floats, Frozen, Numbering, distinct, median, total
 from nnxprof.processing.profile.model import OpKind, Shares
-from nnxprof.processing.profile.modules import is_estimate
 from nnxprof.processing.profile.selected import Selected, once
 from nnxprof.processing.profile.tree import in_subtree
-from nnxprof.processing.profile.work import has_floors
+from nnxprof.processing.profile.work import has_floors, is_estimate
 
 
 @dataclass(frozen=True)

@@ -99,3 +99,8 @@ def ideal_ms(selected: Selected) -> Floats:
     ms_per_flop = np.where(flops > 0, ms / flops.clip(1), chip.flop_s * 1e3 if chip else math.nan)
     written = model_flops(selected)
     return np.where(np.isfinite(written), written, needed) * ms_per_flop
+
+
+def is_estimate(part: float | None, whole: float | None) -> bool:
+    """Whether most of a time or a count is estimated, so that tables mark it."""
+    return (part or 0) > (whole or 0) / 2

@@ -32,14 +32,6 @@ class AttributedOp(NamedTuple):
     kernel: Kernel | None = None  # If the trace has its instruction.
 
 
-class Ran(NamedTuple):
-    """What ran of one program on one host. The findings gather their evidence from it."""
-
-    opened: OpenedProgram
-    kernels: list[Kernel]
-    slowest_ms: dict[Op, float]  # Of one execution, on the device where that took longest.
-
-
 def attribute_ops(activity: Activity, programs: Programs) -> list[AttributedOp]:
     ran = {(key.program, key.name) for key in activity.ops}
     ops = [_attribute(key, programs, ran) for key in activity.ops]

@@ -53,7 +53,7 @@ class OpLabel(NamedTuple):
     what: str | None  # That it computes, in words.
 
 
-class Timeline(Frozen, frozen=True, eq=False):
+class Timeline(Frozen, frozen=True, eq=False, weakref=True):
     """Times are on the clock of the profile and of XProf's trace viewer."""
 
     backend: str

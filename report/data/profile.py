@@ -7,13 +7,12 @@ from typing import Any
 from nnxprof.processing.base.errors import Notice
 from nnxprof.processing.base.paths import PHASES
 from nnxprof.processing.findings.find import findings
-from nnxprof.processing.profile.communication import collectives
-from nnxprof.processing.profile.compilations import compilations, compile_time
 from nnxprof.processing.profile.model import Profile
 from nnxprof.processing.profile.modules import Module, module_stats
 from nnxprof.processing.profile.ops import loops, op_stats, what_it_computes, whole_ops
-from nnxprof.processing.profile.programs import program_runs
+from nnxprof.processing.profile.programs import compilations, compile_time, program_runs
 from nnxprof.processing.profile.selected import Selected
+from nnxprof.processing.profile.sharding import collectives
 from nnxprof.processing.profile.steps import device_times, mean_step, step_times
 from nnxprof.processing.profile.summary import summary, throughput
 

@@ -10,8 +10,8 @@ from nnxprof.report.terminal.comparison import comparison_cells, comparison_lege
 from nnxprof.report.terminal.heading import heading, part_cells
 from nnxprof.report.terminal.profile import legend, module_cells, shown_rows
 from nnxprof.report.wording import markdown
-from nnxprof.report.wording.filters import unfiltered
 from nnxprof.report.wording.plans import added_remat
+from nnxprof.report.wording.steps import unfiltered
 from nnxprof.report.wording.verdicts import comparison_facts, headline, shows_net
 
 _SHORT = 25  # Rows that a reader takes in at once.

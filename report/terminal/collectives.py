@@ -2,9 +2,8 @@
 
 from nnxprof.processing.base.text import printable
 from nnxprof.processing.base.units import UNKNOWN, count, duration, figure, size
-from nnxprof.processing.profile.communication import by_axes, collectives, traffic
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.profile.weights import selected_mesh
+from nnxprof.processing.profile.sharding import by_axes, collectives, selected_mesh, traffic
 from nnxprof.report.terminal.lines import Text, table
 from nnxprof.report.wording.plans import predicted_for
 

@@ -1,7 +1,7 @@
 """What was compiled, for how long and why, as a table."""
 
 from nnxprof.processing.base.units import UNKNOWN, duration, figure, plural
-from nnxprof.processing.profile.compilations import compilations
+from nnxprof.processing.profile.programs import compilations
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.report.terminal.lines import Text, table
 

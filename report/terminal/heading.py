@@ -6,10 +6,9 @@ from nnxprof.processing.base import units
 from nnxprof.processing.base.paths import is_special
 from nnxprof.processing.base.text import listed, printable, shortened
 from nnxprof.processing.base.units import duration, figure, percent, plural
-from nnxprof.processing.profile.compilations import compile_time
 from nnxprof.processing.profile.model import Plan
 from nnxprof.processing.profile.ops import long_loop
-from nnxprof.processing.profile.programs import program_runs
+from nnxprof.processing.profile.programs import compile_time, program_runs
 from nnxprof.processing.profile.selected import Selected, device_names
 from nnxprof.processing.profile.steps import Step, device_times, holders, host_times, mean_step
 from nnxprof.processing.profile.summary import (
@@ -20,9 +19,8 @@ from nnxprof.processing.profile.summary import (
     total_floor_ms,
 )
 from nnxprof.report.terminal.lines import Cells, Text, table
-from nnxprof.report.wording.filters import unfiltered
 from nnxprof.report.wording.plans import fit, limit, predicted_for
-from nnxprof.report.wording.step_parts import PART_WORDS
+from nnxprof.report.wording.steps import PART_WORDS, unfiltered
 
 _LONG_LOOP = 0.75  # Of the busy time.
 _LEAST_PART = 0.005  # Of the step.

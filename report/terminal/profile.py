@@ -11,14 +11,15 @@ from nnxprof.processing.base.text import printable, shortened
 from nnxprof.processing.base.units import figure, percent
 from nnxprof.processing.findings.find import findings
 from nnxprof.processing.profile.layout import TREE, Layout, Line, arranged, heavier_layers
-from nnxprof.processing.profile.modules import Module, is_estimate, module_stats, per_step
+from nnxprof.processing.profile.modules import Module, module_stats, per_step
 from nnxprof.processing.profile.programs import programs_apart
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.summary import summary
+from nnxprof.processing.profile.work import is_estimate
 from nnxprof.report.terminal.heading import heading, part_lines
 from nnxprof.report.terminal.lines import Cells, Text, indented, table, warning_lines
-from nnxprof.report.wording.filters import unfiltered
 from nnxprof.report.wording.plans import added_remat
+from nnxprof.report.wording.steps import unfiltered
 
 if TYPE_CHECKING:  # A report from the cache needs none of the attribution.
     from nnxprof.processing.loading.details import Part

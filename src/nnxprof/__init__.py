@@ -39,12 +39,11 @@ if TYPE_CHECKING:
     from nnxprof.processing.by_module.memory.summary import ModuleMemory as ModuleMemory
     from nnxprof.processing.comparison.model import Change as Change, ModuleChange as ModuleChange
     from nnxprof.processing.findings.check import Finding as Finding
-    from nnxprof.processing.profile.communication import Collective as Collective
-    from nnxprof.processing.profile.compilations import Compilation as Compilation
     from nnxprof.processing.profile.modules import Module as Module
     from nnxprof.processing.profile.ops import Loop as Loop
+    from nnxprof.processing.profile.programs import Compilation as Compilation
+    from nnxprof.processing.profile.sharding import Collective as Collective, Weight as Weight
     from nnxprof.processing.profile.steps import Step as Step
-    from nnxprof.processing.profile.weights import Weight as Weight
 
 prepare_for_jax()
 
@@ -62,12 +61,11 @@ _HOMES = {
     "processing.by_module.memory.peak": ("Buffer", "Moment"),
     "processing.by_module.memory.summary": ("ModuleMemory",),
     "processing.comparison.model": ("Change", "ModuleChange"),
-    "processing.profile.communication": ("Collective",),
-    "processing.profile.compilations": ("Compilation",),
+    "processing.profile.sharding": ("Collective", "Weight"),
+    "processing.profile.programs": ("Compilation",),
     "processing.profile.ops": ("Loop",),
     "processing.profile.modules": ("Module",),
     "processing.profile.steps": ("Step",),
-    "processing.profile.weights": ("Weight",),
     "processing.findings.check": ("Finding",),
 }
 __all__ = ["NnxprofError", "Notice", "__version__", "memory"]

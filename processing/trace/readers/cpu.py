@@ -18,10 +18,10 @@ from nnxprof.processing.trace.readers.activity import (
     RawRuns,
     Slices,
     Track,
+    runs_by_repetition,
 )
 from nnxprof.processing.trace.readers.host import EXECUTE
 from nnxprof.processing.trace.readers.planes import Thread
-from nnxprof.processing.trace.readers.runs import runs_by_repetition
 from nnxprof.processing.xplane.events import ABSENT
 
 

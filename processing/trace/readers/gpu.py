@@ -32,6 +32,7 @@ from nnxprof.processing.trace.readers.activity import (
     RawRuns,
     Slices,
     Track,
+    runs_by_repetition,
 )
 from nnxprof.processing.trace.readers.gpu_graphs import GraphMatcher, Launch, Match
 from nnxprof.processing.trace.readers.gpu_kernels import (
@@ -44,7 +45,6 @@ from nnxprof.processing.trace.readers.gpu_kernels import (
 from nnxprof.processing.trace.readers.gpu_nodes import Node
 from nnxprof.processing.trace.readers.host import COMPILE
 from nnxprof.processing.trace.readers.planes import Thread, gpu_device, threads
-from nnxprof.processing.trace.readers.runs import runs_by_repetition
 from nnxprof.processing.xplane.events import ABSENT
 from nnxprof.processing.xplane.space import Plane
 

@@ -10,13 +10,13 @@ import numpy as np
 from nnxprof.processing.base.paths import name_of, parent_of, parts_of
 from nnxprof.processing.findings.slow_sibling import LayerTimes, SlowLayer
 from nnxprof.processing.loading.capture import Capture
-from nnxprof.processing.profile.compilations import compile_time
 from nnxprof.processing.profile.layout import Fold, by_class, folds, odd_ones
-from nnxprof.processing.profile.modules import Module, combined, is_estimate, module_stats, per_step
+from nnxprof.processing.profile.modules import Module, combined, module_stats, per_step
+from nnxprof.processing.profile.programs import compile_time
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.steps import holders, mean_step, step_numbers
 from nnxprof.processing.profile.summary import program_share, summary, throughput, total_floor_ms
-from nnxprof.processing.profile.work import peak_bytes_per_s, peak_flops_per_s
+from nnxprof.processing.profile.work import is_estimate, peak_bytes_per_s, peak_flops_per_s
 from nnxprof.report.dashboard.views.query import Json, Query, selected_by
 from nnxprof.report.data.profile import findings_data, module_data
 

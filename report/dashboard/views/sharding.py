@@ -5,8 +5,15 @@ from dataclasses import asdict
 
 from nnxprof.processing.base.paths import lineage
 from nnxprof.processing.loading.capture import Capture
-from nnxprof.processing.profile.communication import Collective, by_axes, collectives, traffic
-from nnxprof.processing.profile.weights import Weight, selected_mesh, weights_by_module
+from nnxprof.processing.profile.sharding import (
+    Collective,
+    Weight,
+    by_axes,
+    collectives,
+    selected_mesh,
+    traffic,
+    weights_by_module,
+)
 from nnxprof.report.dashboard.views.query import Json, Query, selected_by
 
 _MOST_COLLECTIVES = 2000

@@ -13,13 +13,17 @@ from nnxprof.processing.findings.check import Finding
 from nnxprof.processing.findings.find import findings
 from nnxprof.processing.hardware.chips import Peaks
 from nnxprof.processing.loading.capture import Capture, open_capture
-from nnxprof.processing.profile.communication import Collective, collectives
-from nnxprof.processing.profile.compilations import Compilation, compilations, compile_time
 from nnxprof.processing.profile.layout import Layout
 from nnxprof.processing.profile.modules import Module, module_stats
 from nnxprof.processing.profile.ops import Loop, loops
-from nnxprof.processing.profile.programs import program_runs
+from nnxprof.processing.profile.programs import (
+    Compilation,
+    compilations,
+    compile_time,
+    program_runs,
+)
 from nnxprof.processing.profile.selected import Selected
+from nnxprof.processing.profile.sharding import Collective, collectives
 from nnxprof.processing.profile.steps import Step, mean_step
 from nnxprof.processing.profile.summary import summary, throughput
 from nnxprof.report.data.profile import flat_rows, marked_rows, report_data

@@ -1,5 +1,8 @@
-"""What each part of a step is called, and what it means."""
+"""What each part of a step is called, and the mark on a figure that is for all steps."""
 
+from typing import Literal
+
+from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.steps import Part
 
 PART_WORDS: dict[Part, tuple[str, str]] = {
@@ -19,3 +22,9 @@ PART_WORDS: dict[Part, tuple[str, str]] = {
     "transfers": ("transfers", "Copies to and from the device, while nothing is computed."),
     "idle": ("idle", "The device waits for the host."),
 }
+
+
+def unfiltered(selected: Selected, *ignored: Literal["step", "phase"]) -> str:
+    """Such as " (all steps and phases)". It is empty if none of those filters is in force."""
+    names = [f"{name}s" for name in ignored if getattr(selected.selection, name) is not None]
+    return f" (all {' and '.join(names)})" if names else ""
