@@ -40,8 +40,6 @@ from nnxprof.capture.naming.stack import (
 from nnxprof.capture.naming.tree import TreeNode
 from nnxprof.processing.format.scope_syntax import module_scope
 
-private_jax.hide_from_tracebacks(__file__)
-
 
 class Linen(Framework):
     name = "Linen"

@@ -10,7 +10,7 @@ from flax import nnx
 
 from nnxprof.capture.frameworks import containers
 from nnxprof.capture.frameworks.containers import Items, Kind
-from nnxprof.capture.internals import private_flax, private_jax, releases
+from nnxprof.capture.internals import private_flax, releases
 from nnxprof.capture.internals.hooks import Hook
 from nnxprof.capture.internals.stand_ins import StandIn
 from nnxprof.capture.naming.calls import call_optimizer
@@ -27,8 +27,6 @@ from nnxprof.capture.naming.framework import (
 from nnxprof.capture.naming.host_marks import host_mark
 from nnxprof.capture.naming.stack import active_registry, thread_state
 from nnxprof.processing.format.record import BOUND_NNX_CALL, NNX_CALL
-
-private_jax.hide_from_tracebacks(__file__)
 
 _NOT_COMPUTATION = {*dir(nnx.Module), "init_cache", "initialize_carry", "set_view"} - {"__call__"}
 _PLUMBING = {*nnx.Module.__mro__, *nnx.List.__mro__, *nnx.Dict.__mro__}

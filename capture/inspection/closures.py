@@ -14,11 +14,8 @@ from typing import Any
 
 import jax
 
-from nnxprof.capture.internals import private_jax
 from nnxprof.capture.internals.imported import nnx
 from nnxprof.processing.program.arguments import model_arguments
-
-private_jax.hide_from_tracebacks(__file__)
 
 
 def lift_models(function: Any) -> tuple[Callable[..., Any], dict[str, Any]]:

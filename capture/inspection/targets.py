@@ -10,11 +10,8 @@ import jax
 
 from nnxprof.capture.inspection.closures import lift_models
 from nnxprof.capture.inspection.inputs import Inputs
-from nnxprof.capture.internals import private_jax
 from nnxprof.capture.internals.imported import linen, nnx
 from nnxprof.processing.base.errors import NnxprofError
-
-private_jax.hide_from_tracebacks(__file__)
 
 # Anything else, such as batch statistics and caches, may change. The changes are thrown away.
 _READ_ONLY = ("params", "intermediates", "perturbations")

@@ -27,8 +27,6 @@ from nnxprof.processing.program.hlo.read import read_hlo
 from nnxprof.processing.program.model import Program
 from nnxprof.processing.program.stablehlo import read_stablehlo
 
-private_jax.hide_from_tracebacks(__file__)
-
 
 class _Settings:
     """What a `with` block around `inspect` may have set, for the work that is done after it."""

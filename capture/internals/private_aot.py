@@ -49,8 +49,6 @@ dispatch, lib, meshes, pjit, shard_map, xla_bridge = (
 OLDEST_JAX = (0, 10, 2)
 CUDNN_QUERY = "check_cudnn_version"  # Every use of cuDNN's attention calls it.
 
-private_jax.hide_from_tracebacks(__file__)
-
 
 def require_features() -> None:
     if jax.__version_info__ < OLDEST_JAX:

@@ -103,6 +103,3 @@ def jitted_function(call: JitCall) -> Any:
 def function_in(program: str) -> str:
     """Once `step` is traced, JAX calls it "jit(step)"."""
     return program.partition("(")[2][:-1] or program
-
-
-private_jax.hide_from_tracebacks(__file__)

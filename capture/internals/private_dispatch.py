@@ -11,7 +11,6 @@ from nnxprof.capture.internals.features import Features, optional_module
 from nnxprof.capture.internals.hooks import Hook, installed
 from nnxprof.capture.internals.private_compiling import function_in, jit_call
 from nnxprof.capture.internals.private_flax import users_function
-from nnxprof.capture.internals.private_jax import hide_from_tracebacks
 from nnxprof.capture.internals.shielding import contained, shielded
 
 api, profiler, pxla = (
@@ -106,6 +105,3 @@ def trace_start_hooks(before: Callable[[Any], None], after: Callable[[], None]) 
 
     functions: list[Hook] = [(x, "start_trace", shielded(start)) for x in (jax.profiler, profiler)]
     return [*functions, (getattr(profiler, "ProfileSession", None), "start", shielded(start))]
-
-
-hide_from_tracebacks(__file__)

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from nnxprof.capture.internals import private_compiling, private_jax
+from nnxprof.capture.internals import private_compiling
 from nnxprof.capture.internals.features import Features, optional_module
 from nnxprof.capture.internals.hooks import Hook
 from nnxprof.capture.internals.imported import imported, linen
@@ -40,8 +40,6 @@ NEEDS = {
         "the causes of `filter_jit`'s recompilations are unclear",
     ),
 }
-
-private_jax.hide_from_tracebacks(__file__)
 
 
 def features() -> Features:

@@ -14,7 +14,8 @@ import jax.extend.core
 import numpy as np
 from jax.extend import source_info_util
 
-from nnxprof.capture.internals import releases, shielding
+from nnxprof import capture
+from nnxprof.capture.internals import releases
 from nnxprof.capture.internals.features import Features, optional_module
 from nnxprof.capture.internals.hooks import Hook
 from nnxprof.capture.internals.shielding import shielded, within
@@ -110,11 +111,11 @@ _EAGER = releases.trace_state()
 _CALLBACK_MODULES = ("jax._src.buffer_callback", "jax._src.callback", "jax._src.debugging")
 
 
-def hide_from_tracebacks(file: str) -> None:
-    """Keeps `file` out of the source lines of ops, and of JAX's error messages."""
-    source_info_util.register_exclusion(file)
+def hide_from_tracebacks(path: str) -> None:
+    """Keeps a file or a folder out of the source lines of ops, and of JAX's error messages."""
+    source_info_util.register_exclusion(path)
     if FEATURES.has("tracebacks"):
-        traceback_util.register_exclusion(file)
+        traceback_util.register_exclusion(path)
 
 
 def is_jaxs_source(source: str) -> bool:
@@ -426,5 +427,4 @@ def without_storing_executables() -> contextlib.AbstractContextManager[Any]:
     return config.persistent_cache_min_compile_time_secs(math.inf)  # type: ignore[no-any-return]
 
 
-hide_from_tracebacks(__file__)
-hide_from_tracebacks(shielding.__file__)
+hide_from_tracebacks(capture.FOLDER)

@@ -8,13 +8,10 @@ from typing import Any
 
 import jax
 
-from nnxprof.capture.internals import private_jax
 from nnxprof.capture.internals.hooks import Hook
 from nnxprof.capture.internals.private_aot import xla_bridge
 from nnxprof.capture.internals.private_jax import ad, distributed, mlir, pjit, xla_client
 from nnxprof.capture.internals.shielding import shielded
-
-private_jax.hide_from_tracebacks(__file__)
 
 _Around = Callable[[str], AbstractContextManager[None]]  # Is given the function's name.
 

@@ -11,8 +11,6 @@ from nnxprof.capture.internals.features import Features, optional_module
 from nnxprof.capture.internals.hooks import Hook, around_user_code
 from nnxprof.capture.internals.shielding import call_through, shielded
 
-private_jax.hide_from_tracebacks(__file__)
-
 config, partial_eval, pjit = private_jax.config, private_jax.partial_eval, private_jax.pjit
 loops, pmap, static_remat = private_jax.loops, releases.HOME_OF_PMAP, releases.HOME_OF_STATIC_REMAT
 

@@ -42,8 +42,6 @@ from nnxprof.capture.naming.stack import (
 from nnxprof.capture.naming.tree import Tree, TreeNode, any_of
 from nnxprof.processing.format.scope_syntax import OPTIMIZER_SCOPE, module_scope
 
-private_jax.hide_from_tracebacks(__file__)
-
 
 def call_method(
     framework: Framework,

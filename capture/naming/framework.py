@@ -10,10 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnxprof.capture.internals import private_jax
 from nnxprof.capture.internals.hooks import Hook
-
-private_jax.hide_from_tracebacks(__file__)
 
 Keys = tuple[str, ...]  # From a module to one of its members: `("blocks", "1")`.
 Invoke = Callable[[Any, Any, Any], Any]  # Calls a method, given the module, args and kwargs.

@@ -5,12 +5,9 @@ from typing import Any
 
 import jax
 
-from nnxprof.capture.internals import private_jax
 from nnxprof.capture.internals.hooks import Hook
 from nnxprof.capture.internals.shielding import shielded
 from nnxprof.processing.format.record import HOST_STAT, WAIT
-
-private_jax.hide_from_tracebacks(__file__)
 
 
 def wait_hook() -> Hook:

@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 
-from nnxprof.capture.internals import private_jax
 from nnxprof.capture.naming.call_counts import CallCounts
 from nnxprof.capture.naming.call_sites import CallSite
 from nnxprof.capture.naming.callers import users_frame
@@ -21,8 +20,6 @@ from nnxprof.capture.naming.stack import Call
 from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.base.paths import known_path, pattern_of
 from nnxprof.processing.format.record import RematSite
-
-private_jax.hide_from_tracebacks(__file__)
 
 Policy = str | Callable[..., Any]
 

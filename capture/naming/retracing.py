@@ -35,8 +35,6 @@ from nnxprof.capture.naming.stack import (
 )
 from nnxprof.processing.base.errors import Notice
 
-private_jax.hide_from_tracebacks(__file__)
-
 
 class _Named(NamedTuple):
     context: int  # The hash of the `NAMING` value that its names are for.

@@ -24,8 +24,6 @@ from nnxprof.capture.naming.tree import Tree, TreeNode
 from nnxprof.processing.format.record import EAGER_ON_DEVICE, EAGER_STAT
 from nnxprof.processing.format.scope_syntax import root_scope
 
-private_jax.hide_from_tracebacks(__file__)
-
 _DEEP, _DEEPEST, _FRAMES_PER_CALL = 32, 1000, 8
 
 

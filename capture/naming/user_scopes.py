@@ -4,13 +4,10 @@ from typing import Any
 
 import jax
 
-from nnxprof.capture.internals import private_jax
 from nnxprof.capture.internals.hooks import Hook
 from nnxprof.capture.internals.shielding import shielded
 from nnxprof.capture.naming.stack import active_registry
 from nnxprof.processing.format.scope_syntax import plain_scope
-
-private_jax.hide_from_tracebacks(__file__)
 
 
 def user_scope_hooks() -> list[Hook]:

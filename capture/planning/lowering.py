@@ -17,8 +17,6 @@ from nnxprof.capture.scopes import naming
 from nnxprof.processing.base.errors import NnxprofError, Notice
 from nnxprof.processing.format.record import ModuleRecord, ProgramRecord, UnreadRecord
 
-private_jax.hide_from_tracebacks(__file__)
-
 
 class Lowering(NamedTuple):
     lowered: Any

@@ -26,8 +26,6 @@ from nnxprof.processing.planning.kernels import estimated_cycles
 from nnxprof.processing.program.hlo.read import as_hlo_proto, read_hlo
 from nnxprof.processing.program.opcodes import PLUMBING
 
-private_jax.hide_from_tracebacks(__file__)
-
 _STAND_IN = Notice(
     "stand-in",
     "cuDNN builds its attention kernels on the device, so each is an opaque op here, with the same "

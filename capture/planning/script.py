@@ -28,8 +28,6 @@ from nnxprof.processing.base.errors import NnxprofError, Notice
 from nnxprof.processing.base.text import listed
 from nnxprof.processing.hardware.targets import Target
 
-private_jax.hide_from_tracebacks(__file__)
-
 _UNNAMED = "unnamed"  # An array in no variable, such as a queue's.
 _NOTABLE_BYTES = 1 << 20
 _TABLES = {"flax.linen.summary", "flax.nnx.summary"}  # `tabulate` lowers gradients to count FLOPs.

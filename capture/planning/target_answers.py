@@ -23,13 +23,11 @@ from typing import Any
 import jax
 import jax.extend.backend
 
-from nnxprof.capture.internals import private_aot, private_jax, private_scripts
+from nnxprof.capture.internals import private_aot, private_scripts
 from nnxprof.capture.internals.hooks import Hook, Patches, around_user_code, installed
 from nnxprof.capture.naming.context import NAMING
 from nnxprof.capture.planning.devices import CUDA_VERSION, CUDNN_VERSION, target_devices
 from nnxprof.processing.hardware.targets import Target, default_usable_bytes
-
-private_jax.hide_from_tracebacks(__file__)
 
 _COUNTS = ("device_count", "local_device_count", "process_count")
 _OTHERS = ("default_backend", "devices", "local_devices", "process_index", "process_indices")
