@@ -16,20 +16,19 @@ from nnxprof.capture.internals import private_jax, releases
 from nnxprof.capture.internals.hooks import (
     Patches,
     around_user_code,
+    contained,
     finish_despite_interrupts,
 )
 from nnxprof.capture.internals.imported import nnx
-from nnxprof.capture.internals.shielding import contained
 from nnxprof.capture.jaxprs.describe import describe, positions_of, scopes_in
 from nnxprof.capture.naming import hosts
 from nnxprof.capture.naming.context import NAMING
 from nnxprof.capture.naming.framework import Framework
-from nnxprof.capture.naming.host_marks import wait_hook
+from nnxprof.capture.naming.marks import user_scope_hooks, wait_hook
 from nnxprof.capture.naming.methods import MethodWrappers
 from nnxprof.capture.naming.registry import ModuleRegistry, RootScope, keyed_modules
 from nnxprof.capture.naming.retracing import retracing_hooks
 from nnxprof.capture.naming.stack import active_registry, staging, thread_state
-from nnxprof.capture.naming.user_scopes import user_scope_hooks
 from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.format.scope_syntax import program_ending, tagged
 

@@ -6,14 +6,16 @@ from typing import Any
 
 import jax
 
-from nnxprof.capture.frameworks import containers
-from nnxprof.capture.frameworks.containers import Kind
 from nnxprof.capture.naming.framework import (
     Framework,
     Invoke,
+    Kind,
     Members,
     RematFunction,
+    find_members,
+    is_container,
     is_float_array,
+    items_of,
     split_arguments,
     through_transform,
 )
@@ -37,9 +39,7 @@ class Equinox(Framework):
 
     def members(self, module: Any) -> Members:
         """Its parameters are its floating-point arrays."""
-        return containers.find_members(
-            containers.items_of(module), self._kind_of, containers.items_of
-        )
+        return find_members(items_of(module), self._kind_of, items_of)
 
     def is_state(self, value: Any) -> bool:
         return self.is_module(type(value))
@@ -61,7 +61,7 @@ class Equinox(Framework):
             return "parameter"
         if self.is_module(type(value)):
             return "module"
-        return "container" if containers.is_container(type(value)) else None
+        return "container" if is_container(type(value)) else None
 
 
 def _base() -> type | None:

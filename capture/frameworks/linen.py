@@ -11,7 +11,6 @@ from flax import linen
 
 from nnxprof.capture.internals import private_flax, private_jax
 from nnxprof.capture.internals.hooks import Hook
-from nnxprof.capture.naming.fingerprints import ModelFingerprint
 from nnxprof.capture.naming.framework import (
     Framework,
     Invoke,
@@ -21,6 +20,7 @@ from nnxprof.capture.naming.framework import (
     through_transform,
     weights_of,
 )
+from nnxprof.capture.naming.instances import ModelFingerprint
 from nnxprof.capture.naming.registry import ModuleRegistry
 from nnxprof.capture.naming.remat import remat_for
 from nnxprof.capture.naming.stack import (

@@ -8,8 +8,6 @@ import jax
 import numpy as np
 from flax import nnx
 
-from nnxprof.capture.frameworks import containers
-from nnxprof.capture.frameworks.containers import Items, Kind
 from nnxprof.capture.internals import private_flax, releases
 from nnxprof.capture.internals.hooks import Hook
 from nnxprof.capture.internals.stand_ins import StandIn
@@ -18,13 +16,18 @@ from nnxprof.capture.naming.context import NAMING
 from nnxprof.capture.naming.framework import (
     Framework,
     Invoke,
+    Items,
+    Kind,
     Members,
     RematFunction,
+    find_members,
+    is_container,
     is_float_array,
+    items_of,
     split_arguments,
     through_transform,
 )
-from nnxprof.capture.naming.host_marks import host_mark
+from nnxprof.capture.naming.marks import host_mark
 from nnxprof.capture.naming.stack import active_registry, thread_state
 from nnxprof.processing.format.record import BOUND_NNX_CALL, NNX_CALL
 
@@ -58,7 +61,7 @@ class Nnx(Framework):
         return _is_module(cls)
 
     def members(self, module: Any) -> Members:
-        return containers.find_members(sorted(vars(module).items()), _kind_of, _items_of)
+        return find_members(sorted(vars(module).items()), _kind_of, _items_of)
 
     def arrays(self, parameter: Any) -> list[Any]:
         if isinstance(parameter, jax.core.Tracer) or not isinstance(parameter, nnx.Variable):
@@ -138,7 +141,7 @@ def _kind_of_class(cls: type) -> Kind:
         return "module" if is_callable or is_layer else "container"
     if private_flax.is_hijax_class(cls):
         return "array"
-    return "container" if containers.is_container(cls) else None
+    return "container" if is_container(cls) else None
 
 
 def _items_of(container: Any) -> Items:
@@ -148,7 +151,7 @@ def _items_of(container: Any) -> Items:
         return enumerate(container)
     if isinstance(container, nnx.Pytree):
         return sorted(vars(container).items())
-    return containers.items_of(container)
+    return items_of(container)
 
 
 def _call_jitted(proceed: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:

@@ -1,22 +1,211 @@
 """Turns a model or a function, with its arguments, into a pure function of abstract arrays."""
 
+import dataclasses
+import dis
+import enum
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import numbers
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 import jax
+import numpy as np
+from jax.tree_util import keystr
 
-from nnxprof.capture.inspection.closures import lift_models
-from nnxprof.capture.inspection.inputs import Inputs
-from nnxprof.capture.internals.imported import linen, nnx
-from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.capture.internals import releases
+from nnxprof.capture.internals.imported import linen, linen_meta, nnx
+from nnxprof.capture.jaxprs.primitives import shape_of
+from nnxprof.capture.jaxprs.read import Argument
+from nnxprof.processing.base.errors import NnxprofError, Notice
+from nnxprof.processing.program.arguments import model_arguments, role
 
 # Anything else, such as batch statistics and caches, may change. The changes are thrown away.
 _READ_ONLY = ("params", "intermediates", "perturbations")
 
 Method = str | Callable[..., Any] | None
+
+_DEEPEST = 4  # Of the objects that are searched for arrays.
+_HOLD_NO_ARRAYS = (numbers.Number, str, bytes, enum.Enum, type, np.dtype, np.generic)
+
+
+class Inputs:
+    """A call's arguments as a flat list of abstract arrays, and back.
+
+    Arrays are traced, NNX objects are copied, and any other value is passed as it is. `model` is
+    the name to give the first argument, if that holds the model.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        model: str | None = None,
+    ) -> None:
+        labels = _parameter_names(function, len(args))
+        self.has_model = model is not None
+        if model:
+            labels[0] = model
+        entries, self._structure = jax.tree.flatten_with_path((args, kwargs), is_leaf=_is_nnx)
+        leaves = [leaf for _, leaf in entries]
+        names = [
+            (labels[key.idx] if side.idx == 0 else key.key) + keystr(tuple(rest))
+            for (side, key, *rest), _ in entries
+        ]
+        self._plain = [number for number, leaf in enumerate(leaves) if _is_array(leaf)]
+        self._objects = [number for number, leaf in enumerate(leaves) if _is_nnx(leaf)]
+        self._static = [None if _is_array(x) or _is_nnx(x) else x for x in leaves]
+        self.warnings = _opaque_inputs([x for x in self._static if not isinstance(x, np.ndarray)])
+        # Split together, so that what they share stays shared.
+        objects = [leaves[number] for number in self._objects]
+        self._graphdef, state = releases.split_graph(objects)
+        held, self._state = jax.tree.flatten(state)
+        self._held_static = [None if _is_array(leaf) else leaf for leaf in held]
+        self._held = [number for number, leaf in enumerate(held) if _is_array(leaf)]
+
+        self.arrays = [_abstract(leaves[number]) for number in self._plain]
+        models = {model} if model else set() if self._objects else model_arguments(names)
+        self.arguments = [
+            Argument(names[number], role(names[number], [shape_of(array)], models))
+            for number, array in zip(self._plain, self.arrays, strict=True)
+        ]
+        self.arrays += [_abstract(held[number]) for number in self._held]
+        self.arguments += _state_arguments(state, [names[number] for number in self._objects])
+        boxes, variables = _annotations((args, kwargs), _is_nnx), _annotations(state, None)
+        # The PartitionSpec that Flax's metadata gives each array, or None.
+        self.annotations = [boxes[number] for number in self._plain]
+        self.annotations += [variables[number] for number in self._held]
+
+    def rebuild(self, arrays: Sequence[Any]) -> tuple[Any, Any, Callable[[], list[Any]]]:
+        """The args and kwargs around `arrays`, and a function for the state changed since."""
+        plain, given = arrays[: len(self._plain)], arrays[len(self._plain) :]
+        held = _filled(self._held_static, self._held, given)
+        state = jax.tree.unflatten(self._state, held)
+        # With no copy, `state` sees each update.
+        objects = nnx.merge(self._graphdef, state, copy=False) if self._objects else []
+        leaves = _filled(_filled(self._static, self._plain, plain), self._objects, objects)
+        args, kwargs = jax.tree.unflatten(self._structure, leaves)
+
+        def changed() -> list[Any]:
+            before = set(map(id, given))
+            now = jax.tree.leaves(state)
+            return [x for x in now if isinstance(x, jax.core.Tracer) and id(x) not in before]
+
+        return args, kwargs, changed
+
+
+def _filled(template: Sequence[Any], positions: Sequence[int], values: Sequence[Any]) -> list[Any]:
+    filled = list(template)
+    for position, value in zip(positions, values, strict=True):
+        filled[position] = value
+    return filled
+
+
+def _state_arguments(state: Any, owners: Sequence[str]) -> Iterator[Argument]:
+    def is_variable(value: Any) -> bool:
+        return isinstance(value, nnx.Variable)
+
+    for (owner, *path), member in jax.tree.leaves_with_path(state, is_leaf=is_variable):
+        name = ".".join([owners[owner.key], *(keystr((key,), simple=True) for key in path)])
+        for _ in filter(_is_array, jax.tree.leaves(member)):
+            yield Argument(name, "weight" if isinstance(member, nnx.Param) else "state")
+
+
+def _annotations(tree: Any, is_leaf: Callable[[Any], bool] | None) -> list[Any]:
+    """One for each leaf of `tree`."""
+
+    def is_box(value: Any) -> bool:
+        is_own_leaf = bool(is_leaf and is_leaf(value))
+        return is_own_leaf or isinstance(value, nnx.Variable | linen_meta.AxisMetadata)
+
+    found: list[Any] = []
+    for box in jax.tree.leaves(tree, is_leaf=is_box):
+        spec = None
+        with suppress(Exception):  # The run may have a use of its own for odd metadata.
+            if isinstance(box, nnx.Variable):
+                (spec,) = jax.tree.leaves(nnx.get_partition_spec(box))
+            elif isinstance(box, linen.LogicallyPartitioned):
+                spec = linen.spmd.logical_to_mesh_axes(box.names, box.rules)
+            elif isinstance(box, linen.Partitioned):
+                spec = box.get_partition_spec()
+        found += [spec] * len(jax.tree.leaves(box, is_leaf=is_leaf))
+    return found
+
+
+def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return [*named[:count], *(f"args[{number}]" for number in range(count - len(named)))]
+
+
+def _is_nnx(value: Any) -> bool:
+    return isinstance(value, nnx.Pytree | nnx.Variable)
+
+
+def _is_array(value: Any) -> bool:
+    is_array = isinstance(value, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic)
+    return (
+        is_array and not _is_nnx(value) and getattr(value.dtype, "kind", "") not in ("O", "U", "S")
+    )
+
+
+def _abstract(array: Any) -> Any:
+    """Holds no buffer. It keeps a sharding that the array was given, which shapes the HLO."""
+    if isinstance(array, jax.ShapeDtypeStruct):
+        return array
+    aval = jax.typeof(array)
+    is_placed = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+    sharding = array.sharding if is_placed and array.committed else None
+    return jax.ShapeDtypeStruct(  # type: ignore[no-untyped-call]
+        aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type
+    )
+
+
+def arrays_in(value: Any, depth: int = 0) -> Iterator[Any]:
+    """The arrays among its leaves, and inside those that are no pytrees, such as a dataclass."""
+    for leaf in jax.tree.leaves(value):
+        if isinstance(leaf, jax.Array | np.ndarray):
+            yield leaf
+        elif depth < _DEEPEST and not isinstance(leaf, _HOLD_NO_ARRAYS) and not callable(leaf):
+            names = [*getattr(leaf, "__dict__", ()), *getattr(type(leaf), "__slots__", ())]
+            yield from arrays_in(
+                [getattr(leaf, x, None) for x in names if x[:2] != "__"], depth + 1
+            )
+
+
+def _opaque_inputs(leaves: list[Any]) -> list[Notice]:
+    """`leaves` are the inputs that are passed as they are."""
+    kinds = {
+        type(leaf).__name__: None for leaf in leaves if next(arrays_in(leaf), None) is not None
+    }
+    return [
+        Notice(
+            "opaque-value",
+            f"An input of type {kind} is no pytree, so its arrays count as constants: they get no "
+            "gradient. Register it, as with `jax.tree_util.register_dataclass`.",
+        )
+        for kind in kinds
+    ]
+
+
+def opaque_results(result: Any) -> list[Notice]:
+    leaves = (x for x in jax.tree.leaves(result) if not isinstance(x, _HOLD_NO_ARRAYS))
+    kinds = {type(leaf).__name__: None for leaf in leaves if next(arrays_in(leaf), None) is None}
+    return [
+        Notice(
+            "opaque-value",
+            f"nnxprof finds no array in a result of type {kind}. If it holds some, the VJP FLOPs "
+            "and the memory leave them out. Return them in a tuple or a dict.",
+        )
+        for kind in kinds
+    ]
 
 
 @dataclass(frozen=True)
@@ -52,7 +241,7 @@ def as_target(
         inputs = Inputs(function, (model, *args), kwargs, "model")
         return CallTarget(type(model).__name__, function, inputs)
     name = getattr(model, "__name__", type(model).__name__)
-    function, reached = lift_models(model)
+    function, reached = _lift_models(model)
     return CallTarget(name, function, Inputs(function, args, kwargs | reached))
 
 
@@ -142,3 +331,55 @@ def _linen(
         start = staged(initialise, None)
         variables = jax.eval_shape(lambda *arrays: start.call(arrays)[0], *start.inputs.arrays)
     return staged(apply, variables)
+
+
+def _lift_models(function: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """Makes keyword arguments of the models that a function reaches by its closure or its globals.
+
+    Left where they are, their weights would be constants: no gradient, no abstract values, and an
+    error at the first change of state. Returns the new function, and the models by name.
+    """
+    if type(function) is not FunctionType:
+        return function, {}
+    code = function.__code__
+    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+    reached = {name: function.__globals__.get(name) for name in _global_names(code)}
+    for name, cell in cells.items():
+        with suppress(ValueError):  # Not assigned yet.
+            reached[name] = cell.cell_contents
+    own = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    models = {name: x for name, x in reached.items() if name not in own and _is_model(name, x)}
+    if not models:
+        return function, {}
+    names = list(models)
+
+    @functools.wraps(function)
+    def lifted(*args: Any, **kwargs: Any) -> Any:
+        given = {name: kwargs.pop(name) for name in names}
+        closure = tuple(CellType(given[x]) if x in given else cell for x, cell in cells.items())
+        namespace = function.__globals__ | {x: given[x] for x in given if x not in cells}
+        copy = FunctionType(code, namespace, function.__name__, function.__defaults__, closure)
+        copy.__kwdefaults__ = function.__kwdefaults__
+        return copy(*args, **kwargs)
+
+    return lifted, models
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "LOAD_GLOBAL":
+            yield instruction.argval
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _global_names(constant)
+
+
+def _is_model(name: str, value: Any) -> bool:
+    if _is_nnx(value):
+        return True
+    if not isinstance(value, Mapping) and not dataclasses.is_dataclass(value):
+        return False
+    with suppress(TypeError, ValueError):  # Keys that cannot be sorted.
+        arrays = (path for path, leaf in jax.tree.leaves_with_path(value) if hasattr(leaf, "dtype"))
+        return bool(model_arguments(name + jax.tree_util.keystr(path) for path in arrays))
+    return False

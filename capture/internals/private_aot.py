@@ -2,17 +2,19 @@
 
 import functools
 import importlib
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
+from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
 
 from nnxprof.capture.internals import private_jax
 from nnxprof.capture.internals.features import Features, last_part, optional_module
-from nnxprof.capture.internals.hooks import Hook
-from nnxprof.capture.internals.shielding import shielded
+from nnxprof.capture.internals.hooks import Hook, Patches, shielded
+from nnxprof.capture.internals.private_jax import ad, distributed, mlir
 from nnxprof.processing.base.errors import NnxprofError
 
 MODULES = {
@@ -41,13 +43,16 @@ NEEDED = """ad.linearize attention.check_cudnn_version attention.check_compute_c
     xla_client.Device.platform xla_client.DeviceList xla_bridge._get_backend_uncached
     pjit.jit_trace/jit_func pjit.jit_trace/args pjit.jit_trace/kwargs pjit.jit_trace/consts"""
 
-dispatch, lib, meshes, pjit, shard_map, xla_bridge = (
+dispatch, lib, meshes, pjit, pxla, shard_map, xla_bridge, xla_client = (
     optional_module(MODULES[name])
-    for name in ("dispatch", "lib", "mesh", "pjit", "shard_map", "xla_bridge")
+    for name in ("dispatch", "lib", "mesh", "pjit", "pxla", "shard_map", "xla_bridge", "xla_client")
 )
 
 OLDEST_JAX = (0, 10, 2)
 CUDNN_QUERY = "check_cudnn_version"  # Every use of cuDNN's attention calls it.
+_LIST = "_internal_device_list"
+_absent: set[Any] = set()
+_Around = Callable[[str], AbstractContextManager[None]]  # Is given the function's name.
 
 
 def require_features() -> None:
@@ -210,3 +215,148 @@ def foreign_mesh_hooks(applies: Callable[[], bool]) -> list[Hook]:
         (dispatch, "get_intermediate_shardings", without_devices),
         (shard_map, "_shmap_checks", on_target),
     ]
+
+
+class _WithMemories:
+    device_kind, process_index = "GPU", 0
+    client = SimpleNamespace(process_index=lambda: 0)
+
+    def addressable_memories(self) -> list[str]:
+        return ["device", "pinned_host", "unpinned_host"]
+
+    def default_memory(self) -> Any:
+        return SimpleNamespace(kind=None)
+
+
+def give_memories_to(devices: Iterable[Any]) -> None:
+    """Lets a sharding over GPUs that are not there keep its `memory_kind`.
+
+    XLA describes such a GPU without its memories, so `NamedSharding` drops "pinned_host" as it is
+    made, and offloaded arrays would be planned on the device. Its constructor is C++, and asks the
+    mesh for its list of devices. The patches answer that one question with a device that has
+    memories. They last for the process, as shardings are made before a plan begins, and change
+    nothing for a mesh of real devices.
+    """
+    _absent.update(devices)
+    _patch_memories()
+
+
+def _is_absent(mesh: Any) -> bool:
+    is_concrete = isinstance(mesh, jax.sharding.Mesh) and not mesh.empty
+    return is_concrete and mesh.devices.flat[0] in _absent
+
+
+@functools.cache
+def _patch_memories() -> None:
+    with_memories = xla_client.DeviceList((_WithMemories(),))
+
+    def of_mesh(original: Any) -> property:
+        def devices(mesh: Any) -> Any:
+            is_from_python = _LIST in sys._getframe(1).f_code.co_names
+            if is_from_python or not _is_absent(mesh):
+                return original.__get__(mesh, type(mesh))
+            return with_memories
+
+        return property(devices)
+
+    def of_sharding(original: Any) -> property:
+        def devices(sharding: Any) -> Any:
+            found = original.__get__(sharding)
+            return sharding.mesh._internal_device_list if found is with_memories else found
+
+        return property(devices)
+
+    def unchecked(check: Any) -> Any:
+        """The executable does not report its arrays' memories, and JAX would call that a fault."""
+
+        def checked(executable: Any, shardings: Any, *args: Any, **kwargs: Any) -> Any:
+            named = (x for x in shardings if isinstance(x, jax.NamedSharding) and x.memory_kind)
+            if any(_is_absent(x.mesh) for x in named):
+                return shardings
+            return check(executable, shardings, *args, **kwargs)
+
+        return checked
+
+    checks = ("_maybe_get_and_check_in_shardings", "_maybe_get_and_check_out_shardings")
+    Patches().install(
+        [
+            (jax.sharding.Mesh, _LIST, of_mesh),
+            (jax.NamedSharding, _LIST, of_sharding),
+            *((pxla, name, unchecked) for name in checks),
+        ]
+    )
+
+
+def gradient_hook(before: Callable[[], None]) -> Hook:
+    """Calls `before` ahead of the forward pass of each gradient."""
+
+    def linearize(proceed: Any, *args: Any, **kwargs: Any) -> Any:
+        before()
+        return proceed(*args, **kwargs)
+
+    return ad, "linearize", shielded(linearize)
+
+
+def stage_hooks(around_tracing: _Around, around_lowering: _Around) -> list[Hook]:
+    """For each jitted function."""
+
+    def trace(proceed: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+        with around_tracing(pjit.fun_name(function)):
+            return proceed(function, *args, **kwargs)
+
+    def lower(proceed: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        with around_lowering(name):
+            return proceed(name, *args, **kwargs)
+
+    return [
+        (pjit, "_infer_params", shielded(trace)),
+        (mlir, "lower_jaxpr_to_module", shielded(lower)),
+    ]
+
+
+def staying_alone_hook() -> Hook:
+    """Skips `jax.distributed.initialize`, which would wait for a job or join a real one."""
+    return distributed.State, "initialize", lambda _: lambda *args, **kwargs: None
+
+
+def keep_to_cpus(count: int, aliases: Container[str]) -> None:
+    """For the rest of the process, JAX has `count` CPU devices and no others, whatever it is told.
+
+    A backend that is asked for by one of `aliases`, as in `pmap(f, backend="gpu")`, is the CPU.
+    """
+    fixed = {"jax_platforms": "cpu", "jax_platform_name": "", "jax_num_cpu_devices": count}
+    update: Callable[[str, Any], None] = jax.config.update
+    get = xla_bridge._get_backend_uncached
+    for name, value in fixed.items():
+        update(name, value)
+    jax.config.update = lambda name, val: update(name, fixed.get(name, val))  # type: ignore[method-assign]
+    xla_bridge._get_backend_uncached = lambda name=None: get("cpu" if name in aliases else name)
+
+
+def disguise_cpus(
+    count: int, facts: Mapping[str, Any], applies: Callable[[Any, FrameType], bool]
+) -> Callable[[Any], list[Any]]:
+    """For the rest of the process, the CPU backend lists only its first `count` devices.
+
+    Their attributes, and the backend's, are `facts` wherever `applies(owner, caller)`. Returns the
+    function that still lists every device of a backend.
+    """
+    every_device: Callable[[Any], list[Any]] = xla_client.Client.devices
+
+    def listed(backend: Any) -> list[Any]:
+        return every_device(backend)[: count if backend.platform == "cpu" else None]
+
+    def disguised(name: str, real: Any) -> property:
+        def get(owner: Any) -> Any:
+            if applies(owner, sys._getframe(1)):
+                return facts[name]
+            return real.__get__(owner) if real else owner.__getattr__(name)
+
+        return property(get)
+
+    client, device = xla_client.Client, xla_client.Device
+    client.devices = client.local_devices = listed
+    client.device_count = client.local_device_count = lambda backend: len(listed(backend))
+    for owner, name in [(client, "platform"), *((device, name) for name in facts)]:
+        setattr(owner, name, disguised(name, vars(owner).get(name)))
+    return every_device

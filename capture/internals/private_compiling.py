@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nnxprof.capture.internals import private_jax, releases
-from nnxprof.capture.internals.hooks import Hook
-from nnxprof.capture.internals.shielding import shielded
+from nnxprof.capture.internals.hooks import Hook, shielded
 
 
 def constants_hook(watch: Callable[[list[Any]], None]) -> Hook:

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import jax
 
 from nnxprof.capture.internals.features import Features, optional_module
-from nnxprof.capture.internals.hooks import Hook, installed
+from nnxprof.capture.internals.hooks import Hook, contained, installed, shielded
 from nnxprof.capture.internals.private_compiling import function_in, jit_call
 from nnxprof.capture.internals.private_flax import users_function
-from nnxprof.capture.internals.shielding import contained, shielded
 
 api, profiler, pxla = (
     optional_module(f"jax._src.{name}") for name in ("api", "profiler", "interpreters.pxla")

@@ -11,9 +11,8 @@ import jax
 
 from nnxprof.capture.internals import private_compiling
 from nnxprof.capture.internals.features import Features, optional_module
-from nnxprof.capture.internals.hooks import Hook
+from nnxprof.capture.internals.hooks import Hook, shielded
 from nnxprof.capture.internals.imported import imported, linen
-from nnxprof.capture.internals.shielding import shielded
 
 _SPEC = find_spec("flax")
 FOLDER = os.path.dirname(_SPEC.origin) + os.sep if _SPEC and _SPEC.origin else "flax is absent"

@@ -17,8 +17,7 @@ from jax.extend import source_info_util
 from nnxprof import capture
 from nnxprof.capture.internals import releases
 from nnxprof.capture.internals.features import Features, optional_module
-from nnxprof.capture.internals.hooks import Hook
-from nnxprof.capture.internals.shielding import shielded, within
+from nnxprof.capture.internals.hooks import Hook, shielded, within
 
 ad = optional_module("jax._src.interpreters.ad")
 ad_checkpoint = optional_module("jax._src.ad_checkpoint")

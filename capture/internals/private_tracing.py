@@ -8,8 +8,7 @@ from typing import Any
 
 from nnxprof.capture.internals import private_jax, releases
 from nnxprof.capture.internals.features import Features, optional_module
-from nnxprof.capture.internals.hooks import Hook, around_user_code
-from nnxprof.capture.internals.shielding import call_through, shielded
+from nnxprof.capture.internals.hooks import Hook, around_user_code, call_through, shielded
 
 config, partial_eval, pjit = private_jax.config, private_jax.partial_eval, private_jax.pjit
 loops, pmap, static_remat = private_jax.loops, releases.HOME_OF_PMAP, releases.HOME_OF_STATIC_REMAT

@@ -14,7 +14,7 @@ from contextlib import suppress
 from types import FunctionType, MethodType
 from typing import Any
 
-from nnxprof.capture.internals.shielding import call_through
+from nnxprof.capture.internals.hooks import call_through
 
 # Is given what calls the bound method, the object that it is bound to, and the args and kwargs.
 Route = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]

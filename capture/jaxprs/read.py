@@ -1,25 +1,27 @@
 """Reads a jaxpr into the program model, with each op named as XLA would name it."""
 
 import math
-from collections.abc import Sequence
-from itertools import count
+import os
+import string
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count, product
 from typing import Any, NamedTuple
 
 from jax.extend.core import Literal
 
+from nnxprof import capture
 from nnxprof.capture.internals import private_jax
 from nnxprof.capture.internals.releases import jaxprs_in_params
 from nnxprof.capture.jaxprs.primitives import OPCODES, attributes_of, shape_of
-from nnxprof.capture.jaxprs.stacks import Stack, is_jax_function
-from nnxprof.capture.jaxprs.text import (
-    EquationText,
-    LiteralText,
-    ReturnText,
-    shown,
-    variable_names,
-)
 from nnxprof.processing.program.arguments import Role
-from nnxprof.processing.program.model import Computation, Op, Program, Shape
+from nnxprof.processing.program.model import Computation, Frame, Op, Program, Shape
+
+_INSPECTION = os.path.join(capture.FOLDER, "inspection", "")
+# Of a call's parameters, only these tell a reader anything.
+_OF_CALLS = ("name", "length", "reverse")
+_LONGEST_PARAMETER = 120
 
 
 class Argument(NamedTuple):
@@ -42,6 +44,36 @@ def read_jaxpr(jaxpr: Any, name: str, arguments: Sequence[Argument], results: in
     return Program(name, entry, reader.computations)
 
 
+class Stack(Sequence[Frame]):
+    """The Python stack of an equation, without JAX's frames and ours.
+
+    It is read when first needed, as counting FLOPs needs hardly any.
+    """
+
+    def __init__(self, eqn: Any) -> None:
+        self._eqn = eqn
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._frames[index]
+
+    def __iter__(self) -> Iterator[Frame]:
+        return iter(self._frames)
+
+    def __len__(self) -> int:
+        return len(self._frames)
+
+    @cached_property
+    def _frames(self) -> list[Frame]:
+        frames = []
+        for code, offset in private_jax.raw_frames(self._eqn):
+            file = code.co_filename
+            if not file.startswith((private_jax.FOLDER, capture.FOLDER)):
+                frames.append(Frame(file, private_jax.line_of(code, offset), code.co_name))
+            elif file.startswith(_INSPECTION):
+                break  # Beyond is whoever asked for the inspection.
+        return frames
+
+
 class _Caller(NamedTuple):
     op_name: str
     # Set inside JAX's own functions, whose cached jaxprs remember only their first caller.
@@ -53,7 +85,7 @@ class _Reader:
 
     def __init__(self) -> None:
         self.computations: list[Computation] = []
-        self.variables = variable_names()
+        self.variables = _variable_names()
         self.numbers = count()
 
 
@@ -74,7 +106,7 @@ class _Body:
 
         def value(atom: Any) -> Op:
             if isinstance(atom, Literal):
-                return self._add("constant", (shape_of(atom.aval),), alias=LiteralText(atom))
+                return self._add("constant", (shape_of(atom.aval),), alias=_LiteralText(atom))
             return values[atom]
 
         unused = _unused_initialisers(jaxpr)
@@ -87,7 +119,7 @@ class _Body:
 
     def finish(self, results: Sequence[Op]) -> Computation:
         root = self._tuple(results)
-        root.attributes = {"text": ReturnText(results)}
+        root.attributes = {"text": _ReturnText(results)}
         computation = Computation(self._caller.op_name, self._ops, root)
         self._reader.computations.append(computation)
         return computation
@@ -122,12 +154,12 @@ class _Body:
         stack = Stack(eqn) if self._caller.stack is None else self._caller.stack
         shapes = tuple(shape_of(variable.aval) for variable in eqn.outvars)
         names = [next(self._reader.variables) for _ in shapes]
-        is_library = self._caller.stack is not None or is_jax_function(eqn)
+        is_library = self._caller.stack is not None or _is_jax_function(eqn)
         inside = f"{prefix}/checkpoint" if primitive in ("remat2", "checkpoint") else prefix
         caller = _Caller(inside, stack if is_library else None)
         op, first = self._operation(eqn, operands, shapes, caller)
         op.op_name, op.stack = f"{prefix}/{primitive}", stack
-        text = EquationText(eqn, names, operands)
+        text = _EquationText(eqn, names, operands)
         op.attributes = {**op.attributes, "primitive": primitive, "text": text}
         if first is None and len(shapes) == 1:
             op.name = names[0]
@@ -168,7 +200,7 @@ class _Body:
                 "parameter",
                 (shape_of(variable.aval),),
                 parameter_number=number,
-                alias=shown(operands[number]),
+                alias=_shown(operands[number]),
             )
             for number, variable in enumerate(jaxpr.invars)
         ]
@@ -192,7 +224,7 @@ class _Body:
             body = _Body(self._reader, caller)
             parameter = body.parameter(0, shared.shapes)
             inputs = [
-                body._input(parameter, index, variable, f"operand {shown(operands[index + 1])}")
+                body._input(parameter, index, variable, f"operand {_shown(operands[index + 1])}")
                 for index, variable in enumerate(branch.jaxpr.invars)
             ]
             op.calls += (body.finish(body.read(branch.jaxpr, inputs)),)
@@ -229,7 +261,9 @@ class _Body:
             for position, variable in zip(read, closed.jaxpr.invars, strict=True):
                 slot = position - constants if position in carry else len(shapes) + position
                 role = "carry from" if position in carry else "slice of"
-                text = f"{role if position >= constants else 'operand'} {shown(operands[position])}"
+                text = (
+                    f"{role if position >= constants else 'operand'} {_shown(operands[position])}"
+                )
                 inputs.append(body._input(parameter, slot, variable, text))
             op.calls += (body.finish(body.read(closed.jaxpr, inputs)),)
         return op
@@ -293,3 +327,80 @@ def _name_stacks(eqns: Sequence[Any]) -> list[str]:
                 break
             names[earlier] = f"{names[position]}/{name}".rstrip("/")
     return names
+
+
+def _is_jax_function(eqn: Any) -> bool:
+    """Whether `eqn` calls a jitted function of JAX's own, such as `relu` or `where`."""
+    if eqn.primitive.name != "jit":
+        return False
+    return private_jax.is_jaxs_source(eqn.params["jaxpr"].jaxpr.debug_info.func_src_info or "")
+
+
+def _variable_names() -> Iterator[str]:
+    """a, b, ..., z, aa, ab, ..."""
+    for length in count(1):
+        yield from map("".join, product(string.ascii_lowercase, repeat=length))
+
+
+@dataclass(frozen=True, slots=True)
+class _EquationText:
+    """An equation as one line. JAX's own printer renames the variables on every call.
+
+    It is formatted only when printed, as counting FLOPs needs no text.
+    """
+
+    eqn: Any
+    results: Sequence[str]
+    operands: Sequence[Op]
+
+    def __str__(self) -> str:
+        eqn = self.eqn
+        results = (
+            f"{n}:{shape_of(v.aval)}" for n, v in zip(self.results, eqn.outvars, strict=True)
+        )
+        operands = map(_shown, self.operands)
+        parameters = " ".join(_parameters(eqn.params))
+        call = eqn.primitive.name + (parameters and f"[{parameters}]")
+        return " ".join([*results, *(["="] if self.results else []), call, *operands])
+
+
+@dataclass(frozen=True, slots=True)
+class _ReturnText:
+    results: Sequence[Op]
+
+    def __str__(self) -> str:
+        return " ".join(["return", *map(_shown, self.results)])
+
+
+@dataclass(frozen=True, slots=True)
+class _LiteralText:
+    literal: Literal
+
+    def __str__(self) -> str:
+        shape, value = shape_of(self.literal.aval), self.literal.val
+        if shape.dims:
+            return f"[...]:{shape}"
+        return (
+            f"{float(value):g}:{shape}"
+            if shape.dtype.startswith(("f", "bf"))
+            else f"{value}:{shape}"
+        )
+
+
+def _shown(op: Op) -> str:
+    """How an operand is written: a call's parameter goes by the name of what was passed."""
+    return str(op.attributes.get("alias", op.name))
+
+
+def _parameters(params: dict[str, Any]) -> Iterator[str]:
+    is_call = any(True for _ in jaxprs_in_params(params))
+    for name, value in params.items():
+        if value is None or value is False or (is_call and name not in _OF_CALLS):
+            continue
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            value = tuple(value)
+        text = " ".join(str(value).split())
+        if "sharding" in name and "'" not in text:
+            continue  # It names no mesh axis.
+        cut = text if len(text) <= _LONGEST_PARAMETER else f"{text[:_LONGEST_PARAMETER]}..."
+        yield f"{name}={cut}"

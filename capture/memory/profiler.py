@@ -17,11 +17,9 @@ import jax
 from nnxprof.capture.internals import private_jax
 from nnxprof.capture.internals.hooks import around_user_code
 from nnxprof.capture.memory.arguments import ArgumentError, check_count
-from nnxprof.capture.memory.history import History
-from nnxprof.capture.memory.leaks import Leak
-from nnxprof.capture.memory.results import MemorySnapshot, ProfileResult
-from nnxprof.capture.memory.sampler import PeakTracker, sampler_for
-from nnxprof.capture.memory.sources import resident_bytes
+from nnxprof.capture.memory.live_arrays import Leak
+from nnxprof.capture.memory.results import History, MemorySnapshot, ProfileResult
+from nnxprof.capture.memory.sampler import PeakTracker, resident_bytes, sampler_for
 from nnxprof.processing.format.record import BLOCK_STAT
 
 F = TypeVar("F", bound=Callable[..., Any])

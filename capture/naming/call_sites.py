@@ -1,13 +1,22 @@
-"""What is seen at an expression of the user's whose calls a plan puts under remat."""
+"""What is known of an expression of the user's whose calls a plan puts under remat."""
 
 import ast
+import dis
 import functools
 import inspect
+import io
+import linecache
+import os
 import sys
-from collections import defaultdict
-from collections.abc import Callable
+import sysconfig
+import tokenize
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from types import FrameType
+from functools import cached_property
+from itertools import accumulate, pairwise
+from types import CodeType, FrameType
 from typing import Any, Literal
 
 import jax
@@ -15,12 +24,84 @@ import numpy as np
 
 from nnxprof.capture.naming import callers
 from nnxprof.capture.naming.framework import Framework
-from nnxprof.capture.naming.source_files import SourceFile
 from nnxprof.processing.format.record import RematDoubt
 
 # What a leaf of an argument or of a result is. A concrete array would become traced in a remat,
 # and an unsorted dict would become sorted.
 Kind = Literal["state", "read-only", "traced", "concrete", "static", "unsorted"]
+
+Span = tuple[int, int]  # In bytes of UTF-8, as Python counts columns.
+_PYTHONS_OWN = (sysconfig.get_path("stdlib"), "<frozen")
+_CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
+
+
+class SourceFile:
+    """The text of a user's file, for a plan that prints an edit to it."""
+
+    def __init__(self, path: str) -> None:
+        linecache.checkcache(path)
+        self.path, self._lines = path, linecache.getlines(path)
+        self._starts = [0, *accumulate(len(line.encode()) for line in self._lines)]
+        self.data = "".join(self._lines).encode()
+
+    @cached_property
+    def tree(self) -> ast.Module:
+        return ast.parse(self.data.decode())
+
+    def call_at(self, running: CodeType, position: dis.Positions) -> ast.Call | None:
+        """None if the file has changed since it was imported. A notebook's cell cannot change."""
+        if os.path.exists(self.path) and running not in self._codes:
+            return None
+        calls = (x for x in ast.walk(self.tree) if isinstance(x, ast.Call))
+        end = position.end_lineno, position.end_col_offset
+        return next((x for x in calls if (x.end_lineno, x.end_col_offset) == end), None)
+
+    def span_of(self, node: ast.expr | ast.keyword) -> Span:
+        assert node.end_lineno
+        assert node.end_col_offset
+        start, end = self._starts[node.lineno - 1], self._starts[node.end_lineno - 1]
+        return start + node.col_offset, end + node.end_col_offset
+
+    def statement_at(self, line: int) -> tuple[int, Span]:
+        """The first line and the span of a statement, or of the heading of a compound one."""
+        first = None
+        for token in _tokens(self.data.decode()):
+            if token.type == tokenize.NEWLINE:
+                if first and token.start[0] >= line:
+                    return first, (self._starts[first - 1], self._starts[token.start[0]])
+                first = None
+            elif token.string.strip() and token.type != tokenize.COMMENT:
+                first = first or token.start[0]
+        raise LookupError(line)
+
+    def on_one_line(self, span: Span, text: str) -> str | None:
+        """`text` without its comments and line breaks, if it means the same in place of `span`."""
+        lines = text.strip().split("\n")
+        for token in _tokens(text.strip()):
+            if token.type == tokenize.COMMENT:
+                lines[token.start[0] - 1] = token.line[: token.start[1]]
+        joined = ""
+        for line in filter(None, (x.removesuffix("\\").strip() for x in lines)):
+            is_tight = not joined or joined.endswith(("(", "[", "{")) or line[0] in ")]}."
+            joined += line if is_tight else f" {line}"
+        indent = text.removesuffix(text.lstrip())
+        is_same = self._meaning(span, f"{indent}{joined}\n") == self._meaning(span, text)
+        return joined if is_same else None
+
+    def _meaning(self, span: Span, text: str) -> str:
+        before, after = self.data[: span[0]].decode(), self.data[span[1] :].decode()
+        return ast.dump(ast.parse(before + text + after))
+
+    @cached_property
+    def _codes(self) -> list[CodeType]:
+        codes = [compile(self.tree, self.path, "exec", dont_inherit=True)]
+        for code in codes:  # It grows meanwhile.
+            codes += [x for x in code.co_consts if isinstance(x, CodeType)]
+        return codes
+
+
+def _tokens(text: str) -> Iterator[tokenize.TokenInfo]:
+    return tokenize.generate_tokens(io.StringIO(text).readline)
 
 
 @dataclass(eq=False)
@@ -150,3 +231,64 @@ def _values(variables: dict[str, Any], node: ast.expr) -> list[Any]:
         case ast.Subscript(value=owner):
             return [item for x in _values(variables, owner) for item in callers.items_in(x)]
     return []
+
+
+class CallCounts:
+    """Counts the calls that each expression of the user's makes while a step is traced.
+
+    In `for layer in self.layers: x = layer(x)`, a layer may be a plain function like `jax.nn.relu`,
+    which no hook sees. Only a count shows that remat was added to every call that the line makes.
+    """
+
+    def __init__(self) -> None:
+        # By the id of a code object, which is slow to hash: it, and the runs of each instruction.
+        self._runs: dict[int, tuple[CodeType, Counter[int]]] = {}
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        outer = sys.gettrace()
+        sys._getframe().f_trace_opcodes = True  # Python 3.12 reports none unless this comes first.
+        sys.settrace(self._enter)
+        try:
+            yield
+        finally:
+            sys.settrace(outer)
+
+    def at(self, file: str, position: dis.Positions | None) -> int:
+        return sum(
+            runs[instruction.offset]
+            for code, runs in self._runs.values()
+            if code.co_filename == file
+            for instruction in dis.get_instructions(code)
+            if instruction.opname in _CALLS and instruction.positions == position
+        )
+
+    def identity_tests(self) -> int:
+        """How often the user's code has asked whether something `is` a local variable."""
+        seen = list(self._runs.values())
+        return sum(runs[x] for code, runs in seen for x in _identity_tests(code))
+
+    def _enter(self, frame: FrameType, event: str, value: Any) -> Any:
+        code = frame.f_code
+        if not _may_call_modules(code.co_filename):
+            return None
+        _, runs = self._runs.setdefault(id(code), (code, Counter()))
+
+        def count(frame: FrameType, event: str, value: Any) -> None:
+            if event == "opcode":
+                runs[frame.f_lasti] += 1
+
+        frame.f_trace, frame.f_trace_opcodes = count, True
+        return count
+
+
+@functools.lru_cache(maxsize=4096)
+def _identity_tests(code: CodeType) -> list[int]:
+    pairs = pairwise(dis.get_instructions(code))
+    return [x.offset for last, x in pairs if x.opname == "IS_OP" and "LOAD_FAST" in last.opname]
+
+
+@functools.cache
+def _may_call_modules(file: str) -> bool:
+    is_pythons = file.startswith(_PYTHONS_OWN) and "-packages" not in file
+    return not is_pythons and not callers.is_library(file)

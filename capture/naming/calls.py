@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax import named_scope
 
@@ -12,7 +14,6 @@ from nnxprof.capture.internals import private_jax
 from nnxprof.capture.naming import callers
 from nnxprof.capture.naming.context import NAMING
 from nnxprof.capture.naming.copies import Lineage, stack_of
-from nnxprof.capture.naming.fingerprints import ModelFingerprint
 from nnxprof.capture.naming.framework import (
     Framework,
     descendants,
@@ -20,8 +21,8 @@ from nnxprof.capture.naming.framework import (
     reading_once,
     size_of,
 )
-from nnxprof.capture.naming.recent import recall, remember
-from nnxprof.capture.naming.registry import ModuleRegistry
+from nnxprof.capture.naming.instances import Instances, ModelFingerprint
+from nnxprof.capture.naming.registry import ModelRecords, ModuleRegistry
 from nnxprof.capture.naming.remat import remat_for
 from nnxprof.capture.naming.stack import (
     Call,
@@ -34,6 +35,7 @@ from nnxprof.capture.naming.stack import (
     mark_stages,
     note_call,
     open_model,
+    resume_model,
     root_scope_of,
     runs_since,
     span,
@@ -41,6 +43,8 @@ from nnxprof.capture.naming.stack import (
 )
 from nnxprof.capture.naming.tree import Tree, TreeNode, any_of
 from nnxprof.processing.format.scope_syntax import OPTIMIZER_SCOPE, module_scope
+
+_RECENT_MODELS = 4
 
 
 def call_method(
@@ -302,3 +306,52 @@ def _note_nodes(model: Model, nodes: Iterable[TreeNode]) -> None:
         model.records.note(
             node.path, class_name=node.class_name, params=node.params, weights=node.weights
         )
+
+
+class _Indexed(NamedTuple):
+    instances: Instances  # New for each block, in which names start again.
+    records: ModelRecords
+    tree: Tree
+    others: set[int]  # What else was in sight, and so might have been the owner.
+
+
+class _Recent(threading.local):
+    """The models whose children were last called outside jit, one by one.
+
+    In `for layer in model.layers: layer(x)`, each call would otherwise index the whole model again.
+    """
+
+    def __init__(self) -> None:
+        self.models: deque[_Indexed] = deque(maxlen=_RECENT_MODELS)
+
+
+_recent = _Recent()
+
+
+def remember(model: Model, in_sight: Mapping[int, Any]) -> None:
+    assert model.tree is not None
+    others = _others(model.tree, in_sight)
+    _recent.models.appendleft(_Indexed(model.registry.instances, model.records, model.tree, others))
+
+
+def recall(
+    registry: ModuleRegistry, module: Any, in_sight: Mapping[int, Any]
+) -> tuple[Model, TreeNode] | None:
+    """The model that holds `module`, if nothing has changed that would make it another."""
+    for instances, records, tree, others in _recent.models:
+        if (
+            instances is registry.instances
+            and (nodes := tree.holds(module))
+            and tree.root not in nodes
+            and any(tree.root in tree.holds(each) for each in in_sight.values())
+            and not any(module is each for each in instances.given())
+            and _others(tree, in_sight) <= others
+            and tree.is_as_indexed(nodes[0])
+        ):
+            return resume_model(Model(registry, records, tree, staged=False)), nodes[0]
+    return None
+
+
+def _others(tree: Tree, in_sight: Mapping[int, Any]) -> set[int]:
+    is_container = tree.framework.is_container
+    return {key for key, x in in_sight.items() if not tree.holds(x) and not is_container(x)}

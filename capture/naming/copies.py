@@ -1,17 +1,14 @@
-"""Finding the original of a module that has no tag, by where its weights came from.
+"""Following a module into its copies: by its tag, or else by where its weights came from.
 
-In Equinox, `partition`, `combine`, `tree_at` and every transform make new modules. Take
-
-    arrays, rest = eqx.partition(self.decoder, eqx.is_array)
-    jax.lax.scan(lambda x, layer: (eqx.combine(layer, rest)(x), None), x, arrays)
-
-The copy's `fc.weight` is an argument of the scan's body. It leads back through the scan, and any
-casts or slices, to the very array that is `fc.weight` of `self.decoder`. So the copy is the
-decoder, even if the encoder has the same class and shapes.
+A transform such as `scan` hands its function a new object, which shares a tag with the original.
+So does a clone. A family is all the modules that started with one tag; within it, `own_tag` gives
+a module a tag that only its later copies carry.
 """
 
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from nnxprof.capture.internals.private_lineage import passed_arguments, sources_of, unwrapped
@@ -20,8 +17,59 @@ from nnxprof.capture.naming.framework import Framework, Keys, is_float_array, me
 _FURTHEST = 1000  # The arrays to look at for one weight.
 
 
+@dataclass(frozen=True)
+class _Tagged:
+    tag: weakref.ref[Any]
+    owner: weakref.ref[Any] | None
+    family: object
+
+
+_tagged: dict[int, _Tagged] = {}
+
+
+def family_of(framework: Framework, module: Any) -> object:
+    """Equal for a module, its clones and the copies that transforms make of either."""
+    tag = framework.tag(module)
+    if tag is None:
+        return type(module)
+    if id(tag) not in _tagged:
+        _remember(tag, None, object())
+    return _tagged[id(tag)].family
+
+
+def own_tag(framework: Framework, module: Any) -> Any:
+    """A tag that only `module` and its later copies carry. Clones start with the same one."""
+    family, tag = family_of(framework, module), framework.tag(module)
+    owner = None if tag is None else _tagged[id(tag)].owner
+    if (owner is None or owner() is not module) and (tag := framework.retag(module)) is not None:
+        _remember(tag, weakref.ref(module), family)
+    return tag
+
+
+def start_family(framework: Framework, module: Any) -> object:
+    """Sets `module` and its later copies apart from its clones."""
+    if (tag := framework.retag(module)) is not None:
+        _remember(tag, weakref.ref(module), object())
+    return family_of(framework, module)
+
+
+def _remember(tag: Any, owner: weakref.ref[Any] | None, family: object) -> None:
+    key, table = id(tag), _tagged
+    table[key] = _Tagged(weakref.ref(tag, lambda _: table.pop(key, None)), owner, family)
+
+
 class Lineage:
-    """Compares `copy` with the modules of its class among `modules`."""
+    """Finds the original of `copy`, which has no tag, among those of `modules` that have its class.
+
+    In Equinox, `partition`, `combine`, `tree_at` and every transform make new modules. Take
+
+        arrays, rest = eqx.partition(self.decoder, eqx.is_array)
+        jax.lax.scan(lambda x, layer: (eqx.combine(layer, rest)(x), None), x, arrays)
+
+    The copy's `fc.weight` is an argument of the scan's body. It leads back through the scan, and
+    any casts or slices, to the very array that is `fc.weight` of `self.decoder`. So the copy is the
+    decoder, even if the encoder has the same class and shapes.
+    """
 
     def __init__(self, framework: Framework, copy: Any, modules: Iterable[Any]) -> None:
         alike = (x for x in modules if type(x) is type(copy))

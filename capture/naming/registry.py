@@ -17,7 +17,7 @@ from typing import Any
 import jax
 
 from nnxprof.capture.internals import private_flax, private_jax, private_tracing
-from nnxprof.capture.internals.shielding import take_failures
+from nnxprof.capture.internals.hooks import take_failures
 from nnxprof.capture.naming.framework import Framework
 from nnxprof.capture.naming.instances import Census, Instances
 from nnxprof.processing.base.errors import Notice

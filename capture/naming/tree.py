@@ -10,8 +10,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from nnxprof.capture.internals import private_jax
-from nnxprof.capture.naming.copies import Lineage
-from nnxprof.capture.naming.families import own_tag
+from nnxprof.capture.naming.copies import Lineage, own_tag
 from nnxprof.capture.naming.framework import Framework, Keys, member_at, members_of, parameters_of
 from nnxprof.processing.base.paths import path_part
 from nnxprof.processing.format.scope_syntax import ANY

@@ -17,7 +17,6 @@ from nnxprof.capture.internals import (
     private_compiling,
     private_flax,
     private_jax,
-    private_scripts,
 )
 from nnxprof.capture.internals.hooks import Hook, Patches, around_user_code
 from nnxprof.capture.internals.private_compiling import JitCall
@@ -105,10 +104,10 @@ class _StepCatcher:
 
     def hooks(self) -> list[Hook]:
         return [
-            private_scripts.gradient_hook(self._on_gradient),
+            private_aot.gradient_hook(self._on_gradient),
             private_jax.lowering_hook(self._on_lowering),
-            *private_scripts.stage_hooks(self._around_tracing, self._around_lowering),
-            private_scripts.staying_alone_hook(),
+            *private_aot.stage_hooks(self._around_tracing, self._around_lowering),
+            private_aot.staying_alone_hook(),
         ]
 
     def _finish(self, find_step: Callable[[], Step]) -> None:

@@ -23,7 +23,7 @@ from typing import Any
 import jax
 import jax.extend.backend
 
-from nnxprof.capture.internals import private_aot, private_scripts
+from nnxprof.capture.internals import private_aot
 from nnxprof.capture.internals.hooks import Hook, Patches, around_user_code, installed
 from nnxprof.capture.naming.context import NAMING
 from nnxprof.capture.planning.devices import CUDA_VERSION, CUDNN_VERSION, target_devices
@@ -186,7 +186,7 @@ def set_up_as_if_on(target: Target) -> None:
     """
 
     def on_the_host() -> list[Any]:
-        return private_scripts.every_device(_REAL["get_backend"]())[-1:]
+        return every_device(_REAL["get_backend"]())[-1:]
 
     def answer(question: str, *args: Any, **kwargs: Any) -> Any:
         if question.endswith(("devices", "device_count")) and "cpu" in (*args, *kwargs.values()):
@@ -201,8 +201,8 @@ def set_up_as_if_on(target: Target) -> None:
     by_question = {question: functools.partial(answer, question) for question in _REAL}
     _for_the_script.append(_Answers(target.backend, by_question))
     _replace_everywhere(_REAL, _ASKING)
-    private_scripts.keep_to_cpus(target.devices + 1, _NAMES[target.backend])
-    private_scripts.disguise_cpus(target.devices, _facts_of(target), is_disguised)
+    private_aot.keep_to_cpus(target.devices + 1, _NAMES[target.backend])
+    every_device = private_aot.disguise_cpus(target.devices, _facts_of(target), is_disguised)
     Patches().install([(jax.nn, "dot_product_attention", _without_cudnn)])
 
 

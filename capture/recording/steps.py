@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from nnxprof.capture import say
-from nnxprof.capture.internals.shielding import contained
+from nnxprof.capture.internals.hooks import contained
 from nnxprof.capture.naming.registry import ModuleRegistry
 from nnxprof.capture.naming.stack import is_staging
 from nnxprof.capture.recording.folders import Folder

@@ -19,8 +19,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from nnxprof.capture.internals.hooks import Hook, installed
-from nnxprof.capture.internals.shielding import contained
+from nnxprof.capture.internals.hooks import Hook, contained, installed
 
 _exit = os._exit  # The real one, whatever is hooked later.
 

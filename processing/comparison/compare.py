@@ -1,18 +1,24 @@
-"""Matches two profiles' modules by path, and puts the comparison together."""
+"""Matches two profiles' modules by path, and finds the one behind a change."""
 
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from nnxprof.processing.base.errors import Notice
 from nnxprof.processing.base.paths import PHASES, Phase, is_special, lineage
 from nnxprof.processing.base.tables import Floats
-from nnxprof.processing.comparison.culprit import main_cause
-from nnxprof.processing.comparison.exact import judge_exactly
-from nnxprof.processing.comparison.judgement import Judgement, Verdicts, judge
+from nnxprof.processing.comparison.judgement import (
+    Judgement,
+    Verdicts,
+    judge,
+    judge_exactly,
+    take_samples,
+)
 from nnxprof.processing.comparison.model import (
     LEAST_STEPS,
     Change,
@@ -21,9 +27,8 @@ from nnxprof.processing.comparison.model import (
     ModuleChange,
     Verdict,
 )
-from nnxprof.processing.comparison.samples import take_samples
 from nnxprof.processing.profile.communication import collectives
-from nnxprof.processing.profile.model import Profile
+from nnxprof.processing.profile.model import ModuleNode, Profile
 from nnxprof.processing.profile.modules import Module, module_stats, per_step
 from nnxprof.processing.profile.programs import main_program, program_runs
 from nnxprof.processing.profile.selected import Selected
@@ -34,6 +39,11 @@ from nnxprof.processing.profile.tree import build_tree
 _BY_SIGN: dict[int, Verdict] = {1: "slower", -1: "faster", 0: "same"}
 _MOSTLY = 0.6
 _DISTURBED = 1.5
+# The share of a row's change that one child must hold for the search to go down to it: half if the
+# row itself has no verdict, most if it has, and nearly all if several children's work changed.
+# Of two children that changed alike, noise often gives one well over half.
+_HALF, _MOST, _NEARLY_ALL = 0.5, 0.7, 0.85
+_OUTWEIGHS = 1.5
 
 
 class _Side(NamedTuple):
@@ -267,3 +277,47 @@ def _disturbed(judged: Judgement) -> Iterator[Notice]:
 def _hardware(side: _Side) -> str:
     models = {device.model or side.profile.backend.upper() for device in side.profile.devices}
     return f"{len(side.selected.devices)} × {' and '.join(sorted(models))}"
+
+
+def main_cause(
+    tree: Sequence[ModuleNode], changes: Sequence[ModuleChange], judgement: Judgement, sign: int
+) -> ModuleChange | None:
+    """The deepest module that explains most of a slowdown (`sign` 1) or a speed-up (-1).
+
+    It follows the change down the tree for as long as one child explains most of it.
+    """
+    step, idle = judgement.step.sign.tolist()
+    explained, opposed = (_explained(tree, judgement, way) for way in (sign, -sign))
+    children: dict[int, list[int]] = {}
+    for row, module in enumerate(tree):
+        children.setdefault(module.parent, []).append(row)
+    tops = children.get(-1, [])
+    whole, against = sum(explained[row] for row in tops), sum(opposed[row] for row in tops)
+    moved_elsewhere = step != sign and whole < _OUTWEIGHS * against
+    is_the_hosts = idle == sign and sign * judgement.step.net_ms[1] > _OUTWEIGHS * whole
+    if step == -sign or moved_elsewhere or is_the_hosts or whole <= judgement.least_ms:
+        return None
+    verdicts = ("slower", "added") if sign > 0 else ("faster", "removed")
+    found, row = None, max(tops, key=explained.__getitem__)
+    while True:
+        if is_flagged := changes[row].verdict in verdicts:
+            found = changes[row]
+        child = max(children.get(row, ()), key=explained.__getitem__, default=None)
+        several = judgement.reworked[children.get(row, [])].sum() > 1
+        most = _HALF if not is_flagged else _NEARLY_ALL if several else _MOST
+        if child is None or explained[child] <= most * explained[row]:
+            return found
+        row = child
+
+
+def _explained(tree: Sequence[ModuleNode], judgement: Judgement, sign: int) -> list[float]:
+    """Each row's part of the change. Its unchanged descendants would only add their noise."""
+    explained: list[float] = (sign * judgement.own_ms).clip(0).tolist()
+    totals = judgement.totals
+    certain = np.where(totals.sign == sign, sign * totals.net_ms, 0).tolist()
+    for row in reversed(range(len(tree))):
+        if explained[row] < certain[row] / 2:  # Spread too thinly to show in any one descendant.
+            explained[row] = certain[row]
+        if tree[row].parent >= 0:
+            explained[tree[row].parent] += explained[row]
+    return explained

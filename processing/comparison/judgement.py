@@ -23,11 +23,12 @@ from typing import NamedTuple
 import numpy as np
 
 from nnxprof.processing.base.paths import PHASES
-from nnxprof.processing.base.tables import Bools, Floats, Ints
+from nnxprof.processing.base.tables import Bools, Floats, Ints, total
 from nnxprof.processing.comparison import noise
 from nnxprof.processing.comparison.noise import Estimate
-from nnxprof.processing.comparison.samples import Samples
-from nnxprof.processing.profile.model import ModuleNode
+from nnxprof.processing.profile.model import NO_STEP, ModuleNode, ModuleTimes
+from nnxprof.processing.profile.selected import Selected
+from nnxprof.processing.profile.steps import step_table
 from nnxprof.processing.profile.tree import with_descendants
 
 # benchmarks/comparison.py shows what these give on real runs.
@@ -44,6 +45,59 @@ _SHARED = 0.4  # The part of the controls' scatter that does not average out in 
 # Another process can fall into step with ours and interrupt the same piece every time, which looks
 # like a real change. So this fraction of the observed disturbance is added to the noise.
 _IN_STEP = 0.2
+
+# The least change beside a plan: of a module's time, and of the busy time.
+_BETWEEN_PLANS = (0.01, 0.001)
+_AGAINST_A_RUN = (0.1, 0.01)  # The time model is no closer than this.
+
+
+@dataclass(frozen=True)
+class Samples:
+    """A piece is a module's own part in one phase. Both captures have the same pieces as rows.
+
+    The smaller a piece, the more often it runs undisturbed, so times are estimated piece by piece.
+    """
+
+    module: Ints  # Each piece's row in the tree.
+    phase: Ints
+    ms: Floats  # In each step (columns), on the mean device.
+    work: Floats  # FLOPs and bytes moved (columns), in the median step.
+    idle_ms: Floats  # Of each step.
+
+    def scaled(self, factor: float) -> "Samples":
+        ms, work, idle_ms = (x * factor for x in (self.ms, self.work, self.idle_ms))
+        return Samples(self.module, self.phase, ms, work, idle_ms)
+
+
+def take_samples(
+    old: Selected, new: Selected, tree: Sequence[ModuleNode]
+) -> tuple[Samples, Samples]:
+    """Each profile's times, step by step, on the rows of the tree that they share."""
+    (old_times, old_keys), (new_times, new_keys) = _in_steps(old, tree), _in_steps(new, tree)
+    pieces = np.union1d(old_keys, new_keys)
+    return _samples(old, old_times, old_keys, pieces), _samples(new, new_times, new_keys, pieces)
+
+
+def _in_steps(side: Selected, tree: Sequence[ModuleNode]) -> tuple[ModuleTimes, Ints]:
+    """The times that belong to a step, and the key of each one's piece."""
+    times = side.times.take(side.step_of(side.times) != NO_STEP)
+    numbers = {module.path: row for row, module in enumerate(tree)}
+    rows = np.array([numbers.get(module.path, -1) for module in side.profile.modules], np.int64)
+    return times, rows[times.module] * len(PHASES) + times.phase
+
+
+def _samples(side: Selected, times: ModuleTimes, keys: Ints, pieces: Ints) -> Samples:
+    table, steps = step_table(side), side.steps
+    devices = np.bincount(table.step)[steps]
+    shape = len(pieces), len(steps)
+    place = np.searchsorted(pieces, keys) * len(steps) + np.searchsorted(steps, side.step_of(times))
+    ms, *work = (
+        total(place, values, shape[0] * shape[1]).reshape(shape) / devices
+        for values in (times.ms, times.flops, times.bytes)
+    )
+    usual_work = np.median(work, axis=2).T if ms.size else np.zeros((len(pieces), 2))
+    module, phase = np.divmod(pieces, len(PHASES))
+    return Samples(module, phase, ms, usual_work, table.on_mean_device(table.idle_ms))
 
 
 class Verdicts(NamedTuple):
@@ -205,3 +259,36 @@ def _step(pieces: _Pieces, old_idle_ms: Floats, new_idle_ms: Floats, proven_ms: 
 def verdicts_of(old_ms: Floats, new_ms: Floats, real: Bools) -> Verdicts:
     ratio = np.divide(new_ms, old_ms, out=np.full(len(old_ms), np.nan), where=old_ms > 0)
     return Verdicts(np.sign(new_ms - old_ms).astype(np.int64) * real, ratio, new_ms - old_ms)
+
+
+def judge_exactly(
+    before: Samples, after: Samples, tree: Sequence[ModuleNode], *, both_predicted: bool
+) -> Judgement:
+    """Verdicts where a side is a plan. That has no noise, so a change need only be large enough."""
+    least_change, least_share = _BETWEEN_PLANS if both_predicted else _AGAINST_A_RUN
+
+    def by_phase(samples: Samples) -> Floats:
+        ms = np.zeros((len(tree), len(PHASES)))
+        ms[samples.module, samples.phase] = samples.ms.mean(axis=1)
+        return ms
+
+    def verdicts(old: Floats, new: Floats) -> Verdicts:
+        least = np.maximum(least_ms, least_change * np.minimum(old, new))
+        return verdicts_of(old, new, np.abs(new - old) > least)
+
+    old, new = by_phase(before), by_phase(after)
+    least_ms = float(max(old.sum(), new.sum())) * min(least_share, 0.5 / max(len(tree), 1))
+    steps = (
+        np.array([ms.sum(), 0]) + samples.idle_ms.mean()
+        for ms, samples in ((old, before), (new, after))
+    )
+    return Judgement(
+        totals=verdicts(*(with_descendants(tree, ms.sum(axis=1)) for ms in (old, new))),
+        reworked=np.zeros(len(tree), bool),
+        own_ms=(new - old).sum(axis=1),
+        phase_ms=with_descendants(tree, new - old),
+        step=verdicts(*steps),
+        machine=None,
+        disturbances=[0, 0],
+        least_ms=least_ms,
+    )

@@ -12,7 +12,6 @@ from google.protobuf.message import DecodeError
 
 from nnxprof.processing.base.tables import Bools, Ints, Lookup
 from nnxprof.processing.xplane.events import Events, Texts
-from nnxprof.processing.xplane.framing import frame
 from nnxprof.processing.xplane.schema import RawLine, RawPlane
 from nnxprof.processing.xplane.wire import (
     DELIMITED,
@@ -21,6 +20,7 @@ from nnxprof.processing.xplane.wire import (
     Damaged,
     Truncated,
     fields,
+    frame,
     signed,
 )
 

@@ -1,17 +1,149 @@
-"""A search as HTML for a notebook: its table, and a plot of throughput against memory."""
+"""The candidates of a search: their order, their names, and their table as text or as HTML."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from enum import Enum
 from html import escape
+from numbers import Number
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from nnxprof.processing.base import units
-from nnxprof.report.terminal.search import Outcome, common_unit, label, search_cells, search_heading
+from nnxprof.processing.base.text import listed, printable, shortened
+from nnxprof.processing.profile.model import Plan
+from nnxprof.processing.profile.selected import Selected
+from nnxprof.processing.profile.steps import mean_step
+from nnxprof.processing.profile.summary import throughput
+from nnxprof.report.terminal.lines import Cells, Text, table
+from nnxprof.report.wording.plans import fit, verdict
 
 _WIDTH, _HEIGHT, _LEFT, _BELOW, _MARGIN = 560, 300, 64, 40, 16
 _TICKS = 4
 _FITS, _TOO_LARGE = "#2a78d6", "#d03b3b"
 
+_WIDEST_VALUE, _WIDEST_ERROR, _LONGEST_NAME = 40, 200, 120
+_PLAIN = (Number, str, Enum, type, FunctionType, np.bool_, np.dtype)
+
+
+class Outcome(NamedTuple):
+    settings: Mapping[str, Any]
+    selected: Selected | None
+    error: str | None
+
+    @property
+    def plan(self) -> Plan | None:
+        return self.selected.profile.plan if self.selected else None
+
+    @property
+    def step_ms(self) -> float:
+        step = self.selected and mean_step(self.selected)
+        return step.wall_ms if step else 0.0
+
+    def rate(self, unit: str) -> float | None:
+        """Of "tokens", "examples" or "steps", in a second."""
+        if unit == "steps" or not self.selected:
+            return 1e3 / self.step_ms if self.step_ms else None
+        found = throughput(self.selected)
+        return found.tokens_per_s if unit == "tokens" else found.examples_per_s
+
+    def brief(self) -> str:
+        if self.plan:
+            return f"{fit(self.plan)}, {units.duration(self.step_ms)}"
+        return shortened((self.error or "").strip().partition("\n")[0], _WIDEST_ERROR)
+
+
+def common_unit(outcomes: Sequence[Outcome]) -> str:
+    """What every plan counted."""
+    planned = [x for x in outcomes if x.plan]
+    counted = (x for x in ("tokens", "examples") if planned and all(y.rate(x) for y in planned))
+    return next(counted, "steps")
+
+
+def ranked(outcomes: Sequence[Outcome]) -> list[int]:
+    """Their positions, best first. Of those that do not fit, the nearest comes first."""
+    unit = common_unit(outcomes)
+
+    def rank(number: int) -> tuple[int, float]:
+        if not (plan := outcomes[number].plan):
+            return 2, 0
+        return (0, -(outcomes[number].rate(unit) or 0)) if plan.fits else (1, -plan.headroom_bytes)
+
+    return sorted(range(len(outcomes)), key=rank)
+
+
+def label(settings: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={_text(value)}" for name, value in settings.items())
+
+
+def folder_names(candidates: Sequence[Mapping[str, Any]]) -> list[str]:
+    """A different one for the settings of each, such as `batch=16,tp=2`.
+
+    A config may hold secrets, so it goes by its class and its place among the values that were
+    tried, as in `config=Config_2`.
+    """
+
+    def shown(setting: str, value: Any) -> str:
+        if _is_plain(value):
+            return _text(value)
+        tried = list(dict.fromkeys(id(each[setting]) for each in candidates))
+        return f"{type(value).__name__}_{tried.index(id(value)) + 1}"
+
+    names: list[str] = []
+    for settings in candidates:
+        name = ",".join(f"{setting}={shown(setting, x)}" for setting, x in settings.items())
+        name = re.sub(r"[^\w=,.+-]+", "_", name.replace(", ", ","))
+        name = name.encode()[:_LONGEST_NAME].decode(errors="ignore")
+        names.append(f"{name}~{len(names) + 1}" if name in names else name)
+    return names
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it is written out as it stands in the list of values, with nothing inside it."""
+    if type(value) in (tuple, list):
+        return all(isinstance(x, Number) or x is None for x in value)
+    return value is None or isinstance(value, _PLAIN)
+
+
+def search_cells(outcomes: Sequence[Outcome]) -> Cells:
+    unit, names = common_unit(outcomes), list(outcomes[0].settings if outcomes else ())
+    rows = []
+    for outcome in outcomes:
+        figures, note = ["-"] * 4, outcome.brief()
+        if outcome.selected and (plan := outcome.plan):
+            figures = [
+                units.count(outcome.rate(unit)),
+                units.figure(outcome.step_ms),
+                units.percent(throughput(outcome.selected).mfu),
+                units.size(plan.needed_bytes),
+            ]
+            added = listed([f"{path} {policy}" for path, policy in plan.added_remat.items()], 2)
+            note = verdict(plan) + (f"; remat: {added}" if added else "")
+        rows.append((*map(_text, outcome.settings.values()), *figures, note))
+    titles = [*names, f"{unit}/s", "step ms", "MFU", "memory", ""]
+    return titles, rows, {len(titles) - 1}
+
+
+def search_heading(outcomes: Sequence[Outcome], unfinished: int) -> str:
+    fitting = [x for x in outcomes if x.plan and x.plan.fits]
+    best = f"The best is {label(fitting[0].settings)}." if fitting else ""
+    left = f"Stopped with {unfinished:,} left." if unfinished else ""
+    count = f"Predicted: {len(fitting):,} of {units.plural(len(outcomes), 'candidate')} fit."
+    return printable(" ".join(filter(None, (count, best, left))))
+
+
+def search_lines(outcomes: Sequence[Outcome], unfinished: int) -> list[Text]:
+    body = [Text(), *table(*search_cells(outcomes))] if outcomes else []
+    return [Text(search_heading(outcomes, unfinished), "bold"), *body]
+
+
+def _text(value: Any) -> str:
+    return shortened(str(getattr(value, "__name__", value)), _WIDEST_VALUE)
+
 
 def search_html(outcomes: Sequence[Outcome], unfinished: int) -> str:
+    """For a notebook: the table, and a plot of throughput against memory."""
     titles, rows, left = search_cells(outcomes)
 
     def line(cells: Sequence[str], tag: str) -> str:

@@ -1,7 +1,10 @@
-"""A module's IR as text."""
+"""A module's IR as text, and the files that it is written to."""
 
+import re
 from collections.abc import Sequence
+from pathlib import PurePath
 
+from nnxprof.processing.base.paths import name_of, parent_of
 from nnxprof.processing.base.text import printable
 from nnxprof.processing.by_module.listing import Line
 from nnxprof.processing.loading.details import Listing
@@ -9,6 +12,7 @@ from nnxprof.processing.profile.model import Plan
 from nnxprof.report.wording.plans import predicted_for
 
 _WIDEST_ALIGNED = 88  # Notes line up after instructions that are no longer than this.
+_SUFFIXES = {"jaxpr": "jaxpr", "stablehlo": "mlir", "hlo": "hlo"}
 
 
 def listings_text(listings: Sequence[Listing], plan: Plan | None = None) -> str:
@@ -31,3 +35,33 @@ def ir_text(lines: Sequence[Line], comment: str = "//") -> str:
         row = f"{text:<{width}}  {comment} {notes}" if notes else text
         rows.append(f"{time:>11}  {row}" if timed else row)
     return "\n".join(rows)
+
+
+class FileNames:
+    """`GPT/blocks.0.jaxpr` for a module, and `GPT/embed.attend.jaxpr` for one of its methods.
+
+    A name is the user's, so it is made safe, and unique on a file system that ignores case.
+    """
+
+    def __init__(self) -> None:
+        self._stems: dict[tuple[str, str | None], PurePath] = {}
+        self._taken = {"program"}
+
+    def file(self, path: str | None, method: str | None, level: str) -> PurePath:
+        stem = "program" if path is None else self._stem(path, method)
+        return PurePath(f"{stem}.{_SUFFIXES[level]}")
+
+    def _stem(self, path: str, method: str | None) -> PurePath:
+        if (path, method) not in self._stems:
+            parent, name = parent_of(path), name_of(path)
+            folder = self._stem(parent, None) if parent else PurePath()
+            name = f"{name}.{method}" if method else name
+            # Without its suffix, the folder of a module `a.hlo` cannot clash with `a`'s file.
+            name = re.sub(r"[^\w.\[\] -]|^\.|\.(?=(jaxpr|mlir|hlo)?$)", "_", name)[:60]
+            stem, number = folder / name, 1
+            while str(stem).casefold() in self._taken:
+                number += 1
+                stem = folder / f"{name}~{number}"
+            self._taken.add(str(stem).casefold())
+            self._stems[path, method] = stem
+        return self._stems[path, method]

@@ -13,9 +13,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, overload
 
 from nnxprof.capture.internals.hooks import around_user_code
-from nnxprof.capture.memory.arguments import ArgumentError, check_count
-from nnxprof.capture.memory.batches import inference_batches, training_epochs
-from nnxprof.capture.memory.leaks import Leak
+from nnxprof.capture.memory.arguments import (
+    ArgumentError,
+    check_count,
+    inference_batches,
+    training_epochs,
+)
+from nnxprof.capture.memory.live_arrays import Leak
 from nnxprof.capture.memory.profiler import JAXMemoryProfiler, block_name, measured
 from nnxprof.capture.memory.results import (
     FunctionProfile,

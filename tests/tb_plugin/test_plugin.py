@@ -12,7 +12,7 @@ import pytest
 
 from nnxprof.processing.loading import discovery
 from nnxprof.processing.loading.capture import capture_bytes, open_capture
-from nnxprof.tb_plugin import index, lookout
+from nnxprof.tb_plugin import index
 from support import outputs
 from support.dashboard import SAVED, stack_trace
 from support.traces import save
@@ -122,7 +122,7 @@ def test_a_bucket_with_checkpoints_is_not_listed_at_every_refresh(bucket, monkey
         bucket.pipe_file(f"traces/logs/{run}plugins/profile/{SAVED}/host.xplane.pb", TRACE)
     listed, walk = [], discovery._walk_bucket
     monkeypatch.setattr(discovery, "_walk_bucket", lambda root: listed.append(root) or walk(root))
-    monkeypatch.setattr(lookout, "_PATIENCE_S", 60)
+    monkeypatch.setattr(index, "_PATIENCE_S", 60)
     plugin = Served("s3://traces/logs").plugin
 
     assert [plugin.is_active() for _ in range(5)] == [run is not None] * 5

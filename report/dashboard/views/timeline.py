@@ -10,9 +10,8 @@ from nnxprof.processing.profile.model import ACTIVITIES
 from nnxprof.processing.profile.selected import Selected, selected_host
 from nnxprof.processing.profile.steps import mean_step, step_bounds
 from nnxprof.processing.trace.timeline import MemorySamples
-from nnxprof.report.dashboard.views.lanes import Blocks, peaks
 from nnxprof.report.dashboard.views.query import Json, Query, number, selected_by
-from nnxprof.report.dashboard.views.tracks import Label, tracks_of
+from nnxprof.report.dashboard.views.tracks import Blocks, Label, peaks, tracks_of
 
 _PIXELS = 2000
 # Lanes times pixels. With very many streams the picture gets coarser rather than the answer larger.

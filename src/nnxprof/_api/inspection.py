@@ -22,9 +22,8 @@ from nnxprof.processing.by_module.memory.peak import peak_memory
 from nnxprof.processing.by_module.memory.summary import summarise_memory
 from nnxprof.processing.format.record import ModuleRecord
 from nnxprof.processing.program.model import Program
-from nnxprof.report.exports.ir_files import FileNames
 from nnxprof.report.terminal.inspection import InspectedRow, inspection_text
-from nnxprof.report.terminal.ir import ir_text
+from nnxprof.report.terminal.ir import FileNames, ir_text
 
 Level = Literal["jaxpr", "stablehlo", "hlo"]
 _LEVELS: tuple[Level, ...] = ("jaxpr", "stablehlo", "hlo")

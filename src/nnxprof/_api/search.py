@@ -13,12 +13,18 @@ from typing import Any
 from nnxprof._api.planning import opened_plan
 from nnxprof._api.profile import Profile
 from nnxprof.capture import say
-from nnxprof.capture.planning.reuse import forget_programs, within_search
+from nnxprof.capture.planning.plan import forget_programs, within_search
 from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.base.text import printable
-from nnxprof.report.exports.search import search_html
+from nnxprof.report.exports.search import (
+    Outcome,
+    folder_names,
+    label,
+    ranked,
+    search_html,
+    search_lines,
+)
 from nnxprof.report.terminal.lines import plain
-from nnxprof.report.terminal.search import Outcome, folder_names, label, ranked, search_lines
 
 Settings = dict[str, Any]
 

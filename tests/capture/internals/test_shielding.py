@@ -12,13 +12,13 @@ from flax import linen, nnx
 
 import nnxprof
 from nnxprof import capture
-from nnxprof.capture.internals.shielding import take_failures
-from nnxprof.capture.recording.counting import StepCounter
+from nnxprof.capture.internals.hooks import take_failures
+from nnxprof.capture.recording.window import StepCounter
 from nnxprof.capture.scopes import naming_everywhere
 from support.layers import Net, X, loss
 
 # The shield itself, and the few lines that lead to it.
-SHIELD = ("shielding.py", "stand_ins.py", "hooks.py")
+SHIELD = ("stand_ins.py", "hooks.py")
 ENTRIES = (
     "_TracingCache.__call__",
     "_NoTracing.value",

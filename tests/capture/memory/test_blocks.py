@@ -14,8 +14,8 @@ from jax.experimental import io_callback
 
 from nnxprof import memory
 from nnxprof.capture.internals import private_jax
-from nnxprof.capture.memory import sampler, sources
-from nnxprof.capture.memory.sampler import PeakTracker
+from nnxprof.capture.memory import sampler
+from nnxprof.capture.memory.sampler import PeakTracker, source_for
 
 MB = 1 << 20
 
@@ -228,7 +228,7 @@ class Accelerator:
 
 def test_an_allocators_lifetime_peak_counts_only_if_the_block_set_it():
     device = Accelerator()
-    gauge = sources.source_for(device, arrays=None)
+    gauge = source_for(device, arrays=None)
     tracker = PeakTracker(gauge.read())
 
     device.stats = {"bytes_in_use": 300, "peak_bytes_in_use": 1000}
@@ -372,7 +372,7 @@ def test_a_block_works_under_a_mesh_and_jaxs_debugging_switches():
 def test_a_backend_with_an_allocator_is_measured_by_it(monkeypatch):
     device = Accelerator()
     monkeypatch.setattr(sampler, "_samplers", {})
-    monkeypatch.setattr(sampler, "source_for", lambda _, arrays: sources.source_for(device, arrays))
+    monkeypatch.setattr(sampler, "source_for", lambda _, arrays: source_for(device, arrays))
 
     with memory.profile_context("step"):
         device.stats = {"bytes_in_use": 140, "peak_bytes_in_use": 2000}

@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 from nnxprof import NnxprofError, memory
-from nnxprof.capture.memory import history
+from nnxprof.capture.memory import results as history
 
 
 def calls():

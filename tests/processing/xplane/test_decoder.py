@@ -11,7 +11,7 @@ from hypothesis import given, settings, strategies as st
 
 from nnxprof.processing.base.intervals import Nesting
 from nnxprof.processing.base.protos import declare
-from nnxprof.processing.xplane import framing, layouts
+from nnxprof.processing.xplane import events as layouts, wire as framing
 from nnxprof.processing.xplane.events import ABSENT, Events, Texts
 from nnxprof.processing.xplane.schema import RawEvent, XSpace
 from nnxprof.processing.xplane.space import read_space

@@ -1,7 +1,7 @@
 import numpy as np
 from hypothesis import given, strategies as st
 
-from nnxprof.report.dashboard.views.lanes import Lane, peaks, stack
+from nnxprof.report.dashboard.views.tracks import Lane, peaks, stack
 
 
 def lane(*spans):

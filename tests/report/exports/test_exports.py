@@ -15,7 +15,7 @@ from hypothesis import example, given, strategies as st
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
 
 import nnxprof
-from nnxprof.report.wording import markdown
+from nnxprof.report.exports import markdown
 from support.traces import call, cpu_trace, op, save, step, tpu_trace
 
 SPEEDSCOPE = Path(__file__).with_name("node_modules") / "speedscope/dist/release"

@@ -18,7 +18,7 @@ import nnxprof
 from nnxprof._cli import main
 from nnxprof.processing.base.units import duration, figure
 from nnxprof.report.dashboard.views import answer
-from nnxprof.report.terminal.search import folder_names
+from nnxprof.report.exports.search import folder_names
 from support import corpus, simulation
 from support.dashboard import stack_trace
 from support.layers import Layer, X, linear
