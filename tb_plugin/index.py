@@ -5,7 +5,7 @@ import os
 import re
 import time
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.base.storage import is_url
@@ -13,6 +13,7 @@ from nnxprof.processing.format.record import has_a_plans_name
 from nnxprof.processing.loading.capture import Capture, CaptureCache, capture_bytes, open_capture
 from nnxprof.processing.loading.discovery import CaptureFiles, contents, find_captures
 from nnxprof.processing.loading.memo import Memo
+from nnxprof.report.dashboard.views.shared import Listing
 from nnxprof.tb_plugin.jobs import Jobs
 
 _PROFILES_BYTES = 384 << 20
@@ -87,7 +88,7 @@ class CaptureIndex:
         found = [lookout.contents() for lookout in self._lookouts]
         return "captures" in found or "unknown" in found or "other" not in found
 
-    def listing(self) -> dict[str, Any]:
+    def listing(self) -> Listing:
         """Looks at the logdirs afresh. A capture's id is what XProf calls it."""
         captures: dict[str, CaptureFiles] = {}
         outside_xprof, problems = [], []
@@ -109,12 +110,8 @@ class CaptureIndex:
                 if prefix or not _XPROF_LAYOUT.search(capture.files[0]):
                     outside_xprof.append(unique)
         self._captures, self._stamps = captures, {}
-        return {
-            "captures": list(captures),
-            "plans": [name for name, x in captures.items() if has_a_plans_name(x.files[0])],
-            "outside_xprof": outside_xprof,
-            "problems": problems,
-        }
+        plans = [name for name, x in captures.items() if has_a_plans_name(x.files[0])]
+        return Listing(list(captures), plans, outside_xprof, problems)
 
     def open(self, name: str) -> Capture:
         if name not in self._captures:

@@ -35,7 +35,7 @@ class Routes:
         return _respond(request, bundle(), mimetype="text/javascript")
 
     def _captures(self, request: Request) -> Response:
-        return self._when_done(request, lambda: json.dumps(self._index.listing()))
+        return self._when_done(request, lambda: json.dumps(self._index.listing()._asdict()))
 
     def _view(self, request: Request) -> Response:
         query = request.args.to_dict()

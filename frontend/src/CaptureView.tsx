@@ -4,7 +4,7 @@ import { useLayoutEffect, useMemo } from "preact/hooks";
 import { classColours } from "./colours";
 import { CompareView } from "./compare/CompareView";
 import { filtersOf, type Shown, ShownContext, useSession, useView } from "./context";
-import type { Modules, Overview, Row } from "./data/types";
+import type { Modules, Overview, Row } from "./data/generated";
 import { Filters, NO_FILTERS } from "./Filters";
 import { isSpecial } from "./format";
 import { GraphView } from "./graph/GraphView";

@@ -1,4 +1,4 @@
-import type { Row } from "./data/types";
+import type { Row } from "./data/generated";
 import { isSpecial } from "./format";
 
 // Paul Tol's "light" scheme: distinct to colour-blind readers, and made to carry dark text.

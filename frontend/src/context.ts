@@ -3,7 +3,7 @@ import { createContext } from "preact";
 import { useContext } from "preact/hooks";
 import { type Loading, useLoading } from "./data/loading";
 import { entries, type Query, type Source } from "./data/source";
-import type { Modules, Overview, Row, Views } from "./data/types";
+import type { Modules, Overview, Row, Views } from "./data/generated";
 import { FILTERS, type Setting, type UrlState, type Shell } from "./shell";
 
 export interface Session {

@@ -17,9 +17,8 @@ from nnxprof.processing.profile.model import NO_PROGRAM, Profile
 from nnxprof.processing.profile.ops import whole_ops
 from nnxprof.processing.profile.selected import EVERYTHING, Selection, selection_names
 from nnxprof.report.dashboard.views import answer
-from nnxprof.report.dashboard.views.modules import modules
-from nnxprof.report.dashboard.views.overview import overview
-from nnxprof.report.dashboard.views.query import Query
+from nnxprof.report.dashboard.views.modules import Modules
+from nnxprof.report.dashboard.views.shared import Listing, Overview, Query
 
 # Answers go in, most useful first, until they fill this much.
 _BUDGET_BYTES = 4_000_000
@@ -82,7 +81,7 @@ def comparison_html(baseline: Capture, capture: Capture, selection: Selection) -
     titles = [_title(capture.profile), _title(baseline.profile)]
     if titles[0] == titles[1]:
         titles[1] += " (before)"
-    programs = overview(capture, {})["programs"][:_MOST_REREAD]
+    programs = Overview(capture, {}).programs[:_MOST_REREAD]
     queries = [filters, {}, *({"program": name} for name in programs)]
     compared = [
         ("compare", {**query, "baseline": titles[1]}, _packed("compare", capture, query, baseline))
@@ -93,7 +92,7 @@ def comparison_html(baseline: Capture, capture: Capture, selection: Selection) -
 
 
 def _page(titles: list[str], start: Query, answers: list[tuple[str, Query, str]]) -> Page:
-    listing = {"captures": titles, "plans": [], "outside_xprof": [], "problems": []}
+    listing = Listing(titles, plans=[], outside_xprof=[], problems=[])._asdict()
     data = json.dumps({"listing": listing, "filters": start, "answers": answers})
     script = bundle()
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
@@ -151,7 +150,7 @@ def _further_requests(capture: Capture, filters: Query) -> Iterator[tuple[str, Q
     panels = ((name, {"path": path}) for path in _slowest(capture) for name in _PANEL)
     yield from itertools.islice(panels, len(_PANEL) * _FEWEST_MODULES)
 
-    facts = overview(capture, {}) | {"steps": capture.everything.steps.tolist()}
+    facts = vars(Overview(capture, {})) | {"steps": capture.everything.steps.tolist()}
     for key in ("phase", "program", "host", "device", "step"):
         choices = list(map(str, facts[f"{key}s"]))
         wanted = [filters[key]] if key in filters else []
@@ -165,8 +164,8 @@ def _further_requests(capture: Capture, filters: Query) -> Iterator[tuple[str, Q
 
 def _slowest(capture: Capture) -> list[str]:
     """The modules that the folded tree leads to, slowest first, and then the rest."""
-    view = modules(capture, {})
-    folded_away = {path for fold in view["folds"] for path in fold["members"][1:]}
-    rows = sorted(view["rows"], key=lambda row: (row["id"] in folded_away, -row["total_ms"]))
+    view = Modules(capture, {})
+    folded_away = {path for fold in view.folds for path in fold.members[1:]}
+    rows = sorted(view.rows, key=lambda row: (row.id in folded_away, -row.module.value.total_ms))
     most = _BUDGET_OPS // (len(capture.profile.ops) + len(rows) + 1)
-    return [row["id"] for row in rows[: max(_FEWEST_MODULES, most)]]
+    return [row.id for row in rows[: max(_FEWEST_MODULES, most)]]

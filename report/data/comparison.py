@@ -2,60 +2,40 @@
 
 from typing import Any
 
+from nnxprof.processing.base.errors import Notice
 from nnxprof.processing.base.paths import is_within_depth
 from nnxprof.processing.comparison.model import Change, ComparisonResult, ModuleChange
-from nnxprof.report.data.profile import SCHEMA, warnings_data
+from nnxprof.report.data.encoding import Inlined, json_data
+from nnxprof.report.data.profile import SCHEMA
 from nnxprof.report.wording.verdicts import headline
 
 
+class ModuleData:
+    def __init__(self, row: ModuleChange) -> None:
+        self.path: str = row.path  # These two come first.
+        self.class_name: str | None = row.class_name
+        self.change: Inlined[ModuleChange] = Inlined(row)
+
+
+class ComparisonData:
+    def __init__(self, comparison: ComparisonResult, depth: int | None = None) -> None:
+        self.schema: int = SCHEMA
+        self.summary: str = headline(comparison)
+        self.judged: bool = comparison.is_judged
+        self.culprit: str | None = comparison.culprit.path if comparison.culprit else None
+        self.before_steps: int = comparison.before_steps
+        self.after_steps: int = comparison.after_steps
+        self.step: Change = comparison.step
+        self.idle: Change = comparison.idle
+        self.machine_ratio: float | None = comparison.machine
+        self.before_predicted: bool = comparison.plans[0] is not None
+        self.after_predicted: bool = comparison.plans[1] is not None
+        self.judged_per: str = comparison.counted.unit if comparison.counted else "steps"
+        self.modules: list[ModuleData] = [
+            ModuleData(row) for row in comparison.modules if is_within_depth(row.path, depth)
+        ]
+        self.warnings: tuple[Notice, ...] = comparison.warnings
+
+
 def comparison_data(comparison: ComparisonResult, depth: int | None = None) -> dict[str, Any]:
-    return {
-        "schema": SCHEMA,
-        "summary": headline(comparison),
-        "judged": comparison.is_judged,
-        "culprit": comparison.culprit.path if comparison.culprit else None,
-        "before_steps": comparison.before_steps,
-        "after_steps": comparison.after_steps,
-        "step": _change_data(comparison.step),
-        "idle": _change_data(comparison.idle),
-        "machine_ratio": comparison.machine,
-        "before_predicted": comparison.plans[0] is not None,
-        "after_predicted": comparison.plans[1] is not None,
-        "judged_per": comparison.counted.unit if comparison.counted else "steps",
-        "modules": [
-            _module_data(row) for row in comparison.modules if is_within_depth(row.path, depth)
-        ],
-        "warnings": warnings_data(comparison.warnings),
-    }
-
-
-def _change_data(change: Change) -> dict[str, Any]:
-    return {
-        "before_ms": change.before_ms,
-        "after_ms": change.after_ms,
-        "verdict": change.verdict,
-        "ratio": change.ratio,
-        "net_ms": change.net_ms,
-        "judged": change.judged,
-    }
-
-
-def _module_data(row: ModuleChange) -> dict[str, Any]:
-    return {
-        "path": row.path,
-        "class": row.class_name,
-        **_change_data(row),
-        "before_phases": row.before_phases,
-        "after_phases": row.after_phases,
-        "phase": row.phase,
-        "before_flops": row.before_flops,
-        "after_flops": row.after_flops,
-        "before_params": row.before_params,
-        "after_params": row.after_params,
-        "before_peak_bytes": row.before_peak_bytes,
-        "after_peak_bytes": row.after_peak_bytes,
-        "before_collective_bytes": row.before_collective_bytes,
-        "after_collective_bytes": row.after_collective_bytes,
-        "before_specs": row.before_specs,
-        "after_specs": row.after_specs,
-    }
+    return dict(json_data(ComparisonData(comparison, depth)))

@@ -1,6 +1,6 @@
 import { useMemo } from "preact/hooks";
 import { useChoice, useSearch, useSession, useShown, useView } from "../context";
-import type { Change, Comparison, ModuleChange } from "../data/types";
+import type { Change, Comparison, ModuleChange } from "../data/generated";
 import { NO_FILTERS } from "../Filters";
 import { lastPart, parentOf, time } from "../format";
 import { matcher } from "../modules/search";

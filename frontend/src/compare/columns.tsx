@@ -1,13 +1,14 @@
 import {
-  type Amount,
   type Change,
   type Comparison,
   type ModuleChange,
   PHASES,
   type Phase,
-} from "../data/types";
+} from "../data/generated";
 import { bytes, count, milliseconds, signed, time } from "../format";
 import type { Column } from "../widgets/TreeTable";
+
+type Amount = "flops" | "params" | "peak_bytes" | "collective_bytes";
 
 export const difference = (change: Change) => (change.after_ms ?? 0) - (change.before_ms ?? 0);
 

@@ -5,22 +5,162 @@ export const UNITS: Record<string, [least: number, size: number, suffix: string]
 export const PHASES = ["forward", "backward", "recompute", "optimizer", "other"] as const;
 export type Phase = (typeof PHASES)[number];
 export const PART_WORDS = {"ideal": ["ideal", "The model's FLOPs at the peak rate. Its share of the step is the MFU."], "extra_flops": ["extra FLOPs", "At that rate, the FLOPs that the compiler or replicas added."], "slow_matmuls": ["slow matmuls", "The rest of the time in matmuls, convolutions and attention."], "other_ops": ["other ops", "Norms, softmax, elementwise work, copies and the optimizer."], "recompute": ["recompute", "Rematerialisation."], "communication": ["communication", "Collectives, while nothing is computed beside them."], "transfers": ["transfers", "Copies to and from the device, while nothing is computed."], "idle": ["idle", "The device waits for the host."]} as const;
-export interface Collective {
-  path: string;
-  phase: Phase;
-  kind: string;
-  axes: string[] | null;
-  group_size: number | null;
-  bytes: number;
-  count: number;
-  ms: number;
-  exposed_ms: number;
-  bus_bytes_per_s: number | null;
-  source: string | null;
+export interface Views {
+  overview: Overview;
+  modules: Modules;
+  details: Details;
+  ops: Ops;
+  ir: Ir;
+  origins: Record<string, Part[]>;
+  timeline: Timeline;
+  graph: Graph;
+  memory: Memory;
+  sharding: Sharding;
+  compare: Comparison;
 }
-export interface CompileTime {
+export interface Listing {
+  captures: string[];
+  plans: string[];
+  outside_xprof: string[];
+  problems: string[];
+}
+export interface Overview {
+  backend: string;
+  hosts: string[];
+  devices: string[];
+  device_model: string | null;
+  programs: string[];
+  first_program: string | null;
+  phases: Phase[];
+  plan: PlanSummary | null;
+  warnings: Notice[];
+}
+export interface Modules {
+  step: Step | null;
+  holders: Partial<Record<"ideal" | "extra_flops" | "slow_matmuls" | "other_ops" | "recompute" | "communication" | "transfers" | "idle", Holder[]>>;
+  step_numbers: number[];
+  floor_ms: number | null;
+  busy_ms: number;
+  program_share: number | null;
+  steps: number;
+  devices: number;
+  hosts: number;
+  findings: Finding[];
+  coverage: number | null;
   compile_ms: number;
   compile_device_ms: number | null;
+  tokens_per_s: number | null;
+  examples_per_s: number | null;
+  mfu: number | null;
+  hfu: number | null;
+  peak_flops_per_s: number | null;
+  peak_bytes_per_s: number | null;
+  rows: Row[];
+  folds: Row[];
+  classes: Row[];
+}
+export interface Details {
+  path: string | null;
+  steps: number[];
+  step_ms: number[];
+  ops: Op[];
+  ops_left_out: number;
+}
+export interface Ops {
+  ops: Op[];
+  ops_left_out: number;
+}
+export interface Ir {
+  program: string | null;
+  lines: IrLine[];
+  lines_left_out: number;
+}
+export interface Part {
+  name: string;
+  ms: number;
+}
+export interface Timeline {
+  host: string;
+  hint: string | null;
+  extent_ms: [number, number];
+  first_ms: [number, number];
+  steps_ms: Record<string, [number, number]>;
+  window_ms: [number, number];
+  labels: Label[];
+  tracks: Track[];
+  memory: MemoryCurve | null;
+}
+export interface Graph {
+  program: string | null;
+  note: string | null;
+  nodes: Node[];
+  edges: GraphEdge[];
+}
+export interface Memory {
+  program: string;
+  total_bytes: number;
+  argument_bytes: number;
+  output_bytes: number;
+  alias_bytes: number;
+  temp_bytes: number;
+  constant_bytes: number;
+  host_bytes: number;
+  host: (Record<string, string | number>)[];
+  kinds: Record<string, number>;
+  modules: ModuleMemory[];
+  buffers: Buffer[];
+  course: Moment[];
+}
+export interface Sharding {
+  mesh: MeshAxis[] | null;
+  axes: Record<string, Traffic>;
+  modules: ShardingRow[];
+  weights: ShardedWeight[];
+  collectives: Collective[];
+}
+export interface Comparison {
+  schema: number;
+  summary: string;
+  judged: boolean;
+  culprit: string | null;
+  before_steps: number;
+  after_steps: number;
+  step: Change;
+  idle: Change;
+  machine_ratio: number | null;
+  before_predicted: boolean;
+  after_predicted: boolean;
+  judged_per: string;
+  modules: ModuleChange[];
+  warnings: Notice[];
+  sides: string | null;
+  exact: string[];
+  drift: string | null;
+  shows_net: boolean;
+}
+export interface PlanSummary {
+  title: string;
+  fits: boolean;
+  verdict: string;
+  needed_bytes: number;
+  usable_bytes: number;
+  limit: string;
+  remat: string[];
+}
+export interface Notice {
+  code: string;
+  message: string;
+}
+export interface Step {
+  wall_ms: number;
+  busy_ms: number;
+  idle_ms: number;
+  parts: Partial<Record<"ideal" | "extra_flops" | "slow_matmuls" | "other_ops" | "recompute" | "communication" | "transfers" | "idle", number | null>> | null;
+}
+export interface Holder {
+  name: string;
+  path: string;
+  ms: number;
 }
 export interface Finding {
   code: "nnx-traversal" | "input-pipeline" | "blocking-read" | "dispatch" | "recompilation" | "slow-compile" | "slow-sibling" | "recompute" | "collectives" | "transfers" | "slow-device" | "slow-host" | "slow-optimizer" | "replicated-weights" | "resharding" | "no-donation" | "wide-dtype" | "does-not-fit" | "unusable-donation" | "unfused-attention" | "extra-flops" | "weight-casts" | "slow-op";
@@ -28,12 +168,7 @@ export interface Finding {
   at_stake_ms: number;
   path: string | null;
 }
-export interface Holder {
-  name: string;
-  path: string;
-  ms: number;
-}
-export interface Module {
+export interface Row {
   path: string;
   class: string | null;
   params: number | null;
@@ -67,37 +202,20 @@ export interface Module {
   bandwidth_utilization: number | null;
   weights: Weight[] | null;
   floor_ms: number | null;
-}
-export interface Notice {
-  code: string;
-  message: string;
-}
-export interface Step {
-  wall_ms: number;
-  busy_ms: number;
-  idle_ms: number;
-  parts: Partial<Record<"ideal" | "extra_flops" | "slow_matmuls" | "other_ops" | "recompute" | "communication" | "transfers" | "idle", number | null>> | null;
-}
-export interface Throughput {
-  tokens_per_s: number | null;
-  examples_per_s: number | null;
-  mfu: number | null;
-  hfu: number | null;
-}
-export interface Traffic {
-  bytes: number;
-  ms: number;
-  exposed_ms: number;
-}
-export interface Weight {
+  id: string;
   name: string;
-  shape: string;
-  spec: string | null;
-  shard_bytes: number | null;
+  parent: string | null;
+  is_estimate: boolean;
+  flops_estimated: boolean;
+  bytes_estimated: boolean;
+  is_slow?: boolean;
+  members?: string[];
+  title?: string;
+  outliers?: Outlier[];
 }
-export interface WholeOp {
+export interface Op {
   name: string;
-  program: number;
+  program: string | null;
   kind: "matmul" | "convolution" | "attention" | "reduction" | "elementwise" | "gather" | "scatter" | "sort" | "copy" | "collective" | "other";
   what: string | null;
   phase: Phase;
@@ -113,4 +231,150 @@ export interface WholeOp {
   in_flight_ms: number | null;
   registers: number | null;
   occupancy: number | null;
+}
+export interface IrLine {
+  text: string;
+  indent: number;
+  ms: number | null;
+  note: string;
+  own: boolean;
+}
+export interface Label {
+  text: string;
+  kind: "module" | "op" | "step" | "idle" | "compile" | "host";
+  path: string | null;
+  phase: Phase | null;
+  op: string | null;
+  shared: string[];
+}
+export interface Track {
+  name: string;
+  lanes: Blocks[];
+}
+export interface MemoryCurve {
+  at_ms: number[];
+  bytes: number[];
+  peak_bytes: number;
+}
+export interface Node {
+  id: string;
+  kind: "module" | "ops" | "op" | "input" | "output";
+  label: string;
+  path: string | null;
+}
+export interface GraphEdge {
+  source: string;
+  target: string;
+  label: string;
+}
+export interface ModuleMemory {
+  path: string;
+  peak_bytes: number;
+  self_bytes: number;
+  kinds: Record<string, number>;
+}
+export interface Buffer {
+  bytes: number;
+  kind: "parameters" | "optimizer_state" | "gradients" | "activations" | "temporaries" | "inputs" | "outputs" | "unused" | "kv_cache";
+  path: string;
+  shape: string | null;
+  op: string | null;
+  source: string | null;
+}
+export interface Moment {
+  position: number;
+  bytes: number;
+  op: string;
+  path: string;
+  phase: Phase;
+  is_peak: boolean;
+}
+export interface MeshAxis {
+  name: string;
+  size: number;
+}
+export interface Traffic {
+  bytes: number;
+  ms: number;
+  exposed_ms: number;
+}
+export interface ShardingRow {
+  path: string;
+  bytes: number;
+  ms: number;
+  exposed_ms: number;
+  axes: Record<string, Traffic>;
+}
+export interface ShardedWeight {
+  path: string;
+  axes: string[][] | null;
+  name: string;
+  shape: string;
+  spec: string | null;
+  shard_bytes: number | null;
+}
+export interface Collective {
+  path: string;
+  phase: Phase;
+  kind: string;
+  axes: string[] | null;
+  group_size: number | null;
+  bytes: number;
+  count: number;
+  ms: number;
+  exposed_ms: number;
+  bus_bytes_per_s: number | null;
+  source: string | null;
+}
+export interface Change {
+  before_ms: number | null;
+  after_ms: number | null;
+  verdict: "slower" | "faster" | "same" | "added" | "removed";
+  ratio: number | null;
+  net_ms: number | null;
+  judged: boolean;
+  verdict_text: string;
+}
+export interface ModuleChange {
+  path: string;
+  class: string | null;
+  before_ms: number | null;
+  after_ms: number | null;
+  verdict: "slower" | "faster" | "same" | "added" | "removed";
+  ratio: number | null;
+  net_ms: number | null;
+  judged: boolean;
+  before_phases: Partial<Record<Phase, number>>;
+  after_phases: Partial<Record<Phase, number>>;
+  phase: Phase | null;
+  before_flops: number | null;
+  after_flops: number | null;
+  before_params: number | null;
+  after_params: number | null;
+  before_peak_bytes: number | null;
+  after_peak_bytes: number | null;
+  before_collective_bytes: number | null;
+  after_collective_bytes: number | null;
+  before_specs: Record<string, string>;
+  after_specs: Record<string, string>;
+  verdict_text: string;
+  changed: boolean;
+  sharding: string;
+}
+export interface Weight {
+  name: string;
+  shape: string;
+  spec: string | null;
+  shard_bytes: number | null;
+}
+export interface Outlier {
+  name: string;
+  ratio: number;
+}
+export interface Blocks {
+  start_ms: number[];
+  end_ms: number[];
+  label: number[];
+  count: number[];
+  fill: number[];
 }

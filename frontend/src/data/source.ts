@@ -1,5 +1,5 @@
 // Where the dashboard's data comes from: TensorBoard's routes, or the HTML file itself.
-import type { Listing, Views } from "./types";
+import type { Listing, Views } from "./generated";
 
 export type Query = Record<string, string | number | undefined>;
 

@@ -1,7 +1,7 @@
 import { useLayoutEffect, useMemo, useState } from "preact/hooks";
 import { heat } from "../colours";
 import { useProgramFilters, useSearch, useShown, useView } from "../context";
-import type { Graph, Row } from "../data/types";
+import type { Graph, Row } from "../data/generated";
 import { plural, time } from "../format";
 import { matcher } from "../modules/search";
 import { Search } from "../widgets/controls";

@@ -1,6 +1,6 @@
 // Lays out the graph one open module at a time, so that the cost follows what is open.
 import { Graph as Dagre, layout as arrange, type Point } from "@dagrejs/dagre";
-import type { Graph, GraphNode } from "../data/types";
+import type { Graph, Node as GraphNode } from "../data/generated";
 import { lastPart, parentOf } from "../format";
 import { ancestors, buildTree, type Entry, type Node, type Tree } from "../widgets/tree";
 

@@ -1,5 +1,5 @@
 import { useShown } from "../context";
-import { type Moment, PHASES } from "../data/types";
+import { type Moment, PHASES } from "../data/generated";
 import { bytes, insideAny } from "../format";
 import { Legend } from "../widgets/controls";
 import { useSize } from "../widgets/hooks";

@@ -1,6 +1,6 @@
 import { useMemo } from "preact/hooks";
 import { useProgramFilters, useSession, useShown, useView } from "../context";
-import type { Memory, MemoryRow } from "../data/types";
+import type { Memory, ModuleMemory as MemoryRow } from "../data/generated";
 import { bytes, insideAny, percent } from "../format";
 import { Bar, spaced } from "../widgets/controls";
 import { Empty, Loaded } from "../widgets/states";

@@ -1,7 +1,7 @@
 import type { ComponentChildren } from "preact";
 import { useMemo } from "preact/hooks";
 import { useSession, useShown } from "../context";
-import type { Row } from "../data/types";
+import type { Row } from "../data/generated";
 import { percent, time } from "../format";
 import { useSize } from "../widgets/hooks";
 import { ancestors, type Node } from "../widgets/tree";

@@ -1,5 +1,5 @@
 import { useShown } from "../context";
-import type { Row } from "../data/types";
+import type { Row } from "../data/generated";
 import { count, percent, time, withUnit } from "../format";
 import { useSize } from "../widgets/hooks";
 import { Empty } from "../widgets/states";

@@ -1,4 +1,4 @@
-import type { Modules, Row } from "../data/types";
+import type { Modules, Row } from "../data/generated";
 import { bytes, count, milliseconds, percent } from "../format";
 import { Bar } from "../widgets/controls";
 import type { Column } from "../widgets/TreeTable";

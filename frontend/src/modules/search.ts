@@ -1,4 +1,4 @@
-import type { Row } from "../data/types";
+import type { Row } from "../data/generated";
 
 type Named = Pick<Row, "id" | "name" | "class">;
 

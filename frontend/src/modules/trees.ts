@@ -1,5 +1,5 @@
 // The ways of arranging the modules as a tree.
-import type { Modules, Row } from "../data/types";
+import type { Modules, Row } from "../data/generated";
 import { buildTree, type Entry, type Tree } from "../widgets/tree";
 
 const entry = (row: Row, parent: string | null, name = row.name): Entry<Row> => ({

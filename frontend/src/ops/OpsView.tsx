@@ -1,7 +1,7 @@
 // Every op of the step, ranked. A click opens its IR beside the table.
 import { useState } from "preact/hooks";
 import { filtersOf, useSearch, useSession, useShown, useView } from "../context";
-import type { Op, Ops } from "../data/types";
+import type { Op, Ops } from "../data/generated";
 import { count, percent, plural, time, UNKNOWN } from "../format";
 import { IrListing } from "../panel/IrListing";
 import { type Fact, Facts, Search } from "../widgets/controls";

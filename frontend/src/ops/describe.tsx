@@ -1,5 +1,5 @@
 // What the lists of ops say of each.
-import type { Op } from "../data/types";
+import type { Op } from "../data/generated";
 import { time, withUnit } from "../format";
 import type { UrlState } from "../shell";
 

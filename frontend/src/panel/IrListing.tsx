@@ -1,7 +1,7 @@
 import { heat } from "../colours";
 import { useView } from "../context";
 import type { Query } from "../data/source";
-import type { Ir } from "../data/types";
+import type { Ir } from "../data/generated";
 import { plural, time } from "../format";
 import { Empty, Loaded } from "../widgets/states";
 

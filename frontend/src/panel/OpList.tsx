@@ -1,5 +1,5 @@
 import { useSession } from "../context";
-import type { Details } from "../data/types";
+import type { Details } from "../data/generated";
 import { plural, time } from "../format";
 import { describe, Owners, opensOp } from "../ops/describe";
 import { Empty } from "../widgets/states";
@@ -22,7 +22,7 @@ export function OpList({ details }: { details: Details }) {
               </button>
             </td>
             <td class="clipped owners">
-              <Owners op={op} within={path} />
+              <Owners op={op} within={path!} />
             </td>
             <td class="number">{time(op.ms)}</td>
           </tr>

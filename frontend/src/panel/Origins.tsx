@@ -1,7 +1,7 @@
 // A row's self time, split by the functions and by the lines that made its ops.
 import { useView } from "../context";
 import type { Query } from "../data/source";
-import type { Part } from "../data/types";
+import type { Part } from "../data/generated";
 import { time } from "../format";
 import { Empty, Loaded } from "../widgets/states";
 

@@ -1,7 +1,7 @@
 // The side panel: everything about the selected module.
 import { useState } from "preact/hooks";
 import { filtersOf, useChoice, useSession, useShown, useView } from "../context";
-import { PHASES, type Row } from "../data/types";
+import { PHASES, type Row } from "../data/generated";
 import { bytes, count, percent, plural, time } from "../format";
 import { EXECUTED, marked, estimate } from "../modules/columns";
 import { FILTERS } from "../shell";

@@ -1,5 +1,5 @@
 import { useSession, useShown } from "../context";
-import type { Details } from "../data/types";
+import type { Details } from "../data/generated";
 import { time } from "../format";
 
 const MOST_BARS = 120;

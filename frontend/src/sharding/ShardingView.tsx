@@ -1,6 +1,6 @@
 import { useMemo } from "preact/hooks";
 import { useProgramFilters, useSession, useShown, useView } from "../context";
-import type { Sharding, ShardingRow } from "../data/types";
+import type { Sharding, ShardingRow } from "../data/generated";
 import { bytes, insideAny, milliseconds, time, UNKNOWN, withUnit } from "../format";
 import { Bar, Legend } from "../widgets/controls";
 import { Empty, Loaded } from "../widgets/states";

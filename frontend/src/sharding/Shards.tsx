@@ -1,4 +1,4 @@
-import type { MeshAxis, Weight } from "../data/types";
+import type { MeshAxis, ShardedWeight as Weight } from "../data/generated";
 
 const SIDE = 36;
 const MOST_CUTS = 8;

@@ -1,7 +1,7 @@
 import { useEffect, useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { useSession, useShown, useView } from "../context";
 import type { Query } from "../data/source";
-import type { Timeline } from "../data/types";
+import type { Timeline } from "../data/generated";
 import { insideAny, plural, time } from "../format";
 import { usePanZoom, useSize } from "../widgets/hooks";
 import { Empty, Loaded } from "../widgets/states";

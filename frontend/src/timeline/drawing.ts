@@ -1,6 +1,6 @@
 // The timeline's geometry, and how it is painted.
 import { INK } from "../colours";
-import type { Label, Lane, Timeline } from "../data/types";
+import type { Blocks as Lane, Label, Timeline } from "../data/generated";
 import { bytes, shorten } from "../format";
 
 export type Range = [number, number];

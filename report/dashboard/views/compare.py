@@ -1,11 +1,12 @@
 """The Compare view: what changed from a baseline capture to this one."""
 
 from nnxprof.processing.base.errors import NnxprofError
-from nnxprof.processing.comparison.compare import compare as compare_profiles
-from nnxprof.processing.comparison.model import has_changed
+from nnxprof.processing.comparison import model
+from nnxprof.processing.comparison.compare import compare
 from nnxprof.processing.loading.capture import Capture
-from nnxprof.report.dashboard.views.query import Json, Query, selected_by
-from nnxprof.report.data.comparison import comparison_data
+from nnxprof.report.dashboard.views.shared import Query, selected_by
+from nnxprof.report.data.comparison import ComparisonData, ModuleData
+from nnxprof.report.data.encoding import Inlined
 from nnxprof.report.wording.verdicts import (
     counted_rates,
     drift_note,
@@ -17,21 +18,32 @@ from nnxprof.report.wording.verdicts import (
 )
 
 
-def compare(baseline: Capture, capture: Capture, query: Query) -> Json:
-    try:
-        before = selected_by(baseline, query)
-    except NnxprofError as error:
-        raise NnxprofError(f"In the baseline, {query.get('baseline')}: {error}") from None
-    comparison = compare_profiles(before, selected_by(capture, query))
-    data = comparison_data(comparison)
-    changes = (comparison.step, comparison.idle, *comparison.modules)
-    for row, change in zip((data["step"], data["idle"], *data["modules"]), changes, strict=True):
-        row["verdict_text"] = verdict_text(change)
-    for row, module in zip(data["modules"], comparison.modules, strict=True):
-        row |= {"changed": has_changed(module), "sharding": sharding_text(module)}
-    return data | {
-        "sides": sides(comparison),
-        "exact": [*exact_changes(comparison), *counted_rates(comparison)],
-        "drift": drift_note(comparison),
-        "shows_net": shows_net(comparison),
-    }
+class Change:
+    def __init__(self, change: model.Change) -> None:
+        self.change: Inlined[model.Change] = Inlined(change)
+        self.verdict_text: str = verdict_text(change)
+
+
+class ModuleChange:
+    def __init__(self, row: model.ModuleChange) -> None:
+        self.data: Inlined[ModuleData] = Inlined(ModuleData(row))
+        self.verdict_text: str = verdict_text(row)
+        self.changed: bool = model.has_changed(row)
+        self.sharding: str = sharding_text(row)
+
+
+class Comparison:
+    def __init__(self, baseline: Capture, capture: Capture, query: Query) -> None:
+        try:
+            before = selected_by(baseline, query)
+        except NnxprofError as error:
+            raise NnxprofError(f"In the baseline, {query.get('baseline')}: {error}") from None
+        comparison = compare(before, selected_by(capture, query))
+        self.data: Inlined[ComparisonData] = Inlined(ComparisonData(comparison))
+        self.step: Change = Change(comparison.step)
+        self.idle: Change = Change(comparison.idle)
+        self.modules: list[ModuleChange] = list(map(ModuleChange, comparison.modules))
+        self.sides: str | None = sides(comparison)
+        self.exact: list[str] = [*exact_changes(comparison), *counted_rates(comparison)]
+        self.drift: str | None = drift_note(comparison)
+        self.shows_net: bool = shows_net(comparison)

@@ -1,33 +1,59 @@
 """The side panel: one module's steps, ops and IR."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, get_args
 
 from nnxprof.processing.base.paths import OUTSIDE, is_within
+from nnxprof.processing.by_module.listing import Line
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.loading.details import Origin, listings, op_listing, self_time_by
 from nnxprof.processing.profile.model import NO_PROGRAM
 from nnxprof.processing.profile.ops import WholeOp, op_stats, whole_ops
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.steps import step_times
-from nnxprof.report.dashboard.views.query import Json, Query, selected_by
+from nnxprof.report.dashboard.views.shared import Query, selected_by
+from nnxprof.report.data.encoding import Inlined
 
 _MOST_OPS = 200
 _MOST_RANKED = 500
 _MOST_LINES = 1500
+_TOTALS = ("ms", "executions", "floor_ms", "flops", "bytes", "in_flight_ms")  # Of an op.
 
 
-def details(capture: Capture, query: Query) -> Json:
-    path, selected = query.get("path"), selected_by(capture, query).in_steps
-    steps = step_times(selected.where(step=None), path)  # The chart marks the chosen one.
-    found = _listed(whole_ops(selected, path), selected, _MOST_OPS)
-    return {"path": path, "steps": list(steps), "step_ms": list(steps.values()), **found}
+class Op:
+    """Times and work are for one step on one device."""
+
+    def __init__(self, op: WholeOp, selected: Selected) -> None:
+        totals: dict[str, Any] = {
+            key: (value := getattr(op, key)) and selected.per_step(value) for key in _TOTALS
+        }
+        programs = selected.profile.programs
+        self.op: Inlined[WholeOp] = Inlined(replace(op, **totals))
+        self.program: str | None = None if op.program == NO_PROGRAM else programs[op.program].name
 
 
-def ops(capture: Capture, query: Query) -> Json:
+class Ops:
+    def __init__(self, found: Sequence[WholeOp], selected: Selected, most: int) -> None:
+        self.ops: list[Op] = [Op(op, selected) for op in found[:most]]  # Slowest first.
+        self.ops_left_out: int = len(found[most:])
+
+
+class Details:
+    def __init__(self, capture: Capture, query: Query) -> None:
+        path, selected = query.get("path"), selected_by(capture, query).in_steps
+        steps = step_times(selected.where(step=None), path)  # The chart marks the chosen one.
+        self.path: str | None = path
+        self.steps: list[int] = list(steps)
+        self.step_ms: list[float] = list(steps.values())
+        self.ops: Inlined[Ops] = Inlined(Ops(whole_ops(selected, path), selected, _MOST_OPS))
+
+
+def ops(capture: Capture, query: Query) -> Ops:
     """The slowest of the whole step, among those that have every word of the search."""
     selected, words = selected_by(capture, query).in_steps, query.get("search", "").lower().split()
     found = [op for op in whole_ops(selected) if all(word in _words_of(op) for word in words)]
-    return _listed(found, selected, _MOST_RANKED)
+    return Ops(found, selected, _MOST_RANKED)
 
 
 def _words_of(op: WholeOp) -> str:
@@ -36,53 +62,47 @@ def _words_of(op: WholeOp) -> str:
     return " ".join(filter(None, words)).lower()
 
 
-def _listed(found: Sequence[WholeOp], selected: Selected, most: int) -> Json:
-    programs = dict(enumerate(row.name for row in selected.profile.programs))
-    totals = ("ms", "executions", "floor_ms", "flops", "bytes", "in_flight_ms")
-    rows = [
-        vars(op)
-        | {key: (value := getattr(op, key)) and selected.per_step(value) for key in totals}
-        | {"program": programs.get(op.program)}
-        for op in found[:most]
-    ]
-    return {"ops": rows, "ops_left_out": len(found[most:])}
+class Part(NamedTuple):
+    name: str
+    ms: float
 
 
-def origins(capture: Capture, query: Query) -> Json:
+def origins(capture: Capture, query: Query) -> dict[Origin, list[Part]]:
     """The module's self time by function, and by line."""
     path, selected = query.get("path"), selected_by(capture, query).in_steps
-    kinds: tuple[Origin, ...] = ("function", "source")
     return {
         kind: [
-            {"name": part.name, "ms": selected.per_step(part.ms)}
+            Part(part.name, selected.per_step(part.ms))
             for part in self_time_by(kind, capture, selected, path)
         ]
-        for kind in kinds
+        for kind in get_args(Origin)
     }
 
 
-def ir(capture: Capture, query: Query) -> Json:
+class IrLine:
+    def __init__(self, line: Line, path: str | None, selected: Selected) -> None:
+        self.text: str = line.text
+        self.indent: int = line.depth
+        self.ms: float | None = line.ms
+        self.note: str = "  ".join(filter(None, (line.path, line.phase, line.source)))
+        self.own: bool = (  # It is false for another module's instruction in a shared fusion.
+            line.path is not None
+            and is_within(line.path, OUTSIDE if path and is_within(path, OUTSIDE) else path)
+            and selected.selection.phase in (None, line.phase)
+        )
+
+
+class Ir:
     """One op, or a module's lines in the program where it takes most time."""
-    path, selected = query.get("path"), selected_by(capture, query)
-    if name := query.get("op"):
-        program, _, lines = op_listing(capture, name, selected)
-    elif all(op.program == NO_PROGRAM for op in op_stats(selected, path)):
-        return {"program": None, "lines": [], "lines_left_out": 0}
-    else:
-        [(program, _, lines)] = listings(capture, path, selected, most=1, spelled_out=_MOST_LINES)
-    return {
-        "program": program,
-        "lines": [
-            {
-                "text": line.text,
-                "indent": line.depth,
-                "ms": line.ms,
-                "note": "  ".join(filter(None, (line.path, line.phase, line.source))),
-                "own": line.path is not None
-                and is_within(line.path, OUTSIDE if path and is_within(path, OUTSIDE) else path)
-                and selected.selection.phase in (None, line.phase),
-            }
-            for line in lines[:_MOST_LINES]
-        ],
-        "lines_left_out": len(lines[_MOST_LINES:]),
-    }
+
+    def __init__(self, capture: Capture, query: Query) -> None:
+        path, selected = query.get("path"), selected_by(capture, query)
+        program, lines = None, list[Line]()
+        if name := query.get("op"):
+            program, _, lines = op_listing(capture, name, selected)
+        elif any(op.program != NO_PROGRAM for op in op_stats(selected, path)):
+            [listing] = listings(capture, path, selected, most=1, spelled_out=_MOST_LINES)
+            program, _, lines = listing
+        self.program: str | None = program
+        self.lines: list[IrLine] = [IrLine(line, path, selected) for line in lines[:_MOST_LINES]]
+        self.lines_left_out: int = len(lines[_MOST_LINES:])

@@ -1,71 +1,94 @@
 """The Modules view: the summary, the tree, and the groups that the tree can be arranged in."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 
 from nnxprof.processing.base.paths import name_of, parent_of, parts_of
 from nnxprof.processing.findings.outliers import LayerTimes, SlowLayer
 from nnxprof.processing.loading.capture import Capture
-from nnxprof.processing.profile.compilations import compile_time
+from nnxprof.processing.profile.compilations import CompileTime, compile_time
 from nnxprof.processing.profile.layout import Fold, by_class, folds, odd_ones
 from nnxprof.processing.profile.modules import Module, combined, is_estimate, module_stats, per_step
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.profile.steps import holders, mean_step, step_numbers
-from nnxprof.processing.profile.summary import program_share, summary, throughput, total_floor_ms
+from nnxprof.processing.profile.steps import Holder, Part, Step, holders, mean_step, step_numbers
+from nnxprof.processing.profile.summary import (
+    Throughput,
+    program_share,
+    summary,
+    throughput,
+    total_floor_ms,
+)
 from nnxprof.processing.profile.work import peak_bytes_per_s, peak_flops_per_s
-from nnxprof.report.dashboard.views.query import Json, Query, selected_by
-from nnxprof.report.data.profile import findings_data, module_data
+from nnxprof.report.dashboard.views.shared import Query, selected_by
+from nnxprof.report.data.encoding import Inlined
+from nnxprof.report.wording.findings import Finding, findings
 
 
-def modules(capture: Capture, query: Query) -> Json:
-    selected = selected_by(capture, query).in_steps
-    totals, step, floor = summary(selected), mean_step(selected), total_floor_ms(selected)
-    stats, found = module_stats(selected), findings_data(selected)
-    slow = {each["path"] for each in found if each["code"] == "slow-sibling"}
-    layers = _Layers(selected)
-    # A layer that differs from its siblings, as by being wider, is in no fold and no finding.
-    for equal, odd in odd_ones(stats):
-        slow |= layers.slow_among([*equal, *odd]).keys() & odd
-    return {
-        "step": step and asdict(step),
-        "holders": {k: [x._asdict() for x in rows] for k, rows in holders(selected).items()},
-        "step_numbers": step_numbers(selected.where(step=None, host=None, device=None)),
-        "floor_ms": floor and selected.per_step(floor),
-        "busy_ms": selected.per_step(totals.busy_ms),
-        "program_share": program_share(selected),
-        "steps": totals.steps,
-        "devices": totals.devices,
-        "hosts": totals.hosts,
-        "findings": found,
-        "coverage": totals.coverage,
-        **compile_time(selected)._asdict(),
-        **throughput(selected)._asdict(),
-        "peak_flops_per_s": peak_flops_per_s(selected),
-        "peak_bytes_per_s": peak_bytes_per_s(selected),
-        "rows": [_module(row, selected) | {"is_slow": row.path in slow} for row in stats],
-        "folds": [_fold(fold, layers, selected) for fold in folds(stats)],
-        "classes": _classes(stats, selected),
-    }
+class Outlier(NamedTuple):
+    name: str
+    ratio: float
 
 
-def _module(row: Module, selected: Selected) -> Json:
-    return module_data(per_step(row, selected)) | {
-        "id": row.path,
-        "name": name_of(row.path),
-        "parent": parent_of(row.path) or None,
-        "is_estimate": is_estimate(row.estimated_ms, row.total_ms),
-        "flops_estimated": is_estimate(row.estimated_flops, row.flops),
-        "bytes_estimated": is_estimate(row.estimated_bytes, row.bytes_moved),
-    }
+class Row:
+    """A module, or a group of them. Times and FLOPs are for one step on one device."""
+
+    is_slow: bool  # For a module, whether it is much slower than its siblings.
+    members: list[str]  # A group's, slowest first.
+    title: str  # A fold's path, with a star for the numbers.
+    outliers: list[Outlier]  # A fold's.
+
+    def __init__(self, row: Module, selected: Selected) -> None:
+        self.module: Inlined[Module] = Inlined(per_step(row, selected))
+        self.id: str = row.path  # A group's is no path.
+        self.name: str = name_of(row.path)
+        self.parent: str | None = parent_of(row.path) or None
+        self.is_estimate: bool = is_estimate(row.estimated_ms, row.total_ms)
+        self.flops_estimated: bool = is_estimate(row.estimated_flops, row.flops)
+        self.bytes_estimated: bool = is_estimate(row.estimated_bytes, row.bytes_moved)
 
 
-def _group(name: str, members: Sequence[Module], selected: Selected) -> Json:
-    slowest_first = [row.path for row in sorted(members, key=lambda row: -row.total_ms)]
-    return _module(combined(members, selected), selected) | {"name": name, "members": slowest_first}
+class Modules:
+    def __init__(self, capture: Capture, query: Query) -> None:
+        selected = selected_by(capture, query).in_steps
+        totals, floor = summary(selected), total_floor_ms(selected)
+        stats, found = module_stats(selected), findings(selected)
+        slow = {each.path for each in found if each.code == "slow-sibling"}
+        layers = _Layers(selected)
+        # A layer that differs from its siblings, as by being wider, is in no fold and no finding.
+        for equal, odd in odd_ones(stats):
+            slow |= layers.slow_among([*equal, *odd]).keys() & odd
+        every_step = selected.where(step=None, host=None, device=None)
+        self.step: Step | None = mean_step(selected)
+        self.holders: Mapping[Part, list[Holder]] = holders(selected)
+        self.step_numbers: list[int] = step_numbers(every_step)
+        self.floor_ms: float | None = floor and selected.per_step(floor)
+        self.busy_ms: float = selected.per_step(totals.busy_ms)
+        self.program_share: float | None = program_share(selected)
+        self.steps: int = totals.steps
+        self.devices: int = totals.devices
+        self.hosts: int = totals.hosts
+        self.findings: list[Finding] = found
+        self.coverage: float | None = totals.coverage
+        self.compile_time: Inlined[CompileTime] = Inlined(compile_time(selected))
+        self.throughput: Inlined[Throughput] = Inlined(throughput(selected))
+        self.peak_flops_per_s: float | None = peak_flops_per_s(selected)
+        self.peak_bytes_per_s: float | None = peak_bytes_per_s(selected)
+        self.rows: list[Row] = [Row(row, selected) for row in stats]  # Parents first.
+        for row in self.rows:
+            row.is_slow = row.id in slow
+        self.folds: list[Row] = [_fold(fold, layers, selected) for fold in folds(stats)]
+        self.classes: list[Row] = [_class(*each, selected) for each in by_class(stats).items()]
+
+
+def _group(name: str, members: Sequence[Module], selected: Selected) -> Row:
+    group = Row(combined(members, selected), selected)
+    group.name = name
+    group.members = [row.path for row in sorted(members, key=lambda row: -row.total_ms)]
+    return group
 
 
 class _Layers:
@@ -81,25 +104,22 @@ class _Layers:
         return {self._modules[layer.row].path: layer for layer in slow}
 
 
-def _fold(fold: Fold, layers: _Layers, selected: Selected) -> Json:
-    slow = layers.slow_among(row.path for row in fold.members)
-    return _group(fold.name, fold.members, selected) | {
-        "id": f"/fold/{fold.members[0].path}",
-        "title": fold.pattern,
-        "outliers": _outliers(slow, fold.differs),
-    }
+def _fold(fold: Fold, layers: _Layers, selected: Selected) -> Row:
+    group = _group(fold.name, fold.members, selected)
+    group.id, group.title = f"/fold/{fold.members[0].path}", fold.pattern
+    group.outliers = _outliers(layers.slow_among(row.path for row in fold.members), fold.differs)
+    return group
 
 
-def _outliers(slow: dict[str, SlowLayer], differs: Sequence[bool]) -> list[Json]:
+def _outliers(slow: dict[str, SlowLayer], differs: Sequence[bool]) -> list[Outlier]:
     """Slowest first, each named by the parts of its path that tell it apart."""
     return [
-        {"name": "/".join(compress(parts_of(path), differs)), "ratio": layer.ms / layer.usual_ms}
+        Outlier("/".join(compress(parts_of(path), differs)), layer.ms / layer.usual_ms)
         for path, layer in sorted(slow.items(), key=lambda item: -item[1].ms)
     ]
 
 
-def _classes(stats: Sequence[Module], selected: Selected) -> list[Json]:
-    return [
-        {**_group(name, members, selected), "id": f"/class/{name}", "parent": None}
-        for name, members in by_class(stats).items()
-    ]
+def _class(name: str, members: Sequence[Module], selected: Selected) -> Row:
+    group = _group(name, members, selected)
+    group.id, group.parent = f"/class/{name}", None
+    return group

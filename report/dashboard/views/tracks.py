@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from nnxprof.processing.base.intervals import Nesting
-from nnxprof.processing.base.paths import PHASES, name_of
+from nnxprof.processing.base.paths import PHASES, Phase, name_of
 from nnxprof.processing.base.tables import Floats, Ints, Table, group, total
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.profile.model import ACTIVITIES, PS_PER_MS, Profile
@@ -111,9 +111,9 @@ def peaks(at_ms: Floats, values: Ints | Floats, start_ms: float, end_ms: float, 
 
 class Label(NamedTuple):
     text: str
-    kind: str  # "module", "op", "step", "idle", "compile" or "host"
+    kind: Literal["module", "op", "step", "idle", "compile", "host"]
     path: str | None = None
-    phase: str | None = None
+    phase: Phase | None = None
     op: str | None = None  # XLA's name for it.
     shared: tuple[str, ...] = ()  # The other modules that have a part in it.
 
@@ -276,7 +276,7 @@ def _as_one_track(events: OpEvents) -> OpEvents:
 def _activity(kind: str, name: str) -> Label:
     is_users = kind in ("step", "block", "annotation", "python") and name
     text = name if is_users else _PLAIN_NAMES.get(kind) or f"{kind} {name}".strip()
-    return Label(text, kind if kind in ("step", "compile") else "host")
+    return Label(text, "step" if kind == "step" else "compile" if kind == "compile" else "host")
 
 
 def _runs(*columns: Ints) -> list[slice]:

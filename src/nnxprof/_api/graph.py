@@ -8,7 +8,7 @@ from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.by_module import graph
 from nnxprof.processing.by_module.graph_builder import module_graph, op_graph
 from nnxprof.processing.program.model import Program
-from nnxprof.report.data.graph import OPTIMISED, graph_data
+from nnxprof.report.data.programs import OPTIMISED, graph_data
 from nnxprof.report.exports.graph import to_dot, to_mermaid
 
 

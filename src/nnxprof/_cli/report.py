@@ -16,7 +16,7 @@ from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.profile.layout import GROUPINGS, SORTS, Layout
 from nnxprof.processing.profile.modules import module_stats
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.report.data.csv_text import to_csv
+from nnxprof.report.data.encoding import json_data, to_csv
 from nnxprof.report.data.profile import (
     collectives_data,
     compilations_data,
@@ -102,7 +102,7 @@ def _csv(capture: Capture, selected: Selected, arguments: argparse.Namespace) ->
 
 def _memory(capture: Capture, selected: Selected, arguments: argparse.Namespace) -> str:
     from nnxprof.processing.loading.details import program_memory
-    from nnxprof.report.data.memory import memory_data, memory_rows
+    from nnxprof.report.data.programs import Memory, memory_rows
     from nnxprof.report.terminal.memory import memory_text
 
     if arguments.format not in ("text", "json", "csv"):
@@ -110,7 +110,7 @@ def _memory(capture: Capture, selected: Selected, arguments: argparse.Namespace)
     peak, depth = program_memory(capture, selected), arguments.depth
     if arguments.format == "json":
         report = report_data(selected, depth)
-        return json.dumps({**report, "memory": memory_data(peak, depth)}, indent=1)
+        return json.dumps({**report, "memory": json_data(Memory(peak, depth))}, indent=1)
     if arguments.format == "csv":
         return to_csv(marked_rows(memory_rows(peak, depth), capture.profile))
     return memory_text(peak, depth)

@@ -17,7 +17,7 @@ from nnxprof.processing.program.dataflow import Dataflow, Value
 from nnxprof.processing.program.hlo.read import read_hlo
 from nnxprof.processing.program.model import Computation, Op, Program
 from nnxprof.processing.xplane.schema import XSpace
-from nnxprof.report.data.memory import memory_data
+from nnxprof.report.data.programs import Memory
 from nnxprof.report.terminal.memory import memory_text
 from support.heap import TracedHlo, our_peak, xlas_peak
 
@@ -120,7 +120,7 @@ def test_random_damage_gives_figures_that_add_up_or_a_clear_error(loops):
             outcomes["refused"] += 1
         else:
             outcomes["read"] += 1
-            assert sum(memory_data(memory)["kinds"].values()) == memory.totals.total_bytes
+            assert sum(Memory(memory).kinds.values()) == memory.totals.total_bytes
             assert memory_text(memory).startswith("f holds")
 
     assert min(outcomes["read"], outcomes["refused"]) > 10
