@@ -26,6 +26,6 @@ for folder in FOLDERS:
 setup(
     packages=list(package_dir),
     package_dir=package_dir,
-    package_data={"nnxprof": ["py.typed"], "nnxprof.report": ["static/*"]},
+    package_data={"nnxprof": ["py.typed", "*.pyi"], "nnxprof.report": ["static/*"]},
     include_package_data=False,
 )

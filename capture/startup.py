@@ -12,10 +12,6 @@ from types import ModuleType
 _waiting: list[Callable[[], None]] = []
 
 
-def prepare_for_jax() -> None:
-    after_importing_jax(_prepare)
-
-
 def after_importing_jax(action: Callable[[], None]) -> None:
     """JAX reads its environment variables on import, and scripts set them just before."""
     if "jax" in sys.modules:
@@ -26,7 +22,7 @@ def after_importing_jax(action: Callable[[], None]) -> None:
     _waiting.append(action)
 
 
-def _prepare() -> None:
+def prepare_for_jax() -> None:
     # Before the user warms anything up, since making the context empties JAX's caches.
     importlib.import_module("nnxprof.capture.naming.context")
     importlib.import_module("nnxprof.capture.planning.environment").prepare_backends()

@@ -97,7 +97,7 @@ def test_a_name_inside_a_function_of_jaxs_has_changed(tmp_path, monkeypatch, nam
     "function",
     [
         "compilations.watch.signature_of",
-        "compilations.causes.History.explain",
+        "compilations.watch.History.explain",
         "scopes.describe",
     ],
 )
