@@ -13,13 +13,13 @@ from nnxprof.capture import say
 from nnxprof.capture.compilations.watch import WATCH
 from nnxprof.capture.frameworks.known import FRAMEWORKS, NAMES, find_frameworks
 from nnxprof.capture.internals import private_jax, releases
+from nnxprof.capture.internals.features import nnx
 from nnxprof.capture.internals.hooks import (
     Patches,
     around_user_code,
     contained,
     finish_despite_interrupts,
 )
-from nnxprof.capture.internals.imported import nnx
 from nnxprof.capture.jaxprs.describe import describe, positions_of, scopes_in
 from nnxprof.capture.naming import hosts
 from nnxprof.capture.naming.context import NAMING
@@ -59,10 +59,10 @@ _metadata_was_in_key: list[bool] = []
 
 
 @around_user_code
-def naming(models: Models | None = None) -> Iterator[ModuleRegistry]:
+def naming() -> Iterator[ModuleRegistry]:
     """Names modules in this thread, with a registry of its own. Every function is traced anew."""
+    find_frameworks()
     registry = ModuleRegistry(FRAMEWORKS, for_traces=False)
-    registry.meet(checked(models))
     with _installed(), NAMING((registry, None)):
         yield registry
 

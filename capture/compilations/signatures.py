@@ -19,7 +19,7 @@ import numpy as np
 
 from nnxprof.capture.frameworks.known import FRAMEWORKS
 from nnxprof.capture.internals import private_compiling, releases
-from nnxprof.capture.internals.imported import nnx
+from nnxprof.capture.internals.features import nnx
 from nnxprof.processing.program.model import Shape, short_name
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), enum.Enum, np.generic, np.dtype)

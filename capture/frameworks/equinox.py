@@ -22,19 +22,18 @@ from nnxprof.capture.naming.framework import (
 
 
 class Equinox(Framework):
-    name = "Equinox"
     holds_state = True
     has_tags = False
     remat = RematFunction("equinox", "eqx", "filter_checkpoint", takes_module=False)
 
     def base_class(self) -> type | None:
-        return _base()
+        return getattr(sys.modules.get("equinox"), "Module", None)
 
     def is_plumbing(self, cls: type) -> bool:
         return _is_machinery(cls)
 
     def is_module(self, cls: type) -> bool:
-        base = _base()
+        base = self.base_class()
         return base is not None and base in cls.__mro__ and not _is_machinery(cls)
 
     def members(self, module: Any) -> Members:
@@ -62,10 +61,6 @@ class Equinox(Framework):
         if self.is_module(type(value)):
             return "module"
         return "container" if is_container(type(value)) else None
-
-
-def _base() -> type | None:
-    return getattr(sys.modules.get("equinox"), "Module", None)
 
 
 @lru_cache(maxsize=1024)

@@ -3,7 +3,7 @@
 import importlib
 
 from nnxprof.capture.frameworks.equinox import Equinox
-from nnxprof.capture.internals.imported import imported
+from nnxprof.capture.internals.features import imported
 from nnxprof.capture.naming.framework import Framework
 
 NAMES = "NNX, Linen or Equinox"

@@ -42,7 +42,6 @@ from nnxprof.processing.format.scope_syntax import module_scope
 
 
 class Linen(Framework):
-    name = "Linen"
     holds_state = False
     remat = RematFunction("flax.linen", "nn", "remat", takes_module=True)
 

@@ -9,8 +9,7 @@ import numpy as np
 from flax import nnx
 
 from nnxprof.capture.internals import private_flax, releases
-from nnxprof.capture.internals.hooks import Hook
-from nnxprof.capture.internals.stand_ins import StandIn
+from nnxprof.capture.internals.hooks import Hook, StandIn
 from nnxprof.capture.naming.calls import call_optimizer
 from nnxprof.capture.naming.context import NAMING
 from nnxprof.capture.naming.framework import (
@@ -37,7 +36,6 @@ _NO_WEIGHTS = (nnx.Rngs, nnx.RngStream)  # They are callable, but no layers.
 
 
 class Nnx(Framework):
-    name = "NNX"
     holds_state = True
     remat = RematFunction("flax.nnx", "nnx", "remat", takes_module=True)
 

@@ -17,7 +17,7 @@ import numpy as np
 from jax.tree_util import keystr
 
 from nnxprof.capture.internals import releases
-from nnxprof.capture.internals.imported import linen, linen_meta, nnx
+from nnxprof.capture.internals.features import linen, linen_meta, nnx
 from nnxprof.capture.jaxprs.primitives import shape_of
 from nnxprof.capture.jaxprs.read import Argument
 from nnxprof.processing.base.errors import NnxprofError, Notice
@@ -59,7 +59,7 @@ class Inputs:
         self._plain = [number for number, leaf in enumerate(leaves) if _is_array(leaf)]
         self._objects = [number for number, leaf in enumerate(leaves) if _is_nnx(leaf)]
         self._static = [None if _is_array(x) or _is_nnx(x) else x for x in leaves]
-        self.warnings = _opaque_inputs([x for x in self._static if not isinstance(x, np.ndarray)])
+        self.warnings = opaque_inputs([x for x in self._static if not isinstance(x, np.ndarray)])
         # Split together, so that what they share stays shared.
         objects = [leaves[number] for number in self._objects]
         self._graphdef, state = releases.split_graph(objects)
@@ -180,7 +180,7 @@ def arrays_in(value: Any, depth: int = 0) -> Iterator[Any]:
             )
 
 
-def _opaque_inputs(leaves: list[Any]) -> list[Notice]:
+def opaque_inputs(leaves: list[Any]) -> list[Notice]:
     """`leaves` are the inputs that are passed as they are."""
     kinds = {
         type(leaf).__name__: None for leaf in leaves if next(arrays_in(leaf), None) is not None
@@ -241,7 +241,7 @@ def as_target(
         inputs = Inputs(function, (model, *args), kwargs, "model")
         return CallTarget(type(model).__name__, function, inputs)
     name = getattr(model, "__name__", type(model).__name__)
-    function, reached = _lift_models(model)
+    function, reached = lift_models(model)
     return CallTarget(name, function, Inputs(function, args, kwargs | reached))
 
 
@@ -333,7 +333,7 @@ def _linen(
     return staged(apply, variables)
 
 
-def _lift_models(function: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
+def lift_models(function: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
     """Makes keyword arguments of the models that a function reaches by its closure or its globals.
 
     Left where they are, their weights would be constants: no gradient, no abstract values, and an

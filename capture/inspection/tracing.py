@@ -16,7 +16,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from nnxprof.capture.inspection.targets import CallTarget, arrays_in, opaque_results
 from nnxprof.capture.internals import private_jax, releases
-from nnxprof.capture.internals.imported import flax_errors
+from nnxprof.capture.internals.features import flax_errors
 from nnxprof.capture.jaxprs.describe import describe
 from nnxprof.capture.jaxprs.primitives import shape_of
 from nnxprof.capture.jaxprs.read import Argument, read_jaxpr

@@ -1,11 +1,12 @@
-"""What nnxprof does without when a release of JAX or Flax lacks one of its private names."""
+"""The modules and private names that JAX or Flax may lack, and what nnxprof does without them."""
 
 import importlib
 import inspect
+import sys
 from collections.abc import Iterator, Mapping
 from functools import cached_property, reduce
 from types import CodeType, SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nnxprof.processing.base.errors import Notice
 
@@ -71,3 +72,40 @@ def _names_in(code: CodeType) -> Iterator[str]:
             yield from _names_in(constant)
         elif isinstance(constant, str):
             yield constant
+
+
+def imported(name: str) -> Any:
+    """The module, or None until its import has ended."""
+    module = sys.modules.get(name)
+    is_importing = getattr(getattr(module, "__spec__", None), "_initializing", False)
+    return None if is_importing else module
+
+
+class _AbsentError(Exception):
+    """It can stand in `isinstance` and in `except`."""
+
+
+class _IfImported:
+    """One of Flax's modules, if the program has imported it. nnxprof never does so by itself.
+
+    Importing Flax takes a second, and empties JAX's caches. Without it, no value can be one of
+    Flax's, so each of its names stands for a class that has no instances.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        module = imported(self._name)
+        return _AbsentError if module is None else getattr(module, attribute)
+
+
+if TYPE_CHECKING:
+    from flax import errors as flax_errors, linen, nnx
+    from flax.core import meta as linen_meta
+else:
+    flax_errors, linen, linen_meta, nnx = (
+        _IfImported(f"flax.{name}") for name in ("errors", "linen", "core.meta", "nnx")
+    )
+
+__all__ = ["flax_errors", "linen", "linen_meta", "nnx"]  # Or mypy would take them as private.

@@ -14,23 +14,14 @@ import jax
 from nnxprof.capture.internals import private_jax
 from nnxprof.capture.internals.features import Features, last_part, optional_module
 from nnxprof.capture.internals.hooks import Hook, Patches, shielded
-from nnxprof.capture.internals.private_jax import ad, distributed, mlir
+from nnxprof.capture.internals.private_jax import ad, distributed, mlir, pjit, xla_client
 from nnxprof.processing.base.errors import NnxprofError
 
-MODULES = {
-    "ad": "jax._src.interpreters.ad",
-    "attention": "jax._src.cudnn.fused_attention_stablehlo",
-    "dispatch": "jax._src.dispatch",
-    "distributed": "jax._src.distributed",
-    "lib": "jax._src.lib",
-    "mesh": "jax._src.mesh",
-    "mlir": "jax._src.interpreters.mlir",
-    "pjit": "jax._src.pjit",
-    "pxla": "jax._src.interpreters.pxla",
-    "shard_map": "jax._src.shard_map",
-    "xla_bridge": "jax._src.xla_bridge",
-    "xla_client": "jaxlib.xla_client",
-}
+attention = optional_module("jax._src.cudnn.fused_attention_stablehlo")
+dispatch, lib, meshes, pxla, shard_map, xla_bridge = (
+    optional_module(f"jax._src.{name}")
+    for name in ("dispatch", "lib", "mesh", "interpreters.pxla", "shard_map", "xla_bridge")
+)
 # A plan without one of these would silently be of another program.
 NEEDED = """ad.linearize attention.check_cudnn_version attention.check_compute_capability
     attention.is_cuda_compute_capability_equal dispatch.get_intermediate_shardings
@@ -42,11 +33,6 @@ NEEDED = """ad.linearize attention.check_cudnn_version attention.check_compute_c
     xla_bridge._plugin_callbacks xla_bridge._topology_factories xla_client.Client.devices
     xla_client.Device.platform xla_client.DeviceList xla_bridge._get_backend_uncached
     pjit.jit_trace/jit_func pjit.jit_trace/args pjit.jit_trace/kwargs pjit.jit_trace/consts"""
-
-dispatch, lib, meshes, pjit, pxla, shard_map, xla_bridge, xla_client = (
-    optional_module(MODULES[name])
-    for name in ("dispatch", "lib", "mesh", "pjit", "pxla", "shard_map", "xla_bridge", "xla_client")
-)
 
 OLDEST_JAX = (0, 10, 2)
 CUDNN_QUERY = "check_cudnn_version"  # Every use of cuDNN's attention calls it.
@@ -61,8 +47,7 @@ def require_features() -> None:
             f"Plans need JAX {'.'.join(map(str, OLDEST_JAX))} or later, and this is "
             f"{jax.__version__}. Plan in an environment of its own, or upgrade JAX."
         )
-    modules = {name: optional_module(path) for name, path in MODULES.items()}
-    if name := Features(modules, {"plans": (NEEDED, "")}).missing.get("plans"):
+    if name := Features(globals() | {"mesh": meshes}, {"plans": (NEEDED, "")}).missing.get("plans"):
         raise NnxprofError(
             f"nnxprof cannot plan with JAX {jax.__version__}, which has no "
             f"`{last_part(name)}`. Upgrade nnxprof, or use an earlier JAX."
@@ -108,7 +93,6 @@ def cuda_queries(
     capability: tuple[int, int], cuda: tuple[int, int], cudnn: tuple[int, int]
 ) -> list[tuple[Any, str, Callable[..., Any]]]:
     """The functions with which JAX's attention asks the GPU what it is, and these answers."""
-    attention = optional_module(MODULES["attention"])
 
     def asked(text: str) -> tuple[int, ...]:
         return tuple(map(int, text.split(".")))
@@ -238,7 +222,7 @@ def give_memories_to(devices: Iterable[Any]) -> None:
     nothing for a mesh of real devices.
     """
     _absent.update(devices)
-    _patch_memories()
+    _patch()
 
 
 def _is_absent(mesh: Any) -> bool:
@@ -247,7 +231,7 @@ def _is_absent(mesh: Any) -> bool:
 
 
 @functools.cache
-def _patch_memories() -> None:
+def _patch() -> None:
     with_memories = xla_client.DeviceList((_WithMemories(),))
 
     def of_mesh(original: Any) -> property:

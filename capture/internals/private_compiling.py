@@ -1,7 +1,6 @@
 """What JAX's private frames and jaxprs tell of a compilation that is under way."""
 
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nnxprof.capture.internals import private_jax, releases
@@ -52,17 +51,22 @@ class JitCall(NamedTuple):
         """Whether JAX made the function, to run an op such as `scan` outside jit."""
         return hasattr(self.function, "_apply_primitive")
 
+    def variables_of_caller(self, module: str) -> Mapping[str, Any]:
+        """Those of the function that called JAX, if it is in `module`."""
+        frame = self.frame.f_back
+        while frame and frame.f_globals.get("__name__", "").startswith("jax."):
+            frame = frame.f_back
+        return frame.f_locals if frame and frame.f_globals.get("__name__") == module else {}
+
 
 def jit_call(name: str, entries: Sequence[str] = ("cache_miss", "jit_lower")) -> JitCall | None:
     """The innermost one in progress on this thread, if its function has this name."""
     if not private_jax.FEATURES.has("causes"):
         return None
-    frame: Any = sys._getframe()
-    while frame and not (
-        frame.f_code.co_name in entries and frame.f_globals.get("__name__") == "jax._src.pjit"
-    ):
-        frame = frame.f_back
-    if frame is None:
+    for frame in private_jax.calling_frames():
+        if frame.f_code.co_name in entries and frame.f_globals.get("__name__") == "jax._src.pjit":
+            break
+    else:
         return None
     known = frame.f_locals
     jitted = known.get("jit_func")
@@ -79,10 +83,7 @@ def jit_call(name: str, entries: Sequence[str] = ("cache_miss", "jit_lower")) ->
 
 def before_filtering(call: JitCall) -> JitCall:
     """With the user's own arguments, if Equinox's `filter_jit` took them apart for this call."""
-    frame = call.frame.f_back
-    while frame and frame.f_globals.get("__name__", "").startswith("jax."):
-        frame = frame.f_back
-    known = frame.f_locals if frame and frame.f_globals.get("__name__") == "equinox._jit" else {}
+    known = call.variables_of_caller("equinox._jit")
     if not all(name in known for name in ("jit_wrapper", "args", "kwargs")):
         return call
     return call._replace(

@@ -2,17 +2,15 @@
 
 import copy
 import os
-import sys
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import Any
 
 import jax
 
-from nnxprof.capture.internals import private_compiling
-from nnxprof.capture.internals.features import Features, optional_module
+from nnxprof.capture.internals import private_compiling, private_jax
+from nnxprof.capture.internals.features import Features, imported, linen, optional_module
 from nnxprof.capture.internals.hooks import Hook, shielded
-from nnxprof.capture.internals.imported import imported, linen
 
 _SPEC = find_spec("flax")
 FOLDER = os.path.dirname(_SPEC.origin) + os.sep if _SPEC and _SPEC.origin else "flax is absent"
@@ -84,9 +82,8 @@ def can_change_here(node: Any) -> bool:
 
 def in_linen_trial_run() -> bool:
     """`linen.scan` traces its body once to find the constants, before it calls `lax.scan`."""
-    frame: Any = sys._getframe()
     in_lax_scan = False
-    while frame := frame.f_back:
+    for frame in private_jax.calling_frames():
         code = frame.f_code
         if code.co_name == "scan_fn" and code.co_filename.endswith("axes_scan.py"):
             if not in_lax_scan:
@@ -137,14 +134,9 @@ def users_jit(call: private_compiling.JitCall) -> Any:
 
 
 def _nnx_jit_variables(call: private_compiling.JitCall) -> dict[str, Any]:
-    frame = call.frame.f_back
-    while frame and frame.f_globals.get("__name__", "").startswith("jax."):
-        frame = frame.f_back
-    if frame and frame.f_globals.get("__name__") == _COMPILATION:
-        known = frame.f_locals
-        if "kwargs" in known and len(known.get("args", ())) == len(call.args):
-            return dict(known)
-    return {}
+    known = call.variables_of_caller(_COMPILATION)
+    has_same_args = "kwargs" in known and len(known.get("args", ())) == len(call.args)
+    return dict(known) if has_same_args else {}
 
 
 def users_function(function: Any) -> Any:

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple
 
 import jax
@@ -117,6 +118,14 @@ def hide_from_tracebacks(path: str) -> None:
         traceback_util.register_exclusion(path)
 
 
+def calling_frames() -> Iterator[FrameType]:
+    """This thread's, from the caller's outward. `traceback.walk_stack` is slower."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
 def is_jaxs_source(source: str) -> bool:
     """Whether a function that JAX describes as "relu at /path/file.py:12" is one of its own."""
     return f" at {FOLDER}" in source
@@ -153,8 +162,7 @@ def jit_arguments(tracers: list[Any]) -> list[Any]:
     if not FEATURES.has("origins"):
         return []
     arguments = None
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
+    for frame in calling_frames():
         if frame.f_code.co_name == releases.READER_OF_JIT_ARGUMENTS:
             arguments = frame.f_locals.get("dynargs", arguments)
     trace = getattr(tracers[0], "_trace", None) if tracers else None
@@ -209,9 +217,8 @@ def staging_hook(around: Callable[[Staged], contextlib.AbstractContextManager[No
 def _runs(traced_for: str) -> int | None:
     if traced_for not in ("scan", "fori_loop", "while_body", "while_cond"):
         return 1
-    frame: Any = sys._getframe()
-    while frame and frame.f_code.co_name not in ("scan", "scan_nocarry", "while_loop"):
-        frame = frame.f_back
+    names = ("scan", "scan_nocarry", "while_loop")
+    frame = next((x for x in calling_frames() if x.f_code.co_name in names), None)
     length = frame and frame.f_locals.get("length")
     return length if isinstance(length, int) else None
 
@@ -325,10 +332,7 @@ def wait_for(*devices: Any) -> None:
 
 def in_host_callback() -> bool:
     """Whether a running program called this code, through `io_callback` or the like."""
-    frame: Any = sys._getframe()
-    while frame and frame.f_globals.get("__name__") not in _CALLBACK_MODULES:
-        frame = frame.f_back
-    return frame is not None
+    return any(x.f_globals.get("__name__") in _CALLBACK_MODULES for x in calling_frames())
 
 
 class KeyValueStore:
@@ -395,10 +399,6 @@ def scan_operands(eqn: Any) -> tuple[int, int]:
         return eqn.params["num_consts"], eqn.params["num_carry"]
     constants, carry, _ = eqn.params["ft_in"].unpack()
     return len(constants), len(carry)
-
-
-def raw_frames(eqn: Any) -> Iterator[tuple[Any, int]]:
-    return frames_of(eqn.source_info.traceback)
 
 
 def frames_of(traceback: Any) -> Iterator[tuple[Any, int]]:

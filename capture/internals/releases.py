@@ -8,8 +8,7 @@ from typing import Any
 import jax
 import jax.extend.core
 
-from nnxprof.capture.internals.features import optional_module
-from nnxprof.capture.internals.imported import nnx
+from nnxprof.capture.internals.features import nnx, optional_module
 
 _core, _mesh, _monitoring, _pjit, _profiler, _tree_util = (
     optional_module(f"jax._src.{name}")

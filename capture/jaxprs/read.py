@@ -65,7 +65,7 @@ class Stack(Sequence[Frame]):
     @cached_property
     def _frames(self) -> list[Frame]:
         frames = []
-        for code, offset in private_jax.raw_frames(self._eqn):
+        for code, offset in private_jax.frames_of(self._eqn.source_info.traceback):
             file = code.co_filename
             if not file.startswith((private_jax.FOLDER, capture.FOLDER)):
                 frames.append(Frame(file, private_jax.line_of(code, offset), code.co_name))
@@ -85,7 +85,7 @@ class _Reader:
 
     def __init__(self) -> None:
         self.computations: list[Computation] = []
-        self.variables = _variable_names()
+        self.variables = variable_names()
         self.numbers = count()
 
 
@@ -154,7 +154,7 @@ class _Body:
         stack = Stack(eqn) if self._caller.stack is None else self._caller.stack
         shapes = tuple(shape_of(variable.aval) for variable in eqn.outvars)
         names = [next(self._reader.variables) for _ in shapes]
-        is_library = self._caller.stack is not None or _is_jax_function(eqn)
+        is_library = self._caller.stack is not None or is_jax_function(eqn)
         inside = f"{prefix}/checkpoint" if primitive in ("remat2", "checkpoint") else prefix
         caller = _Caller(inside, stack if is_library else None)
         op, first = self._operation(eqn, operands, shapes, caller)
@@ -200,7 +200,7 @@ class _Body:
                 "parameter",
                 (shape_of(variable.aval),),
                 parameter_number=number,
-                alias=_shown(operands[number]),
+                alias=shown(operands[number]),
             )
             for number, variable in enumerate(jaxpr.invars)
         ]
@@ -224,7 +224,7 @@ class _Body:
             body = _Body(self._reader, caller)
             parameter = body.parameter(0, shared.shapes)
             inputs = [
-                body._input(parameter, index, variable, f"operand {_shown(operands[index + 1])}")
+                body._input(parameter, index, variable, f"operand {shown(operands[index + 1])}")
                 for index, variable in enumerate(branch.jaxpr.invars)
             ]
             op.calls += (body.finish(body.read(branch.jaxpr, inputs)),)
@@ -261,9 +261,7 @@ class _Body:
             for position, variable in zip(read, closed.jaxpr.invars, strict=True):
                 slot = position - constants if position in carry else len(shapes) + position
                 role = "carry from" if position in carry else "slice of"
-                text = (
-                    f"{role if position >= constants else 'operand'} {_shown(operands[position])}"
-                )
+                text = f"{role if position >= constants else 'operand'} {shown(operands[position])}"
                 inputs.append(body._input(parameter, slot, variable, text))
             op.calls += (body.finish(body.read(closed.jaxpr, inputs)),)
         return op
@@ -329,14 +327,14 @@ def _name_stacks(eqns: Sequence[Any]) -> list[str]:
     return names
 
 
-def _is_jax_function(eqn: Any) -> bool:
+def is_jax_function(eqn: Any) -> bool:
     """Whether `eqn` calls a jitted function of JAX's own, such as `relu` or `where`."""
     if eqn.primitive.name != "jit":
         return False
     return private_jax.is_jaxs_source(eqn.params["jaxpr"].jaxpr.debug_info.func_src_info or "")
 
 
-def _variable_names() -> Iterator[str]:
+def variable_names() -> Iterator[str]:
     """a, b, ..., z, aa, ab, ..."""
     for length in count(1):
         yield from map("".join, product(string.ascii_lowercase, repeat=length))
@@ -358,7 +356,7 @@ class _EquationText:
         results = (
             f"{n}:{shape_of(v.aval)}" for n, v in zip(self.results, eqn.outvars, strict=True)
         )
-        operands = map(_shown, self.operands)
+        operands = map(shown, self.operands)
         parameters = " ".join(_parameters(eqn.params))
         call = eqn.primitive.name + (parameters and f"[{parameters}]")
         return " ".join([*results, *(["="] if self.results else []), call, *operands])
@@ -369,7 +367,7 @@ class _ReturnText:
     results: Sequence[Op]
 
     def __str__(self) -> str:
-        return " ".join(["return", *map(_shown, self.results)])
+        return " ".join(["return", *map(shown, self.results)])
 
 
 @dataclass(frozen=True, slots=True)
@@ -387,7 +385,7 @@ class _LiteralText:
         )
 
 
-def _shown(op: Op) -> str:
+def shown(op: Op) -> str:
     """How an operand is written: a call's parameter goes by the name of what was passed."""
     return str(op.attributes.get("alias", op.name))
 

@@ -5,7 +5,7 @@ import mmap
 import sys
 import threading
 import time
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
 import psutil
 from jax.profiler import TraceAnnotation
@@ -41,20 +41,6 @@ class Sample(NamedTuple):
     high_water: int
 
 
-class MemorySource(Protocol):
-    """One of the two ways to learn how much of a device's memory is in use."""
-
-    source: SourceName
-
-    def prepare(self) -> None:
-        """Makes the next reading a fair one to measure growth from."""
-
-    def read(self) -> Reading: ...
-
-    def sample(self) -> Sample:
-        """Cheap enough to take hundreds of times a second."""
-
-
 class AllocatorSource:
     """The statistics of the allocator on a GPU or TPU."""
 
@@ -64,7 +50,7 @@ class AllocatorSource:
         self._device = device
 
     def prepare(self) -> None:
-        pass
+        """Makes the next reading a fair one to measure growth from, which here it always is."""
 
     def read(self) -> Reading:
         stats = self._device.memory_stats()
@@ -104,6 +90,7 @@ class ProcessSource:
         return Reading(self._arrays.bytes, resident_bytes(), _most_resident_bytes())
 
     def sample(self) -> Sample:
+        """Cheap enough to take hundreds of times a second."""
         used = None
         if time.monotonic() >= self._next_count:
             start = time.thread_time()
@@ -113,7 +100,8 @@ class ProcessSource:
         return Sample(used, resident_bytes(), _most_resident_bytes())
 
 
-def source_for(device: Any, arrays: LiveArrays) -> MemorySource:
+def source_for(device: Any, arrays: LiveArrays) -> AllocatorSource | ProcessSource:
+    """There are two ways to learn how much of a device's memory is in use."""
     try:
         stats = device.memory_stats()
     except RuntimeError:  # Some plug-ins raise where others return None.

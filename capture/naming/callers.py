@@ -23,7 +23,7 @@ _WIDEST = 64  # A longer list holds data, not models.
 
 def held_modules(framework: Framework) -> Iterator[list[Any]]:
     """The modules that each calling frame refers to, from the innermost frame outward."""
-    for frame in _frames():
+    for frame in private_jax.calling_frames():
         file = frame.f_code.co_filename
         if file.startswith(capture.FOLDER):
             continue
@@ -52,7 +52,7 @@ def source_of(function: object) -> str | None:
 def users_frame() -> tuple[FrameType | None, bool]:
     """The user's innermost frame, and whether it calls the module itself, through no transform."""
     is_direct = True
-    for frame in _frames():
+    for frame in private_jax.calling_frames():
         file = frame.f_code.co_filename
         if file.startswith((capture.FOLDER, "<frozen")) or _DISPATCH.search(file):
             continue
@@ -71,13 +71,6 @@ def items_in(container: object) -> Iterable[object]:
     if isinstance(container, Mapping):
         return container.values()
     return container if isinstance(container, list | tuple) else _attributes(container)
-
-
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame:
-        yield frame
-        frame = frame.f_back
 
 
 def variables_of(frame: FrameType) -> dict[str, object]:

@@ -286,14 +286,15 @@ def _enter(
     """`stack` is the model of which `root` is known to be one layer."""
     seen = ModelFingerprint.of(framework, root if stack is None else stack)
     with registry.lock:
-        name, original, is_given = registry.instances.identify(seen)
+        known = registry.instances.identify(seen)
+        original = known.model
         tree = Tree(framework, root)
         if not tree.root.params and tree.has_other_arrays and not thread_state.calls:
             tree = Tree(framework, root, counts_all_arrays=True)
-        is_numbered = staged and original is not None and not is_given
+        is_numbered = staged and original is not None and not known.given
         instance = registry.census.number_of(framework, original) if is_numbered else None
     stacked = staged and tree.count_whole_stack(root, original if stack is None else stack)
-    model = open_model(registry, name, (tree.root.structure, signature), tree, staged)
+    model = open_model(registry, known.name, (tree.root.structure, signature), tree, staged)
     model.stacked, model.records.instance = stacked, model.records.instance or instance
     if thread_state.stages:
         model.records.weights += private_jax.variables_of(seen.origins)

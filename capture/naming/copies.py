@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from nnxprof.capture.internals.private_lineage import passed_arguments, sources_of, unwrapped
+from nnxprof.capture.internals.private_tracing import passed_arguments, sources_of, unwrapped
 from nnxprof.capture.naming.framework import Framework, Keys, is_float_array, members_of
 
 _FURTHEST = 1000  # The arrays to look at for one weight.

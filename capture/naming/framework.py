@@ -41,7 +41,6 @@ class RematFunction(NamedTuple):
 
 
 class Framework(Protocol):
-    name: str
     # Whether a module object holds its children and weights, so that they can be indexed before
     # it is called. A Linen module is only a description, and is given its weights for each call.
     holds_state: bool

@@ -25,7 +25,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -122,7 +122,7 @@ def sources(seen: ModelFingerprint, frames: Frames) -> tuple[list[ModelFingerpri
 
 
 @dataclass(eq=False)
-class _Instance:
+class Instance:
     name: str
     class_name: str
     framework: Framework
@@ -174,12 +174,6 @@ class _Instance:
             self.concrete = weakref.ref(seen.model)
 
 
-class Identity(NamedTuple):
-    name: str
-    original: Any  # The user's own object, if that is known.
-    is_given: bool
-
-
 class Census:
     """Numbers the live models of each class, for the whole process.
 
@@ -208,12 +202,12 @@ class Instances:
     def __init__(self, models: Mapping[str, Any], frameworks: Sequence[Framework] = ()) -> None:
         self.has_namesakes = len(set(map(type, models.values()))) < len(models)
         self._known = [
-            _Instance(name, type(model).__name__, framework, True, weakref.ref(model))
+            Instance(name, type(model).__name__, framework, True, weakref.ref(model))
             for name, model in models.items()
             for framework in frameworks
             if framework.is_module(type(model))
         ]
-        self._by_clue: dict[Hashable, dict[_Instance, None]] = defaultdict(dict)
+        self._by_clue: dict[Hashable, dict[Instance, None]] = defaultdict(dict)
         self._taken: Counter[str] = Counter()  # By class, the numbers known to be in use.
         self._names, self._next_clearing = set(models), 0
         given = [x for x in self._known if x.framework.holds_state]
@@ -233,11 +227,10 @@ class Instances:
     def given_name(self, value: object) -> str | None:
         return next((x.name for x in self._known if x.given and x.model is value), None)
 
-    def identify(self, seen: ModelFingerprint) -> Identity:
-        instance = self._identify(seen)
-        return Identity(instance.name, instance.model, instance.given)
+    def identify(self, seen: ModelFingerprint) -> Instance:
+        return self._identify(seen, None)
 
-    def _identify(self, seen: ModelFingerprint, frames: Frames | None = None) -> _Instance:
+    def _identify(self, seen: ModelFingerprint, frames: Frames | None) -> Instance:
         class_name = type(seen.model).__name__
         known = self._possible(seen, class_name)
         instance = (
@@ -252,17 +245,17 @@ class Instances:
         instance.note(seen)
         return instance
 
-    def _possible(self, seen: ModelFingerprint, class_name: str) -> list[_Instance]:
+    def _possible(self, seen: ModelFingerprint, class_name: str) -> list[Instance]:
         """A bare list of layers makes each a model, so many are looked up and not gone through."""
-        found: Iterable[_Instance] = self._known
+        found: Iterable[Instance] = self._known
         if len(self._known) > _FEW and seen.origins and seen.framework.holds_state:
             sharing = (x for clue in _clues(seen) for x in self._by_clue.get(clue, ()))
             found = dict.fromkeys([*self._known[:_FEW], *sharing])
         return [x for x in found if x.class_name == class_name]
 
     def _by_descent(
-        self, seen: ModelFingerprint, known: list[_Instance], frames: Frames | None
-    ) -> _Instance | None:
+        self, seen: ModelFingerprint, known: list[Instance], frames: Frames | None
+    ) -> Instance | None:
         found, rest = sources(seen, relatives_in_sight(seen) if frames is None else frames)
         if len(found) == 1:
             source = self._identify(found[0], rest)
@@ -273,13 +266,13 @@ class Instances:
             possible = [x for x in possible if not x.given]
         return next(iter(possible), None)
 
-    def _add(self, class_name: str, framework: Framework) -> _Instance:
+    def _add(self, class_name: str, framework: Framework) -> Instance:
         if len(self._known) <= _FEW or len(self._known) >= self._next_clearing:
             self._forget_the_gone()
         numbers = count(self._taken[class_name] + 1)
         number = next(n for n in numbers if numbered(class_name, n) not in self._names)
         self._taken[class_name] = number
-        self._known.append(_Instance(numbered(class_name, number), class_name, framework))
+        self._known.append(Instance(numbered(class_name, number), class_name, framework))
         return self._known[-1]
 
     def _forget_the_gone(self) -> None:
@@ -298,7 +291,7 @@ def _clues(seen: ModelFingerprint) -> list[Hashable]:
     return [seen.family, *seen.variables[:1], *seen.identity[:1]]
 
 
-def _by_arguments(seen: ModelFingerprint, known: list[_Instance]) -> _Instance | None:
+def _by_arguments(seen: ModelFingerprint, known: list[Instance]) -> Instance | None:
     """The one given model whose arrays were passed to jit, as when two states share a graphdef."""
     passed = tuple(map(id, private_jax.jit_arguments(seen.origins)))
     given = [x for x in known if x.given and x.framework.holds_state and x.model is not None]

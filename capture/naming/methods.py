@@ -10,8 +10,7 @@ from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
-from nnxprof.capture.internals.hooks import Patches
-from nnxprof.capture.internals.stand_ins import StandIn, original_of
+from nnxprof.capture.internals.hooks import Patches, StandIn, original_of
 from nnxprof.capture.naming.calls import call_method
 from nnxprof.capture.naming.framework import Framework
 

@@ -146,7 +146,7 @@ class Remat:
                 len(policies) > 1 or self.counts.at(file, position) != site.calls
             ):
                 site.doubt = "shared"
-        return tuple(_edits_of(self._sites.values()))
+        return tuple(edits_of(self._sites.values()))
 
     def _site(
         self, framework: Framework, module: Any, method: str, args: Any, kwargs: Any
@@ -219,7 +219,7 @@ class _Unsure(Exception):
     """The code would not be known to give the planned program."""
 
 
-def _edits_of(sites: Iterable[CallSite]) -> Iterator[RematSite]:
+def edits_of(sites: Iterable[CallSite]) -> Iterator[RematSite]:
     """One for each statement, in the order of their lines."""
     by_line: dict[tuple[str, int], list[CallSite]] = defaultdict(list)
     for site in sites:

@@ -50,6 +50,8 @@ _STAND_IN = Notice(
     "operands, results, residuals and FLOPs. Its workspace is taken to be one float32 copy of the "
     "queries, in the backward pass.",
 )
+# Without this option, XLA would ask the device to build cuDNN's kernels.
+_WITHOUT_CUDNN = {"xla_gpu_experimental_disable_binary_libraries": True}
 _search: ContextVar[str | None] = ContextVar("search", default=None)
 
 
@@ -87,7 +89,7 @@ def compile_plan(
             remat_sites = remat.sites()
             on_stage(f"Compiling {called.name}")
             uses_cudnn = private_aot.CUDNN_QUERY in asked
-            options = _options(uses_cudnn)
+            options = _WITHOUT_CUDNN if uses_cudnn else {}
             compiled = reused(
                 lowering.lowered,
                 (target.name, options, [device.id for device in placement.devices]),
@@ -162,11 +164,6 @@ def _compile(lowered: Any, options: dict[str, Any], name: str, target: Target) -
         return _Compiled(
             dump.hlo_proto(), cycles=_cycles(executable) if target.backend == "tpu" else {}
         )
-
-
-def _options(uses_cudnn: bool) -> dict[str, Any]:
-    """Without this one, XLA would ask the device to build cuDNN's kernels."""
-    return {"xla_gpu_experimental_disable_binary_libraries": True} if uses_cudnn else {}
 
 
 def _cycles(executable: jax.stages.Compiled) -> dict[str, int]:

@@ -21,7 +21,7 @@ from fsspec.implementations.local import LocalFileSystem
 from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.base.storage import is_url, normalise
 from nnxprof.processing.trace.xprof_rows import module_rows
-from nnxprof.processing.xplane.files import whole_xplane
+from nnxprof.processing.xplane.space import whole_xplane
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,8 @@ import jax
 from nnxprof.capture import say
 from nnxprof.capture.compilations.watch import LOWERING, WATCH
 from nnxprof.capture.internals import private_dispatch, private_jax, releases
-from nnxprof.capture.internals.hooks import installed, listener
+from nnxprof.capture.internals.hooks import StandIn, installed, listener
 from nnxprof.capture.internals.private_dispatch import Called, after_each_call, being_called
-from nnxprof.capture.internals.stand_ins import StandIn
 from nnxprof.capture.jaxprs.describe import trains
 from nnxprof.capture.naming.registry import ModuleRegistry
 from nnxprof.capture.recording.folders import Folder

@@ -153,7 +153,7 @@ class Capture:
             return build_timeline(explained(read_host(space)))
 
     def _reopen(self, file: str) -> "Space":
-        from nnxprof.processing.xplane.files import open_space
+        from nnxprof.processing.xplane.space import open_space
 
         with _unchanged(self.stamps, file):
             return open_space(file)

@@ -40,8 +40,7 @@ from nnxprof.processing.profile.tree import build_tree
 from nnxprof.processing.trace.explain import explained
 from nnxprof.processing.trace.read import HostTrace, read_host
 from nnxprof.processing.trace.steps import step_marks, users_numbers
-from nnxprof.processing.xplane.files import open_space
-from nnxprof.processing.xplane.space import Space
+from nnxprof.processing.xplane.space import Space, open_space
 
 
 def analyse_host(

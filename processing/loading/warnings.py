@@ -14,8 +14,7 @@ from nnxprof.processing.profile.model import NO_PROGRAM, NO_STEP, Profile, Progr
 from nnxprof.processing.profile.programs import heaviest, main_program
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.trace.read import HostTrace
-from nnxprof.processing.xplane.files import explain
-from nnxprof.processing.xplane.space import Space
+from nnxprof.processing.xplane.space import Space, explain
 
 _NOTABLE = 0.05  # Of the busy time.
 _MOST_MESSAGES = 5

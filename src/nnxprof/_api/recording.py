@@ -11,8 +11,7 @@ import jax
 
 from nnxprof.capture.internals.hooks import around_user_code
 from nnxprof.capture.recording.folders import writable_logdir
-from nnxprof.capture.recording.session import Options, only_capture
-from nnxprof.capture.recording.steps import Schedule, check_counts
+from nnxprof.capture.recording.session import Options, Schedule, check_counts, only_capture
 from nnxprof.capture.scopes import naming_everywhere
 
 if TYPE_CHECKING:

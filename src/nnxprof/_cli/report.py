@@ -25,10 +25,9 @@ from nnxprof.report.data.profile import (
     ops_data,
     report_data,
 )
-from nnxprof.report.terminal.collectives import collective_lines
-from nnxprof.report.terminal.compilations import compilation_lines
 from nnxprof.report.terminal.heading import heading
 from nnxprof.report.terminal.lines import Text, warning_lines
+from nnxprof.report.terminal.lists import collective_lines, compilation_lines
 from nnxprof.report.terminal.ops import ops_lines
 from nnxprof.report.terminal.profile import report_lines
 

@@ -17,7 +17,6 @@ from nnxprof.capture.internals import (
     private_dispatch,
     private_flax,
     private_jax,
-    private_lineage,
     private_tracing,
 )
 from support.layers import Net, X, codes, gradient_step
@@ -154,7 +153,7 @@ def test_every_private_name_in_the_code_is_probed():
     probed = {
         ".".join(re.split("[./]", x)[:2]) for x in " ".join([*needs, private_aot.NEEDED]).split()
     }
-    others = (private_aot, private_compiling, private_lineage)
+    others = (private_aot, private_compiling)
     used = {x for home in (*homes, *others) for x in names_in_the_code(home)}
 
     assert len(used) > 25

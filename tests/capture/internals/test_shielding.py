@@ -18,7 +18,7 @@ from nnxprof.capture.scopes import naming_everywhere
 from support.layers import Net, X, loss
 
 # The shield itself, and the few lines that lead to it.
-SHIELD = ("stand_ins.py", "hooks.py")
+SHIELD = ("hooks.py",)
 ENTRIES = (
     "_TracingCache.__call__",
     "_NoTracing.value",

@@ -15,7 +15,7 @@ import pytest
 from flax import nnx
 
 import nnxprof
-from nnxprof.capture.internals.stand_ins import StandIn
+from nnxprof.capture.internals.hooks import StandIn
 from support.layers import Layer, X
 
 NAMES = ("__call__", "encode", "decode")

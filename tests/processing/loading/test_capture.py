@@ -7,7 +7,7 @@ import pickle
 import pytest
 
 import nnxprof
-from nnxprof.processing.xplane import files
+from nnxprof.processing.xplane import space as files
 from support.dashboard import SAVED
 from support.outputs import Served
 from support.traces import gpu_trace, op, save

@@ -270,5 +270,5 @@ def test_marked_steps_are_numbered_and_our_own_frames_are_left_out(tmp_path):
     texts = {label["text"] for label in timeline["labels"]}
     assert texts >= {"step 1", "step 2", "step 3", "time sleep"}
     assert "step" not in texts
-    assert [x for x in texts if re.match(r"(stand_ins|shielding|session|steps)\.py", x)] == []
+    assert [x for x in texts if re.match(r"(hooks|session)\.py", x)] == []
     assert timeline["hint"] is None

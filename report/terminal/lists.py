@@ -1,8 +1,9 @@
-"""What each module communicates, as a table. Figures are for one step on one device."""
+"""The report's lists of what a capture communicated and what it compiled."""
 
 from nnxprof.processing.base.text import printable
-from nnxprof.processing.base.units import UNKNOWN, count, duration, figure, size
+from nnxprof.processing.base.units import UNKNOWN, count, duration, figure, plural, size
 from nnxprof.processing.profile.communication import by_axes, collectives, traffic
+from nnxprof.processing.profile.compilations import compilations
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.weights import selected_mesh
 from nnxprof.report.terminal.lines import Text, table
@@ -10,6 +11,7 @@ from nnxprof.report.wording.plans import predicted_for
 
 
 def collective_lines(selected: Selected, most: int) -> list[Text]:
+    """What each module communicates. Figures are for one step on one device."""
     profile, selected = selected.profile, selected.in_steps
     rows = collectives(selected)
     if not rows:
@@ -41,3 +43,30 @@ def collective_lines(selected: Selected, most: int) -> list[Text]:
     titles += ["bus B/s", "source"]
     lines += [Text(), *table(titles, cells, left={0, 1, 2, 3, 9})]
     return lines + ([Text(f"and {len(rows) - most:,} more", "dim")] if len(rows) > most else [])
+
+
+def compilation_lines(selected: Selected, most: int) -> list[Text]:
+    """What was compiled, for how long and why. It has the longest, in their order."""
+    found = compilations(selected)
+    if not found:
+        return [Text("Nothing was compiled while this capture recorded. `skip=` leaves it out.")]
+    totals = [x.trace_ms + x.lower_ms + x.compile_ms for x in found]
+    shown = sorted(sorted(range(len(found)), key=lambda row: -totals[row])[:most])
+    cells = [
+        [
+            x.function or UNKNOWN,
+            *map(figure, (x.trace_ms, x.lower_ms, x.compile_ms)),
+            "hit" if x.cached else "",
+            x.cause or "",
+        ]
+        for x in map(found.__getitem__, shown)
+    ]
+    titles = ["function", "trace ms", "lower ms", "compile ms", "cache", "compiled again for"]
+    lines = [
+        Text(f"{plural(len(found), 'compilation')} in {duration(sum(totals))}", "bold"),
+        Text(),
+    ]
+    lines += table(titles, cells, left={0, 4, 5})
+    return lines + (
+        [Text(f"and {len(found) - most:,} shorter", "dim")] if len(found) > most else []
+    )
