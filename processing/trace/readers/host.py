@@ -40,6 +40,34 @@ _LEAST_PYTHON_PS = 100_000_000  # 0.1 ms.
 _MOST_PYTHON = 20_000  # On one thread.
 _PUT = r"DevicePut\w*|BatchedDevicePut|shard_args"
 _FRAME = re.compile(r"\$?(\w+\.py):\d+ (\w+)")
+# Stored traces name files of ours that have since been merged into these.
+_FORMER_FILES = {
+    "arguments": ("batches",),
+    "call_sites": ("call_counts", "source_files"),
+    "calls": ("recent",),
+    "copies": ("families",),
+    "describe": ("weights",),
+    "devices": ("meshes",),
+    "features": ("imported",),
+    "framework": ("containers",),
+    "hooks": ("shielding", "stand_ins"),
+    "instances": ("fingerprints",),
+    "live_arrays": ("leaks",),
+    "marks": ("host_marks", "user_scopes"),
+    "plan": ("lowering", "reuse"),
+    "private_aot": ("private_memories", "private_scripts"),
+    "private_tracing": ("private_lineage",),
+    "read": ("stacks", "text"),
+    "remat": ("edits",),
+    "results": ("history",),
+    "retracing": ("renaming",),
+    "sampler": ("sources",),
+    "session": ("steps",),
+    "targets": ("closures", "inputs", "opaque"),
+    "tracing": ("compiling",),
+    "watch": ("causes", "recipes"),
+    "window": ("counting", "own_traces"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -254,7 +282,9 @@ def is_own_frame(name: str) -> bool:
 
 @cache
 def _source_of(file_name: str) -> str:
-    return "".join(x.read_text(encoding="utf-8") for x in _files() if x.name == file_name)
+    stem = file_name.removesuffix(".py")
+    files = (x for x in _files() if stem in (x.stem, *_FORMER_FILES.get(x.stem, ())))
+    return "".join(x.read_text(encoding="utf-8") for x in files)
 
 
 @cache
