@@ -17,7 +17,7 @@ from nnxprof.capture.internals.hooks import Hook, Patches, shielded
 from nnxprof.capture.internals.private_jax import ad, distributed, mlir, pjit, xla_client
 from nnxprof.processing.base.errors import NnxprofError
 
-attention = optional_module("jax._src.cudnn.fused_attention_stablehlo")
+_ATTENTION = "jax._src.cudnn.fused_attention_stablehlo"
 dispatch, lib, meshes, pxla, shard_map, xla_bridge = (
     optional_module(f"jax._src.{name}")
     for name in ("dispatch", "lib", "mesh", "interpreters.pxla", "shard_map", "xla_bridge")
@@ -47,7 +47,8 @@ def require_features() -> None:
             f"Plans need JAX {'.'.join(map(str, OLDEST_JAX))} or later, and this is "
             f"{jax.__version__}. Plan in an environment of its own, or upgrade JAX."
         )
-    if name := Features(globals() | {"mesh": meshes}, {"plans": (NEEDED, "")}).missing.get("plans"):
+    modules = globals() | {"attention": optional_module(_ATTENTION), "mesh": meshes}
+    if name := Features(modules, {"plans": (NEEDED, "")}).missing.get("plans"):
         raise NnxprofError(
             f"nnxprof cannot plan with JAX {jax.__version__}, which has no "
             f"`{last_part(name)}`. Upgrade nnxprof, or use an earlier JAX."
@@ -93,6 +94,7 @@ def cuda_queries(
     capability: tuple[int, int], cuda: tuple[int, int], cudnn: tuple[int, int]
 ) -> list[tuple[Any, str, Callable[..., Any]]]:
     """The functions with which JAX's attention asks the GPU what it is, and these answers."""
+    attention = optional_module(_ATTENTION)
 
     def asked(text: str) -> tuple[int, ...]:
         return tuple(map(int, text.split(".")))

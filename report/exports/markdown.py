@@ -36,7 +36,8 @@ def export(capture: Capture, selected: Selected, depth: int | None) -> str:
         first, *facts = (text(x.plain) for x in heading(selected))
         top = rows if depth is not None else _top(rows)
         every = module_cells(rows, [row.path for row in rows], in_steps)
-        blocks += [f"**{first}**", *facts, *_parts(in_steps), _table(top, in_steps)]
+        parts = [table(*cells)] if (cells := part_cells(in_steps)) else []
+        blocks += [f"**{first}**", *facts, *parts, _table(top, in_steps)]
         if len(top) < len(rows):
             blocks.append(folded("All modules", table(*every)))
         notes = ["Figures are for one step on one device.", *legend(rows, every[0])]
@@ -49,10 +50,6 @@ def export(capture: Capture, selected: Selected, depth: int | None) -> str:
     blocks += [f"**{label}:** {prose(x.message)}" for x in findings(selected)]
     blocks += [f"**Warning:** {prose(x.message)}" for x in profile.warnings]
     return "\n\n".join(blocks)
-
-
-def _parts(selected: Selected) -> list[str]:
-    return [table(*cells)] if (cells := part_cells(selected)) else []
 
 
 def _top(rows: list[Module]) -> list[Module]:

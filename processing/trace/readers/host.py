@@ -60,7 +60,7 @@ _FORMER_FILES = {
     "read": ("stacks", "text"),
     "remat": ("edits",),
     "results": ("history",),
-    "retracing": ("renaming",),
+    "retracing": ("generators", "renaming"),
     "sampler": ("sources",),
     "session": ("steps",),
     "targets": ("closures", "inputs", "opaque"),
