@@ -8,7 +8,14 @@ from ._api.inspection import (
     inspect as inspect,
 )
 from ._api.memory_report import MemoryReport as MemoryReport
-from ._api.planning import devices as devices, largest as largest, plan as plan
+from ._api.planning import (
+    Candidate as Candidate,
+    Search as Search,
+    devices as devices,
+    largest as largest,
+    plan as plan,
+    search as search,
+)
 from ._api.profile import Profile as Profile, load as load
 from ._api.recording import (
     Recording as Recording,
@@ -17,7 +24,6 @@ from ._api.recording import (
     scopes as scopes,
     trace as trace,
 )
-from ._api.search import Candidate as Candidate, Search as Search, search as search
 from .processing.base.errors import NnxprofError as NnxprofError, Notice as Notice
 from .processing.by_module.graph import Edge as Edge, Node as Node
 from .processing.by_module.memory.peak import Buffer as Buffer, Moment as Moment

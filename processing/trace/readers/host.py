@@ -55,6 +55,7 @@ _FORMER_FILES = {
     "live_arrays": ("leaks",),
     "marks": ("host_marks", "user_scopes"),
     "plan": ("lowering", "reuse"),
+    "planning": ("search",),
     "private_aot": ("private_memories", "private_scripts"),
     "private_tracing": ("private_lineage",),
     "read": ("stacks", "text"),
