@@ -13,23 +13,22 @@ from nnxprof.capture import say
 from nnxprof.capture.compilations.watch import WATCH
 from nnxprof.capture.frameworks.known import FRAMEWORKS, NAMES, find_frameworks
 from nnxprof.capture.internals import private_jax, releases
+from nnxprof.capture.internals.features import nnx
 from nnxprof.capture.internals.hooks import (
     Patches,
     around_user_code,
+    contained,
     finish_despite_interrupts,
 )
-from nnxprof.capture.internals.imported import nnx
-from nnxprof.capture.internals.shielding import contained
 from nnxprof.capture.jaxprs.describe import describe, positions_of, scopes_in
 from nnxprof.capture.naming import hosts
 from nnxprof.capture.naming.context import NAMING
 from nnxprof.capture.naming.framework import Framework
-from nnxprof.capture.naming.host_marks import wait_hook
+from nnxprof.capture.naming.marks import user_scope_hooks, wait_hook
 from nnxprof.capture.naming.methods import MethodWrappers
 from nnxprof.capture.naming.registry import ModuleRegistry, RootScope, keyed_modules
 from nnxprof.capture.naming.retracing import retracing_hooks
 from nnxprof.capture.naming.stack import active_registry, staging, thread_state
-from nnxprof.capture.naming.user_scopes import user_scope_hooks
 from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.format.scope_syntax import program_ending, tagged
 
@@ -60,10 +59,10 @@ _metadata_was_in_key: list[bool] = []
 
 
 @around_user_code
-def naming(models: Models | None = None) -> Iterator[ModuleRegistry]:
+def naming() -> Iterator[ModuleRegistry]:
     """Names modules in this thread, with a registry of its own. Every function is traced anew."""
+    find_frameworks()
     registry = ModuleRegistry(FRAMEWORKS, for_traces=False)
-    registry.meet(checked(models))
     with _installed(), NAMING((registry, None)):
         yield registry
 

@@ -6,40 +6,39 @@ from typing import Any
 
 import jax
 
-from nnxprof.capture.frameworks import containers
-from nnxprof.capture.frameworks.containers import Kind
 from nnxprof.capture.naming.framework import (
     Framework,
     Invoke,
+    Kind,
     Members,
     RematFunction,
+    find_members,
+    is_container,
     is_float_array,
+    items_of,
     split_arguments,
     through_transform,
 )
 
 
 class Equinox(Framework):
-    name = "Equinox"
     holds_state = True
     has_tags = False
     remat = RematFunction("equinox", "eqx", "filter_checkpoint", takes_module=False)
 
     def base_class(self) -> type | None:
-        return _base()
+        return getattr(sys.modules.get("equinox"), "Module", None)
 
     def is_plumbing(self, cls: type) -> bool:
         return _is_machinery(cls)
 
     def is_module(self, cls: type) -> bool:
-        base = _base()
+        base = self.base_class()
         return base is not None and base in cls.__mro__ and not _is_machinery(cls)
 
     def members(self, module: Any) -> Members:
         """Its parameters are its floating-point arrays."""
-        return containers.find_members(
-            containers.items_of(module), self._kind_of, containers.items_of
-        )
+        return find_members(items_of(module), self._kind_of, items_of)
 
     def is_state(self, value: Any) -> bool:
         return self.is_module(type(value))
@@ -61,11 +60,7 @@ class Equinox(Framework):
             return "parameter"
         if self.is_module(type(value)):
             return "module"
-        return "container" if containers.is_container(type(value)) else None
-
-
-def _base() -> type | None:
-    return getattr(sys.modules.get("equinox"), "Module", None)
+        return "container" if is_container(type(value)) else None
 
 
 @lru_cache(maxsize=1024)

@@ -8,27 +8,27 @@ import jax
 import numpy as np
 from flax import nnx
 
-from nnxprof.capture.frameworks import containers
-from nnxprof.capture.frameworks.containers import Items, Kind
-from nnxprof.capture.internals import private_flax, private_jax, releases
-from nnxprof.capture.internals.hooks import Hook
-from nnxprof.capture.internals.stand_ins import StandIn
+from nnxprof.capture.internals import private_flax, releases
+from nnxprof.capture.internals.hooks import Hook, StandIn
 from nnxprof.capture.naming.calls import call_optimizer
 from nnxprof.capture.naming.context import NAMING
 from nnxprof.capture.naming.framework import (
     Framework,
     Invoke,
+    Items,
+    Kind,
     Members,
     RematFunction,
+    find_members,
+    is_container,
     is_float_array,
+    items_of,
     split_arguments,
     through_transform,
 )
-from nnxprof.capture.naming.host_marks import host_mark
+from nnxprof.capture.naming.marks import host_mark
 from nnxprof.capture.naming.stack import active_registry, thread_state
 from nnxprof.processing.format.record import BOUND_NNX_CALL, NNX_CALL
-
-private_jax.hide_from_tracebacks(__file__)
 
 _NOT_COMPUTATION = {*dir(nnx.Module), "init_cache", "initialize_carry", "set_view"} - {"__call__"}
 _PLUMBING = {*nnx.Module.__mro__, *nnx.List.__mro__, *nnx.Dict.__mro__}
@@ -36,7 +36,6 @@ _NO_WEIGHTS = (nnx.Rngs, nnx.RngStream)  # They are callable, but no layers.
 
 
 class Nnx(Framework):
-    name = "NNX"
     holds_state = True
     remat = RematFunction("flax.nnx", "nnx", "remat", takes_module=True)
 
@@ -60,7 +59,7 @@ class Nnx(Framework):
         return _is_module(cls)
 
     def members(self, module: Any) -> Members:
-        return containers.find_members(sorted(vars(module).items()), _kind_of, _items_of)
+        return find_members(sorted(vars(module).items()), _kind_of, _items_of)
 
     def arrays(self, parameter: Any) -> list[Any]:
         if isinstance(parameter, jax.core.Tracer) or not isinstance(parameter, nnx.Variable):
@@ -140,7 +139,7 @@ def _kind_of_class(cls: type) -> Kind:
         return "module" if is_callable or is_layer else "container"
     if private_flax.is_hijax_class(cls):
         return "array"
-    return "container" if containers.is_container(cls) else None
+    return "container" if is_container(cls) else None
 
 
 def _items_of(container: Any) -> Items:
@@ -150,7 +149,7 @@ def _items_of(container: Any) -> Items:
         return enumerate(container)
     if isinstance(container, nnx.Pytree):
         return sorted(vars(container).items())
-    return containers.items_of(container)
+    return items_of(container)
 
 
 def _call_jitted(proceed: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple
 
 import jax
@@ -14,10 +15,10 @@ import jax.extend.core
 import numpy as np
 from jax.extend import source_info_util
 
-from nnxprof.capture.internals import releases, shielding
+from nnxprof import capture
+from nnxprof.capture.internals import releases
 from nnxprof.capture.internals.features import Features, optional_module
-from nnxprof.capture.internals.hooks import Hook
-from nnxprof.capture.internals.shielding import shielded, within
+from nnxprof.capture.internals.hooks import Hook, shielded, within
 
 ad = optional_module("jax._src.interpreters.ad")
 ad_checkpoint = optional_module("jax._src.ad_checkpoint")
@@ -110,11 +111,19 @@ _EAGER = releases.trace_state()
 _CALLBACK_MODULES = ("jax._src.buffer_callback", "jax._src.callback", "jax._src.debugging")
 
 
-def hide_from_tracebacks(file: str) -> None:
-    """Keeps `file` out of the source lines of ops, and of JAX's error messages."""
-    source_info_util.register_exclusion(file)
+def hide_from_tracebacks(path: str) -> None:
+    """Keeps a file or a folder out of the source lines of ops, and of JAX's error messages."""
+    source_info_util.register_exclusion(path)
     if FEATURES.has("tracebacks"):
-        traceback_util.register_exclusion(file)
+        traceback_util.register_exclusion(path)
+
+
+def calling_frames() -> Iterator[FrameType]:
+    """This thread's, from the caller's outward. `traceback.walk_stack` is slower."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame:
+        yield frame
+        frame = frame.f_back
 
 
 def is_jaxs_source(source: str) -> bool:
@@ -153,8 +162,7 @@ def jit_arguments(tracers: list[Any]) -> list[Any]:
     if not FEATURES.has("origins"):
         return []
     arguments = None
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
+    for frame in calling_frames():
         if frame.f_code.co_name == releases.READER_OF_JIT_ARGUMENTS:
             arguments = frame.f_locals.get("dynargs", arguments)
     trace = getattr(tracers[0], "_trace", None) if tracers else None
@@ -209,9 +217,8 @@ def staging_hook(around: Callable[[Staged], contextlib.AbstractContextManager[No
 def _runs(traced_for: str) -> int | None:
     if traced_for not in ("scan", "fori_loop", "while_body", "while_cond"):
         return 1
-    frame: Any = sys._getframe()
-    while frame and frame.f_code.co_name not in ("scan", "scan_nocarry", "while_loop"):
-        frame = frame.f_back
+    names = ("scan", "scan_nocarry", "while_loop")
+    frame = next((x for x in calling_frames() if x.f_code.co_name in names), None)
     length = frame and frame.f_locals.get("length")
     return length if isinstance(length, int) else None
 
@@ -325,10 +332,7 @@ def wait_for(*devices: Any) -> None:
 
 def in_host_callback() -> bool:
     """Whether a running program called this code, through `io_callback` or the like."""
-    frame: Any = sys._getframe()
-    while frame and frame.f_globals.get("__name__") not in _CALLBACK_MODULES:
-        frame = frame.f_back
-    return frame is not None
+    return any(x.f_globals.get("__name__") in _CALLBACK_MODULES for x in calling_frames())
 
 
 class KeyValueStore:
@@ -397,10 +401,6 @@ def scan_operands(eqn: Any) -> tuple[int, int]:
     return len(constants), len(carry)
 
 
-def raw_frames(eqn: Any) -> Iterator[tuple[Any, int]]:
-    return frames_of(eqn.source_info.traceback)
-
-
 def frames_of(traceback: Any) -> Iterator[tuple[Any, int]]:
     """The code object and instruction offset of each frame, innermost first."""
     return zip(*traceback.raw_frames(), strict=True) if traceback else iter(())
@@ -426,5 +426,4 @@ def without_storing_executables() -> contextlib.AbstractContextManager[Any]:
     return config.persistent_cache_min_compile_time_secs(math.inf)  # type: ignore[no-any-return]
 
 
-hide_from_tracebacks(__file__)
-hide_from_tracebacks(shielding.__file__)
+hide_from_tracebacks(capture.FOLDER)

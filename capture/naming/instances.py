@@ -5,7 +5,7 @@ and a clone looks just like such a copy. So a model is known by the first of the
 
 1. It is the very object, or its weights were made from the same arrays or jit arguments.
 2. A calling function holds exactly one model that it can be a copy of.
-3. It is of the family (see `families.py`) of a model not yet seen in this traced function.
+3. It is of the family (see `copies.py`) of a model not yet seen in this traced function.
 
 Take `nnx.jit(distil)(student, teacher, x)`, where `teacher` is a clone of `student`:
 
@@ -23,29 +23,106 @@ import weakref
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import jax
 import numpy as np
 
 from nnxprof.capture.internals import private_jax
-from nnxprof.capture.naming.families import family_of, own_tag, start_family
-from nnxprof.capture.naming.fingerprints import (
-    Frames,
-    Level,
-    ModelFingerprint,
-    relatives_in_sight,
-    sources,
-)
-from nnxprof.capture.naming.framework import Framework, descendants, weights_of
+from nnxprof.capture.naming import callers
+from nnxprof.capture.naming.copies import family_of, own_tag, start_family
+from nnxprof.capture.naming.framework import Framework, descendants, parameters_of, weights_of
 from nnxprof.processing.format.scope_syntax import numbered
 
 _FEW = 32
 
+# The traced functions whose arguments a model's weights are. None stands for concrete arrays.
+Level = frozenset[int | None]
+
+
+@dataclass
+class ModelFingerprint:
+    """What can be told of a model from inside one function."""
+
+    framework: Framework
+    model: Any
+    family: Hashable
+    origins: list[Any]  # For each weight, the array or the jit argument that it was made from.
+    # The ids of its parameter objects, or none if it is being traced. A view of a model shares
+    # these objects, while a clone shares only the arrays in them.
+    variables: tuple[int, ...] = ()
+
+    @classmethod
+    def of_weights(
+        cls, framework: Framework, model: Any, family: Hashable, weights: Iterable[Any]
+    ) -> Self:
+        return cls(framework, model, family, [private_jax.origin(weight) for weight in weights])
+
+    @classmethod
+    def of(cls, framework: Framework, model: Any) -> Self:
+        """For a model that holds its state."""
+        weights = weights_of(framework, model)
+        seen = cls.of_weights(framework, model, family_of(framework, model), weights)
+        if not any(map(private_jax.level_of, weights)):
+            seen.variables = tuple(map(id, parameters_of(framework, model)))
+        return seen
+
+    @cached_property
+    def identity(self) -> tuple[int, ...]:
+        return tuple(map(id, self.origins))
+
+    @cached_property
+    def level(self) -> Level:
+        return frozenset(map(private_jax.level_of, self.origins))
+
+    @property
+    def is_concrete(self) -> bool:
+        return self.level <= {None}
+
+
+Frames = list[list[ModelFingerprint]]  # What each calling frame holds, from the innermost outward.
+
+
+def relatives_in_sight(seen: ModelFingerprint) -> Frames:
+    """The models of its family that the calling functions hold."""
+    framework = seen.framework
+    if not framework.holds_state:
+        return []
+    fingerprints: dict[int, ModelFingerprint] = {}
+    frames = []
+    for modules in callers.held_modules(framework):
+        alike = (x for x in modules if type(x) is type(seen.model))
+        kin = [x for x in alike if family_of(framework, x) == seen.family]
+        fingerprints |= {
+            id(x): ModelFingerprint.of(framework, x) for x in kin if id(x) not in fingerprints
+        }
+        held = (fingerprints[id(x)] for x in kin)
+        frames.append(list({x.variables or x.identity: x for x in held}.values()))
+    return frames
+
+
+def sources(seen: ModelFingerprint, frames: Frames) -> tuple[list[ModelFingerprint], Frames]:
+    """The models that `seen` may have been copied from, and the frames from theirs outward."""
+    if seen.is_concrete:
+        real = [x for frame in frames for x in frame if x.variables and not seen.variables]
+        return [x for x in real if x.identity == seen.identity][:1], []
+    beside: list[tuple[int, ...]] = []
+    for index, frame in enumerate(frames):
+        here = [x.identity for x in frame if x.level == seen.level]
+        beside = here if seen.identity in here else beside
+        if outer := [x for x in frame if x.level != seen.level]:
+            outer = [x for x in outer if x.level == outer[0].level]
+            rest = [[x for x in later if x.level != seen.level] for later in frames[index:]]
+            # A transform keeps its arguments in order.
+            in_step = len(outer) == len(beside)
+            return [outer[beside.index(seen.identity)]] if in_step else outer, rest
+    return [], []
+
 
 @dataclass(eq=False)
-class _Instance:
+class Instance:
     name: str
     class_name: str
     framework: Framework
@@ -97,12 +174,6 @@ class _Instance:
             self.concrete = weakref.ref(seen.model)
 
 
-class Identity(NamedTuple):
-    name: str
-    original: Any  # The user's own object, if that is known.
-    is_given: bool
-
-
 class Census:
     """Numbers the live models of each class, for the whole process.
 
@@ -131,12 +202,12 @@ class Instances:
     def __init__(self, models: Mapping[str, Any], frameworks: Sequence[Framework] = ()) -> None:
         self.has_namesakes = len(set(map(type, models.values()))) < len(models)
         self._known = [
-            _Instance(name, type(model).__name__, framework, True, weakref.ref(model))
+            Instance(name, type(model).__name__, framework, True, weakref.ref(model))
             for name, model in models.items()
             for framework in frameworks
             if framework.is_module(type(model))
         ]
-        self._by_clue: dict[Hashable, dict[_Instance, None]] = defaultdict(dict)
+        self._by_clue: dict[Hashable, dict[Instance, None]] = defaultdict(dict)
         self._taken: Counter[str] = Counter()  # By class, the numbers known to be in use.
         self._names, self._next_clearing = set(models), 0
         given = [x for x in self._known if x.framework.holds_state]
@@ -156,11 +227,10 @@ class Instances:
     def given_name(self, value: object) -> str | None:
         return next((x.name for x in self._known if x.given and x.model is value), None)
 
-    def identify(self, seen: ModelFingerprint) -> Identity:
-        instance = self._identify(seen)
-        return Identity(instance.name, instance.model, instance.given)
+    def identify(self, seen: ModelFingerprint) -> Instance:
+        return self._identify(seen, None)
 
-    def _identify(self, seen: ModelFingerprint, frames: Frames | None = None) -> _Instance:
+    def _identify(self, seen: ModelFingerprint, frames: Frames | None) -> Instance:
         class_name = type(seen.model).__name__
         known = self._possible(seen, class_name)
         instance = (
@@ -175,17 +245,17 @@ class Instances:
         instance.note(seen)
         return instance
 
-    def _possible(self, seen: ModelFingerprint, class_name: str) -> list[_Instance]:
+    def _possible(self, seen: ModelFingerprint, class_name: str) -> list[Instance]:
         """A bare list of layers makes each a model, so many are looked up and not gone through."""
-        found: Iterable[_Instance] = self._known
+        found: Iterable[Instance] = self._known
         if len(self._known) > _FEW and seen.origins and seen.framework.holds_state:
             sharing = (x for clue in _clues(seen) for x in self._by_clue.get(clue, ()))
             found = dict.fromkeys([*self._known[:_FEW], *sharing])
         return [x for x in found if x.class_name == class_name]
 
     def _by_descent(
-        self, seen: ModelFingerprint, known: list[_Instance], frames: Frames | None
-    ) -> _Instance | None:
+        self, seen: ModelFingerprint, known: list[Instance], frames: Frames | None
+    ) -> Instance | None:
         found, rest = sources(seen, relatives_in_sight(seen) if frames is None else frames)
         if len(found) == 1:
             source = self._identify(found[0], rest)
@@ -196,13 +266,13 @@ class Instances:
             possible = [x for x in possible if not x.given]
         return next(iter(possible), None)
 
-    def _add(self, class_name: str, framework: Framework) -> _Instance:
+    def _add(self, class_name: str, framework: Framework) -> Instance:
         if len(self._known) <= _FEW or len(self._known) >= self._next_clearing:
             self._forget_the_gone()
         numbers = count(self._taken[class_name] + 1)
         number = next(n for n in numbers if numbered(class_name, n) not in self._names)
         self._taken[class_name] = number
-        self._known.append(_Instance(numbered(class_name, number), class_name, framework))
+        self._known.append(Instance(numbered(class_name, number), class_name, framework))
         return self._known[-1]
 
     def _forget_the_gone(self) -> None:
@@ -221,7 +291,7 @@ def _clues(seen: ModelFingerprint) -> list[Hashable]:
     return [seen.family, *seen.variables[:1], *seen.identity[:1]]
 
 
-def _by_arguments(seen: ModelFingerprint, known: list[_Instance]) -> _Instance | None:
+def _by_arguments(seen: ModelFingerprint, known: list[Instance]) -> Instance | None:
     """The one given model whose arrays were passed to jit, as when two states share a graphdef."""
     passed = tuple(map(id, private_jax.jit_arguments(seen.origins)))
     given = [x for x in known if x.given and x.framework.holds_state and x.model is not None]

@@ -17,7 +17,6 @@ from nnxprof.capture.internals import (
     private_compiling,
     private_flax,
     private_jax,
-    private_scripts,
 )
 from nnxprof.capture.internals.hooks import Hook, Patches, around_user_code
 from nnxprof.capture.internals.private_compiling import JitCall
@@ -27,8 +26,6 @@ from nnxprof.capture.planning.target_answers import has_script_asked, set_up_as_
 from nnxprof.processing.base.errors import NnxprofError, Notice
 from nnxprof.processing.base.text import listed
 from nnxprof.processing.hardware.targets import Target
-
-private_jax.hide_from_tracebacks(__file__)
 
 _UNNAMED = "unnamed"  # An array in no variable, such as a queue's.
 _NOTABLE_BYTES = 1 << 20
@@ -107,10 +104,10 @@ class _StepCatcher:
 
     def hooks(self) -> list[Hook]:
         return [
-            private_scripts.gradient_hook(self._on_gradient),
+            private_aot.gradient_hook(self._on_gradient),
             private_jax.lowering_hook(self._on_lowering),
-            *private_scripts.stage_hooks(self._around_tracing, self._around_lowering),
-            private_scripts.staying_alone_hook(),
+            *private_aot.stage_hooks(self._around_tracing, self._around_lowering),
+            private_aot.staying_alone_hook(),
         ]
 
     def _finish(self, find_step: Callable[[], Step]) -> None:

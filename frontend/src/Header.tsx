@@ -67,7 +67,9 @@ export function Summary() {
       count,
       "On all hosts together.",
     ],
-    ["MFU", modules.mfu, percent, "The model's FLOPs as a share of the devices' peak."],
+    (modules.mbu ?? 0) > (modules.mfu ?? modules.hfu ?? 0)
+      ? ["MBU", modules.mbu, percent, "The bytes moved, as a share of the memory's bandwidth."]
+      : ["MFU", modules.mfu, percent, "The model's FLOPs as a share of the devices' peak."],
     [
       "HFU",
       modules.hfu,

@@ -166,7 +166,7 @@ class Capture:
             return build_timeline(read_host(space, self.peaks).with_functions(), in_words=True)
 
     def _reopen(self, file: str) -> "Space":
-        from nnxprof.processing.xplane.files import open_space
+        from nnxprof.processing.xplane.space import open_space
 
         with _unchanged(self.stamps, file):
             return open_space(file)

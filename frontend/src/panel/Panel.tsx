@@ -1,7 +1,7 @@
 // The side panel: everything about the selected module.
 import { useState } from "preact/hooks";
 import { filtersOf, useChoice, useSession, useShown, useView } from "../context";
-import { PHASES, type Row } from "../data/types";
+import { PHASES, type Row } from "../data/generated";
 import { bytes, count, percent, plural, time } from "../format";
 import { EXECUTED, marked, estimate } from "../modules/columns";
 import { FILTERS } from "../shell";
@@ -51,18 +51,15 @@ export function Absent({ id }: { id: string }) {
 
 const AS_WRITTEN = "Counts the code as written, without recomputation.";
 
-/** The share of whichever rate bounds the row. */
+/** As in the terminal: its floor over its time, or without floors, of the rate that bounds it. */
 function ofPeak(row: Row): Fact[] {
-  if (row.bound === "memory") {
-    return [
-      ["Bytes/s", count(row.bytes_per_s)],
-      ["Of bandwidth", percent(row.bandwidth_utilization), "Bound by memory."],
-    ];
-  }
-  if (row.utilization === null) return [["Calls", count(row.calls)]];
-  return [
-    ["Of peak", percent(row.utilization), (row.bound ? "Bound by compute. " : "") + EXECUTED],
-  ];
+  const moves = row.bound === "memory";
+  const ofRate = moves ? row.bandwidth_utilization : row.utilization;
+  const share = row.floor_ms && row.total_ms ? row.floor_ms / row.total_ms : ofRate;
+  if (share === null) return [["Calls", count(row.calls)]];
+  const tip = "Of the FLOP/s or the bandwidth, whichever bounds each op.";
+  const fact: Fact = ["Of peak", percent(share), row.bound ? `${tip} Bound by ${row.bound}.` : tip];
+  return moves ? [["Bytes/s", count(row.bytes_per_s)], fact] : [fact];
 }
 
 function Figures({ row }: { row: Row }) {

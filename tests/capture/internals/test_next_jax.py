@@ -17,8 +17,6 @@ from nnxprof.capture.internals import (
     private_dispatch,
     private_flax,
     private_jax,
-    private_lineage,
-    private_scripts,
     private_tracing,
 )
 from support.layers import Net, X, codes, gradient_step
@@ -98,7 +96,7 @@ def test_a_name_inside_a_function_of_jaxs_has_changed(tmp_path, monkeypatch, nam
     "function",
     [
         "compilations.watch.signature_of",
-        "compilations.causes.History.explain",
+        "compilations.watch.History.explain",
         "scopes.describe",
     ],
 )
@@ -155,7 +153,7 @@ def test_every_private_name_in_the_code_is_probed():
     probed = {
         ".".join(re.split("[./]", x)[:2]) for x in " ".join([*needs, private_aot.NEEDED]).split()
     }
-    others = (private_aot, private_compiling, private_lineage, private_scripts)
+    others = (private_aot, private_compiling)
     used = {x for home in (*homes, *others) for x in names_in_the_code(home)}
 
     assert len(used) > 25
