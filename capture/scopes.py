@@ -235,8 +235,8 @@ def _describe(lowered: private_jax.Lowered) -> tuple[Sequence[str], str]:
             modules = keyed_modules(models)
             program = describe(jaxpr, names, devices, registry.modules() | modules, shardings)
             instances = {each.name: each.instance for each in models if each.instance}
-            program = replace(
-                program, modules=modules, instances=instances, donated=positions_of(donated)
+            program = program.replace(
+                modules=modules, instances=instances, donated=positions_of(donated)
             )
             tag = registry.add_program(program, [str(each.aval) for each in jaxpr.invars])
             registry.functions[jaxpr.debug_info.func_name] = program

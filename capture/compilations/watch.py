@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from heapq import nlargest
 from operator import itemgetter
 from types import FunctionType, MethodType
@@ -245,7 +245,7 @@ class CompilationWatch:
         tracers = frozenset(getattr(x, "tracer", "") for x in signature.values()) - {""}
         key = call.source, hash(NAMING.value), tracers
         has_body = is_jaxs and compilation.record.function in _CONTROL_FLOW
-        compilation.record = replace(compilation.record, is_jaxs=is_jaxs and not has_body)
+        compilation.record = compilation.record.replace(is_jaxs=is_jaxs and not has_body)
         compilation.explain = lambda: self._history.explain(
             key, function, signature, recipe, is_jaxs=is_jaxs, has_body=has_body
         )
@@ -263,16 +263,16 @@ class CompilationWatch:
             self._finish(found, ms)
             return
         if event == LOWERING:
-            found.record = replace(found.record, lower_ms=ms)
+            found.record = found.record.replace(lower_ms=ms)
         else:
             slowest = {} if thread.in_stage else dict(_slowest_to_trace(ms))
-            found.record = replace(found.record, trace_ms=ms, tracing_ms=slowest)
+            found.record = found.record.replace(trace_ms=ms, tracing_ms=slowest)
         thread.unfinished[found.record.function] = found
         if len(thread.unfinished) > _MOST_UNFINISHED:
             del thread.unfinished[next(iter(thread.unfinished))]
 
     def _finish(self, compilation: _Compilation, ms: float) -> None:
-        record = replace(compilation.record, compile_ms=ms)
+        record = compilation.record.replace(compile_ms=ms)
         cause = UNKNOWN if record.function in self._unexplained else None
         if compilation.explain:
             with self._lock, contained():
@@ -280,7 +280,7 @@ class CompilationWatch:
         else:  # Such as a backward pass outside jit, which no call of the user's starts.
             self._unexplained.add(record.function)
         if cause:
-            record = replace(record, kind=cause.kind, cause=cause.text)
+            record = record.replace(kind=cause.kind, cause=cause.text)
         for listen in list(self.listeners):
             listen(record)
 
@@ -298,7 +298,7 @@ class CompilationWatch:
 
     def _amend(self, **facts: Any) -> None:
         for compilation in self._thread.in_stage[-1:]:
-            compilation.record = replace(compilation.record, **facts)
+            compilation.record = compilation.record.replace(**facts)
 
 
 def _slowest_to_trace(trace_ms: float) -> Iterator[tuple[str, float]]:

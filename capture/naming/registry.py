@@ -11,7 +11,7 @@ import hashlib
 import threading
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -42,7 +42,7 @@ class ModelRecords:
         known = self.modules.get(path, ModuleRecord())
         if known.inputs is None and facts.get("inputs") is not None:
             self.modules.pop(path, None)  # Siblings end up in the order of their first calls.
-        self.modules[path] = replace(known, **facts)
+        self.modules[path] = known.replace(**facts)
 
 
 class RootScope(str):

@@ -13,7 +13,6 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -267,7 +266,7 @@ class _Rewriter:
         new = self._file.on_one_line(span, self._text(span, outermost_first))
         if not old or not new or "`" in old or not old.isprintable():
             raise _Unsure
-        return replace(words, old=old, new=new, imports=tuple(self._imports))
+        return words.replace(old=old, new=new, imports=tuple(self._imports))
 
     def _order(self, site: CallSite) -> tuple[int, int]:
         start, end = self._replaced(site)

@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -241,7 +240,7 @@ def _as_jitted(called: CallTarget, devices: int) -> Lowering:
         return Lowering(lowered, modules, warnings, ProgramRecord(devices, {}, (), {}), {}, unread)
     jaxpr, names, shardings, _, donated = seen[-1]
     program = describe(jaxpr, names, devices, modules, shardings)
-    program = replace(program, donated=positions_of(donated))
+    program = program.replace(donated=positions_of(donated))
     return Lowering(lowered, modules, warnings, program, _sizes(jaxpr, names), unread)
 
 

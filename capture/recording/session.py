@@ -7,7 +7,7 @@ import shlex
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -172,8 +172,7 @@ class Session:
 
     def _record(self, xplane: bytes, warnings: tuple[Notice, ...]) -> record.Record:
         found = record_of(xplane, self._registry)
-        return replace(
-            found,
+        return found.replace(
             warnings=(*warnings, *found.warnings),
             counts=tuple(self.counts) if any(self.counts) else (),
             compilations=tuple(self._compilations),
@@ -209,8 +208,8 @@ def _beyond(
     modules: Mapping[str, record.ModuleRecord], program: record.ProgramRecord
 ) -> record.ProgramRecord:
     """`program` without those of its modules that `modules` describes in the same way."""
-    return replace(
-        program, modules={k: x for k, x in program.modules.items() if modules.get(k) != x}
+    return program.replace(
+        modules={k: x for k, x in program.modules.items() if modules.get(k) != x}
     )
 
 

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -165,7 +164,7 @@ def _merged(first: ModuleRecord, second: ModuleRecord) -> ModuleRecord:
     """One row's record from those of two programs, such as a train and an eval step."""
     record = second if first.calls is None and first.inputs is None else first
     if None not in (first.params, second.params) and first.params != second.params:
-        return replace(record, params=None)
+        return record.replace(params=None)
     return record
 
 

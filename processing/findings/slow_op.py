@@ -108,11 +108,7 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
 
     def sameness(row: int) -> Hashable:
         op, suspect = ops[row], suspects[row]
-        return (
-            pattern_of(op.paths[0]),
-            op.kind,
-            suspect.cause or (suspect.form, op.source),
-        )
+        return pattern_of(op.paths[0]), op.kind, suspect.cause or (suspect.form, op.source)
 
     for rows in grouped(sorted(excess, key=lambda row: -excess[row]), sameness):
         worst, over_ms = suspects[rows[0]], sum(excess[row] for row in rows)

@@ -9,12 +9,12 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
 from typing import Annotated, Literal
 
 import msgspec
 
 from nnxprof.processing.base.errors import NnxprofError, Notice
+from nnxprof.processing.base.tables import Frozen
 
 FORMAT = 2
 
@@ -44,8 +44,7 @@ PLAN_PROGRAM_ID = 1
 PLAN_FILE_NAME = "predicted.xplane.pb"
 
 
-@dataclass(frozen=True)
-class ModuleRecord:
+class ModuleRecord(Frozen, frozen=True):
     """What was learned about one module while JAX traced it. `None` is unknown."""
 
     class_name: str | None = None
@@ -58,8 +57,7 @@ class ModuleRecord:
     weights: tuple[str, ...] | None = None  # Its own parameters, such as "kernel 8,64".
 
 
-@dataclass(frozen=True)
-class WeightRecord:
+class WeightRecord(Frozen, frozen=True):
     """One of a program's arguments that is a module's parameter."""
 
     module: str
@@ -70,8 +68,7 @@ class WeightRecord:
     shard_bytes: _Count | None
 
 
-@dataclass(frozen=True)
-class ProgramRecord:
+class ProgramRecord(Frozen, frozen=True):
     """What a program's jaxpr says, and XLA's rewriting hides. New in format 2."""
 
     devices: _Size  # That run it together.
@@ -83,22 +80,21 @@ class ProgramRecord:
     # For each argument that only one module computes with, by its name: that module.
     readers: Mapping[str, str]
     arguments: tuple[str, ...] = ()  # Their names. A TPU's compiler overwrites some.
-    mesh: Mapping[str, _Size] = field(default_factory=dict)  # Each axis's size, in order.
+    mesh: Mapping[str, _Size] = {}  # Each axis's size, in order.
     weights: tuple[WeightRecord, ...] = ()
     # For each module with matmuls of its own in the forward pass, the widest of their operands.
-    dtypes: Mapping[str, str] = field(default_factory=dict)
+    dtypes: Mapping[str, str] = {}
     # "input", "weight" or "state" for each of `arguments`, where more is known than their names.
     roles: tuple[str, ...] = ()
     # Its modules as they were traced for it, where `Record.modules` says otherwise.
-    modules: Mapping[str, ModuleRecord] = field(default_factory=dict)
+    modules: Mapping[str, ModuleRecord] = {}
     # For each root that has no given name, which of the process's models of its class it was.
-    instances: Mapping[str, _Count] = field(default_factory=dict)
+    instances: Mapping[str, _Count] = {}
     graph: str = ""  # The dataflow between its modules; see `by_module.graph.packed`.
     donated: tuple[_Count, ...] = ()  # Positions in `arguments`.
 
 
-@dataclass(frozen=True)
-class UnreadRecord:
+class UnreadRecord(Frozen, frozen=True):
     """An unread argument of a planned function, or another array of the script's, on one device."""
 
     name: str
@@ -111,8 +107,7 @@ class UnreadRecord:
 RematDoubt = Literal["shared", "indirect", "policy", "private"]
 
 
-@dataclass(frozen=True)
-class RematSite:
+class RematSite(Frozen, frozen=True):
     """A line of the user's at which a plan added remat."""
 
     source: str | None  # "model.py:41"
@@ -130,8 +125,7 @@ class RematSite:
         return RematSite(self.source, self.wrapped, "private") if has_strings else self
 
 
-@dataclass(frozen=True)
-class RematCall:
+class RematCall(Frozen, frozen=True):
     """What earlier releases stored in place of a `RematSite`. Its code can change the model."""
 
     source: str | None
@@ -144,8 +138,7 @@ class RematCall:
         return RematSite(self.source, dict.fromkeys(self.paths, how))
 
 
-@dataclass(frozen=True)
-class PlanRecord:
+class PlanRecord(Frozen, frozen=True):
     """Marks a capture as a plan: one program, compiled for hardware on which it never ran.
 
     Its file has no events. They are predicted whenever it is read, so that two plans are always
@@ -160,7 +153,7 @@ class PlanRecord:
     # A TPU compiler's estimate for each op, by name. It makes them only for a program that fits.
     cycles: Mapping[str, _Count]
     unread: tuple[UnreadRecord, ...] = ()
-    added_remat: Mapping[str, str] = field(default_factory=dict)  # Policies' names, by path.
+    added_remat: Mapping[str, str] = {}  # Policies' names, by path.
     remat_edits: tuple[RematSite, ...] = ()
     remat_sites: tuple[RematCall, ...] = ()  # It is read, and no longer written.
 
@@ -179,8 +172,7 @@ CauseKind = Literal[
 ]
 
 
-@dataclass(frozen=True)
-class CompilationRecord:
+class CompilationRecord(Frozen, frozen=True):
     """One function's way from Python to an executable."""
 
     function: str
@@ -191,7 +183,7 @@ class CompilationRecord:
     cause: str | None = None  # None the first time: "batch: f32[8,16] → f32[24,16]".
     kind: CauseKind | None = None  # Of the cause.
     is_jaxs: bool = False  # Whether the function is one of JAX's own ops, run outside jit.
-    tracing_ms: Mapping[str, _Amount] = field(default_factory=dict)  # Of the slowest modules.
+    tracing_ms: Mapping[str, _Amount] = {}  # Of the slowest modules.
     constant_bytes: _Count = 0  # Of the arrays that it closes over.
     largest_constant: str | None = None  # "f32[4096,4096]"
 
@@ -200,17 +192,16 @@ class CompilationRecord:
         return self.trace_ms + self.lower_ms + self.compile_ms
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(Frozen, frozen=True):
     """Everything that the capture knew and the trace does not say."""
 
     # By module path, without the user's own named scopes.
-    modules: Mapping[str, ModuleRecord] = field(default_factory=dict)
-    versions: Mapping[str, str] = field(default_factory=dict)  # Of nnxprof, jax and flax.
+    modules: Mapping[str, ModuleRecord] = {}
+    versions: Mapping[str, str] = {}  # Of nnxprof, jax and flax.
     warnings: tuple[Notice, ...] = ()
     persistent_cache: bool = False  # If JAX's was on, events may give their program a stale id.
     # By the tag on each one's first argument; see `scope_syntax.tagged`.
-    programs: Mapping[str, ProgramRecord] = field(default_factory=dict)
+    programs: Mapping[str, ProgramRecord] = {}
     # For each `recording.step()`, in order, what the user counted: {"tokens": 8192}.
     counts: tuple[Mapping[str, _Count], ...] = ()
     plan: PlanRecord | None = None
@@ -226,8 +217,13 @@ def encode(record: Record) -> bytes:
     space = XSpace()
     plane = space.planes.add(name=RECORD_PLANE)
     plane.stat_metadata.add(key=1, value={"id": 1, "name": RECORD_STAT})
-    plane.stats.add(metadata_id=1, str_value=json.dumps({"format": FORMAT, **asdict(record)}))
+    text = json.dumps({"format": FORMAT, **_fields(record)}, default=_fields)
+    plane.stats.add(metadata_id=1, str_value=text)
     return bytes(space.SerializeToString())
+
+
+def _fields(part: Frozen | Notice) -> dict[str, object]:
+    return vars(part) if isinstance(part, Notice) else msgspec.structs.asdict(part)
 
 
 def decode(text: str) -> Record:

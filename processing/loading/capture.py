@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Executor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -31,6 +30,8 @@ from nnxprof.processing.profile.model import (
 from nnxprof.processing.profile.selected import Selected
 
 if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
     from nnxprof.processing.trace.programs import OpenedProgram
     from nnxprof.processing.trace.timeline import Timeline
     from nnxprof.processing.xplane.space import Space
@@ -188,7 +189,7 @@ def _unchanged(stamps: Mapping[str, str | None], *files: str) -> Iterator[None]:
 def open_capture(
     path: str | os.PathLike[str] | CaptureFiles,
     *,
-    executor: Executor | None = None,
+    executor: "Executor | None" = None,
     use_disk_cache: bool = True,
     cache: CaptureCache | None = None,
     progress: Progress = lambda done, total: None,
@@ -226,7 +227,7 @@ def _size(file: str) -> int:
 
 
 def _analyse(
-    capture: CaptureFiles, executor: Executor | None, progress: Progress, reading: Reading
+    capture: CaptureFiles, executor: "Executor | None", progress: Progress, reading: Reading
 ) -> Profile:
     # The readers take longer to import than a cached profile takes to open.
     from nnxprof.processing.loading.merge import NewestRun

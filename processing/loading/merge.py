@@ -162,12 +162,8 @@ class Merger:
         op = self._add_ops(part, module, program)
         label = np.array([self._labels[text] for text in part.labels], np.int32)
 
-        times, module_times, runs, spans = (
-            part.op_times,
-            part.module_times,
-            part.runs,
-            part.host_spans,
-        )
+        times, module_times = part.op_times, part.module_times
+        runs, spans = part.runs, part.host_spans
         self._op_times.append(times.replace(op=op[times.op], device=times.device + devices))
         self._module_times.append(
             module_times.replace(

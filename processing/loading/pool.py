@@ -2,12 +2,15 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, Future
 from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
 
 from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.loading.summarise import analyse_host
 from nnxprof.processing.profile.model import AS_RECORDED, Profile, Reading
+
+if TYPE_CHECKING:  # It imports all of logging.
+    from concurrent.futures import Executor, Future
 
 _WORTH_A_POOL_BYTES = 32 << 20  # Less than this is read in the time that a pool takes to start.
 _MEMORY_PER_BYTE = 5
@@ -17,7 +20,7 @@ _IN_FLIGHT = 256
 def analyse_hosts(
     files: Sequence[str],
     sizes: Sequence[int],
-    executor: Executor | None,
+    executor: "Executor | None",
     on_progress: Callable[[int], None],
     reading: Reading = AS_RECORDED,
 ) -> Iterator[Profile | NnxprofError]:
@@ -50,7 +53,7 @@ def _attempt(
         return NnxprofError(str(error))  # Without the traceback, which holds the whole file.
 
 
-def _result(file: str, future: Future[Profile | NnxprofError]) -> Profile | NnxprofError:
+def _result(file: str, future: "Future[Profile | NnxprofError]") -> Profile | NnxprofError:
     try:
         return future.result()
     except Exception as error:  # Whatever the executor raises for a worker that died.
@@ -71,7 +74,7 @@ def _counter(done: int, most: int, on_progress: Callable[[int], None]) -> Callab
 
 def _own_pool(
     files: Sequence[str], sizes: Sequence[int]
-) -> AbstractContextManager[Executor | None]:
+) -> AbstractContextManager["Executor | None"]:
     # Another process cannot see this one's in-memory files.
     if len(files) == 1 or sum(sizes) < _WORTH_A_POOL_BYTES or files[0].startswith("memory://"):
         return nullcontext()

@@ -102,7 +102,8 @@ def with_evidence(profile: Profile, trace: HostTrace) -> Profile:
     for op, ms in zip(trace.ops, slowest.tolist(), strict=True):
         if op.kernel:
             _, kernels, slowest_ms = ran[op.row.program]
-            kernels += [op.kernel] * (op.kernel.op not in slowest_ms)
+            if op.kernel.op not in slowest_ms:
+                kernels.append(op.kernel)
             slowest_ms[op.kernel.op] = max(ms, slowest_ms.get(op.kernel.op, 0))
     for number, own in ran.items():
         kept = {}

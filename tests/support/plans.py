@@ -7,7 +7,6 @@ import functools
 import json
 import os
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -41,7 +40,7 @@ def save_corpus_plan(name, folder, **changes):
     target, places = _CORPUS_TARGETS[name.partition(".")[0].partition("-")[0]]
     usable = default_usable_bytes(find_target(target))
     plan = record.PlanRecord(target, tuple(places[: compiled.devices]), usable, False, {}, {})
-    described = replace(read_record(read_space(compiled.record)), plan=replace(plan, **changes))
+    described = read_record(read_space(compiled.record)).replace(plan=plan.replace(**changes))
     file = Path(folder, "plugins/profile/first", PLAN_FILE_NAME)
     file.parent.mkdir(parents=True)
     file.write_bytes(encode_plan(read_hlo(compiled.hlo_proto).name, compiled.hlo_proto, described))

@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Mapping
-from concurrent.futures import Executor
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +30,8 @@ from nnxprof.report.terminal.progress import progress_bar
 from nnxprof.report.wording.plans import predicted_for
 
 if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
     from nnxprof._api.graph import Graph
     from nnxprof._api.memory_report import MemoryReport
 
@@ -308,7 +309,7 @@ class Profile:
 def load(
     path: str | os.PathLike[str],
     *,
-    executor: Executor | None = None,
+    executor: "Executor | None" = None,
     cache: bool = True,
     peak_flops: float | None = None,
     peak_bandwidth: float | None = None,
@@ -329,7 +330,7 @@ def load(
 
 def load_capture(
     path: str | os.PathLike[str],
-    executor: Executor | None = None,
+    executor: "Executor | None" = None,
     cache: bool = True,
     peak_flops: float | None = None,
     peak_bandwidth: float | None = None,

@@ -4,9 +4,8 @@ import argparse
 import importlib
 import json
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nnxprof._api.profile import load_capture
 from nnxprof._cli.arguments import PATH_HELP, add_cache, add_output, warn, whole_number, write
@@ -30,6 +29,9 @@ from nnxprof.report.terminal.lines import Text, warning_lines
 from nnxprof.report.terminal.lists import collective_lines, compilation_lines
 from nnxprof.report.terminal.ops import ops_lines
 from nnxprof.report.terminal.profile import report_lines
+
+if TYPE_CHECKING:  # It imports all of logging.
+    from concurrent.futures import Executor
 
 _MOST_OPS = 30
 _MOST_COLLECTIVES = 60
@@ -218,7 +220,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 @contextmanager
-def _cluster(address: str | None) -> Iterator[Executor | None]:
+def _cluster(address: str | None) -> Iterator["Executor | None"]:
     if address is None:
         yield None
         return
