@@ -26,7 +26,7 @@ def json_data(value: Any) -> Any:
     """`value` in lists and dicts. A named tuple or another object becomes a dict of its fields."""
     if value is None or isinstance(value, (str, int, float)):
         return value
-    if isinstance(value, np.ndarray):
+    if isinstance(value, (np.ndarray, np.generic)):
         return value.tolist()
     if type(value) in (list, tuple):
         return list(map(json_data, value))

@@ -1,22 +1,29 @@
-"""A profile as JSON, and as flat rows for CSV."""
+"""A profile as JSON, as flat rows for CSV, and in brief for loggers and coding agents."""
 
-from collections.abc import Iterable
-from dataclasses import asdict
+import json
 from typing import Any
 
-from nnxprof.processing.base.errors import Notice
 from nnxprof.processing.base.paths import PHASES
+from nnxprof.processing.base.text import shortened
 from nnxprof.processing.findings.find import findings
-from nnxprof.processing.profile.model import Profile
-from nnxprof.processing.profile.modules import Module, module_stats
+from nnxprof.processing.profile.model import NO_PROGRAM, Profile
+from nnxprof.processing.profile.modules import Module, module_stats, per_step
 from nnxprof.processing.profile.ops import loops, op_stats, what_it_computes, whole_ops
-from nnxprof.processing.profile.programs import compilations, compile_time, program_runs
+from nnxprof.processing.profile.programs import (
+    compilations,
+    compile_time,
+    main_program,
+    program_runs,
+)
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.sharding import collectives
 from nnxprof.processing.profile.steps import device_times, mean_step, step_times
 from nnxprof.processing.profile.summary import summary, throughput
+from nnxprof.report.data.encoding import json_data
 
 SCHEMA = 1
+_MOST_BYTES = 9_900  # Of the summary.
+_MOST_ROWS, _LONGEST_TEXT = 12, 640
 
 
 def report_data(selected: Selected, depth: int | None = None) -> dict[str, Any]:
@@ -26,21 +33,21 @@ def report_data(selected: Selected, depth: int | None = None) -> dict[str, Any]:
         "schema": SCHEMA,
         "backend": profile.backend,
         **summary(selected)._asdict(),
-        "step": step and asdict(step),
+        "step": json_data(step),
         **compile_time(selected)._asdict(),
         **throughput(selected)._asdict(),
         **plan_data(profile),
-        "modules": [module_data(row) for row in module_stats(selected, depth)],
+        "modules": json_data(module_stats(selected, depth)),
         "programs": [
             {"name": name, "runs": runs, "busy_ms": ms} for name, runs, ms in program_runs(selected)
         ],
-        "collectives": collectives_data(selected),
-        "loops": list(map(asdict, loops(selected))),
-        "compilations": compilations_data(selected),
+        "collectives": json_data(collectives(selected)),
+        "loops": json_data(loops(selected)),
+        "compilations": json_data(compilations(selected)),
         "device_times": devices_data(selected),
         "step_ms": list(step_times(selected).values()),
-        "warnings": warnings_data(profile.warnings),
-        "findings": findings_data(selected),
+        "warnings": json_data(profile.warnings),
+        "findings": json_data(findings(selected)),
     }
 
 
@@ -60,28 +67,6 @@ def plan_data(profile: Profile) -> dict[str, Any]:
 def marked_rows(rows: list[dict[str, Any]], profile: Profile) -> list[dict[str, Any]]:
     """A table has no heading to say that it is a plan's, so a plan's gets a column."""
     return [row | {"predicted": True} for row in rows] if profile.plan else rows
-
-
-def collectives_data(selected: Selected) -> list[dict[str, Any]]:
-    return list(map(asdict, collectives(selected)))
-
-
-def compilations_data(selected: Selected) -> list[dict[str, Any]]:
-    return list(map(asdict, compilations(selected)))
-
-
-def warnings_data(warnings: Iterable[Notice]) -> list[dict[str, Any]]:
-    return list(map(asdict, warnings))
-
-
-def findings_data(selected: Selected) -> list[dict[str, Any]]:
-    return list(map(asdict, findings(selected)))
-
-
-def module_data(row: Module) -> dict[str, Any]:
-    data = {"class" if name == "class_name" else name: x for name, x in vars(row).items()}
-    weights = None if row.weights is None else list(map(asdict, row.weights))
-    return data | {"phases": dict(row.phases), "weights": weights}
 
 
 def devices_data(selected: Selected) -> list[dict[str, Any]]:
@@ -137,7 +122,7 @@ def flat_rows(rows: list[Module]) -> list[dict[str, Any]]:
     flat = []
     for row in rows:
         record: dict[str, Any] = {}
-        for key, value in module_data(row).items():
+        for key, value in json_data(row).items():
             if key == "phases":
                 record |= {f"{phase}_ms": value.get(phase, 0.0) for phase in PHASES}
             elif key == "weights":
@@ -148,3 +133,63 @@ def flat_rows(rows: list[Module]) -> list[dict[str, Any]]:
                 record[key] = " ".join(value) if isinstance(value, list) else value
         flat.append(record)
     return flat
+
+
+def scalars(selected: Selected, depth: int | None) -> dict[str, float]:
+    """For one step on one device."""
+    found = _totals(selected)
+    for whole in module_stats(selected.in_steps, depth):
+        row = per_step(whole, selected.in_steps)
+        figures = {"ms": row.total_ms, "flops": row.flops, "peak_bytes": row.peak_bytes}
+        found |= {f"modules/{row.path}/{name}": x for name, x in figures.items() if x is not None}
+    return found
+
+
+def _totals(selected: Selected) -> dict[str, float]:
+    step, plan = mean_step(selected.in_steps), selected.profile.plan
+    times = {"wall": step.wall_ms, "busy": step.busy_ms, "idle": step.idle_ms} if step else {}
+    main = main_program(selected.in_steps)
+    held = None if main == NO_PROGRAM else selected.profile.programs[main].peak_bytes
+    found = {
+        **{f"step/{name}_ms": ms for name, ms in times.items()},
+        **{f"step/parts/{name}_ms": ms for name, ms in ((step and step.parts) or {}).items()},
+        **{f"step/{name}": value for name, value in throughput(selected)._asdict().items()},
+        "memory/total_bytes": sum(held.values()) if held else None,
+        "memory/headroom_bytes": plan.headroom_bytes if plan else None,
+    }
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def summary_json(selected: Selected) -> str:
+    """Under 10 kB. Its lists and texts are cut until it is."""
+    in_steps, profile = selected.in_steps, selected.profile
+    rows = sorted(module_stats(in_steps), key=lambda row: -row.self_ms)[:_MOST_ROWS]
+    modules = [per_step(row, in_steps) for row in rows]
+    lists: dict[str, list[dict[str, Any]]] = {
+        "findings": json_data(findings(selected)),
+        "warnings": json_data(profile.warnings),
+        "modules": [
+            {"path": x.path, "self_ms": x.self_ms, "total_ms": x.total_ms, "source": x.source}
+            for x in modules
+        ],
+        "ops": [
+            {
+                "what": what_it_computes(op, selected),
+                "kind": op.kind,
+                "path": op.paths[0],
+                "ms": in_steps.per_step(op.ms),
+            }
+            for op in whole_ops(in_steps, None, "total")[:_MOST_ROWS]
+        ],
+    }
+    head = {"schema": SCHEMA, "predicted": bool(profile.plan), "scalars": _totals(selected)}
+    count, width = _MOST_ROWS, _LONGEST_TEXT
+    while True:
+        cut = {name: [_cut(row, width) for row in each[:count]] for name, each in lists.items()}
+        if len(text := json.dumps(head | cut)) <= _MOST_BYTES or not count:
+            return text
+        count, width = count - 1, max(width * 3 // 4, 60)
+
+
+def _cut(row: dict[str, Any], width: int) -> dict[str, Any]:
+    return {key: shortened(x, width) if isinstance(x, str) else x for key, x in row.items()}

@@ -280,7 +280,7 @@ class Profile:
         Args:
             depth: How many levels of modules below each root. None is all.
         """
-        from nnxprof.report.data.scalars import scalars
+        from nnxprof.report.data.profile import scalars
 
         return scalars(self._selected, depth)
 

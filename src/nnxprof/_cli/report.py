@@ -14,11 +14,11 @@ from nnxprof.processing.base.paths import PHASES
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.profile.layout import GROUPINGS, SORTS, Layout
 from nnxprof.processing.profile.modules import module_stats
+from nnxprof.processing.profile.programs import compilations
 from nnxprof.processing.profile.selected import Selected
+from nnxprof.processing.profile.sharding import collectives
 from nnxprof.report.data.encoding import json_data, to_csv
 from nnxprof.report.data.profile import (
-    collectives_data,
-    compilations_data,
     flat_rows,
     marked_rows,
     ops_data,
@@ -26,8 +26,7 @@ from nnxprof.report.data.profile import (
 )
 from nnxprof.report.terminal.heading import heading
 from nnxprof.report.terminal.lines import Text, warning_lines
-from nnxprof.report.terminal.lists import collective_lines, compilation_lines
-from nnxprof.report.terminal.ops import ops_lines
+from nnxprof.report.terminal.lists import collective_lines, compilation_lines, ops_lines
 from nnxprof.report.terminal.profile import report_lines
 
 if TYPE_CHECKING:  # It imports all of logging.
@@ -90,10 +89,10 @@ def _csv(capture: Capture, selected: Selected, arguments: argparse.Namespace) ->
     if arguments.ops is not None:
         rows = ops_data(selected, arguments.ops or None, arguments.sort, arguments.top)
     elif arguments.collectives:
-        found = collectives_data(selected)
+        found = json_data(collectives(selected))
         rows = [row | {"axes": row["axes"] and " ".join(row["axes"])} for row in found]
     elif arguments.compilations:
-        rows = compilations_data(selected)
+        rows = json_data(compilations(selected))
     elif not _layout(arguments).is_tree:
         rows, _ = _table(capture, selected, arguments)
     else:
@@ -124,7 +123,7 @@ def _html(capture: Capture, selected: Selected, arguments: argparse.Namespace) -
 
 
 def _summary(capture: Capture, selected: Selected, arguments: argparse.Namespace) -> str:
-    from nnxprof.report.data.scalars import summary_json
+    from nnxprof.report.data.profile import summary_json
 
     _refuse_other_view(arguments)
     return summary_json(selected)
