@@ -12,12 +12,7 @@ import jax
 import numpy as np
 
 from nnxprof.capture.inspection.targets import as_target
-from nnxprof.capture.internals import (
-    private_aot,
-    private_compiling,
-    private_flax,
-    private_jax,
-)
+from nnxprof.capture.internals import private_aot, private_compiling, private_flax, private_jax
 from nnxprof.capture.internals.hooks import Hook, Patches, around_user_code
 from nnxprof.capture.internals.private_compiling import JitCall
 from nnxprof.capture.jaxprs.describe import describe, trains

@@ -12,11 +12,10 @@ from collections.abc import Callable
 from nnxprof.processing.attribution.scopes import Owner
 from nnxprof.processing.attribution.weights import WeightEvidence
 from nnxprof.processing.base.paths import SPECIAL_ROWS, common_ancestor
-from nnxprof.processing.program.collectives import REDUCTIONS, collective_kind, is_combined
 from nnxprof.processing.program.cost.matmuls import is_matmul
 from nnxprof.processing.program.dataflow import Dataflow, Value
 from nnxprof.processing.program.model import Op
-from nnxprof.processing.program.opcodes import MOVES
+from nnxprof.processing.program.opcodes import MOVES, REDUCTIONS, collective_kind, is_combined
 
 _SEARCHED = 48  # Arrays, from any one operand.
 # The collectives that a user writes, in `shard_map` or `pmap`.

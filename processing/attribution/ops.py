@@ -25,16 +25,10 @@ from nnxprof.processing.attribution.fusions import Prices, bytes_by_part, repeat
 from nnxprof.processing.attribution.scopes import Owner, ScopeResolver
 from nnxprof.processing.attribution.stacking import Stacking, is_stacking
 from nnxprof.processing.attribution.weights import WeightEvidence
-from nnxprof.processing.base.paths import (
-    OPTIMIZER,
-    OUTSIDE,
-    common_ancestor,
-    parent_of,
-)
+from nnxprof.processing.base.paths import OPTIMIZER, OUTSIDE, common_ancestor, parent_of
 from nnxprof.processing.format.record import ModuleRecord, ProgramRecord
 from nnxprof.processing.format.scope_syntax import OpName
 from nnxprof.processing.hardware.chips import Chip
-from nnxprof.processing.program.collectives import STARTED, is_collective, is_combined, unwrapped
 from nnxprof.processing.program.cost.attention import mask_of
 from nnxprof.processing.program.cost.flops import Cost, cost, own_flops
 from nnxprof.processing.program.cost.kernels import Kernels
@@ -47,7 +41,11 @@ from nnxprof.processing.program.opcodes import (
     FREE,
     MATMUL_HALVES,
     PRODUCTS,
+    STARTED,
+    is_collective,
+    is_combined,
     parts_inside,
+    unwrapped,
     wraps,
 )
 

@@ -11,14 +11,15 @@ from nnxprof.processing.attribution.frames import source_line
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.attribution.scopes import Owner
 from nnxprof.processing.profile.model import CollectiveRow
-from nnxprof.processing.program.collectives import (
+from nnxprof.processing.program.model import Op
+from nnxprof.processing.program.opcodes import (
     STARTED,
     collective_kind,
     is_collective,
+    parts_inside,
     started_by,
+    wraps,
 )
-from nnxprof.processing.program.model import Op
-from nnxprof.processing.program.opcodes import parts_inside, wraps
 
 
 class Exchange(NamedTuple):

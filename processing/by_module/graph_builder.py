@@ -14,10 +14,9 @@ from nnxprof.processing.base.paths import OUTSIDE, is_within, lineage
 from nnxprof.processing.by_module.graph import Edge, GraphData, Node, module_node
 from nnxprof.processing.format.record import ModuleRecord
 from nnxprof.processing.program.arguments import Role, argument_name, roles
-from nnxprof.processing.program.collectives import is_combined
 from nnxprof.processing.program.dataflow import DEEPEST_TUPLE, Dataflow, Value
 from nnxprof.processing.program.model import Computation, Op, Program, Shape, short_name
-from nnxprof.processing.program.opcodes import ARITHMETIC, PLUMBING, PRODUCTS
+from nnxprof.processing.program.opcodes import ARITHMETIC, PLUMBING, PRODUCTS, is_combined
 
 
 class Array(NamedTuple):

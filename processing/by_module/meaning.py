@@ -12,7 +12,6 @@ from collections.abc import Sequence
 
 from nnxprof.processing.attribution.frames import function_of, jitted_callee
 from nnxprof.processing.base.paths import Phase
-from nnxprof.processing.program.collectives import collective_kind, unwrapped
 from nnxprof.processing.program.cost.attention import mask_of
 from nnxprof.processing.program.cost.kernels import Kernel
 from nnxprof.processing.program.model import Op, Shape
@@ -21,7 +20,9 @@ from nnxprof.processing.program.opcodes import (
     COMPLETIONS,
     CONTROL_FLOW,
     MOVES,
+    collective_kind,
     parts_of,
+    unwrapped,
 )
 
 _NAMED = 3  # Primitives, where nothing better is known.

@@ -11,12 +11,7 @@ import numpy as np
 
 from nnxprof.processing.base.tables import split, unique
 from nnxprof.processing.base.units import duration
-from nnxprof.processing.findings.check import (
-    LEAST_STEPS,
-    Check,
-    Finding,
-    Unclaimed,
-)
+from nnxprof.processing.findings.check import LEAST_STEPS, Check, Finding, Unclaimed
 from nnxprof.processing.format.record import CauseKind, CompilationRecord
 from nnxprof.processing.profile.model import ACTIVITIES, NO_PROGRAM
 from nnxprof.processing.profile.programs import (

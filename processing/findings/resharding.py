@@ -9,7 +9,7 @@ from nnxprof.processing.findings.check import Check, Finding, Unclaimed
 from nnxprof.processing.findings.slow_sibling import families
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.sharding import Collective, by_axes, collectives, traffic
-from nnxprof.processing.program.collectives import REDUCTIONS
+from nnxprof.processing.program.opcodes import REDUCTIONS
 
 _LARGE_ARRAY = 1 << 16  # Bytes.
 

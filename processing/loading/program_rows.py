@@ -1,8 +1,9 @@
-"""What a profile keeps of each program, so that no table has to open the program again."""
+"""What a profile keeps of each program and its compilations, so that no table opens it again."""
 
 import json
+import re
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -16,9 +17,17 @@ from nnxprof.processing.base.tables import total
 from nnxprof.processing.by_module.communication import collectives_of
 from nnxprof.processing.findings.check import Ran
 from nnxprof.processing.findings.find import CHECKS
-from nnxprof.processing.format.record import ProgramRecord
+from nnxprof.processing.format.record import CompilationRecord, ProgramRecord
 from nnxprof.processing.format.scope_syntax import numbered
-from nnxprof.processing.profile.model import COMPUTE, LoopRow, Profile, ProgramRow, WeightRow
+from nnxprof.processing.profile.model import (
+    COMPUTE,
+    PS_PER_MS,
+    LoopRow,
+    Profile,
+    ProgramRow,
+    WeightRow,
+)
+from nnxprof.processing.profile.programs import function_key
 from nnxprof.processing.program.dataflow import DAMAGED
 from nnxprof.processing.program.model import Op, Program
 from nnxprof.processing.program.opcodes import CONTROL_FLOW
@@ -29,6 +38,11 @@ from nnxprof.processing.trace.read import HostTrace
 _MARKERS = 5
 _SIMPLIFIED_PER_BYTE = 4  # The most FLOPs that XLA saves by simplifying elementwise code.
 _LEAST_REMOVED = 1e-3  # Of a program's FLOPs.
+# Events do not say whose a function is. These are the ops of JAX that initialise weights.
+_INITIALISERS = re.compile(
+    r"_(truncated_)?normal|_uniform|_?threefry\w+|broadcast_in_dim|convert_element_type|multiply"
+    r"|add|erf_inv|sqrt|stage|true_divide|_?unstack"
+)
 
 
 def program_rows(trace: HostTrace) -> tuple[ProgramRow, ...]:
@@ -122,10 +136,9 @@ def _with_removed_matmuls(profile: Profile, number: int) -> list[str]:
         return []
     times, runs = profile.module_times, max(int((profile.runs.program == number).sum()), 1)
     rows = np.flatnonzero(times.program == number)
-    needed = times.flops[rows] - times.recompute_flops[rows] - times.wasted_flops[rows]
     ran, moved = (
         total(times.module[rows], x, len(profile.modules)) / runs
-        for x in (needed, times.bytes[rows])
+        for x in (times.needed_flops[rows], times.bytes[rows])
     )
     whole = sum(sum(phases.values()) for phases in written.values())
     missing = {}
@@ -171,3 +184,38 @@ def _below(op: Op) -> Iterator[Op]:
             yield part
             if part.opcode in CONTROL_FLOW or part.opcode == "async-start":
                 bodies += [inner for inner in part.calls if inner not in bodies]
+
+
+def compilations_of(trace: HostTrace) -> tuple[CompilationRecord, ...]:
+    """As the capture recorded them, or else as far as JAX's events tell."""
+    if trace.record and trace.record.compilations is not None:
+        return trace.record.compilations
+    return tuple(_from_events(trace))
+
+
+def are_jaxs(programs: Iterable[str], compilations: Iterable[CompilationRecord]) -> list[bool]:
+    """Whether each is one of JAX's own ops, run outside jit."""
+    known = {function_key(x.function): x.is_jaxs for x in compilations}
+    return [
+        known.get(function_key(name), bool(_INITIALISERS.fullmatch(name.removeprefix("jit_"))))
+        for name in programs
+    ]
+
+
+def _from_events(trace: HostTrace) -> Iterator[CompilationRecord]:
+    stages, seen = trace.host.stages.sorted_by(trace.host.stages.start), set()
+    columns = stages.function, stages.end - stages.start, stages.lower, stages.compile
+    for label, whole, lower, backend in zip(*(x.tolist() for x in columns), strict=True):
+        function = trace.host.labels[label]  # Empty if it was compiled ahead of time.
+        is_again = bool(function) and label in seen
+        seen.add(label)
+        yield CompilationRecord(
+            function,
+            max(whole - lower - backend, 0) / PS_PER_MS,
+            lower / PS_PER_MS,
+            backend / PS_PER_MS,
+            cached=bool(function) and not backend,
+            cause="unknown" if is_again else None,
+            kind="unknown" if is_again else None,
+            is_jaxs=bool(_INITIALISERS.fullmatch(function)),
+        )

@@ -32,7 +32,7 @@ from nnxprof.processing.base.tables import (
     total,
     unique,
 )
-from nnxprof.processing.loading.compilations import are_jaxs, compilations_of
+from nnxprof.processing.loading.program_rows import are_jaxs, compilations_of
 from nnxprof.processing.profile.model import ACTIVITIES, NO_PROGRAM, NO_STEP, HostSpans, Runs
 from nnxprof.processing.profile.programs import heaviest
 from nnxprof.processing.trace.read import HostTrace

@@ -12,9 +12,8 @@ from nnxprof.processing.base.paths import lineage
 from nnxprof.processing.base.speed import without_cycle_collection
 from nnxprof.processing.base.tables import Floats, Ints, total
 from nnxprof.processing.format.record import Record
-from nnxprof.processing.loading.compilations import compilations_of
 from nnxprof.processing.loading.discovery import host_name
-from nnxprof.processing.loading.program_rows import program_rows, with_evidence
+from nnxprof.processing.loading.program_rows import compilations_of, program_rows, with_evidence
 from nnxprof.processing.loading.steps import (
     call_numbers,
     find_steps,

@@ -24,11 +24,10 @@ from nnxprof.processing.format.record import PlanRecord
 from nnxprof.processing.hardware.fits import FITS
 from nnxprof.processing.hardware.links import LinkTimes
 from nnxprof.processing.hardware.targets import Target
-from nnxprof.processing.program.collectives import started_by
 from nnxprof.processing.program.cost.traffic import crosses_to_host
 from nnxprof.processing.program.dataflow import DAMAGED, Dataflow, Value
 from nnxprof.processing.program.model import Computation, Op, Program
-from nnxprof.processing.program.opcodes import COMPLETIONS, CONTROL_FLOW, PLUMBING
+from nnxprof.processing.program.opcodes import COMPLETIONS, CONTROL_FLOW, PLUMBING, started_by
 
 # A longer loop is drawn with fewer and longer iterations. Its totals stay the same.
 _MOST_EVENTS_IN_A_LOOP = 100_000

@@ -192,6 +192,10 @@ class Work(Table, frozen=True):
     matmul_peak_ms: Floats  # For their FLOPs,
     matmul_traffic_ms: Floats  # and what their traffic needs beyond that.
 
+    @property
+    def needed_flops(self) -> Floats:
+        return self.flops - self.recompute_flops - self.wasted_flops
+
 
 class Shares(Work, frozen=True):
     """How one execution of each op divides among modules, sorted by op."""

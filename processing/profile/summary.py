@@ -11,12 +11,7 @@ from nnxprof.processing.profile.model import NO_STEP
 from nnxprof.processing.profile.programs import main_program, namesakes
 from nnxprof.processing.profile.selected import Selected, host_of_devices, once
 from nnxprof.processing.profile.steps import mean_step
-from nnxprof.processing.profile.work import (
-    compute_ms,
-    has_floors,
-    ideal_ms,
-    model_flops,
-)
+from nnxprof.processing.profile.work import compute_ms, has_floors, ideal_ms, model_flops
 
 
 class Summary(NamedTuple):

@@ -7,7 +7,6 @@ import numpy as np
 from nnxprof.processing.base.paths import OUTSIDE, PHASES
 from nnxprof.processing.base.tables import Floats, common, total
 from nnxprof.processing.hardware.chips import Chip
-from nnxprof.processing.profile.model import ModuleTimes
 from nnxprof.processing.profile.selected import Selected, once
 
 
@@ -36,13 +35,9 @@ def model_flops(selected: Selected) -> Floats:
                 own[rows[path]] += runs[number] * sum(chosen)
     place = (times.program + np.int64(1)) * len(rows)
     place += times.module
-    ran = total(place, _needed_flops(times), as_run.size)
+    ran = total(place, times.needed_flops, as_run.size)
     used = np.flatnonzero(ran)
     return own + total(used % max(len(rows), 1), ran[used] * as_run.flat[used], len(rows))
-
-
-def _needed_flops(times: ModuleTimes) -> Floats:
-    return times.flops - times.recompute_flops - times.wasted_flops
 
 
 @once
@@ -92,7 +87,7 @@ def ideal_ms(selected: Selected) -> Floats:
     first_time = times.flops - times.recompute_flops
     flops, needed, ms = (
         total(times.module, x * (times.phase != PHASES.index("recompute")), len(profile.modules))
-        for x in (first_time, _needed_flops(times), compute_ms(selected, first_time))
+        for x in (first_time, times.needed_flops, compute_ms(selected, first_time))
     )
     if rows := profile.subtrees.get(OUTSIDE):  # Its functions' FLOPs as written are all its own.
         flops[rows], ms[rows] = flops[rows].sum(), ms[rows].sum()

@@ -6,9 +6,14 @@ from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from nnxprof.processing.program.collectives import collective_kind, is_combined
 from nnxprof.processing.program.model import Computation, Op, Program, Shape
-from nnxprof.processing.program.opcodes import ARITHMETIC, CONTROL_FLOW, MOVES
+from nnxprof.processing.program.opcodes import (
+    ARITHMETIC,
+    CONTROL_FLOW,
+    MOVES,
+    collective_kind,
+    is_combined,
+)
 
 _RENAMES = frozenset({"add-dependency", "bitcast", "domain", "opt-barrier"})
 # These hand their operands on, rather than read them.

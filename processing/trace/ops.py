@@ -12,11 +12,11 @@ from nnxprof.processing.attribution.frames import source_line
 from nnxprof.processing.attribution.scopes import Owner
 from nnxprof.processing.base.paths import OUTSIDE, PHASES, SPECIAL_ROWS, TRANSFERS, UNATTRIBUTED
 from nnxprof.processing.profile.model import COLLECTIVE, COMPUTE, TRANSFER, OpKind, OpRow
-from nnxprof.processing.program.collectives import unwrapped
 from nnxprof.processing.program.cost.kernels import Kernel
 from nnxprof.processing.program.cost.traffic import crosses_to_host
 from nnxprof.processing.program.dataflow import DAMAGED
 from nnxprof.processing.program.model import Op, Program
+from nnxprof.processing.program.opcodes import unwrapped
 from nnxprof.processing.trace.programs import OpenedProgram, Programs
 from nnxprof.processing.trace.readers.activity import Activity, OpKey
 

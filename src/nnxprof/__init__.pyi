@@ -1,13 +1,11 @@
 # The public names. Type checkers read them here, and so does `lazy_loader`.
 from . import memory as memory
 from ._api.comparison import Comparison as Comparison, diff as diff
-from ._api.graph import Graph as Graph
 from ._api.inspection import (
     Inspection as Inspection,
     ModuleInfo as ModuleInfo,
     inspect as inspect,
 )
-from ._api.memory_report import MemoryReport as MemoryReport
 from ._api.planning import (
     Candidate as Candidate,
     Search as Search,
@@ -17,6 +15,7 @@ from ._api.planning import (
     search as search,
 )
 from ._api.profile import Profile as Profile, load as load
+from ._api.programs import Graph as Graph, MemoryReport as MemoryReport
 from ._api.recording import (
     Recording as Recording,
     disable as disable,

@@ -11,9 +11,8 @@ from flax import nnx
 import nnxprof
 from nnxprof.processing.base.paths import SPECIAL_ROWS
 from nnxprof.processing.profile.ops import op_stats
-from nnxprof.processing.program.collectives import is_collective
 from nnxprof.processing.program.hlo.read import read_hlo
-from nnxprof.processing.program.opcodes import parts_inside
+from nnxprof.processing.program.opcodes import is_collective, parts_inside
 from support import compilers, corpus, simulation, workloads
 from support.heap import our_peak, totals_of, xlas_peak
 from support.sharded import sent

@@ -25,10 +25,15 @@ from nnxprof.processing.by_module.memory.arguments import (
 )
 from nnxprof.processing.by_module.memory.assignment import AssignedHlo, Assignment, Held
 from nnxprof.processing.format.record import PlanRecord
-from nnxprof.processing.program.collectives import REDUCTIONS, collective_kind
 from nnxprof.processing.program.dataflow import DAMAGED, Dataflow, Value
 from nnxprof.processing.program.model import Op, Program
-from nnxprof.processing.program.opcodes import MOVES, PLUMBING, PRODUCTS
+from nnxprof.processing.program.opcodes import (
+    MOVES,
+    PLUMBING,
+    PRODUCTS,
+    REDUCTIONS,
+    collective_kind,
+)
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
 

@@ -13,7 +13,6 @@ from nnxprof.processing.hardware import fits
 from nnxprof.processing.hardware.chips import Chip, Precision
 from nnxprof.processing.hardware.fits import FITS, Family
 from nnxprof.processing.profile.model import OpKind
-from nnxprof.processing.program.collectives import is_collective
 from nnxprof.processing.program.cost.attention import is_attention_call, mask_of
 from nnxprof.processing.program.cost.flops import Cost, cost, own_flops
 from nnxprof.processing.program.cost.matmuls import fewest_channels, is_matmul, precision_of
@@ -26,6 +25,7 @@ from nnxprof.processing.program.opcodes import (
     MATMUL_HALVES,
     MOVES,
     PRODUCTS,
+    is_collective,
     parts_of,
 )
 

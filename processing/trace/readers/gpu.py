@@ -23,7 +23,7 @@ from nnxprof.processing.base.tables import (
     unique,
 )
 from nnxprof.processing.profile.model import NO_PROGRAM, Device, KernelUse
-from nnxprof.processing.program.collectives import is_collective_kernel
+from nnxprof.processing.program.opcodes import is_collective_kernel
 from nnxprof.processing.trace.programs import Programs
 from nnxprof.processing.trace.readers.activity import (
     UNKNOWN,

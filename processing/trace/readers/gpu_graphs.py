@@ -12,14 +12,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from nnxprof.processing.program.collectives import (
+from nnxprof.processing.program.cost.matmuls import is_matmul
+from nnxprof.processing.program.model import Op, Program
+from nnxprof.processing.program.opcodes import (
     collective_kind,
     is_collective,
     is_collective_kernel,
     unwrapped,
 )
-from nnxprof.processing.program.cost.matmuls import is_matmul
-from nnxprof.processing.program.model import Op, Program
 from nnxprof.processing.trace.readers import gpu_kernels as kernels
 from nnxprof.processing.trace.readers.gpu_nodes import GraphKernel, Node, launches_of, link
 from nnxprof.processing.trace.readers.gpu_schedule import (

@@ -3,7 +3,7 @@
 import re
 
 from nnxprof.processing.profile.model import COLLECTIVE, COMPUTE, TRANSFER, KernelUse
-from nnxprof.processing.program.collectives import is_collective_kernel
+from nnxprof.processing.program.opcodes import is_collective_kernel
 
 _COPY = re.compile(r"memcpy|__amd_rocclr_copyBuffer", re.IGNORECASE)
 _FILL = re.compile(r"memset|__amd_rocclr_fillBuffer", re.IGNORECASE)

@@ -6,10 +6,15 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nnxprof.processing.program.collectives import is_collective, is_collective_kernel, unwrapped
 from nnxprof.processing.program.cost.matmuls import is_matmul
 from nnxprof.processing.program.model import Computation, Op, Program
-from nnxprof.processing.program.opcodes import COMPLETIONS, PLUMBING
+from nnxprof.processing.program.opcodes import (
+    COMPLETIONS,
+    PLUMBING,
+    is_collective,
+    is_collective_kernel,
+    unwrapped,
+)
 from nnxprof.processing.trace.readers.gpu_kernels import (
     is_copy,
     is_preparation,

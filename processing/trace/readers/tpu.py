@@ -17,7 +17,7 @@ from nnxprof.processing.base.tables import (
     split,
 )
 from nnxprof.processing.profile.model import COLLECTIVE, COMPUTE, TRANSFER, Device
-from nnxprof.processing.program.collectives import collective_kind
+from nnxprof.processing.program.opcodes import collective_kind
 from nnxprof.processing.trace.programs import Programs, split_name
 from nnxprof.processing.trace.readers.activity import (
     UNKNOWN,

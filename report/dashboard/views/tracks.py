@@ -42,7 +42,7 @@ class Blocks(Table, frozen=True):
     fill: Floats  # The fraction of the block that its spans cover.
 
 
-class Lane(Table, frozen=True):
+class Lane(Table, frozen=True, dict=True):
     """Spans that do not overlap, in order of time."""
 
     start_ms: Floats

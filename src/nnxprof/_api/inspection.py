@@ -7,8 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from nnxprof._api.graph import Graph, build_graph
-from nnxprof._api.memory_report import MemoryReport
+from nnxprof._api.programs import Graph, MemoryReport, build_graph
 from nnxprof.capture.inspection.counts import Counts
 from nnxprof.capture.inspection.targets import Method, as_target
 from nnxprof.capture.inspection.tracing import Traced, trace_target

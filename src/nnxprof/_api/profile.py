@@ -32,8 +32,7 @@ from nnxprof.report.wording.plans import predicted_for
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-    from nnxprof._api.graph import Graph
-    from nnxprof._api.memory_report import MemoryReport
+    from nnxprof._api.programs import Graph, MemoryReport
 
 
 class Profile:
@@ -241,7 +240,7 @@ class Profile:
         It is that of the selected program in which the modules took most time.
         With `ops`, the path of a module, it is the dataflow between that module's instructions.
         """
-        from nnxprof._api.graph import build_graph
+        from nnxprof._api.programs import build_graph
         from nnxprof.processing.loading.details import finest_graph, program_to_draw
 
         path = self._known(ops)
@@ -255,7 +254,7 @@ class Profile:
 
     def memory(self) -> "MemoryReport":
         """Which modules hold memory at the peak of the selected program, or of the heaviest."""
-        from nnxprof._api.memory_report import MemoryReport
+        from nnxprof._api.programs import MemoryReport
         from nnxprof.processing.loading.details import program_memory
 
         return MemoryReport(program_memory(self._capture, self._selected))

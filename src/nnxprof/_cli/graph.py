@@ -2,8 +2,8 @@
 
 import argparse
 
-from nnxprof._api.graph import Graph
 from nnxprof._api.profile import load
+from nnxprof._api.programs import Graph
 from nnxprof._cli.arguments import PATH_HELP, add_cache, add_output, warn, whole_number, write
 
 _FORMATS = {"dot": Graph.to_dot, "mermaid": Graph.to_mermaid, "json": Graph.to_json}

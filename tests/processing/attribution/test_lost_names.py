@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import pytest
 from flax import nnx
 
-from nnxprof.processing.program.collectives import is_collective
 from nnxprof.processing.program.model import Op
+from nnxprof.processing.program.opcodes import is_collective
 from support.traces import cpu_trace, op, profile_of
 
 

@@ -12,7 +12,7 @@ from flax import nnx
 from jax import lax
 
 import nnxprof
-from nnxprof._api.graph import build_graph
+from nnxprof._api.programs import build_graph
 
 X = jax.ShapeDtypeStruct((2, 4, 8), jnp.float32)
 

@@ -3,8 +3,8 @@
 import pytest
 
 from nnxprof.processing.profile.ops import op_stats
-from nnxprof.processing.program.collectives import is_collective
 from nnxprof.processing.program.hlo.read import read_hlo
+from nnxprof.processing.program.opcodes import is_collective
 from nnxprof.processing.xplane.schema import XSpace
 from support import corpus, simulation
 from support.traces import Plane, op, profile_of, tpu_trace, warning_codes
