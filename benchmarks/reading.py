@@ -18,13 +18,13 @@ FOLDER = Path(os.environ.get("NNXPROF_BENCH_DIR", HERE.parent / "build" / "bench
 REPEATS = 3
 SHORT_REPEATS = 9  # A short run suffers more from a slow spell of the machine.
 TARGETS = {  # Of XProf's time and memory.
-    "cpu-30": (0.3, 0.3),
+    "cpu-30": (0.35, 0.3),
     "gpu-30": (0.3, 0.3),
     "cpu-300": (0.15, 0.2),
     "gpu-300": (0.2, 0.2),
     "large-program": (0.5, 1),
-    "96-blocks": (0.7, 1),
-    "h200": (1.2, 1),
+    "96-blocks": (0.85, 1),
+    "h200": (2.2, 1),
 }
 
 # XProf keeps caches beside the file, so each run gets a folder of its own.

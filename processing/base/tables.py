@@ -192,6 +192,12 @@ def unique(values: Ints) -> Ints:
     return np.append(ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]])
 
 
+def is_among(values: Ints, others: Ints | list[int]) -> Bools:
+    """`np.isin`, which imports `numpy.ma` too."""
+    known = np.sort(others)
+    return np.searchsorted(known, values) < np.searchsorted(known, values, "right")
+
+
 def distinct(numbers: Ints) -> Ints:
     """The values that occur among small numbers from 0, in order."""
     return np.flatnonzero(np.bincount(numbers))

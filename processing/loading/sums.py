@@ -128,7 +128,6 @@ def sum_times(
         op, run = op[representatives], run[representatives]
         figures = [total(group_ids, values, len(representatives)) for values in figures]
         del group_ids
-    ms, op_ms, executions, _ = figures
     kept = getattr(runs, op_step.column)[run] == op_step.number if op_step else slice(None)
     device, in_step = runs.device.astype(np.int32), (step != NO_STEP).astype(np.int8)
     keys = op[kept], device[run[kept]], in_step[run[kept]]
@@ -141,13 +140,16 @@ def sum_times(
     representatives, group_ids = group(period.astype(np.int32)[run], owner.astype(np.int32)[share])
     first, run = share[representatives], run[representatives]
     has_matmuls = total(shares.op, shares.matmul_peak_ms != 0, 1)[shares.op] > 0
-    del op
+    ms, op_ms, executions = (x[row] for x in figures[:3])
+    del op, figures, row
 
     def summed(values: Floats, weights: Floats) -> Floats:
         if not weights.any():
             return np.broadcast_to(0.0, len(representatives))
         parts = weights.take(share)
-        parts *= values[row]
+        parts *= values
+        if len(parts) == len(representatives):  # No two rows add up.
+            return parts.take(representatives)
         return total(group_ids, parts, len(representatives))
 
     return op_times, ModuleTimes(

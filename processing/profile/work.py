@@ -84,9 +84,10 @@ def ideal_ms(selected: Selected) -> Floats:
     Where those FLOPs are unknown, it is the time of the ones that ran and were needed.
     """
     profile, times, chip = selected.profile, selected.times, selected_chip(selected)
-    first_time = times.flops - times.recompute_flops
+    first_time, module = times.flops - times.recompute_flops, times.module.astype(np.intp)
+    is_first = times.phase != PHASES.index("recompute")
     flops, needed, ms = (
-        total(times.module, x * (times.phase != PHASES.index("recompute")), len(profile.modules))
+        total(module, x * is_first, len(profile.modules))
         for x in (first_time, times.needed_flops, compute_ms(selected, first_time))
     )
     if rows := profile.subtrees.get(OUTSIDE):  # Its functions' FLOPs as written are all its own.

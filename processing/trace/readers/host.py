@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from nnxprof.processing.base.intervals import Nesting, outermost, overlap
-from nnxprof.processing.base.tables import Floats, Frozen, Ints, Numbering, Table
+from nnxprof.processing.base.tables import Floats, Frozen, Ints, Numbering, Table, is_among
 from nnxprof.processing.format.record import (
     BLOCK_STAT,
     EAGER_ON_DEVICE,
@@ -213,18 +213,17 @@ class HostReader:
         """The user's `TraceAnnotation`s and the Python tracer's calls, which explain a gap."""
         spans = Spans.concatenate(known)
         rows = np.flatnonzero(thread.ends - thread.starts >= _LEAST_PYTHON_PS)
-        rows = rows[~np.isin(thread.starts[rows], spans.start)]
+        rows = rows[~is_among(thread.starts[rows], spans.start)]
         # Nothing marks an annotation, but the runtime's events lie inside those read above.
         runtime = spans.take(~np.isin(spans.kind, [ACTIVITIES.index(x) for x in _AROUND_USERS]))
         rows = rows[Nesting(runtime.start, runtime.end).at(thread.starts[rows]) < 0]
-        rows = rows[
-            ~np.isin(rows, np.append(thread.named(_RUNTIME), thread.events.having(EAGER_STAT)))
-        ]
+        others = np.append(thread.named(_RUNTIME), thread.events.having(EAGER_STAT))
+        rows = rows[~is_among(rows, others)]
         longest = np.argsort(thread.starts[rows] - thread.ends[rows], kind="stable")[:_MOST_PYTHON]
         rows = np.sort(rows[longest])
         labels = self._labels_at(thread, rows)
         ours = [label for label in set(labels.tolist()) if is_own_frame(self._labels.all[label])]
-        self._add_rows("python", thread, rows[~np.isin(labels, ours)], nested=True)
+        self._add_rows("python", thread, rows[~is_among(labels, ours)], nested=True)
 
     def _add_calls(self, thread: Thread, dispatches: Ints, executes: Ints) -> None:
         # A call made while tracing executes nothing, so the execute events are the ones to count.
