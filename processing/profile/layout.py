@@ -54,7 +54,7 @@ class Layout(Frozen, frozen=True):
 
     @property
     def splits_rows(self) -> bool:
-        """Whether its rows are parts of modules' self times. See `by_origin.py`."""
+        """Whether its rows are parts of modules' self times. See `self_time_by`."""
         return self.by in ("function", "source")
 
     @property
