@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar, get_type_hints
 
 import msgspec
 
@@ -25,6 +25,7 @@ _Item = TypeVar("_Item")
 _Kept = TypeVar("_Kept", covariant=True)
 
 LEAST_STEPS = 3  # Fewer show no pattern.
+EVIDENCE: list["Evidence[object]"] = []  # Of the checks that have been imported.
 _MOST = 0.6
 
 
@@ -55,10 +56,11 @@ class Evidence(Generic[_Kept]):
 
     def __init__(self, gather: Callable[[Ran], _Kept]) -> None:
         self.gather, self.name = gather, f"{gather.__module__}.{gather.__name__}"
+        EVIDENCE.append(self)
 
     def of(self, program: ProgramRow) -> _Kept | None:
         """None if there was nothing to keep, or the program could not be read."""
-        kept, kind = program.evidence.get(self.name), self.gather.__annotations__["return"]
+        kept, kind = program.evidence.get(self.name), get_type_hints(self.gather)["return"]
         return None if kept is None else msgspec.convert(kept, kind)
 
 
@@ -87,7 +89,6 @@ class Unclaimed:
 class Check(NamedTuple):
     codes: tuple[str, ...]  # Of its findings.
     find: Callable[[Selected, Unclaimed], Iterator[Finding]]
-    evidence: Sequence[Evidence[object]] = ()
     # Whether a finding is left out if it has little of the step at stake. One that costs memory,
     # or time that is not spent in every step, is not.
     is_about_time: bool = True

@@ -157,4 +157,4 @@ def _savings(cures: Sequence[str], memory: _Memory, undonated: int) -> dict[str,
     return {cure: int(freed) for cure, freed in saved.items()}
 
 
-CHECK = Check(("does-not-fit",), _find, [_memory])
+CHECK = Check(("does-not-fit",), _find)

@@ -123,9 +123,4 @@ def _cannot_reuse(function: str, arrays: list[_Unusable], lost: int) -> Finding:
     return Finding("unusable-donation", message, 0.0, array.path)
 
 
-CHECK = Check(
-    ("no-donation", "unusable-donation"),
-    _find,
-    [undonated_bytes, _copies, _unusable],
-    is_about_time=False,
-)
+CHECK = Check(("no-donation", "unusable-donation"), _find, is_about_time=False)

@@ -38,7 +38,10 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
             ratios.pop(op.paths[0], None)
     by_path = defaultdict(list)
     for row, op in unclaimed.ops.items():
-        if op.paths[0] in ratios and op.kind != "collective" and op.phase != "optimizer":
+        # Beside a dense `ragged_dot`, only the masks and copies that XLA added for it grow.
+        name = selected.profile.ops[row].op_name
+        grows = op.paths[0] not in dense or "ragged_dot" in name or not op.source
+        if op.paths[0] in ratios and grows and op.kind != "collective" and op.phase != "optimizer":
             by_path[op.paths[0]].append(row)
 
     def cause(path: str) -> tuple[str, bool, int]:

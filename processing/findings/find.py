@@ -17,7 +17,7 @@ from nnxprof.processing.findings import (
     weight_casts,
     wide_dtype,
 )
-from nnxprof.processing.findings.check import Finding, Unclaimed
+from nnxprof.processing.findings.check import EVIDENCE as EVIDENCE, Finding, Unclaimed
 from nnxprof.processing.profile.selected import Selected, once
 from nnxprof.processing.profile.steps import mean_step
 

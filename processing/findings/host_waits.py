@@ -223,4 +223,4 @@ def _dispatch(waits: _Waits) -> tuple[str, str]:
 
 
 _WORDS = dict(zip(_CAUSES, (_traversal, _pipeline, _read, _dispatch), strict=True))
-CHECK = Check(_CAUSES, _find, [_arguments])
+CHECK = Check(_CAUSES, _find)

@@ -129,4 +129,4 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
         yield Finding("slow-op", message, at_stake_ms, place.path)
 
 
-CHECK = Check(("slow-op",), _find, [_suspects])
+CHECK = Check(("slow-op",), _find)

@@ -236,4 +236,4 @@ def _size(op: Op) -> int:
     return op.shapes[0].size if op.shapes else 0
 
 
-CHECK = Check(("unfused-attention",), _find, [layers])
+CHECK = Check(("unfused-attention",), _find)

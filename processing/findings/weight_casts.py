@@ -60,4 +60,4 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
     yield Finding("weight-casts", message, ms, place.path)
 
 
-CHECK = Check(("weight-casts",), _find, [_casts])
+CHECK = Check(("weight-casts",), _find)

@@ -48,4 +48,4 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
         yield Finding("wide-dtype", message, selected.per_step(ms) / 2, path)
 
 
-CHECK = Check(("wide-dtype",), _find, [_dtypes])
+CHECK = Check(("wide-dtype",), _find)

@@ -52,6 +52,7 @@ _SORTING_PASS_S = 0.4e-6
 
 
 def matmul_speed(generation: int, precision: str) -> float:
+    precision = "float32" if precision == "high" else precision  # On a GPU, both are TF32.
     return _MATMULS.get((generation, precision)) or _MATMULS.get((generation, "16-bit"), 1)
 
 

@@ -16,7 +16,7 @@ from nnxprof.processing.base.paths import OUTSIDE
 from nnxprof.processing.base.tables import total
 from nnxprof.processing.by_module.communication import collectives_of
 from nnxprof.processing.findings.check import Ran
-from nnxprof.processing.findings.find import CHECKS
+from nnxprof.processing.findings.find import EVIDENCE
 from nnxprof.processing.format.record import CompilationRecord, ProgramRecord
 from nnxprof.processing.format.scope_syntax import numbered
 from nnxprof.processing.profile.model import (
@@ -121,7 +121,7 @@ def with_evidence(profile: Profile, trace: HostTrace) -> Profile:
             slowest_ms[op.kernel.op] = max(ms, slowest_ms.get(op.kernel.op, 0))
     for number, own in ran.items():
         kept = {}
-        for evidence in (x for check in CHECKS for x in check.evidence):
+        for evidence in EVIDENCE:
             with suppress(*DAMAGED, NnxprofError):
                 if found := evidence.gather(own):
                     kept[evidence.name] = json.loads(json.dumps(found))  # As the disk cache has it.

@@ -23,6 +23,7 @@ from nnxprof.processing.profile.model import (
     Shares,
     Work,
 )
+from nnxprof.processing.program.opcodes import CONTROL_FLOW
 from nnxprof.processing.trace.ops import AttributedOp
 from nnxprof.processing.trace.read import HostTrace
 from nnxprof.processing.trace.readers.activity import Activity
@@ -47,10 +48,14 @@ def share_table(trace: HostTrace, module_rows: Mapping[str, int], *, has_rates: 
 
     chip, fraction, flops = trace.programs.chip, column("fraction"), column("flops")
     is_in_background = np.array([_is_in_background(x) for x in trace.ops], bool)[op]
+    is_loop = np.array([x.row.opcode in CONTROL_FLOW for x in trace.ops], bool)[op]
     recomputed, whole_flops = column("recompute_flops"), of_kernels("cost.flops").clip(1)
     floor_ms = traffic_ms = memory_ms = peak_ms = beyond_ms = np.zeros(len(op))
     if has_rates and chip.bytes_per_s:
-        traffic_ms = 1e3 * np.nan_to_num(of_kernels("traffic_s")) * fraction * ~is_in_background
+        # A loop that ran as one kernel has the bytes of its body, which its record leaves out.
+        own_s = np.nan_to_num(of_kernels("traffic_s")) * fraction
+        traffic_s = np.where(is_loop, column("bytes") * chip.byte_s, own_s)
+        traffic_ms = 1e3 * traffic_s * ~is_in_background
     if has_rates and chip.flops_per_s:
         compute_ms = np.where(of_kernels("has_matmuls") > 0, 1e3 * of_kernels("compute_s"), 0)
         peak_ms = np.where(flops > 0, compute_ms * flops / whole_flops, 0)

@@ -100,7 +100,8 @@ def test_the_time_of_an_op_stays_with_the_modules_that_xla_names_in_it(name):
     """The names are read here with a pattern of the test's own.
 
     A product that XLA merged or renamed belongs to a sibling or a child of the module named, and
-    those are checked by their FLOPs. A collective's name says nothing.
+    those are checked by their FLOPs. A collective's name says nothing. XLA joins the weights of a
+    merged product under the name of the norm that makes its input.
     """
     profile, program = labelled(name), read_hlo(corpus.read(name).hlo_proto)
     ms = Counter()
@@ -115,6 +116,7 @@ def test_the_time_of_an_op_stays_with_the_modules_that_xla_names_in_it(name):
             is_moved = row.estimated_flops and any(
                 x.startswith(ours.rpartition("/")[0]) for x in names
             )
+            is_moved |= "concatenate" in op.name and ours.endswith(("query", "key", "value"))
             ms["right" if ours in names or is_moved else "wrong"] += row.ms
 
     assert ms["right"] > 0.25 * profile.busy_ms

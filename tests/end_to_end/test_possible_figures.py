@@ -231,6 +231,26 @@ def test_planned_decoding_is_bound_by_its_matmuls_traffic(unusual, name):
     assert plan.scalars()["step/mbu"] == plan.to_dict()["mbu"] == plan.mbu
 
 
+def test_a_cache_that_is_updated_inside_a_kernel_is_still_read_whole(unusual):
+    rows = unusual("decode-scan").modules
+
+    # Each of 8 layers reads its 1 GiB for two products and for its new cache, and writes that.
+    # The scan also fills its result with zeros first.
+    moved = sum(row.bytes_moved for path, row in rows.items() if "/" not in path)
+    assert moved == pytest.approx(8 * 5 * 2**30, rel=0.02)
+
+
+def test_the_default_precision_and_high_are_both_tf32_on_a_gpu(unusual):
+    assert unusual("high on H100").wall_ms == pytest.approx(unusual("float32 on H100").wall_ms)
+
+
+def test_dense_experts_have_none_of_their_modules_other_work_at_stake(unusual):
+    plan = unusual("experts")
+    (finding,) = (x for x in plan.findings if x.code == "extra-flops")
+
+    assert 1 < finding.at_stake_ms / plan.step.parts["extra_flops"] < 2
+
+
 def test_a_step_that_computes_keeps_its_mfu_in_the_heading(unusual):
     assert "MFU ≈" in str(unusual("plain")).partition("\n")[0]
 

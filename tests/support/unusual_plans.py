@@ -132,6 +132,23 @@ def repeated(weight, x):
     return (x @ weight) * (x @ weight) + jnp.tanh(x @ weight)
 
 
+def attend_after_writing(caches, x, position):
+    """XLA fuses the update of each layer's cache into the kernels that read it."""
+
+    def layer(x, cache):
+        cache = jax.lax.dynamic_update_slice(cache, x[:, None], (0, position, 0))
+        with jax.named_scope("attention"):
+            weights = jax.nn.softmax(jnp.einsum("bd,btd->bt", x, cache))
+            return jnp.einsum("bt,btd->bd", weights, cache), cache
+
+    return jax.lax.scan(layer, x, caches)
+
+
+def experts_and_more(x, weights, sizes, other):
+    with jax.named_scope("experts"):
+        return jax.lax.ragged_dot(x, weights, sizes), jnp.tanh(other)
+
+
 def elementwise(x):
     for _ in range(40):
         x = jnp.sin(x) * x + 1
@@ -147,17 +164,21 @@ def convolved(x, kernel):
 
 def _steps():
     square, batch, f32 = shaped(4096, 4096), shaped(16384, 4096), partial(shaped, dtype=jnp.float32)
-    branches = nnx.eval_shape(Branches)
+    branches, position = nnx.eval_shape(Branches), shaped(dtype=jnp.int32)
+    caches = shaped(8, 64, 2048, 4096)
+    experts = shaped(8192, 1024), shaped(8, 1024, 4096), shaped(8, dtype=jnp.int32)
     return {
         "gated": lambda: (jax.jit(gated_mlp), gated_weights(), shaped(32, SIDE)),
         "gated-scan": lambda: (jax.jit(scanned_mlps), gated_weights(4), shaped(8, SIDE)),
         "decode-1": lambda: decoding(1),
         "decode-32": lambda: decoding(32),
         "decode-casts": lambda: decoding(16, jnp.float32),
+        "decode-scan": lambda: (attend_after_writing, caches, shaped(64, 4096), position),
+        "experts": lambda: (experts_and_more, *experts, f32(32768, 32768)),
         "cond": lambda: (jax.jit(lambda model, x: model(x)), branches, batch),
         "cond-training": lambda: (jax.jit(train_branches), branches, batch),
         "cond-vmap": lambda: (jax.jit(lambda model, x: jax.vmap(model)(x)), branches, batch),
-        "switch": lambda: (jax.grad(switched), [square] * 3, batch, shaped(dtype=jnp.int32)),
+        "switch": lambda: (jax.grad(switched), [square] * 3, batch, position),
         "while": lambda: (until_small, square, batch),
         "plain": lambda: (jax.grad(plain_loss), [square] * 3, batch),
         "repeated": lambda: (repeated, square, batch),

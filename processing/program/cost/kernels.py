@@ -221,7 +221,7 @@ def _sorted_length(sort: Op) -> int:
 def _largest_array(op: Op, parts: Sequence[Op] = ()) -> Shape:
     """The slice that it writes, or else the largest of its results and of what it reduces."""
     shapes = [x for x in op.shapes if x.dtype not in _SCRATCH or len(x.dims) != 1] or [*op.shapes]
-    for part in parts:
+    for part in reversed(parts):
         if part.opcode == "dynamic-update-slice" and part.operands[1:]:
             return part.operands[1].shapes[0]
         if part.opcode in ("reduce", "reduce-window") and part.operands:

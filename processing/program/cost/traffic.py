@@ -122,8 +122,9 @@ def fused_reads(body: Computation) -> dict[Op, int]:
     parameters = [op for op in body.ops if op.opcode == "parameter"]
     if not _reads_a_part(body):
         return {op: _size(op) for op in parameters}
-    needed: dict[Op, float] = {body.root: 1}  # The part of each op's result.
-    for op in reversed(body.ops):
+    # The part of each op's result. An update that is itself a result is made in place.
+    needed = {x: float(_behind_bitcasts(x).opcode not in _UPDATES) for x in _results(body)}
+    for op in (x for x in reversed(body.ops) if x is not body.root or x.opcode != "tuple"):
         own = min(needed.get(op, 0), 1)
         for position, operand in enumerate(op.operands):
             needed[operand] = needed.get(operand, 0) + _part_needed(op, position, own)
@@ -136,13 +137,11 @@ def _reads_a_part(body: Computation) -> bool:
 
 def _part_needed(op: Op, position: int, own: float) -> float:
     """Of one operand, for the part `own` of the result."""
-    if op.opcode in _ELEMENT_BY_ELEMENT:
+    if op.opcode in _ELEMENT_BY_ELEMENT or (position == 0 and op.opcode in _UPDATES):
         return own
     operand = op.operands[position]
     if position == 0 and op.opcode in _SLICES:
         return own * _elements(op) / (_elements(operand) or 1)
-    if position == 0 and op.opcode in _UPDATES:
-        return 0
     if op.opcode == "fusion":  # A TPU's fusion holds further fusions, which may read only a slice.
         return traffic_of(op).reads[position] / (_size(operand) or 1)
     return 1
@@ -154,8 +153,11 @@ def _elements(op: Op) -> int:
 
 def fused_writes(body: Computation) -> list[int]:
     """The bytes that a fusion writes for each of its results."""
-    results = body.root.operands if body.root.opcode == "tuple" else (body.root,)
-    return [_written(_behind_bitcasts(result)) if _size(result) else 0 for result in results]
+    return [_written(_behind_bitcasts(x)) if _size(x) else 0 for x in _results(body)]
+
+
+def _results(body: Computation) -> Sequence[Op]:
+    return body.root.operands if body.root.opcode == "tuple" else (body.root,)
 
 
 def _behind_bitcasts(op: Op) -> Op:
@@ -248,8 +250,7 @@ class Cache:
 
 
 def _array(op: Op) -> _Array:
-    while op.opcode == "bitcast" and op.operands:
-        op = op.operands[0]
+    op = _behind_bitcasts(op)
     if op.opcode == "get-tuple-element" and op.operands:
         return op.operands[0], op.attributes["tuple_index"]
     return op, None

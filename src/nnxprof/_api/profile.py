@@ -25,7 +25,7 @@ from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.sharding import Collective, collectives
 from nnxprof.processing.profile.steps import Step, mean_step
 from nnxprof.processing.profile.summary import summary, throughput
-from nnxprof.report.data.profile import flat_rows, marked_rows, report_data
+from nnxprof.report.data.profile import flat_rows, marked_rows, report_data, scalars
 from nnxprof.report.terminal.progress import progress_bar
 from nnxprof.report.wording.plans import predicted_for
 
@@ -279,8 +279,6 @@ class Profile:
         Args:
             depth: How many levels of modules below each root. None is all.
         """
-        from nnxprof.report.data.profile import scalars
-
         return scalars(self._selected, depth)
 
     def to_dataframe(self) -> Any:

@@ -18,7 +18,7 @@ from nnxprof.processing.profile.programs import compilations
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.sharding import collectives
 from nnxprof.report.data.encoding import json_data, to_csv
-from nnxprof.report.data.profile import flat_rows, marked_rows, ops_data, report_data
+from nnxprof.report.data.profile import flat_rows, marked_rows, ops_data, report_data, summary_json
 from nnxprof.report.terminal.heading import heading
 from nnxprof.report.terminal.lines import Text, warning_lines
 from nnxprof.report.terminal.lists import collective_lines, compilation_lines, ops_lines
@@ -118,8 +118,6 @@ def _html(capture: Capture, selected: Selected, arguments: argparse.Namespace) -
 
 
 def _summary(capture: Capture, selected: Selected, arguments: argparse.Namespace) -> str:
-    from nnxprof.report.data.profile import summary_json
-
     _refuse_other_view(arguments)
     return summary_json(selected)
 
