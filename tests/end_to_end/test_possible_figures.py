@@ -240,6 +240,13 @@ def test_a_cache_that_is_updated_inside_a_kernel_is_still_read_whole(unusual):
     assert moved == pytest.approx(8 * 5 * 2**30, rel=0.02)
 
 
+def test_writing_one_position_leaves_the_rest_of_a_kv_cache_in_main_memory(unusual):
+    plan = unusual("decode-32")
+    weights, caches = 2 * plan.modules["Decoder"].params, 3 * 2 * 32 * 256 * 4096 * 2
+
+    assert plan.floor_ms == pytest.approx((weights + caches) / 3.352e9, rel=0.03)
+
+
 def test_the_default_precision_and_high_are_both_tf32_on_a_gpu(unusual):
     assert unusual("high on H100").wall_ms == pytest.approx(unusual("float32 on H100").wall_ms)
 

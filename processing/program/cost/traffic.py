@@ -225,7 +225,10 @@ class Cache:
             elif op.opcode != "parameter":
                 written[op] = now
                 now += self._traffic_of(op)
-                touched[op, None] = now
+                # Writing a slice into an array brings no more of it into the cache.
+                updated = (x for x in op.operands if x.shapes == op.shapes)
+                before = next(updated, None) if traffic.written < _size(op) else None
+                touched[op, None] = touched.get(_array(before), now - whole) if before else now
         if computation is program.entry and computation.root.opcode == "tuple":
             last_read |= {_array(result)[0]: now for result in computation.root.operands}
         for op, began in written.items():
