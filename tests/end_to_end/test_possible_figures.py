@@ -219,12 +219,17 @@ def test_a_convolution_of_the_highest_precision_misses_the_tensor_cores(unusual)
     assert row.flops / row.floor_ms / 1e9 == pytest.approx(67, rel=0.01)
 
 
-@pytest.mark.parametrize("name", ["decode-1", "decode-32", "decode-casts"])
-def test_planned_decoding_is_bound_by_its_matmuls_traffic(unusual, name):
-    plan = unusual(name)
-    weights_ms = plan.modules["Decoder"].params * (4 if "casts" in name else 2) / 3.352e9
+@pytest.mark.parametrize(
+    ("name", "batch"), [("decode-1", 1), ("decode-32", 32), ("decode-casts", 16)]
+)
+def test_planned_decoding_is_bound_by_its_matmuls_traffic(unusual, name, batch):
+    """The matmuls read the weights, and the keys and values of three layers."""
+    plan, caches = unusual(name), 3 * 2 * batch * 256 * 4096 * 2
+    params, parts = plan.modules["Decoder"].params, plan.step.parts
+    # JAX 0.10.2 casts some float32 weights in kernels of their own, and their matmuls read half.
+    least, most = (params * size + caches for size in (2, 4 if "casts" in name else 2))
 
-    assert 0.85 * weights_ms < plan.step.parts["matmul_traffic"] < 1.2 * weights_ms
+    assert 0.95 * least < (parts["ideal"] + parts["matmul_traffic"]) * 3.352e9 < 1.05 * most
     assert plan.mbu == pytest.approx(plan.floor_ms / plan.wall_ms, rel=0.05)
     assert f"MBU ≈ {plan.mbu:.0%}" in str(plan)
     assert "MFU" not in str(plan)
@@ -238,13 +243,6 @@ def test_a_cache_that_is_updated_inside_a_kernel_is_still_read_whole(unusual):
     # The scan also fills its result with zeros first.
     moved = sum(row.bytes_moved for path, row in rows.items() if "/" not in path)
     assert moved == pytest.approx(8 * 5 * 2**30, rel=0.02)
-
-
-def test_writing_one_position_leaves_the_rest_of_a_kv_cache_in_main_memory(unusual):
-    plan = unusual("decode-32")
-    weights, caches = 2 * plan.modules["Decoder"].params, 3 * 2 * 32 * 256 * 4096 * 2
-
-    assert plan.floor_ms == pytest.approx((weights + caches) / 3.352e9, rel=0.03)
 
 
 def test_the_default_precision_and_high_are_both_tf32_on_a_gpu(unusual):
