@@ -92,6 +92,7 @@ class NameEvidence:
         return (Owner(placed.path, "forward" if phase == "other" else phase),), placed.is_certain
 
 
+_CPU = Chip("cpu")
 _NEIGHBOURS_SEARCHED = 64
 _LEAST_PRICE = 1e-15  # So that ops with no arithmetic still divide a fusion that has none.
 # An op with no name of its own gets that of the call that XLA inlines it from.
@@ -117,16 +118,15 @@ class OpAttributor:
         self,
         program: Program,
         resolver: ScopeResolver,
-        backend: str = "cpu",
+        chip: Chip = _CPU,
         record: ProgramRecord | None = None,
         calls: CallTree | None = None,
-        chip: Chip | None = None,
     ) -> None:
         self._program = program
         self.resolver = resolver
         self.calls = calls
         self.flow = Dataflow(program)
-        self.kernels = Kernels(program, self.flow, chip or Chip(backend))
+        self.kernels = Kernels(program, self.flow, chip)
         self._prices = Prices(self.kernels)
         self._names = NameEvidence(resolver, calls)
         self.weights = WeightEvidence(

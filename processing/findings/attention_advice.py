@@ -285,7 +285,7 @@ class _Reader:
 
 def _is_random(op: Op) -> bool:
     if op.opcode == "custom-call":
-        return "threefry" in op.attributes["custom_call_target"]
+        return "threefry" in op.target
     return op.opcode in _RANDOM and op.shapes[0].dtype != "pred"
 
 

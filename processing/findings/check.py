@@ -60,8 +60,10 @@ class Evidence(Generic[_Kept]):
 
     def of(self, program: ProgramRow) -> _Kept | None:
         """None if there was nothing to keep, or the program could not be read."""
-        kept, kind = program.evidence.get(self.name), get_type_hints(self.gather)["return"]
-        return None if kept is None else msgspec.convert(kept, kind)
+        if (kept := program.evidence.get(self.name)) is None:
+            return None
+        rebuilt: _Kept = msgspec.convert(kept, get_type_hints(self.gather)["return"])
+        return rebuilt
 
 
 class Unclaimed:

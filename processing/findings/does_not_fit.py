@@ -141,10 +141,8 @@ def _savings(cures: Sequence[str], memory: _Memory, undonated: int) -> dict[str,
         elif cure == "shard-optimizer":
             saved[cure] = memory.unsharded["optimizer_state"] * copies
         elif cure == "shard-weights":
-            own = memory.unsharded["parameters"]
-            both = (own + memory.unsharded["optimizer_state"]) * copies + memory.unsharded[
-                "gradients"
-            ]
+            own, state = memory.unsharded["parameters"], memory.unsharded["optimizer_state"]
+            both = (own + state) * copies + memory.unsharded["gradients"]
             saved[cure] = both if own else 0
             weights *= 1 - own / (kinds.get("parameters") or 1)
         elif cure == "remat":

@@ -68,7 +68,7 @@ def _attribute(key: OpKey, programs: Programs, ran: set[tuple[int, str]]) -> Att
         # The CPU runs a small loop as one kernel, with no events for its body. But a branch has
         # none only if it was not taken.
         whole = (
-            programs.backend == "cpu"
+            programs.chip.backend == "cpu"
             and op.opcode in ("call", "while")
             and not any((key.program, part.name) in ran for body in op.calls for part in body.ops)
         )

@@ -122,7 +122,7 @@ class OpenedProgram:
             if described.modules:
                 resolver = ScopeResolver({**record.modules, **described.modules})
         calls = None if described else call_tree(program, use)
-        attributor = OpAttributor(program, resolver, chip.backend, described, calls, chip)
+        attributor = OpAttributor(program, resolver, chip, described, calls)
         return cls(program, attributor, hlo_proto, described, record.plan)
 
     @cached_property
@@ -174,7 +174,7 @@ class Programs:
     """Numbers the programs that events refer to, in order of first mention."""
 
     def __init__(self, space: Space, record: Record | None, chip: Chip) -> None:
-        self._record, self.backend, self.chip = record or Record(), chip.backend, chip
+        self._record, self.chip = record or Record(), chip
         self.resolver = ScopeResolver(record.modules if record else None)
         self.names: list[str] = []
         self.damage: dict[int, str] = {}

@@ -96,11 +96,11 @@ def _reader(programs: Programs, planes: list[Plane], plan: records.PlanRecord | 
         from nnxprof.processing.trace.readers.plan import PlanReader
 
         return PlanReader(programs, plan)
-    if programs.backend == "gpu":
+    if programs.chip.backend == "gpu":
         from nnxprof.processing.trace.readers.gpu import GpuReader
 
         return GpuReader(programs, planes)
-    if programs.backend == "tpu":
+    if programs.chip.backend == "tpu":
         from nnxprof.processing.trace.readers.tpu import TpuReader
 
         return TpuReader(programs, planes)

@@ -73,13 +73,12 @@ def filters(whole):
 def check_possible(profile):
     chip = profile._data.devices[0].chip
     for row in profile.modules.values():
-        shares = [
-            x or 0 for x in (row.utilization, row.model_utilization, row.bandwidth_utilization)
-        ]
+        of_bandwidth = row.bandwidth_utilization or 0
         assert (row.floor_ms or 0) <= row.total_ms * ROUNDING, row.path
-        assert max(shares) <= ROUNDING, row.path
+        assert max(row.utilization or 0, row.model_utilization or 0) <= 1, row.path
+        assert of_bandwidth <= 1, row.path
         if row.floor_ms:
-            assert shares[2] <= row.floor_ms / row.total_ms * ROUNDING, row.path
+            assert of_bandwidth <= row.floor_ms / row.total_ms * ROUNDING, row.path
             fastest = chip.cache_bytes_per_s or chip.bytes_per_s
             assert (row.bytes_per_s or 0) <= fastest * ROUNDING, row.path
     assert max(profile.mfu or 0, profile.hfu or 0, profile.mbu or 0) <= 1

@@ -172,8 +172,7 @@ class GraphMatcher:
         if op.opcode == "fusion":
             return _SECOND_PRODUCT
         fits = kernels.is_matmul_kernel(name) == is_matmul(op)
-        target = op.attributes.get("custom_call_target")
-        return 0 if fits and (not target or kernels.may_serve(name, target)) else _UNLIKELY
+        return 0 if fits and (not op.target or kernels.may_serve(name, op.target)) else _UNLIKELY
 
     def _cost_of_another(self, launch: Launch, slot: int) -> float | None:
         """The cost of the slot's instruction launching this kernel as well. None if it cannot."""

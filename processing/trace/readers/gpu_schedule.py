@@ -101,9 +101,8 @@ class Schedule:
         if is_copy(kernel):  # An op that works in place may copy its operand first.
             parts = [op, *(part for body in op.calls for part in body.ops)]
             return self.may_copy(slot) or any(part.opcode in _IN_PLACE for part in parts)
-        target = op.attributes.get("custom_call_target")
         is_possible = is_preparation(kernel) or may_launch_more(op, name)
-        return is_possible and (not target or may_serve(name, target))
+        return is_possible and (not op.target or may_serve(name, op.target))
 
     def ways_from(self, start: int) -> list[Way]:
         if start not in self._ways:
@@ -146,7 +145,7 @@ class Schedule:
             elif inner.opcode in _COPIES or (inner is not op and _only_slices(inner)):
                 self._add(Slot(inner, aside=True))
             else:
-                is_marker = inner.attributes.get("custom_call_target") == "AllocateBuffer"
+                is_marker = inner.target == "AllocateBuffer"
                 self._add(Slot(inner, optional=is_marker or _only_slices(inner)))
 
     def _add_loop(self, loop: Op) -> None:

@@ -205,7 +205,7 @@ class HostReader:
         lowering = thread.named(_LOWER)
         parts = (
             overlap(thread.starts[part], thread.ends[part], *whole[1:])
-            for part in (lowering, rows[~np.isin(rows, lowering)])
+            for part in (lowering, rows[~is_among(rows, lowering)])
         )
         self._stages.append(Stages(*whole, *parts))
 

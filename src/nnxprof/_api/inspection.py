@@ -20,6 +20,7 @@ from nnxprof.processing.by_module.listing import list_module
 from nnxprof.processing.by_module.memory.peak import peak_memory
 from nnxprof.processing.by_module.memory.summary import summarise_memory
 from nnxprof.processing.format.record import ModuleRecord
+from nnxprof.processing.hardware.chips import Chip
 from nnxprof.processing.program.model import Program
 from nnxprof.report.terminal.inspection import InspectedRow, inspection_text
 from nnxprof.report.terminal.ir import FileNames, ir_text
@@ -171,7 +172,9 @@ class Inspection:
     def _attributor(self, program: Program) -> OpAttributor:
         if program not in self._attributors:
             traced = self._traced
-            details = (traced.compiled.backend, traced.described) if program.is_compiled else ()
+            details = (
+                (Chip(traced.compiled.backend), traced.described) if program.is_compiled else ()
+            )
             self._attributors[program] = OpAttributor(program, self._resolver, *details)
         return self._attributors[program]
 
