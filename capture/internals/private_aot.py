@@ -3,6 +3,7 @@
 import functools
 import importlib
 import sys
+import threading
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
@@ -16,11 +17,20 @@ from nnxprof.capture.internals.features import Features, last_part, optional_mod
 from nnxprof.capture.internals.hooks import Hook, Patches, shielded
 from nnxprof.capture.internals.private_jax import ad, distributed, mlir, pjit, xla_client
 from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.base.protos import declare
 
 _ATTENTION = "jax._src.cudnn.fused_attention_stablehlo"
-dispatch, lib, meshes, pxla, shard_map, xla_bridge = (
+compiler, dispatch, lib, meshes, pxla, shard_map, xla_bridge = (
     optional_module(f"jax._src.{name}")
-    for name in ("dispatch", "lib", "mesh", "interpreters.pxla", "shard_map", "xla_bridge")
+    for name in (
+        "compiler",
+        "dispatch",
+        "lib",
+        "mesh",
+        "interpreters.pxla",
+        "shard_map",
+        "xla_bridge",
+    )
 )
 # A plan without one of these would silently be of another program.
 NEEDED = """ad.linearize attention.check_cudnn_version attention.check_compute_capability
@@ -32,7 +42,10 @@ NEEDED = """ad.linearize attention.check_cudnn_version attention.check_compute_c
     xla_bridge._backend_factories xla_bridge._discover_and_register_pjrt_plugins
     xla_bridge._plugin_callbacks xla_bridge._topology_factories xla_client.Client.devices
     xla_client.Device.platform xla_client.DeviceList xla_bridge._get_backend_uncached
-    pjit.jit_trace/jit_func pjit.jit_trace/args pjit.jit_trace/kwargs pjit.jit_trace/consts"""
+    pjit.jit_trace/jit_func pjit.jit_trace/args pjit.jit_trace/kwargs pjit.jit_trace/consts
+    compiler.backend_compile_and_load xla_client.generate_pjrt_gpu_plugin_options
+    xla_client.CompileOptions.ParseFromString pjit.canonicalize_sharding pjit._get_new_mesh
+    attention._custom_name_maps"""
 
 OLDEST_JAX = (0, 10, 2)
 CUDNN_QUERY = "check_cudnn_version"  # Every use of cuDNN's attention calls it.
@@ -73,6 +86,41 @@ def loading_hooks(around: Callable[[], AbstractContextManager[None]]) -> list[Ho
             return proceed(*args, **kwargs)
 
     return [(xla_bridge, x, shielded(load)) for x in ("discover_pjrt_plugins", "make_tpu_client")]
+
+
+def gpu_client_options() -> Mapping[str, Any]:
+    """What the installed JAX makes of the environment's variables. It may raise ValueError."""
+    return dict(xla_client.generate_pjrt_gpu_plugin_options())
+
+
+def memory_limit_hook(limit_bytes: int) -> Hook:
+    """Tells this thread's compilations the allocator's limit, as JAX does for a real device."""
+    thread = threading.get_ident()
+    fields = {"Options": "Build build 3", "Build": "int64 device_memory_size 15"}
+    limit = declare("compile", fields)["Options"](build={"device_memory_size": limit_bytes})
+
+    def limited(
+        proceed: Any, backend: Any, module: Any, devices: Any, options: Any, *rest: Any
+    ) -> Any:
+        if limit_bytes and threading.get_ident() == thread:  # Python has no other way to set it.
+            options = options.ParseFromString(
+                options.SerializeAsString() + limit.SerializeToString()
+            )
+        return proceed(backend, module, devices, options, *rest)
+
+    return compiler, "backend_compile_and_load", lambda proceed: functools.partial(limited, proceed)
+
+
+def attention_names_hook(rename: Callable[[str], str]) -> Hook:
+    """Changes the targets of the calls to cuDNN's attention that this thread lowers."""
+    thread = threading.get_ident()
+
+    class Names(dict[Any, str]):
+        def __getitem__(self, key: Any) -> str:
+            name = super().__getitem__(key)
+            return rename(name) if threading.get_ident() == thread else name
+
+    return optional_module(_ATTENTION), "_custom_name_maps", Names
 
 
 def compiler_options(lowered: Any) -> Any:
@@ -196,7 +244,39 @@ def foreign_mesh_hooks(applies: Callable[[], bool]) -> list[Hook]:
 
         return hooked
 
+    def in_context(canonicalize: Any) -> Any:
+        def hooked(sharding: Any, *args: Any, **kwargs: Any) -> Any:
+            return canonicalize(over_target(sharding), *args, **kwargs)
+
+        return hooked
+
+    def all_in_context(new_mesh: Any) -> Any:
+        def hooked(*args: Any, shardings: Any = None) -> Any:
+            return new_mesh(*args, shardings=jax.tree.map(over_target, shardings))
+
+        return hooked
+
+    def entering(init: Any) -> Any:
+        return lambda context, mesh: init(context, with_device(mesh))
+
+    def over_target(sharding: Any) -> Any:
+        if not isinstance(sharding, jax.NamedSharding) or not applies():
+            return sharding
+        return sharding.update(mesh=with_device(sharding.mesh), memory_kind=None)
+
+    def with_device(mesh: Any) -> Any:
+        """Its axes keep their types, so that JAX still refuses what it would refuse in a run."""
+        is_mesh = isinstance(mesh, jax.sharding.Mesh | jax.sharding.AbstractMesh)
+        if not is_mesh or mesh.empty or (current := in_force(mesh)) is mesh:
+            return mesh
+        return current.update(axis_types=mesh.axis_types)
+
+    # Every `out_sharding=` passes through it, in a module that has imported it by its name.
+    inside_jax = [x for name, x in list(sys.modules.items()) if name.startswith("jax._src.")]
     return [
+        *((module, "canonicalize_sharding", in_context) for module in inside_jax),
+        (pjit, "_get_new_mesh", all_in_context),
+        (jax.sharding.use_abstract_mesh, "__init__", entering),
         (pjit, "_resolve_and_lower", with_moved_shardings),
         (dispatch, "get_intermediate_shardings", without_devices),
         (shard_map, "_shmap_checks", on_target),

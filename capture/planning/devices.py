@@ -24,6 +24,9 @@ from nnxprof.processing.hardware.targets import Target, find_target
 
 CUDNN_VERSION = (9, 12)
 CUDA_VERSION = (12, 9)
+# XLA picks CUB's radix sort only if it can look up the scratch space by these two, and its table
+# has few GPUs. That space is about one copy of the array on all of them.
+_SORTS_LIKE_AN_H100 = 'name: "NVIDIA H100 80GB HBM3" cub_version: "3.1.2"'
 
 
 def target_devices(target: Target) -> list[Any]:
@@ -95,6 +98,7 @@ def _target_config(target: Target) -> str:
           clock_rate_ghz: {gpu.clock_hz / 1e9}
           memory_bandwidth: {round(chip.bytes_per_s or 0)}
           device_interconnect_info {{ active_links: {target.links.nvlinks} }}
+          {_SORTS_LIKE_AN_H100}
           l2_cache_size: {chip.cache_bytes} device_memory_size: {gpu.memory_bytes}
           cuda_compute_capability {{
             major: {major} minor: {minor}

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -24,6 +23,7 @@ from nnxprof.capture.planning.devices import (
     place_of,
     target_devices,
 )
+from nnxprof.capture.planning.pool import Pool, pool_on
 from nnxprof.capture.planning.target_answers import as_if_on
 from nnxprof.capture.recording.session import versions
 from nnxprof.capture.scopes import naming
@@ -38,7 +38,7 @@ from nnxprof.processing.format.record import (
     UnreadRecord,
     encode_plan,
 )
-from nnxprof.processing.hardware.targets import Target, default_usable_bytes
+from nnxprof.processing.hardware.targets import Target
 from nnxprof.processing.planning.schedule import estimated_cycles
 from nnxprof.processing.program.hlo.read import as_hlo_proto, read_hlo
 from nnxprof.processing.program.opcodes import PLUMBING
@@ -49,8 +49,10 @@ _STAND_IN = Notice(
     "operands, results, residuals and FLOPs. Its workspace is taken to be one float32 copy of the "
     "queries, in the backward pass.",
 )
-# Without this option, XLA would ask the device to build cuDNN's kernels.
-_WITHOUT_CUDNN = {"xla_gpu_experimental_disable_binary_libraries": True}
+# XLA would ask the device to build a kernel of the first name, so it compiles one that it does not
+# know. The names are equally long, so that they can be exchanged in the program's bytes.
+_ATTENTION, _DISGUISED = "__cudnn$fmha", "nnxprof$fmha"
+_SKIP_UNKNOWN_CALLS = {"xla_gpu_mock_custom_calls": True}
 _search: ContextVar[str | None] = ContextVar("search", default=None)
 
 
@@ -72,7 +74,9 @@ def compile_plan(
     call, given, target, counts, held, known_warnings = request
     remat = Remat(add_remat)
     target_devices(target)  # A missing compiler is the first thing to hear of.
-    with as_if_on(target) as asked:
+    pool = pool_on(target)
+    disguise = private_aot.attention_names_hook(lambda name: name.replace(_ATTENTION, _DISGUISED))
+    with as_if_on(target) as asked, installed([disguise]):
         on_stage("Tracing")
         placement = Placement(mesh_among(given) or _hidden_mesh(call, target), target)
         with placement.in_force():
@@ -88,11 +92,11 @@ def compile_plan(
             remat_sites = remat.sites()
             on_stage(f"Compiling {called.name}")
             uses_cudnn = private_aot.CUDNN_QUERY in asked
-            options = _WITHOUT_CUDNN if uses_cudnn else {}
+            options = _SKIP_UNKNOWN_CALLS if uses_cudnn else {}
             compiled = reused(
                 lowering.lowered,
-                (target.name, options, [device.id for device in placement.devices]),
-                lambda: _compile(lowering.lowered, options, called.name, target),
+                (target.name, pool, options, [device.id for device in placement.devices]),
+                lambda: _compile(lowering.lowered, options, called.name, target, pool),
             )
     warnings = [*known_warnings, *lowering.warnings, *([_STAND_IN] if uses_cudnn else [])]
     if len(placement.devices) < target.devices:
@@ -100,13 +104,14 @@ def compile_plan(
     plan = PlanRecord(
         target.name,
         tuple(place_of(device, target) for device in placement.devices),
-        _usable_bytes(target),
+        pool.usable_bytes,
         compiled.refused,
         {name: array.nbytes for name, array in held.items()} | dict(lowering.argument_bytes),
         compiled.cycles,
         (*lowering.unread, *(unread_record(name, x.aval, x.sharding) for name, x in held.items())),
         remat.policies,
         tuple(site.without_strings() for site in remat_sites),
+        usable_set_by=pool.set_by,
     )
     programs = {"": lowering.program}
     record = Record(
@@ -118,7 +123,8 @@ def compile_plan(
         in_call_order=True,
         plan=plan,
     )
-    return encode_plan(f"jit_{called.name}", compiled.hlo_proto, record), remat_sites
+    hlo_proto = compiled.hlo_proto.replace(_DISGUISED.encode(), _ATTENTION.encode())
+    return encode_plan(f"jit_{called.name}", hlo_proto, record), remat_sites
 
 
 def _fails_with_remat(remat: Remat) -> NnxprofError:
@@ -146,14 +152,19 @@ class _Compiled(NamedTuple):
     cycles: Mapping[str, int] = {}
 
 
-def _compile(lowered: Any, options: dict[str, Any], name: str, target: Target) -> _Compiled:
-    with dumping() as dump:
+def _compile(
+    lowered: Any, options: dict[str, Any], name: str, target: Target, pool: Pool
+) -> _Compiled:
+    with dumping() as dump, installed([private_aot.memory_limit_hook(pool.limit_bytes)]):
         try:
             executable = lowered.compile(options | dump.options)
         except jax.errors.JaxRuntimeError as error:
             # A TPU's compiler has assigned the buffers by the time it finds that they do not fit.
             if "RESOURCE_EXHAUSTED" in str(error) and "hbm" in str(error).lower() and dump.files():
                 return _Compiled(dump.hlo_proto(), refused=True)
+            # So has JAX 0.10's for a GPU, when it would load CUB's kernels.
+            if "Error loading CUDA libraries" in str(error) and dump.files():
+                return _Compiled(dump.hlo_proto())
             reason = str(error).strip().splitlines()[0][:600].rstrip(".")
             raise NnxprofError(
                 f"XLA cannot compile {name} for {target.title}: {reason}. If a real device "
@@ -170,16 +181,6 @@ def _cycles(executable: jax.stages.Compiled) -> dict[str, int]:
     program = read_hlo(as_hlo_proto(private_jax.hlo_module_proto(executable)))
     ops = (op for op in program.walk() if op.opcode not in PLUMBING)
     return {op.name: cycles for op in ops if (cycles := estimated_cycles(op))}
-
-
-def _usable_bytes(target: Target) -> int:
-    text = os.environ.get("XLA_CLIENT_MEM_FRACTION") or os.environ.get(
-        "XLA_PYTHON_CLIENT_MEM_FRACTION"
-    )
-    with suppress(ValueError):  # JAX itself refuses a malformed one.
-        if target.backend == "gpu" and text and 0 < float(text) <= 1:
-            return int(target.memory_bytes * float(text))
-    return default_usable_bytes(target)
 
 
 def _unsharded(target: Target) -> Notice:

@@ -27,7 +27,8 @@ from nnxprof.capture.internals import private_aot
 from nnxprof.capture.internals.hooks import Hook, Patches, around_user_code, installed
 from nnxprof.capture.naming.context import NAMING
 from nnxprof.capture.planning.devices import CUDA_VERSION, CUDNN_VERSION, target_devices
-from nnxprof.processing.hardware.targets import Target, default_usable_bytes
+from nnxprof.capture.planning.pool import pool_on
+from nnxprof.processing.hardware.targets import Target
 
 _COUNTS = ("device_count", "local_device_count", "process_count")
 _OTHERS = ("default_backend", "devices", "local_devices", "process_index", "process_indices")
@@ -212,9 +213,13 @@ def has_script_asked(question: str) -> bool:
 
 def _facts_of(target: Target) -> dict[str, Any]:
     """The attributes of one of its devices."""
-    limit = default_usable_bytes(target)
-    memory = {"bytes_limit": limit, "bytes_in_use": 0, "peak_bytes_in_use": 0}
-    facts = {"platform": target.backend, "memory_stats": memory.copy}
+
+    def memory_stats() -> dict[str, int]:
+        pool = pool_on(target)  # The script may have set the fraction since it began.
+        limit = pool.limit_bytes or pool.usable_bytes
+        return {"bytes_limit": limit, "bytes_in_use": 0, "peak_bytes_in_use": 0}
+
+    facts = {"platform": target.backend, "memory_stats": memory_stats}
     if not target.gpu:
         return facts | {"device_kind": re.sub("e$", " lite", str(target.chip.model))}  # "TPU v5e"
     capability = ".".join(map(str, target.gpu.capability))

@@ -138,6 +138,11 @@ class RematCall(Frozen, frozen=True):
         return RematSite(self.source, dict.fromkeys(self.paths, how))
 
 
+PoolSetting = Literal[
+    "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION", "--xla_gpu_memory_fraction_policy"
+]
+
+
 class PlanRecord(Frozen, frozen=True):
     """Marks a capture as a plan: one program, compiled for hardware on which it never ran.
 
@@ -156,6 +161,7 @@ class PlanRecord(Frozen, frozen=True):
     added_remat: Mapping[str, str] = {}  # Policies' names, by path.
     remat_edits: tuple[RematSite, ...] = ()
     remat_sites: tuple[RematCall, ...] = ()  # It is read, and no longer written.
+    usable_set_by: PoolSetting | None = None  # With which the user chose `usable_bytes`.
 
 
 CauseKind = Literal[

@@ -96,7 +96,7 @@ _ALIASES = {"v5litepod": "v5e", "7x": "tpu7x", "v7x": "tpu7x", "A100-80GB": "A10
 _ALIASES |= {"PRO6000": "RTXPRO6000"}
 _TPU_HOST_BYTES_PER_S = 42e9  # As a v6e was measured.
 _MOST_GPUS = 1 << 14
-_GPU_SHARE = 0.75  # What JAX's allocator takes by default.
+_CUDA_CONTEXT_BYTES = 1 << 29  # About what `nvidia-smi` shows for JAX before its first array.
 _GPU_NAME = re.compile(r"(?:([0-9]{1,9})[X×*])?(?:NVIDIA)?(.+)")
 _TPU_NAME = re.compile(r"(?:tpu-?)?(\w+)(?:-([0-9]{1,9})|:([0-9]{1,4}(?:x[0-9]{1,4}){1,2}))")
 
@@ -120,10 +120,10 @@ def find_target(name: object) -> Target:
     )
 
 
-def default_usable_bytes(target: Target) -> int:
-    """What JAX lets a process have of each device."""
+def most_usable_bytes(target: Target) -> int:
+    """What a process can have of each device, whatever JAX's settings."""
     if target.backend == "gpu":
-        return int(target.memory_bytes * _GPU_SHARE)
+        return target.memory_bytes - _CUDA_CONTEXT_BYTES
     return int(_TPUS[target.topology.partition(":")[0]].usable_gib * 2**30)
 
 

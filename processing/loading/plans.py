@@ -51,6 +51,7 @@ def _memory(record: PlanRecord, target: Target, opened: OpenedProgram) -> Plan:
         target.devices,
         sum(peak.own_bytes.values()) if peak else 0,
         record.usable_bytes,
+        record.usable_set_by,
         target.memory_bytes,
         record.refused,
         doubt_bytes=int(_DOUBT * peak.totals.temp_bytes) if peak and target.gpu else 0,

@@ -282,6 +282,7 @@ class Plan(Frozen, frozen=True):
     devices: int
     needed_bytes: int
     usable_bytes: int
+    usable_set_by: str | None  # See `PlanRecord`.
     memory_bytes: int
     refused: bool  # See `PlanRecord`.
     doubt_bytes: int  # How much more a real run may need.

@@ -57,12 +57,11 @@ def _share(plan: Plan, backend: str) -> str:
     )
     if backend == "tpu":
         return f"A program may use {share}. The runtime keeps the rest."
+    said = f"JAX may take {share}" + f", as `{plan.usable_set_by}` says" * bool(plan.usable_set_by)
     if plan.usable_bytes >= 0.94 * plan.memory_bytes:
-        return f"JAX takes {share}, as XLA_CLIENT_MEM_FRACTION was set."
-    return (
-        f"JAX takes {share}. `XLA_CLIENT_MEM_FRACTION=0.95` raises that to "
-        f"{size(0.95 * plan.memory_bytes)}."
-    )
+        return f"{said}."
+    setting = plan.usable_set_by or "XLA_CLIENT_MEM_FRACTION"  # JAX refuses two spellings at once.
+    return f"{said}. `{setting}=0.95` raises that to {size(0.95 * plan.memory_bytes)}."
 
 
 def added_remat(plan: Plan) -> list[str]:

@@ -19,7 +19,7 @@ from jax.sharding import AbstractMesh, AxisType, PartitionSpec as P
 import nnxprof
 from nnxprof.processing.format import record
 from nnxprof.processing.format.record import PLAN_FILE_NAME, encode_plan
-from nnxprof.processing.hardware.targets import default_usable_bytes, find_target
+from nnxprof.processing.hardware.targets import find_target, most_usable_bytes
 from nnxprof.processing.program.hlo.read import read_hlo
 from nnxprof.processing.trace.read import read_record
 from nnxprof.processing.xplane.space import read_space
@@ -38,7 +38,7 @@ def save_corpus_plan(name, folder, **changes):
     """`changes` are to its `PlanRecord`."""
     compiled = corpus.read(name)
     target, places = _CORPUS_TARGETS[name.partition(".")[0].partition("-")[0]]
-    usable = default_usable_bytes(find_target(target))
+    usable = most_usable_bytes(find_target(target))
     plan = record.PlanRecord(target, tuple(places[: compiled.devices]), usable, False, {}, {})
     described = read_record(read_space(compiled.record)).replace(plan=plan.replace(**changes))
     file = Path(folder, "plugins/profile/first", PLAN_FILE_NAME)
