@@ -16,7 +16,8 @@ from nnxprof.processing.findings.check import (
 )
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.summary import summary
-from nnxprof.processing.program.cost.matmuls import fewest_channels
+from nnxprof.processing.program.cost.matmuls import fewest_channels, taps_in_order
+from nnxprof.processing.program.cost.timing import good_s
 from nnxprof.processing.program.model import Op
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ _ABOVE_FLOOR = 4
 _ABOVE_GOOD_KERNEL = 2
 _WITHOUT_CAUSE = 0.05  # Of the busy time.
 _TENSOR_CORE = 8  # Elements. Other sizes get slower kernels, or are padded first.
+_LARGE_WINDOW = 1024
 _RENAMES = ("bitcast", "get-tuple-element")
 _CURES = {
     "pooling": "XLA runs the gradient of `max_pool` as a second pooling, a fill and a scatter. "
@@ -39,6 +41,9 @@ _CURES = {
     "kernels. Pad it up to one.",
     "few-channels": "Its {size} channels leave the tensor cores nearly empty. Fold each 2 × 2 or "
     "4 × 4 block of pixels into the channels first.",
+    "large-window": "XLA writes this gradient of a transposed convolution with a window of {size:,} "
+    "positions, which cuDNN takes one by one. Put the zeros between the pixels with `jax.lax.pad`, "
+    "and convolve that with no `lhs_dilation`.",
     None: "Read {name} in its IR, for reads that jump about or work that is repeated.",
 }
 
@@ -60,11 +65,13 @@ def _suspects(ran: Ran) -> dict[str, _Suspect]:
     found = {}
     for kernel in (x for x in ran.kernels if x.floor_s > 0):
         op, main = kernel.op, kernel.main
-        slow_ms = 1e3 * max(_ABOVE_FLOOR * kernel.floor_s, _ABOVE_GOOD_KERNEL * kernel.good_s)
-        if ran.slowest_ms[op] > slow_ms and kernel.kind not in ("attention", "collective", "other"):
+        slow_ms = 1e3 * _ABOVE_FLOOR * kernel.floor_s
+        if ran.slowest_ms[op] <= slow_ms or kernel.kind in ("attention", "collective", "other"):
+            continue
+        good_ms = 1e3 * good_s(kernel, ran.opened.attributor.kernels.chip)
+        if ran.slowest_ms[op] > (slow_ms := max(slow_ms, _ABOVE_GOOD_KERNEL * good_ms)):
             what, form = ran.opened.describe(op), (kernel.pattern, main.opcode if main else None)
             helpers = [x.name for x in _pooling_helpers(kernel, ran)]
-            good_ms = 1e3 * kernel.good_s
             found[op.name] = _Suspect(what, slow_ms, good_ms, form, helpers, *_cause(kernel))
     return found
 
@@ -76,6 +83,10 @@ def _cause(kernel: "Kernel") -> tuple[str | None, int]:
         return kernel.kind, 0
     if not kernel.main or not kernel.precision:
         return None, 0
+    if (
+        taps := taps_in_order(kernel.main)
+    ) >= _LARGE_WINDOW and "transpose(" in kernel.main.op_name:
+        return "large-window", taps
     if channels := fewest_channels(kernel.main):
         return "few-channels" if channels < _TENSOR_CORE else None, channels
     sizes = (size for shape in kernel.shapes[:2] for size in shape.dims[-2:])

@@ -35,10 +35,12 @@ from nnxprof.processing.hardware.fits import FITS
 from nnxprof.processing.profile.ops import WholeOp
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.work import peak_flops_per_s, selected_chip
+from nnxprof.processing.program.cost.attention import Mask
 from nnxprof.processing.program.cost.flops import own_flops
 from nnxprof.processing.program.cost.matmuls import is_matmul
+from nnxprof.processing.program.cost.timing import Attention, attention_s
 from nnxprof.processing.program.dataflow import Dataflow, Value
-from nnxprof.processing.program.model import Op, Program, bits
+from nnxprof.processing.program.model import Op, Program, Shape, bits
 from nnxprof.processing.program.opcodes import wraps
 from nnxprof.processing.program.score_operands import Operands
 
@@ -52,9 +54,9 @@ _SOURCES = ("broadcast", "constant", "iota", "parameter")  # Layers may share th
 class Layer(NamedTuple):
     path: str
     source: str | None
-    shape: str  # Of the scores.
+    scores: Shape
     ops: list[str]  # All that a fused kernel would replace.
-    query_bytes: int
+    query: Shape  # Or the keys, if they are larger.
     head_size: int
     is_float32: bool
     steps: ScoreSteps
@@ -91,7 +93,7 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
         saved_ms = ms - selected.per_step(sum(fused_ms for _, _, fused_ms in equal))
         where = place([layer.path for layer, _, _ in equal], first.source)
         message = (
-            f"{where.text} stores its attention scores, {first.shape}, which takes {duration(ms)} "
+            f"{where.text} stores its attention scores, {first.scores}, which takes {duration(ms)} "
             f"a step. A fused kernel would save about {duration(saved_ms)}. "
             + first.advice(chip.backend)
         )
@@ -104,11 +106,11 @@ def _fused_ms(layer: Layer, matmuls: list[WholeOp], peak: float, chip: Chip) -> 
     for phase in grouped(matmuls, lambda op: op.phase == "backward"):
         is_backward = phase[0].phase == "backward"
         calls = sum(op.executions for op in phase) / (4 if is_backward else 2)
-        flops = sum(op.flops or 0 for op in phase) * (1.25 if is_backward else 1)
-        each = flops / calls * (0.5 if layer.steps.is_causal else 1) / peak if calls else 0
-        moving = layer.query_bytes * (8 if is_backward else 4) * chip.byte_s
-        fit = FITS[chip.backend]["attention-backward" if is_backward else "attention"]
-        ms += calls * fit.seconds(each, moving) * 1e3
+        queries, is_causal = layer.query.size / (layer.head_size or 1), layer.steps.is_causal
+        keys = layer.scores.size / queries * (0.5 if is_causal else 1)
+        call = Attention(queries, layer.head_size, keys, Mask(is_causal), is_backward)
+        moving_s = layer.query.bytes * (8 if is_backward else 4) * chip.byte_s
+        ms += calls * attention_s(call, 1 / peak, moving_s / FITS[chip.backend].memory, chip) * 1e3
     return ms
 
 
@@ -204,9 +206,9 @@ def _layer(path: str, first: Op, chain: _Chain, kernels: list[Op], steps: ScoreS
     return Layer(
         path,
         source_line(chain.exponential),
-        str(chain.exponential.shapes[0]),
+        chain.exponential.shapes[0],
         [kernel.name for kernel in dict.fromkeys(kernels)],
-        query_bytes=max(x.shapes[0].bytes for x in first.operands[:2]),
+        query=max((x.shapes[0] for x in first.operands[:2]), key=lambda shape: shape.bytes),
         head_size=(own_flops(first) or 0) // (2 * _size(first)),
         is_float32=all(bits(x.shapes[0].dtype) > 16 for x in first.operands[:2]),
         steps=steps,

@@ -31,6 +31,7 @@ class Chip(NamedTuple):
     cache_bytes_per_s: float | None = None
     clock_hz: float | None = None
     generation: int = 0  # An NVIDIA GPU's major compute capability.
+    cores: int = 1  # A GPU's multiprocessors.
 
     @property
     def has_floors(self) -> bool:
@@ -145,7 +146,7 @@ def _tpu(
 _TPUS = {
     r"v4": _tpu("TPU v4", 275, 1.23, 1.05, 2, 1, 1, None),
     r"v5 ?(lite|e)": _tpu("TPU v5e", 197, 0.82, 1.5, 1, 1, 2, 4),
-    r"v5p?": _tpu("TPU v5p", 459, 2.765, 1.75, 2, 1, 2, 4),
+    r"v5p?": _tpu("TPU v5p", 459, 2.46, 1.75, 2, 1, 2, 4),
     r"v6 ?(lite|e)": _tpu("TPU v6e", 918, 1.638, 1.75, 1, 1, 2, 4),
     r"7x": _tpu("TPU7x", 2307 / 2, 7.38 / 2, 2.2, 1, 2, None, None),  # Half a chip.
 }
@@ -187,6 +188,7 @@ def _with_cores(chip: Chip, gpu: GpuFacts, lanes: int, cache_mib: int) -> Chip:
         cache_bytes=cache_mib << 20,
         cache_bytes_per_s=_CACHE_BYTES_PER_CYCLE * gpu.cores * gpu.clock_hz or None,
         clock_hz=gpu.clock_hz or None,
+        cores=gpu.cores or 1,
     )
 
 

@@ -15,9 +15,13 @@ _BY_GROUP_SIZE = ((2, 4, 8), (0.58, 0.69, 0.79))
 _SWITCH_SUMS = 1.12  # From 8 GPUs on, an all-reduce is this much faster, as the switches sum.
 _FIRST_CHANNELS = 110e9  # Bytes a second, for a send until it is large enough for more channels.
 _MORE_CHANNELS_S = 400e-6
-_LAUNCH_S = 5e-6
-_RAMP_S, _RAMP_BYTES = 22e-6, 1 << 20  # What NCCL's pipeline takes to fill, from this size on.
-_NEAR_HOP_S, _FAR_HOP_S = 1e-6, 5e-6  # Over NVLink or between TPUs, and over a network.
+_LAUNCH_S, _NCCL_LAUNCH_S = 5e-6, 13e-6
+_OWN_KERNEL_BYTES = 256 << 10  # Up to which XLA sums over NVLink in one step, without NCCL.
+# What NCCL's pipeline takes to fill, from this size on. A sum's is twice as long.
+_RAMP_S, _RAMP_BYTES = 22e-6, 8 << 20
+_NEAR_HOP_S, _FAR_HOP_S = 1.2e-6, 5e-6  # Over NVLink or between TPUs, and over a network.
+_SWITCH_SUM_S = 38e-6  # The latency of a sum in the switches, for any number of GPUs.
+_TREE = 0.7  # A tree's rate over a ring's, about as NCCL's src/graph/tuning.cc has it.
 
 
 class Switched(NamedTuple):
@@ -31,6 +35,7 @@ class Switched(NamedTuple):
     domain: int  # How many GPUs those links join.
     nvlinks: int = 18  # Of each. With them, XLA runs small collectives in kernels of its own.
     efficiency: float = 1.0  # How much of `inside` NCCL reaches, against a Hopper.
+    switch_sums: bool = True  # NVLink's switches can from Hopper on.
 
 
 class Torus(NamedTuple):
@@ -62,11 +67,19 @@ class LinkTimes:
         rate, latency = self.route(kind, group)
         sent = size_bytes * (sent_per_byte(kind, len(group)) or 0)
         seconds = sent / rate
-        if isinstance(self._links, Switched):
-            latency += _RAMP_S * min(size_bytes / _RAMP_BYTES, 1)
-            if kind == "collective-permute":
-                seconds = min(max(sent / _FIRST_CHANNELS, seconds), seconds + _MORE_CHANNELS_S)
-        return _LAUNCH_S + latency + seconds
+        if isinstance(self._links, Torus):
+            return _LAUNCH_S + latency + seconds
+        domains, is_sum = len({place[0] for place in group}), kind == "all-reduce"
+        is_in_a_host = domains == 1 and len(group) <= 8 and self._links.nvlinks
+        if is_sum and is_in_a_host and size_bytes <= _OWN_KERNEL_BYTES:
+            return _LAUNCH_S + _NEAR_HOP_S + seconds * len(group) / 2  # Each GPU reads all others.
+        if kind == "collective-permute":
+            seconds = min(max(sent / _FIRST_CHANNELS, seconds), seconds + _MORE_CHANNELS_S)
+        seconds += latency
+        if is_sum and domains > 1:  # NCCL takes a tree where that is faster than its ring.
+            up_s = _NEAR_HOP_S * (len(group) / domains - 1) + _FAR_HOP_S * math.log2(domains)
+            seconds = min(seconds, 2 * up_s + sent / rate / _TREE)
+        return _NCCL_LAUNCH_S + _RAMP_S * min(size_bytes / _RAMP_BYTES, 1 + is_sum) + seconds
 
     def route(self, kind: str, group: list[Place]) -> Route:
         if isinstance(self._links, Switched):
@@ -87,14 +100,18 @@ def _through_switches(links: Switched, kind: str, group: list[Place]) -> Route:
     near, size = min(domains.values()), len(group)
     inside = links.inside * links.efficiency * float(np.interp(size, *_BY_GROUP_SIZE))
     network = links.network * _EFFICIENCY
-    if len(domains) == 1:
-        has_switch = kind == "all-reduce" and size >= 8 and links.nvlinks > 0
-        return Route(inside * (_SWITCH_SUMS if has_switch else 1), _NEAR_HOP_S * (size - 1))
     if kind == "all-to-all":  # What goes to other domains leaves through each GPU's own port.
+        if near == size:
+            return Route(inside, _NEAR_HOP_S * size / 2)
         return Route(min(inside, network * (size - 1) / (size - near)), _FAR_HOP_S)
-    # NCCL runs a ring through the port of each of the group's GPUs in a domain.
+    # NCCL runs a ring through the port of each of the group's GPUs in a domain, twice for a sum.
     latency = _NEAR_HOP_S * (size - len(domains)) + _FAR_HOP_S * (len(domains) - 1)
-    return Route(min(inside, network * near), latency)
+    latency *= 2 if kind == "all-reduce" else 1
+    if near < size:
+        return Route(min(inside, network * near), latency)
+    if kind == "all-reduce" and size >= 8 and links.switch_sums:
+        return Route(inside * _SWITCH_SUMS, min(latency, _SWITCH_SUM_S))
+    return Route(inside, latency)
 
 
 def _across_torus(links: Torus, kind: str, group: list[Place]) -> Route:

@@ -37,11 +37,13 @@ class _Gpu(NamedTuple):
 
 
 _PCIE4, _PCIE5, _GRACE = 25e9, 50e9, 200e9
-_AMPERE = Switched(300e9, 25e9, 8, nvlinks=12)
+_AMPERE = Switched(300e9, 25e9, 8, nvlinks=12, switch_sums=False)
 _HOPPER = Switched(450e9, 50e9, 8)
 _BLACKWELL = Switched(900e9, 50e9, 8, efficiency=0.84)
 _ULTRA = _BLACKWELL._replace(network=100e9)
-_ON_PCIE4, _ON_PCIE5 = (Switched(rate, 12.5e9, 8, nvlinks=0) for rate in (_PCIE4, _PCIE5))
+_ON_PCIE4, _ON_PCIE5 = (
+    Switched(rate, 12.5e9, 8, nvlinks=0, switch_sums=False) for rate in (_PCIE4, _PCIE5)
+)
 
 
 def _facts(name: str, capability: float, cores: int, ghz: float, memory_gib: float) -> GpuFacts:

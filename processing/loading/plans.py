@@ -1,6 +1,7 @@
 """A plan simulates one device. This copies its figures to the others, and adds its memory."""
 
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -8,13 +9,14 @@ import numpy as np
 from nnxprof.processing.format.record import PlanRecord
 from nnxprof.processing.hardware.targets import Target, find_target
 from nnxprof.processing.profile.model import ModuleTimes, OpTimes, Plan, Profile, Runs
+from nnxprof.processing.program.cost.matmuls import library_copies
+from nnxprof.processing.program.model import Op
 from nnxprof.processing.trace.programs import OpenedProgram
 from nnxprof.processing.trace.read import HostTrace
 
 _Table = TypeVar("_Table", OpTimes, ModuleTimes, Runs)
 
-# Of the temporary space. On a device, XLA's autotuner picks other kernels, and so other fusions.
-_DOUBT = 0.1
+_CUBLAS_WORKSPACE = 32 << 20
 
 
 def as_plan(first: Profile, trace: HostTrace) -> Profile:
@@ -54,7 +56,17 @@ def _memory(record: PlanRecord, target: Target, opened: OpenedProgram) -> Plan:
         record.usable_set_by,
         target.memory_bytes,
         record.refused,
-        doubt_bytes=int(_DOUBT * peak.totals.temp_bytes) if peak and target.gpu else 0,
+        doubt_bytes=peak.growth_with(partial(_autotuners_bytes, opened))
+        if peak and target.gpu
+        else 0,
         added_remat=record.added_remat,
         remat_sites=record.remat_edits or tuple(x.in_words() for x in record.remat_sites),
     )
+
+
+def _autotuners_bytes(opened: OpenedProgram, op: Op) -> int:
+    """What `op` needs more if the device's autotuner takes cuBLAS in place of a fused matmul."""
+    if op.opcode != "fusion" or not (kernel := opened.attributor.kernels[op]).precision:
+        return 0
+    assert kernel.main
+    return _CUBLAS_WORKSPACE + sum(map(sum, library_copies(op, kernel.main)))

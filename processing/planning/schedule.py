@@ -24,6 +24,7 @@ from nnxprof.processing.format.record import PlanRecord
 from nnxprof.processing.hardware.fits import FITS
 from nnxprof.processing.hardware.links import LinkTimes
 from nnxprof.processing.hardware.targets import Target
+from nnxprof.processing.program.cost.timing import expected_s, throttling
 from nnxprof.processing.program.cost.traffic import crosses_to_host
 from nnxprof.processing.program.dataflow import DAMAGED, Dataflow, Value
 from nnxprof.processing.program.model import Computation, Op, Program
@@ -31,6 +32,12 @@ from nnxprof.processing.program.opcodes import COMPLETIONS, CONTROL_FLOW, PLUMBI
 
 # A longer loop is drawn with fewer and longer iterations. Its totals stay the same.
 _MOST_EVENTS_IN_A_LOOP = 100_000
+_NCCL_CORES = 24  # It keeps one busy for each of its channels, of which it opens 16 to 32.
+# The host launches a GPU's loop anew for each iteration: a few kernels one by one, and more as one
+# CUDA graph. The figure is a third of the step in QuantEcon/lecture-python-programming#440.
+_HOST_LAUNCH_S, _MOST_LAUNCHES = 2.7e-6, 4
+# The idle time on an H200: between two graphs, and while the host reads a predicate.
+_BETWEEN_ITERATIONS_S, _ROUND_TRIP_S = 2e-6, 15e-6
 
 
 class Events(Table, frozen=True):
@@ -59,6 +66,10 @@ class _Queue:
     def run(self, seconds: float) -> None:
         self._clock += seconds
 
+    @property
+    def backlog_s(self) -> float:
+        return max(self._free - self._clock, 0)
+
     def wait_for(self, start: Op) -> float:
         return max(self._ends.get(start, 0) - self._clock, 0)
 
@@ -75,8 +86,22 @@ class Schedule:
         self._ops = Numbering[Op]()
         self._played: dict[Computation, _Played] = {}
         self.endless: list[Op] = []  # Loops of unknown length, which are played once.
+        # The part of the device that a collective keeps from the ops beside it.
+        self._taken = min(_NCCL_CORES / target.chip.cores, 0.25) if target.gpu else 0
+        self._throttled = throttling(self._matmuls_s(program.entry), len(plan.places), target.chip)
         self.events, self.seconds = self._play(program.entry)
         self.ops = self._ops.all
+
+    def _matmuls_s(self, computation: Computation) -> float:
+        """At their peak rates."""
+        seconds = 0.0
+        for op in computation.ops:
+            if op.opcode in CONTROL_FLOW:
+                trips = trip_count(op, self._attributor.flow) if op.opcode == "while" else None
+                seconds += max(map(self._matmuls_s, op.calls)) * (1 if trips is None else trips)
+            elif op.opcode not in PLUMBING:
+                seconds += self._kernels[op].matmul_s
+        return seconds
 
     def _play(self, computation: Computation) -> _Played:
         if computation not in self._played:
@@ -107,6 +132,7 @@ class Schedule:
                 queue.add(op, flight := self._kernel_s(op))
             else:
                 seconds = self._kernel_s(op)
+                seconds += self._taken * min(seconds / (1 - self._taken), links.backlog_s)
                 memory_s = self._kernels[op].cost.bytes * self._target.chip.byte_s
             if op.opcode not in CONTROL_FLOW:
                 rows.append((self._ops[op], now, seconds, flight, 1.0))
@@ -121,16 +147,16 @@ class Schedule:
     def _kernel_s(self, op: Op) -> float:
         """Of one execution. For the start of an asynchronous op, of the work that it starts."""
         kernel, chip = self._kernels[op], self._target.chip
-        if math.isnan(kernel.expected_s):
+        if math.isnan(kernel.floor_s):
             raise ValueError("its instruction is damaged")
-        launch_s = FITS[chip.backend]["stream"].launch_s
-        if kernel.expected_s and crosses_to_host(op):
+        launch_s, seconds = FITS[chip.backend].launch_s, expected_s(kernel, chip)
+        if seconds and crosses_to_host(op):
             return launch_s + kernel.cost.bytes / self._target.host_bytes_per_s
         # A TPU's figure for an op with no matmul is several times what its bandwidth suggests.
         has_cycles = chip.backend == "tpu" and kernel.precision
         if has_cycles and (cycles := self._cycles.get(op.name) or estimated_cycles(op)):
             return launch_s + max(cycles / (chip.clock_hz or math.inf), kernel.floor_s)
-        return kernel.expected_s
+        return seconds + self._throttled * kernel.matmul_s
 
     def _transfers(self, computation: Computation) -> tuple[dict[Op, float], dict[Op, Op]]:
         """The time of the collectives that each op starts, and the start that others wait for."""
@@ -151,13 +177,24 @@ class Schedule:
 
     def _control_flow(self, op: Op) -> _Played:
         bodies = [self._play(body) for body in op.calls]
+        is_gpu = self._target.chip.backend == "gpu"
         if op.opcode != "while":  # A conditional takes its costliest branch.
-            return max(bodies, key=lambda body: body.seconds)
+            costliest = max(bodies, key=lambda body: body.seconds)
+            return _after(_ROUND_TRIP_S * (is_gpu and op.opcode == "conditional"), costliest)
         trips = trip_count(op, self._attributor.flow)
         if trips is None:
             self.endless.append(op)
         # With a known length, the condition is too short to matter, and a GPU leaves it out.
-        return _repeated(bodies[0], 1 if trips is None else trips)
+        body = bodies[0]
+        launching_s = min(np.count_nonzero(body.events.length_s), _MOST_LAUNCHES) * _HOST_LAUNCH_S
+        wait_s = max(launching_s - body.seconds, _BETWEEN_ITERATIONS_S)
+        if trips is None:
+            return _after(is_gpu * (wait_s + _ROUND_TRIP_S), body)
+        return _repeated(_after(is_gpu * wait_s, body), trips)
+
+
+def _after(idle_s: float, body: _Played) -> _Played:
+    return _Played(body.events.replace(start_s=body.events.start_s + idle_s), idle_s + body.seconds)
 
 
 def _repeated(body: _Played, trips: int) -> _Played:

@@ -1,6 +1,6 @@
 """The one record of a kernel: what it is, what it does, and how long that takes on a device.
 
-Floors, rates, the split of a fusion, a plan's times and the findings all read it.
+Floors, rates, the split of a fusion and the findings all read it, and `timing` adds real times.
 docs/how-it-works.md explains its figures.
 """
 
@@ -9,13 +9,11 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
-from nnxprof.processing.hardware import fits
 from nnxprof.processing.hardware.chips import Chip, Precision
-from nnxprof.processing.hardware.fits import FITS, Family
 from nnxprof.processing.profile.model import OpKind
 from nnxprof.processing.program.cost.attention import is_attention_call, mask_of
 from nnxprof.processing.program.cost.flops import Cost, cost, own_flops
-from nnxprof.processing.program.cost.matmuls import fewest_channels, is_matmul, precision_of
+from nnxprof.processing.program.cost.matmuls import is_matmul, precision_of
 from nnxprof.processing.program.cost.traffic import Cache
 from nnxprof.processing.program.dataflow import DAMAGED, Dataflow, Value
 from nnxprof.processing.program.model import Op, Program, Shape
@@ -34,7 +32,7 @@ from nnxprof.processing.program.opcodes import (
 Pattern = Literal["one-row", "softmax", "pooling", "pooling-gradient", "top-k"]
 
 _SCRATCH = ("s8", "u8")  # A library call returns its workspace as such a vector.
-_SORTS, _TOP_K = ("__cub$", "xla.gpu.ext.cub"), ("TopK", "__gpu$TopK")
+_SORTS, _TOP_K = ("__cub$", "xla.gpu.ext.cub_sort"), ("TopK", "__gpu$TopK")
 # The first of these that a kernel has decides its kind.
 _KINDS: dict[str, tuple[OpKind, Pattern | None]] = {
     "sort": ("sort", None),
@@ -60,10 +58,9 @@ class Kernel(NamedTuple):
     wasted_flops: float = 0  # Those of `cost` that its instructions show to be XLA's addition.
     uncached_bytes: float = 0  # Those of `cost` that no cache can have held.
     compute_s: float = math.nan  # For its FLOPs, at the peak rate for its precision.
+    matmul_s: float = math.nan  # For those of its matmuls alone, at 16 bits if theirs is unknown.
     traffic_s: float = math.nan  # For its bytes, at the peak rates of the memory and the cache.
     floor_s: float = math.nan  # It cannot be faster.
-    good_s: float = math.nan  # What a good kernel of its kind takes for this work.
-    expected_s: float = math.nan  # What XLA's takes, with its atomic adds, passes or empty tiles.
 
     @property
     def has_matmuls(self) -> bool:
@@ -123,29 +120,14 @@ class Kernels(dict[Op, Kernel]):
         compute_s = flops * slowdown * chip.flop_s if is_rate_known else math.nan
         uncached = self._cache.missed_bytes(kernel.op, self._program) if moved else 0
         traffic_s = max(uncached * chip.byte_s, moved * chip.cached_byte_s)
-        kernel = kernel._replace(uncached_bytes=uncached, compute_s=compute_s, traffic_s=traffic_s)
+        kernel = kernel._replace(
+            uncached_bytes=uncached, compute_s=compute_s, matmul_s=matmul_s, traffic_s=traffic_s
+        )
         if not chip.has_floors:
             return kernel
         # The vector units set no floor, as one instruction may do several of our FLOPs.
         is_sure = is_rate_known and mask_of(kernel.op).is_known
-        floor_s = max(traffic_s, compute_s if is_sure else 0)
-        if not flops and not moved and kernel.op.opcode != "fusion":
-            return kernel._replace(floor_s=0, good_s=0, expected_s=0)
-
-        # The fits were made on all of a kernel's bytes, cached or not.
-        fit, moving_s = FITS[chip.backend][_family(kernel)], moved * chip.byte_s
-        matmul_s /= fits.matmul_speed(chip.generation, kernel.precision or "16-bit")
-        computing_s = max(matmul_s, (flops - matmul_flops) * chip.vector_flop_s)
-        good_s = expected_s = max(fit.seconds(computing_s, moving_s), floor_s)
-        if chip.backend == "gpu" and (main := kernel.main):
-            if kernel.kind == "scatter":
-                adding_s = (own_flops(main) or 0) * chip.vector_flop_s
-                expected_s = fits.gpu_scatter_s(adding_s, moving_s)
-            elif kernel.kind == "sort" and kernel.pattern != "top-k":
-                expected_s = fits.gpu_sort_s(_sorted_length(main), moving_s)
-            elif channels := fewest_channels(main):
-                expected_s = fit.seconds(computing_s / fits.gpu_tile_use(channels), moving_s)
-        return kernel._replace(floor_s=floor_s, good_s=good_s, expected_s=max(expected_s, good_s))
+        return kernel._replace(floor_s=max(traffic_s, compute_s if is_sure else 0))
 
     def _matmuls(self, kernel: Kernel) -> tuple[int, float, bool]:
         """Their FLOPs, their time over that in 16 bits, and whether all their rates are known."""
@@ -195,27 +177,8 @@ def _classified(op: Op, parts: Sequence[Op]) -> tuple[OpKind, Pattern | None, Op
     return kind, pattern, first.get(opcode or "")
 
 
-def _family(kernel: Kernel) -> Family:
-    """Which fit it follows."""
-    if (main := kernel.main) and kernel.kind == "attention":
-        name = f"{main.target} {main.op_name}".lower()
-        is_backward = "backward" in name or ("transpose(" in name and "rematted" not in name)
-        return "attention-backward" if is_backward else "attention"
-    if main and kernel.precision:
-        return "convolution" if main.target.startswith("__cudnn$conv") else "matmul"
-    if kernel.kind not in ("scatter", "sort") and any(x.opcode == "reduce" for x in kernel.parts):
-        return "softmax" if kernel.pattern == "softmax" else "reduction"
-    return "stream"
-
-
 def _halves_of_matmul(parts: Sequence[Op]) -> list[Op]:
     return [x for x in parts if x.opcode in MATMUL_HALVES and x.op_name.endswith("/dot_general")]
-
-
-def _sorted_length(sort: Op) -> int:
-    dims = sort.operands[0].shapes[0].dims
-    axis, *_ = sort.attributes.get("dimensions") or [-1]
-    return int(dims[axis]) if dims else 1
 
 
 def _largest_array(op: Op, parts: Sequence[Op] = ()) -> Shape:

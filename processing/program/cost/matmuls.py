@@ -5,7 +5,7 @@ Convolutions and fused attention count as matmuls, since they run on the same un
 
 import math
 from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from nnxprof.processing.hardware.chips import Precision
 from nnxprof.processing.program.cost.attention import (
@@ -15,7 +15,7 @@ from nnxprof.processing.program.cost.attention import (
     pallas_attention,
 )
 from nnxprof.processing.program.model import ConvolutionAxes, Op, Shape, WindowAxis, bits
-from nnxprof.processing.program.opcodes import MATMULS
+from nnxprof.processing.program.opcodes import MATMULS, PLUMBING, parts_of
 
 _NO_ARITHMETIC = (
     "__cub$",  # Sorts.
@@ -39,6 +39,7 @@ _NO_ARITHMETIC = (
     "__gpu$TopK",
     "X64Combine",
     "X64Split",
+    "xla.gpu.ext.cub_sort",
     "xla.sdy.",
 )
 _MATMUL_CALLS = (
@@ -48,6 +49,7 @@ _MATMUL_CALLS = (
     "__cudnn$conv",
     "__onednn$matmul",
 )
+_REARRANGE = {"copy", "dynamic-slice", "reshape", "slice", "transpose"}
 # By the first word of an algorithm's name.
 _ALGORITHMS: dict[str, Precision] = {
     "ANY": "float8",
@@ -112,6 +114,16 @@ def fewest_channels(op: Op) -> int | None:
     return None if is_grouped else min(inputs, outputs)
 
 
+def taps_in_order(op: Op) -> int:
+    """cuDNN goes through the window of a forward convolution one position after another.
+
+    XLA writes the weight's gradient of a transposed convolution as such a one, whose window is a
+    whole image.
+    """
+    is_forward = op.target.startswith("__cudnn$conv") and "Backward" not in op.target
+    return math.prod(axis.size for axis in op.attributes.get("window", ())) if is_forward else 0
+
+
 def _taps(inputs: int, outputs: int, axis: WindowAxis) -> int:
     """The pairs of a position and a kernel position that count, along one axis.
 
@@ -153,6 +165,39 @@ def precision_of(matmul: Op) -> tuple[Precision, int]:
     return "4-bit" if bits(widest) == 4 else "float8" if widest.startswith("f") else "int8", 1
 
 
+class Copies(NamedTuple):
+    """The bytes of the arrays that a fused matmul keeps to itself, and that cuBLAS would store."""
+
+    casts: list[int]  # Operands that it casts, or computes in another way.
+    others: list[int]  # Operands that it only rearranges, and a result that it works on further.
+
+
+def library_copies(fusion: Op, matmul: Op) -> Copies:
+    copies = Copies([], [])
+    if fusion.opcode != "fusion" or matmul.opcode not in MATMULS:
+        return copies
+    for operand in matmul.operands[:2]:
+        shape, behind = operand.shapes[0], _opcodes_behind(operand) - PLUMBING
+        if bits(shape.dtype) > 16 and precision_of(matmul)[0] == "16-bit":  # By its algorithm.
+            copies.casts.append(2 * shape.size)
+        elif behind:
+            (copies.others if behind <= _REARRANGE else copies.casts).append(shape.bytes)
+    root = fusion.calls[0].root
+    while root.opcode == "bitcast":
+        root = root.operands[0]
+    if root is not matmul:
+        copies.others.append(matmul.shapes[0].bytes)
+    return copies
+
+
+def _opcodes_behind(result: Op) -> set[str]:
+    """Of all that a fusion does to compute `result`."""
+    ops = [result]
+    for op in ops:
+        ops += [x for x in op.operands if x not in ops]
+    return {part.opcode for op in ops for part in parts_of(op)}
+
+
 def library_flops(op: Op) -> int | None:
     """Of a custom call, or None for an opaque one. ROCm's use cuBLAS's and cuDNN's names."""
     target, config = op.target, op.attributes.get("backend_config", {})
@@ -172,6 +217,8 @@ def library_flops(op: Op) -> int | None:
         return _cudnn_convolution(op, target, config.get("cudnn_conv_backend_config", config))
     if target.startswith("__cudnn$fmha"):
         return _attention(op, target, config.get("cudnn_fmha_backend_config", config))
+    if target == "xla.gpu.ext.cub_scan":  # A cumulative sum.
+        return op.shapes[0].size * op.shapes[0].is_float
     if target == "__onednn$matmul":
         return _onednn_matmul(op, config["onednn_matmul_config"])
     return 0 if target.startswith(_NO_ARITHMETIC) else None

@@ -104,7 +104,7 @@ def _read(opcode: str, details: Any, payloads: Sequence[bytes]) -> Iterator[tupl
         match field.name:
             case "fusion_kind" | "custom_call_target" | "direction" | "k" | "is_host_transfer":
                 yield field.name, value
-            case "channel_id":
+            case "channel_id" | "unique_indices":
                 yield field.name, value
             case "dimensions" | "dynamic_slice_sizes" | "slice_sizes" | "fft_length":
                 yield field.name, tuple(value)

@@ -29,7 +29,7 @@ _classes = declare(
             IotaGroups iota_groups 92, MeshGroups mesh_groups 93,
             int64 feature_group_count 50, int64 batch_group_count 58, string direction 63,
             Precision precision 51, int64 k 81, RaggedDotDimensions ragged_dot 90,
-            Payload backend_payload 99""",
+            bool unique_indices 69, Payload backend_payload 99""",
         "Precision": "repeated int32 operands 1, int32 algorithm 2",
         "Group": "repeated int64 ids 1",
         "Pair": "int64 source 1, int64 target 2",
