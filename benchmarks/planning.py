@@ -1,11 +1,9 @@
 """Plans large models, beside lowering and compiling them alone. It needs `make compilers`.
 
-Each figure is from a process of its own. The last plans are of configurations with published step
-times: Llama 2 in NVIDIA's JAX-Toolbox (docs/frameworks/maxtext/README.md).
+Each figure is from a process of its own.
 """
 
 import json
-import os
 import resource
 import sys
 import time
@@ -27,17 +25,9 @@ CASES = {
     "7B on v6e-16": ("v6e-16", {"length": 2048}, 16),
     "70B on 64xH100": ("64xH100", LLAMA_70B, 128),
 }
-PUBLISHED_MS = {"7B on 8xH100": 721, "70B on 64xH100": 6999}
-# Of those that it recommends, the ones that the compilers of both JAX releases know.
-PUBLISHED_FLAGS = """--xla_gpu_enable_latency_hiding_scheduler=true
-    --xla_gpu_all_reduce_combine_threshold_bytes=1073741824
-    --xla_gpu_all_gather_combine_threshold_bytes=1073741824
-    --xla_gpu_reduce_scatter_combine_threshold_bytes=134217728
-    --xla_gpu_enable_while_loop_double_buffering=true
-    --xla_disable_hlo_passes=rematerialization"""
 
 
-def arguments_for(case: str, **options: object) -> tuple:
+def arguments_for(case: str) -> tuple:
     import jax
     from planning_tutorial import Config, arguments
 
@@ -46,7 +36,7 @@ def arguments_for(case: str, **options: object) -> tuple:
     on, sizes, batch = CASES[case]
     devices = nnxprof.devices(on)
     mesh = jax.make_mesh((len(devices),), ("data",), (jax.sharding.AxisType.Auto,), devices=devices)
-    return mesh, arguments(Config(remat=True, **sizes, **options), mesh, batch, fsdp=True)
+    return mesh, arguments(Config(remat=True, **sizes), mesh, batch, fsdp=True)
 
 
 def measure(case: str, how: str) -> dict[str, float]:
@@ -54,6 +44,9 @@ def measure(case: str, how: str) -> dict[str, float]:
     from planning_tutorial import train_step
 
     import nnxprof
+    from nnxprof.capture.internals.hooks import installed
+    from nnxprof.capture.internals.private_aot import compiling_hook
+    from nnxprof.capture.planning.pool import pool_on
     from nnxprof.capture.planning.target_answers import as_if_on
 
     target = find_target(CASES[case][0])
@@ -66,34 +59,14 @@ def measure(case: str, how: str) -> dict[str, float]:
     else:
         # Without these two, cuDNN's attention does not compile with no device.
         options = {"xla_gpu_experimental_disable_binary_libraries": True} if target.gpu else {}
-        with jax.set_mesh(mesh), as_if_on(target):
+        limit = compiling_hook(nnxprof.devices(target.name), pool_on(target).limit_bytes)
+        with jax.set_mesh(mesh), as_if_on(target), installed([limit]):
             sizes = train_step.lower(*arguments).compile(options).memory_analysis()
         seconds = time.perf_counter() - began
         held = sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
         held += sizes.output_size_in_bytes - sizes.alias_size_in_bytes
     peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     return {"seconds": seconds, "bytes": held, "peak_gb": peak_gb}
-
-
-def published() -> None:
-    os.environ["XLA_FLAGS"] = " ".join(PUBLISHED_FLAGS.split())
-    from planning_tutorial import train_step
-
-    import nnxprof
-
-    # For 7B, its `minimal_flash` policy keeps the results of the matmuls and of attention. For
-    # 70B, `save_dot_except_mlpwi` keeps those of the matmuls but for the MLP's first.
-    def minimal_flash(primitive: object, *_: object, **__: object) -> bool:
-        return str(primitive).startswith(("dot_general", "dot_product_attention"))
-
-    def except_mlpwi(primitive: object, *operands: object, **__: object) -> bool:
-        return str(primitive) == "dot_general" and operands[1].shape[-1] != 2 * LLAMA_70B["hidden"]
-
-    for (case, ms), policy in zip(PUBLISHED_MS.items(), (minimal_flash, except_mlpwi), strict=True):
-        _, arguments = arguments_for(case, policy=policy)
-        plan = nnxprof.plan(train_step, *arguments, on=CASES[case][0])
-        print(str(plan).splitlines()[0])
-        print(f"published {ms} ms; error {plan.wall_ms / ms - 1:+.0%}")
 
 
 def main() -> None:
@@ -115,13 +88,10 @@ def main() -> None:
         )
         print_ratio(f"{case}: our process ÷ 3 GB", ours["peak_gb"], 3, "GB", 1)
         print(f"{case}: bytes less memory_analysis()'s: {ours['bytes'] - alone['bytes']:,}")
-    print(compilers.run_python(__file__, "--published"))
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--measure"]:
         print(json.dumps(measure(*sys.argv[2:])))
-    elif sys.argv[1:2] == ["--published"]:
-        published()
     else:
         main()

@@ -81,6 +81,7 @@ def compare(name: str) -> None:
 
     call, on, choices = MODELS[name]()
     plan = partial(nnxprof.plan, *call, on=on)
+    os.environ["XLA_CLIENT_MEM_FRACTION"] = "0.75"
     if name != "tutorial":
         most, least = (plan(add_remat=x).memory().total_bytes for x in (None, choices[0]))
         limit = least + 0.4 * (most - least)

@@ -4,11 +4,11 @@ import functools
 import importlib
 import sys
 import threading
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
 from types import FrameType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 
@@ -20,18 +20,11 @@ from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.base.protos import declare
 
 _ATTENTION = "jax._src.cudnn.fused_attention_stablehlo"
-compiler, dispatch, lib, meshes, pxla, shard_map, xla_bridge = (
+compiler, config, dispatch, lib, meshes, shard_map, xla_bridge = (
     optional_module(f"jax._src.{name}")
-    for name in (
-        "compiler",
-        "dispatch",
-        "lib",
-        "mesh",
-        "interpreters.pxla",
-        "shard_map",
-        "xla_bridge",
-    )
+    for name in ("compiler", "config", "dispatch", "lib", "mesh", "shard_map", "xla_bridge")
 )
+pxla = optional_module("jax._src.interpreters.pxla")
 # A plan without one of these would silently be of another program.
 NEEDED = """ad.linearize attention.check_cudnn_version attention.check_compute_capability
     attention.is_cuda_compute_capability_equal dispatch.get_intermediate_shardings
@@ -45,7 +38,8 @@ NEEDED = """ad.linearize attention.check_cudnn_version attention.check_compute_c
     pjit.jit_trace/jit_func pjit.jit_trace/args pjit.jit_trace/kwargs pjit.jit_trace/consts
     compiler.backend_compile_and_load xla_client.generate_pjrt_gpu_plugin_options
     xla_client.CompileOptions.ParseFromString pjit.canonicalize_sharding pjit._get_new_mesh
-    attention._custom_name_maps"""
+    attention._custom_name_maps
+    config.enable_remat_opt_pass"""
 
 OLDEST_JAX = (0, 10, 2)
 CUDNN_QUERY = "check_cudnn_version"  # Every use of cuDNN's attention calls it.
@@ -93,22 +87,29 @@ def gpu_client_options() -> Mapping[str, Any]:
     return dict(xla_client.generate_pjrt_gpu_plugin_options())
 
 
-def memory_limit_hook(limit_bytes: int) -> Hook:
-    """Tells this thread's compilations the allocator's limit, as JAX does for a real device."""
-    thread = threading.get_ident()
+def compiling_hook(devices: Sequence[Any], limit_bytes: int) -> Hook:
+    """Has this thread compile for `devices`, in place of those with the same ids.
+
+    XLA is told the allocator's limit, as JAX does for a real device. Python has no setter for that.
+    """
+    thread, by_id = threading.get_ident(), {device.id: device for device in devices}
     fields = {"Options": "Build build 3", "Build": "int64 device_memory_size 15"}
     limit = declare("compile", fields)["Options"](build={"device_memory_size": limit_bytes})
 
-    def limited(
-        proceed: Any, backend: Any, module: Any, devices: Any, options: Any, *rest: Any
-    ) -> Any:
-        if limit_bytes and threading.get_ident() == thread:  # Python has no other way to set it.
-            options = options.ParseFromString(
-                options.SerializeAsString() + limit.SerializeToString()
-            )
-        return proceed(backend, module, devices, options, *rest)
+    def hooked(proceed: Any, backend: Any, module: Any, used: Any, options: Any, *rest: Any) -> Any:
+        if threading.get_ident() == thread and backend.platform == devices[0].client.platform:
+            backend = devices[0].client
+            used = xla_client.DeviceList(tuple(by_id[device.id] for device in used))
+            merged = options.SerializeAsString() + limit.SerializeToString()
+            options = options.ParseFromString(merged)
+        return proceed(backend, module, used, options, *rest)
 
-    return compiler, "backend_compile_and_load", lambda proceed: functools.partial(limited, proceed)
+    return compiler, "backend_compile_and_load", lambda proceed: functools.partial(hooked, proceed)
+
+
+def without_compilers_remat() -> AbstractContextManager[object]:
+    """XLA recomputes nothing by itself in what this thread compiles."""
+    return cast(AbstractContextManager[object], config.enable_remat_opt_pass(False))
 
 
 def attention_names_hook(rename: Callable[[str], str]) -> Hook:

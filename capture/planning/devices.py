@@ -24,13 +24,22 @@ from nnxprof.processing.hardware.targets import Target, find_target
 
 CUDNN_VERSION = (9, 12)
 CUDA_VERSION = (12, 9)
-# XLA picks CUB's radix sort only if it can look up the scratch space by these two, and its table
-# has few GPUs. That space is about one copy of the array on all of them.
-_SORTS_LIKE_AN_H100 = 'name: "NVIDIA H100 80GB HBM3" cub_version: "3.1.2"'
+# XLA picks CUB's radix sort only if its table has the scratch space for this release and this GPU.
+_CUB_VERSION, _WITH_CUB_TABLE = "3.1.2", ("H100", "A100-40GB", "B200", "GB200")
 
 
 def target_devices(target: Target) -> list[Any]:
     return list(_devices(target.name))
+
+
+def compiling_devices(target: Target) -> list[Any]:
+    """The target's, under the name of an H100 if XLA knows no scratch space for their own.
+
+    That space is about one copy of the array on any GPU. JAX must not hear this name, as Pallas
+    picks its kernels by it.
+    """
+    is_known = not target.gpu or target.name.partition("x")[2] in _WITH_CUB_TABLE
+    return list(_devices(target.name) if is_known else _devices(target.name, like="H100"))
 
 
 def place_of(device: Any, target: Target) -> tuple[int, ...]:
@@ -41,8 +50,10 @@ def place_of(device: Any, target: Target) -> tuple[int, ...]:
 
 
 @functools.cache  # So that meshes made from `nnxprof.devices` have the very devices of the plan.
-def _devices(name: str) -> tuple[Any, ...]:
+def _devices(name: str, like: str | None = None) -> tuple[Any, ...]:
     target = find_target(name)
+    if like and target.gpu:
+        target = target._replace(gpu=target.gpu._replace(name=find_target(like).chip.model))
     require_compiler(target)
     private_aot.require_features()
     with compiler_variables(target.backend):
@@ -98,7 +109,7 @@ def _target_config(target: Target) -> str:
           clock_rate_ghz: {gpu.clock_hz / 1e9}
           memory_bandwidth: {round(chip.bytes_per_s or 0)}
           device_interconnect_info {{ active_links: {target.links.nvlinks} }}
-          {_SORTS_LIKE_AN_H100}
+          cub_version: "{_CUB_VERSION}"
           l2_cache_size: {chip.cache_bytes} device_memory_size: {gpu.memory_bytes}
           cuda_compute_capability {{
             major: {major} minor: {minor}

@@ -18,6 +18,7 @@ from nnxprof.capture.jaxprs.primitives import shape_of
 from nnxprof.capture.naming.remat import Policy, Remat, adding
 from nnxprof.capture.planning.devices import (
     Placement,
+    compiling_devices,
     mesh_among,
     mesh_inside,
     place_of,
@@ -155,7 +156,8 @@ class _Compiled(NamedTuple):
 def _compile(
     lowered: Any, options: dict[str, Any], name: str, target: Target, pool: Pool
 ) -> _Compiled:
-    with dumping() as dump, installed([private_aot.memory_limit_hook(pool.limit_bytes)]):
+    as_in_a_run = private_aot.compiling_hook(compiling_devices(target), pool.limit_bytes)
+    with dumping() as dump, installed([as_in_a_run] if target.gpu else []):
         try:
             executable = lowered.compile(options | dump.options)
         except jax.errors.JaxRuntimeError as error:

@@ -12,7 +12,8 @@ from nnxprof.processing.hardware.targets import Target, most_usable_bytes
 _DEFAULT_FRACTION = 0.75
 _POLICY: PoolSetting = "--xla_gpu_memory_fraction_policy"
 _VARIABLES: tuple[PoolSetting, ...] = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
-_FALSE = ("false", "0")
+_FALSE = ("false", "False", "0")
+_NUMBER = r"[0-9]*\.?[0-9]+(?:e-?[0-9]+)?"
 
 
 class Pool(NamedTuple):
@@ -53,7 +54,7 @@ def pool_on(target: Target) -> Pool:
 
 def _fractions(policy: str, set_by: str | None) -> tuple[float, float]:
     """Where the pool starts and how far it may grow, from "0.75", "0.75+" or "0.75-0.85"."""
-    if match := re.fullmatch(r"([0-9]*\.?[0-9]+)(?:(\+)|-([0-9]*\.?[0-9]+))?", policy):
+    if match := re.fullmatch(rf"({_NUMBER})(?:(\+)|-({_NUMBER}))?", policy):
         start, cap = float(match[1]), float(1 if match[2] else match[3] or match[1])
         if 0 < start <= cap:
             return start, cap

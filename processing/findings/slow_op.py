@@ -41,9 +41,9 @@ _CURES = {
     "kernels. Pad it up to one.",
     "few-channels": "Its {size} channels leave the tensor cores nearly empty. Fold each 2 × 2 or "
     "4 × 4 block of pixels into the channels first.",
-    "large-window": "XLA writes this gradient of a transposed convolution with a window of {size:,} "
-    "positions, which cuDNN takes one by one. Put the zeros between the pixels with `jax.lax.pad`, "
-    "and convolve that with no `lhs_dilation`.",
+    "large-window": "XLA writes this gradient of a transposed convolution with a window of "
+    "{size:,} positions, which cuDNN takes one by one. Put the zeros between the pixels with "
+    "`jax.lax.pad`, and convolve that with no `lhs_dilation`.",
     None: "Read {name} in its IR, for reads that jump about or work that is repeated.",
 }
 

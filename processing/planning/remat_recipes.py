@@ -58,6 +58,7 @@ class Worth(NamedTuple):
     kept_bytes: float = 0  # and the results that it keeps in their place.
     matmul_ms: float = 0  # Of recomputation.
     other_ms: float = 0
+    stacking_ms: float = 0  # Below 0, for the arrays that a scan no longer stacks.
 
 
 def blocks_of(selected: Selected, memory: MemorySummary) -> list[Part]:
@@ -145,7 +146,7 @@ def _worth(part: Part, policy: str) -> Worth:
     kept = min(kept, part.held)
     # What a scan no longer stacks is not written, not read, and no part of the recomputation.
     saved_ms = 3 * (part.held - kept) * part.stacking_ms_per_byte
-    return Worth(part.held, kept, again, other_ms - saved_ms)
+    return Worth(part.held, kept, again, other_ms, -saved_ms)
 
 
 def as_patterns(policies: Mapping[str, str], blocks: Sequence[Part]) -> dict[str, str]:

@@ -24,7 +24,7 @@ from nnxprof.processing.planning.remat_recipes import (
 _Plan = TypeVar("_Plan")
 Choice = tuple[Recipe, ...]  # One for each block.
 
-_COMPILATIONS = 8
+_COMPILATIONS = 7
 _FOR_MIXES = 2  # The last of them.
 _GAIN = 0.003  # Of the step or the memory. Less is not worth a compilation, or more remat.
 # An untried recipe gets the benefit of the doubt, in bytes and in time.
@@ -48,7 +48,7 @@ def fastest_fitting(
     as_written: Trial[_Plan],
     blocks: Sequence[Part],
     plan_with: Callable[[Mapping[str, str]], Trial[_Plan]],
-) -> _Plan:
+) -> Trial[_Plan]:
     """If nothing fits, it is the plan that needs least memory."""
     trials: dict[Choice, Trial[_Plan]] = {((),) * len(blocks): as_written}
 
@@ -58,14 +58,14 @@ def fastest_fitting(
         return trials[choice].excess_bytes <= 0
 
     if as_written.excess_bytes <= 0 or not blocks:
-        return as_written.plan
+        return as_written
     whole: Recipe = (("", "full"),)
     parts = recipes_for(blocks)
     if not attempt((whole,) * len(blocks)):
         # Remat inside remat lowers the peak within a block's own backward pass.
         if parts := [x for x in parts if all(policy == "full" for _, policy in x)]:
             attempt((whole + max(parts, key=len),) * len(blocks))
-        return _best(list(trials.values()))
+        return best(list(trials.values()))
     for policy in policies_for(blocks):
         attempt(((("", policy),),) * len(blocks))
     while (left := _COMPILATIONS - len(trials)) > 0:
@@ -77,15 +77,15 @@ def fastest_fitting(
         if not hopes:
             break
         attempt(min(hopes, key=lambda hope: hope[0])[1])
-    return _best(list(trials.values()))
+    return best(list(trials.values()))
 
 
-def _best(trials: Sequence[Trial[_Plan]]) -> _Plan:
+def best(trials: Sequence[Trial[_Plan]]) -> Trial[_Plan]:
     """Of those that are as good as equal, the first, which is the simplest."""
     if fitting := [x for x in trials if x.excess_bytes <= 0]:
-        return next(x.plan for x in fitting if x.ms <= min(x.ms for x in fitting) * (1 + _GAIN))
+        return next(x for x in fitting if x.ms <= min(x.ms for x in fitting) * (1 + _GAIN))
     least = min(x.excess_bytes for x in trials)
-    return next(x.plan for x in trials if x.excess_bytes <= least * (1 + _GAIN))
+    return next(x for x in trials if x.excess_bytes <= least * (1 + _GAIN))
 
 
 def _worth(choice: Choice, blocks: Sequence[Part]) -> Floats:
@@ -104,11 +104,11 @@ def _guessed(
 
     frees = scaled(known[:, :2], [1, -1], [start.excess_bytes - x.excess_bytes for x in tried])
     # Times count from the fastest plan that fits. A plan that does not is no guide to them,
-    # as XLA then recomputes arrays by itself.
+    # as a TPU's compiler then recomputes arrays by itself.
     fitting = [row for row, x in enumerate(tried) if x.excess_bytes <= 0]
     base = min(fitting, key=lambda row: tried[row].ms)
     times = [tried[row].ms - tried[base].ms for row in fitting]
-    costs = scaled(known[fitting, 2:] - known[base, 2:], [1, 1], times).clip(_LEAST_COST)
+    costs = scaled(known[fitting, 2:] - known[base, 2:], [1, 1, 1], times).clip(_LEAST_COST)
     return [
         _Point(
             choice,
@@ -155,7 +155,7 @@ def _mix(large: _Point, small: _Point, blocks: Sequence[Part]) -> tuple[float, C
     )
     differs = np.array([a != b for a, b in zip(large.choice, small.choice, strict=True)])
     freed = np.maximum(changes[:, 0] - changes[:, 1], 1) * differs
-    cost = np.maximum(changes[:, 2] + changes[:, 3], 1e-9) * differs
+    cost = np.maximum(changes[:, 2:].sum(axis=1), 1e-9) * differs
     needed = freed.sum() * large.excess_bytes / (large.excess_bytes - small.excess_bytes)
     # Rounding keeps equal layers in their order. Early ones hold their activations longest.
     price = np.round(np.log2(np.where(differs, cost / np.maximum(freed, 1), 1)))

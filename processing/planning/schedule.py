@@ -186,7 +186,9 @@ class Schedule:
             self.endless.append(op)
         # With a known length, the condition is too short to matter, and a GPU leaves it out.
         body = bodies[0]
-        launching_s = min(np.count_nonzero(body.events.length_s), _MOST_LAUNCHES) * _HOST_LAUNCH_S
+        launching_s = (
+            min(int(np.count_nonzero(body.events.length_s)), _MOST_LAUNCHES) * _HOST_LAUNCH_S
+        )
         wait_s = max(launching_s - body.seconds, _BETWEEN_ITERATIONS_S)
         if trips is None:
             return _after(is_gpu * (wait_s + _ROUND_TRIP_S), body)

@@ -135,7 +135,9 @@ def _long_loop(selected: Selected) -> Iterator[Text]:
         where = (next(filter(None, names), loop.path)) + (
             f" ({loop.source})" if loop.source else ""
         )
-        yield Text(printable(f"loop in {where}: {count:,.4g} iterations a step, {ms} each"))
+        yield Text(
+            printable(f"loop in {where}: {round(count, 1):,.10g} iterations a step, {ms} each")
+        )
 
 
 def _spread(noun: str, names: list[str], times: list[float]) -> Iterator[Text]:

@@ -50,12 +50,21 @@ def limit(size):
     os.environ["XLA_CLIENT_MEM_FRACTION"] = str(size / find_target("H100").memory_bytes)
 
 most, least = (plan(x).memory().total_bytes for x in (None, {"Tower/layers.*": "full"}))
-for name, size in (("roomy", 2 * most), ("between", (most + least) / 2), ("hopeless", least / 4)):
+sizes = {"roomy": 2 * most, "between": (most + least) / 2}
+limit(sizes["between"])
+plan().save(f"{sys.argv[1]}/left-to-xla")
+for name, size in (sizes | {"hopeless": least / 4}).items():
     limit(size)
     count.clear()
     plan("auto").save(f"{sys.argv[1]}/{name}")
     assert len(count) <= (1 if name == "roomy" else 8)
+limit(2 * most)
 plan({"Tower/layers.*": "full"}).save(f"{sys.argv[1]}/all")
+
+# XLA cannot recompute by itself what a scan stacks.
+scanned = lambda x: nnxprof.plan(*models.nnx_step(False, scan=True), on="H100", add_remat=x)
+limit(1.1 * scanned({"Net/blocks": "full"}).memory().total_bytes)
+scanned("auto").save(f"{sys.argv[1]}/short")
 """
 
 SEARCH = """
@@ -161,14 +170,16 @@ def test_a_wrong_choice_is_refused_with_the_next_step(planned):
 def test_auto_adds_no_more_than_is_needed(tmp_path):
     compilers.require("gpu")
     compilers.run("-c", AUTO, tmp_path)
-    roomy, between, hopeless, everywhere = (
-        nnxprof.load(tmp_path / name) for name in ("roomy", "between", "hopeless", "all")
+    roomy, between, short, hopeless, everywhere = (
+        nnxprof.load(tmp_path / name) for name in ("roomy", "between", "short", "hopeless", "all")
     )
 
     assert (roomy.fits, roomy.added_remat) == (True, {})
     assert between.fits
-    assert between.added_remat
     assert between.wall_ms < everywhere.wall_ms
+    assert between.wall_ms <= nnxprof.load(tmp_path / "left-to-xla").wall_ms
+    assert short.fits
+    assert short.added_remat
     assert (hopeless.fits, hopeless.findings[0].code) == (False, "does-not-fit")
     assert hopeless.memory().total_bytes <= everywhere.memory().total_bytes
 

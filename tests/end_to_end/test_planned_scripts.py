@@ -145,7 +145,8 @@ def test_the_script_hears_of_the_target_while_it_sets_up(busy):
     heard, limit, *_ = json.loads((folder / "facts").read_text())
 
     assert heard == [2, "gpu", "NVIDIA H100 80GB HBM3", "9.0", "cpu", "no tpu"]
-    assert limit == plan.memory().total_bytes + plan.headroom_bytes
+    # A pool that may grow to the whole device has a limit above what CUDA leaves it.
+    assert limit - plan.memory().total_bytes - plan.headroom_bytes in (0, 512 * MIB)
     assert "bf16" in str(plan.modules["Net/Dense_0"].outputs)
     assert "stand-in" in [x.code for x in plan.warnings]
 

@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import pytest
 
 import nnxprof
@@ -9,6 +10,7 @@ from support import compilers, plans
 from support.traces import warning_codes
 
 GIB = 2**30
+USABLE_GIB = 78.6 if jax.__version_info__ >= (0, 12, 1) else 59.3  # Of 80 GB.
 NO_TPU = compilers.why_unusable("tpu")
 on_tpu = pytest.mark.skipif(bool(NO_TPU), reason=NO_TPU or "")
 
@@ -48,7 +50,7 @@ def test_a_plan_is_one_predicted_step_on_every_device(folder):
         16,
     )
     assert plan.headroom_bytes == plan.to_dict()["usable_bytes"] - plan.memory().total_bytes
-    assert plan.to_dict()["usable_bytes"] / GIB == pytest.approx(59.3, abs=0.05)
+    assert plan.to_dict()["usable_bytes"] / GIB == pytest.approx(USABLE_GIB, abs=0.05)
     assert 0 < plan.floor_ms < plan.wall_ms
     assert plan.modules["Net/fc"].model_flops == 4 * 256 * 1024**2
     assert (reduction.path, reduction.kind, reduction.axes) == ("Net/fc", "all-reduce", ["data"])
@@ -61,7 +63,7 @@ def test_a_plan_that_does_not_fit_names_the_fewest_cures(folder):
     first = plan.findings[0]
 
     assert (plan.fits, first.code) == (False, "does-not-fit")
-    assert plan.headroom_bytes < -36 * GIB
+    assert plan.headroom_bytes < (USABLE_GIB - 96) * GIB
     assert "optimizer state 32.0 GiB" in first.message
     assert "By module: Net/fc" in first.message
     assert first.message.endswith("donate the state with `donate_argnums` (about 48.0 GiB less).")

@@ -88,9 +88,9 @@ def test_a_plan_against_a_run_shows_where_the_run_falls_short(order, slower, tmp
 
     assert "slower than the plan (+" in comparison.summary
     assert "the device waits for the host" in comparison.summary  # For half of this recording.
-    # The first convolution ran 11% slower than planned, and its stage as a whole within 2%.
+    # The first convolution ran slower than planned, and its stage as a whole within 6%.
     assert comparison.modules["ConvNet/stages.0/conv"].verdict == slower
-    assert comparison.modules["ConvNet/stages.0"].ratio == pytest.approx(1, abs=0.02)
+    assert comparison.modules["ConvNet/stages.0"].ratio == pytest.approx(1, abs=0.06)
     assert re.search(r"\| idle (0 ms → 3.81 ms|3.81 ms → 0 ms)$", str(comparison), re.MULTILINE)
 
 

@@ -15,7 +15,7 @@ from typing import Any, Literal
 from nnxprof._api.profile import Profile
 from nnxprof.capture import say
 from nnxprof.capture.inspection.targets import Method, as_target
-from nnxprof.capture.internals import private_jax
+from nnxprof.capture.internals import private_aot, private_jax
 from nnxprof.capture.naming.remat import Policy
 from nnxprof.capture.planning.devices import target_devices
 from nnxprof.capture.planning.plan import Request, compile_plan, forget_programs, within_search
@@ -28,7 +28,7 @@ from nnxprof.processing.loading.capture import open_capture
 from nnxprof.processing.loading.details import program_memory
 from nnxprof.processing.planning.largest import greatest_fitting
 from nnxprof.processing.planning.remat_recipes import blocks_of
-from nnxprof.processing.planning.remat_search import Trial, fastest_fitting
+from nnxprof.processing.planning.remat_search import Trial, best, fastest_fitting
 from nnxprof.report.exports.search import (
     Outcome,
     folder_names,
@@ -43,6 +43,9 @@ from nnxprof.report.terminal.progress import elapsed_time
 private_jax.hide_from_tracebacks(__file__)
 
 Settings = dict[str, Any]
+
+# Of the room for temporary arrays. XLA begins to recompute them once less than this is free.
+_XLAS_MARGIN = 0.05
 
 
 def plan(
@@ -108,11 +111,31 @@ def plan_request(request: Request, add_remat: object) -> Profile:
             return Trial(planned, excess if planned.fits else max(excess, 1), planned.wall_ms)
 
         first = trial(add_remat if isinstance(add_remat, Mapping) else {})
-        if add_remat != "auto" or first.plan.fits:
+        is_aided = any(warning.code == "compiler-remat" for warning in first.plan.warnings)
+        if add_remat != "auto" or (first.plan.fits and not is_aided):
             return first.plan
-        capture = first.plan._capture
-        blocks = blocks_of(capture.everything, program_memory(capture, capture.everything))
-        return fastest_fitting(first, blocks, trial)
+        if not request.target.gpu:
+            return _with_auto_remat(first, trial).plan
+
+        def unaided(policies: Mapping[str, Policy]) -> Trial[Profile]:
+            """XLA's own remat would hide how much each choice frees."""
+            with private_aot.without_compilers_remat():
+                planned, _, ms = trial(policies)
+            headroom, temporary = planned.headroom_bytes or 0, planned.memory().temp_bytes
+            return Trial(planned, _XLAS_MARGIN * (temporary + headroom) - headroom, ms)
+
+        chosen = _with_auto_remat(unaided({}), unaided)
+        if chosen.excess_bytes > 0:  # In a run, XLA would step in.
+            chosen = trial(chosen.plan.added_remat or {})
+        return best([first, chosen]).plan
+
+
+def _with_auto_remat(
+    as_written: Trial[Profile], trial: Callable[[Mapping[str, str]], Trial[Profile]]
+) -> Trial[Profile]:
+    capture = as_written.plan._capture
+    blocks = blocks_of(capture.everything, program_memory(capture, capture.everything))
+    return fastest_fitting(as_written, blocks, trial)
 
 
 def opened_plan(data: bytes, remat_sites: tuple[RematSite, ...] = ()) -> Profile:

@@ -19,7 +19,10 @@ def test_a_plan_adds_up_and_is_never_below_its_floor(name, tmp_path):
     plan = nnxprof.load(save_corpus_plan(name, tmp_path), cache=False)
     rows = plan.modules.values()
 
-    assert sum(row.self_ms for row in rows) == pytest.approx(plan.wall_ms * plan.devices)
+    assert sum(row.self_ms for row in rows) == pytest.approx(plan.step.busy_ms * plan.devices)
+    # A GPU is idle for 2 µs between the iterations of a loop, and a TPU not at all.
+    gaps = sum(loop.iterations for loop in plan.loops) / plan.devices * name.startswith("h100")
+    assert plan.wall_ms - plan.step.busy_ms == pytest.approx(gaps * 2e-3, abs=1e-6)
     assert 0 < plan.floor_ms <= plan.wall_ms
     assert [row.path for row in rows if (row.floor_ms or 0) > 1.000001 * row.total_ms] == []
     assert all(row.exposed_ms <= row.ms + 1e-9 for row in plan.collectives)
@@ -50,7 +53,7 @@ def test_collectives_between_hosts_are_slower(tmp_path):
         return max(rows, key=lambda row: row.bytes).bus_bytes_per_s
 
     # These all-reduces have 8 MiB, too little to fill NVLink: XLA measured 148 GB/s, a third.
-    assert 148e9 < bus_rate("near", [(0, n) for n in range(4)]) < 1.25 * 148e9
+    assert bus_rate("near", [(0, n) for n in range(4)]) == pytest.approx(148e9, rel=0.05)
     assert 0.6 * 50e9 < bus_rate("far", [(n, 0) for n in range(4)]) < 0.8 * 50e9
 
 
@@ -63,6 +66,30 @@ def test_a_large_all_reduce_fills_most_of_nvlink(mebibytes, measured_s):
 
     assert 0.6 * 450e9 < 1.5 * size / seconds < 0.8 * 450e9  # Each GPU sends it 1.5 times.
     assert seconds == pytest.approx(measured_s, rel=0.1)
+
+
+def seconds_on(target, kind, size):
+    found = find_target(target)
+    group = [divmod(number, found.links.domain) for number in range(found.devices)]
+    return LinkTimes(found.links, group).seconds_in(group, kind, size)
+
+
+def test_a_small_sum_goes_over_a_tree_and_a_gather_round_a_ring():
+    sums, gathers = (
+        [seconds_on(f"{n}xH100", kind, 4096) for n in (64, 256, 1024)]
+        for kind in ("all-reduce", "all-gather")
+    )
+
+    assert sums[2] - sums[1] == pytest.approx(sums[1] - sums[0], rel=0.01)
+    assert sums[2] < 2 * sums[0]
+    assert gathers[2] > 10 * gathers[0]
+
+
+@pytest.mark.parametrize(("gpu", "switch_sums"), [("A100", False), ("L4", False), ("H100", True)])
+def test_the_switches_sum_only_from_hopper_on(gpu, switch_sums):
+    total, gather = (seconds_on(f"8x{gpu}", x, 1 << 30) for x in ("all-reduce", "all-gather"))
+
+    assert (total < 1.9 * gather) == switch_sums
 
 
 @pytest.mark.parametrize(
@@ -86,7 +113,7 @@ def test_a_group_has_the_bandwidth_of_the_links_between_its_devices(
 
 
 @pytest.mark.parametrize("model", ["transformer", "fsdp", "conv", "experts", "decode", "flash"])
-def test_an_h200s_programs_are_predicted_within_the_readmes_11_percent(model, tmp_path):
+def test_an_h200s_programs_are_predicted_from_their_own_hlo(model, tmp_path):
     file = tmp_path / "host.xplane.pb"
     file.write_bytes(gzip.decompress((FIXTURES / f"h200/{model}.warm.xplane.pb.gz").read_bytes()))
     (score,) = scores(file)
