@@ -38,9 +38,8 @@ class Fit(NamedTuple):
         longest = max(seconds)
         if not longest > 0:
             return longest
-        return longest * math.pow(
-            sum((x / longest) ** self.overlap for x in seconds), 1 / self.overlap
-        )
+        powers = sum((x / longest) ** self.overlap for x in seconds)
+        return longest * math.pow(powers, 1 / self.overlap)
 
 
 FITS = {

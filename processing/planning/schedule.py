@@ -13,6 +13,7 @@ idle. Those to and from the host are too slow to be in their way.
 
 import math
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -88,12 +89,13 @@ class Schedule:
         self.endless: list[Op] = []  # Loops of unknown length, which are played once.
         # The part of the device that a collective keeps from the ops beside it.
         self._taken = min(_NCCL_CORES / target.chip.cores, 0.25) if target.gpu else 0
+        self._matmuls_s = cache(self._sum_matmuls)
         self._throttled = throttling(self._matmuls_s(program.entry), len(plan.places), target.chip)
         self.events, self.seconds = self._play(program.entry)
         self.ops = self._ops.all
 
-    def _matmuls_s(self, computation: Computation) -> float:
-        """At their peak rates."""
+    def _sum_matmuls(self, computation: Computation) -> float:
+        """Their time at the peak rates."""
         seconds = 0.0
         for op in computation.ops:
             if op.opcode in CONTROL_FLOW:

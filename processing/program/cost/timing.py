@@ -74,9 +74,8 @@ def attention_s(call: Attention, flop_s: float, moving_s: float, chip: Chip) -> 
     matrix_s = scores * padded.flops_per_score * flop_s / fit.matrix_on(chip.generation)
     softmax_s = scores * _SOFTMAX_INSTRUCTIONS * (1 + call.is_backward) * chip.vector_flop_s
     # A Blackwell's matrix units have a memory of their own, and so work beside the softmax.
-    computing_s = (
-        fit.together(matrix_s, softmax_s) if chip.generation == 10 else matrix_s + softmax_s
-    )
+    overlaps = chip.generation == 10
+    computing_s = fit.together(matrix_s, softmax_s) if overlaps else matrix_s + softmax_s
     if not (call.is_backward and is_gpu):
         return _pipelined_s(fit.together(computing_s, moving_s), chip)
     # Two more kernels clear a float32 sum of the queries' gradients, and cast it afterwards. They
@@ -93,9 +92,8 @@ def throttling(matmuls_s: float, devices: int, chip: Chip) -> float:
     fit = FITS[chip.backend]
     cool = 1 / fit.matrix_on(chip.generation)
     slowest = 1 + _SPREAD * math.sqrt(2 * math.log(devices)) if chip.backend == "gpu" else 1
-    return (max(1 / fit.sustained, cool) * slowest - cool) * min(
-        max(matmuls_s - _COOL_S, 0) / (_HOT_S - _COOL_S), 1
-    )
+    heat = min(max(matmuls_s - _COOL_S, 0) / (_HOT_S - _COOL_S), 1)
+    return heat * (max(1 / fit.sustained, cool) * slowest - cool)
 
 
 def good_s(kernel: "Kernel", chip: Chip) -> float:
@@ -120,9 +118,8 @@ def expected_s(kernel: "Kernel", chip: Chip) -> float:
         return max(good, _sort_s(main, _moving_s(kernel, chip), chip))
     if kernel.kind == "convolution":
         tile_use = min((fewest_channels(main) or math.inf) / _CHANNELS_IN_A_TILE, 1)
-        return max(
-            _kernel_s(kernel, chip, fit.convolution * tile_use), taps_in_order(main) * _TAP_S
-        )
+        in_order_s = taps_in_order(main) * _TAP_S
+        return max(_kernel_s(kernel, chip, fit.convolution * tile_use), in_order_s)
     if kernel.pattern == "softmax" and any(x.opcode == "iota" for x in kernel.parts):
         masked = sum(x.shapes[0].size for x in kernel.parts if x.opcode == "select")
         return good + masked * fit.mask_instructions * chip.vector_flop_s
@@ -164,11 +161,8 @@ def _moving_s(kernel: "Kernel", chip: Chip) -> float:
 
 def _instructions(kernel: "Kernel", chip: Chip) -> float:
     """On a GPU, what is no FLOP counts too, such as the shifts that make random bits."""
+    lanes = (chip.vector_flops_per_s or 0) / chip.cores / (chip.clock_hz or math.inf)
     # A fusion computes only the elements that its results need.
-    integers = max(
-        (chip.vector_flops_per_s or 0) / chip.cores / (chip.clock_hz or math.inf) / _INTEGER_LANES,
-        1,
-    )
     most, count = 0 if kernel.precision else kernel.shapes[0].size, 0.0
     for part in kernel.parts:
         if part.opcode in MOVES - {"convert"} or (kernel.precision and part.opcode in PRODUCTS):
@@ -179,7 +173,7 @@ def _instructions(kernel: "Kernel", chip: Chip) -> float:
             continue
         shape = part.shapes[0]
         each = _INSTRUCTIONS.get(part.opcode, 1) * (2 if bits(shape.dtype) > 32 else 1)
-        each *= 1 if shape.is_float else integers
+        each *= 1 if shape.is_float else max(lanes / _INTEGER_LANES, 1)
         count += flops if flops > shape.size else min(shape.size, most or shape.size) * each
     return count
 
@@ -187,7 +181,7 @@ def _instructions(kernel: "Kernel", chip: Chip) -> float:
 def _attention(kernel: "Kernel") -> Attention | None:
     if kernel.kind != "attention" or not (main := kernel.main) or not kernel.cost.flops:
         return None
-    query = next(x for x in kernel.shapes if x.is_float)
+    query, *_ = (x for x in kernel.shapes if x.is_float)
     name = f"{main.target} {main.op_name}".lower()
     is_backward = "backward" in name or ("transpose(" in name and "rematted" not in name)
     head_size = query.dims[-1]
@@ -202,9 +196,7 @@ def _atomics_s(scatter: Op, chip: Chip) -> float:
         return 0
     table, updates = scatter.shapes[0], scatter.operands[-1].shapes[0].size
     turn_s = _NARROW_TURN_S if bits(table.dtype) < 32 else _TURN_S
-    return max(
-        updates * _ATOMIC_INSTRUCTIONS * chip.vector_flop_s, updates / (table.size or 1) * turn_s
-    )
+    return updates * max(_ATOMIC_INSTRUCTIONS * chip.vector_flop_s, turn_s / (table.size or 1))
 
 
 def _column_length(reduce: Op) -> int:
