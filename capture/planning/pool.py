@@ -26,18 +26,18 @@ def pool_on(target: Target) -> Pool:
     most = most_usable_bytes(target)
     if target.backend != "gpu":
         return Pool(most)
+    set_by = next((name for name in _VARIABLES if os.environ.get(name)), None)
     try:
         options = private_aot.gpu_client_options()
     except ValueError as error:
         raise NnxprofError(
-            f"JAX would not start on a GPU with these environment variables: {error} "
-            "Correct them, and plan again."
+            f"JAX would not start on a GPU in this environment: {str(error).rstrip('.')}. "
+            f"Correct {set_by or 'it'}, and plan again."
         ) from error
     if options["allocator"] in ("platform", "address"):  # They keep no pool.
         return Pool(most)
     flags = dict(re.findall(r"""(--\w+)=?["']?([^\s"']*)""", os.environ.get("XLA_FLAGS", "")))
     is_bfc = options["allocator"] in ("default", "bfc")
-    set_by = next((name for name in _VARIABLES if os.environ.get(name)), None)
     policy = options.get("memory_fraction_policy") or options.get("memory_fraction")
     if is_bfc and flags.get(_POLICY):
         set_by, policy = _POLICY, flags[_POLICY]
@@ -56,7 +56,7 @@ def _fractions(policy: str, set_by: str | None) -> tuple[float, float]:
     """Where the pool starts and how far it may grow, from "0.75", "0.75+" or "0.75-0.85"."""
     if match := re.fullmatch(rf"({_NUMBER})(?:(\+)|-({_NUMBER}))?", policy):
         start, cap = float(match[1]), float(1 if match[2] else match[3] or match[1])
-        if 0 < start <= cap:
+        if 0 < start <= cap <= 1:
             return start, cap
     raise NnxprofError(
         f"{set_by} is {policy!r}, which is no part of a GPU's memory. Give a fraction such as 0.9."

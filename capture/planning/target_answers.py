@@ -65,6 +65,7 @@ def as_if_on(target: Target) -> Iterator[set[str]]:
     answers = _Answers(target.backend, _of_devices(target) | of_cuda)
     hooks: list[Hook] = [(x, name, functools.partial(_asking, name)) for x, name, _ in cuda or ()]
     hooks += private_aot.foreign_mesh_hooks(lambda: _planning.answers is not None)
+    hooks.append((jax, "make_mesh", _with_the_targets_devices))
     # A context of its own keeps JAX from reusing, in a real run, what was traced for the target.
     with _one_at_a_time, installed(hooks), NAMING((None, object())):
         outer, _planning.answers = _planning.answers, answers
@@ -78,6 +79,16 @@ def as_if_on(target: Target) -> Iterator[set[str]]:
             for forget in answers.forgetting:
                 with suppress(Exception):  # The user's object may be frozen.
                     forget()
+
+
+def _with_the_targets_devices(make_mesh: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(make_mesh)
+    def make(*args: Any, devices: Any = None, **kwargs: Any) -> Any:
+        if devices is None and _planning.answers:
+            devices = _planning.answers.by_question["devices"]()
+        return make_mesh(*args, devices=devices, **kwargs)
+
+    return make
 
 
 def _of_devices(target: Target) -> dict[str, Callable[..., Any]]:

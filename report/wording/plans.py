@@ -57,8 +57,8 @@ def _share(plan: Plan, backend: str) -> str:
     )
     if backend == "tpu":
         return f"A program may use {share}. The runtime keeps the rest."
-    said = f"JAX may take {share}" + f", as `{plan.usable_set_by}` says" * bool(plan.usable_set_by)
-    if plan.usable_bytes >= 0.94 * plan.memory_bytes:
+    said = f"JAX may take {share}" + f", under `{plan.usable_set_by}`" * bool(plan.usable_set_by)
+    if max(plan.usable_bytes / 0.94, plan.needed_bytes / 0.95) >= plan.memory_bytes:
         return f"{said}."
     setting = plan.usable_set_by or "XLA_CLIENT_MEM_FRACTION"  # JAX refuses two spellings at once.
     return f"{said}. `{setting}=0.95` raises that to {size(0.95 * plan.memory_bytes)}."

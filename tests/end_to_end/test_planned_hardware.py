@@ -59,6 +59,17 @@ def padded(w, x):
 for loss in (dilated, padded):
     save(loss.__name__, jax.grad(loss), shaped(1, 64, 3, 3, 3), shaped(1, 64, 64, 64, 32))
 
+save("two-keys", lambda *keys: jax.lax.sort(keys, num_keys=2), *[shaped(1 << 26, dtype="i")] * 2)
+save("gather", lambda table, at: table[at], shaped(1 << 29, dtype="f"), shaped(1 << 27, dtype="i"))
+depthwise = lambda x, w: jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", feature_group_count=256)
+save("depthwise", depthwise, shaped(128, 256, 56, 56), shaped(256, 1, 31, 31))
+save("eigh", jnp.linalg.eigh, shaped(512, 512, dtype="f"))
+
+def makes_its_mesh(x):
+    mesh = jax.make_mesh((jax.device_count(),), ("data",), (AxisType.Auto,))
+    return jax.lax.with_sharding_constraint(x + 1, jax.NamedSharding(mesh, P("data")))
+save("made-mesh", makes_its_mesh, shaped(1024, 1024), on="8xH100")
+
 mesh = AbstractMesh((8,), ("tp",), (AxisType.Explicit,))
 whole, split = (jax.NamedSharding(mesh, spec) for spec in (P(), P(None, "tp")))
 def named(x):
@@ -172,3 +183,26 @@ def test_a_transposed_convolutions_gradient_is_slow_until_its_input_is_padded(pl
 
 def test_a_step_may_name_its_own_explicit_mesh(plan):
     assert [(x.kind, x.axes) for x in plan("explicit").collectives] == [("all-reduce", ["tp"])]
+
+
+@pytest.mark.parametrize(
+    ("name", "least_ms"),
+    [
+        ("two-keys", 120 * 2 * 2**29 / 3.35e9),  # XLA launches 120 kernels, which read and write.
+        ("gather", 2**27 * 32 / 3.35e9),
+        ("depthwise", 197e9 / 67e9),
+    ],
+)
+def test_no_kernel_is_faster_than_the_units_that_it_runs_on(folder, name, least_ms):
+    assert least_ms < nnxprof.load(folder / name).wall_ms < 2 * least_ms
+
+
+def test_a_kernel_that_cannot_be_timed_is_named(folder):
+    (notice,) = (x for x in nnxprof.load(folder / "eigh").warnings if x.code == "opaque-kernels")
+
+    assert "`eigh`" in notice.message
+    assert "cost_estimate" not in notice.message
+
+
+def test_a_step_may_make_its_own_mesh(folder):
+    assert nnxprof.load(folder / "made-mesh").memory().output_bytes == 2**21 / 8

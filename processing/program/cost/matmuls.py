@@ -114,6 +114,14 @@ def fewest_channels(op: Op) -> int | None:
     return None if is_grouped else min(inputs, outputs)
 
 
+def is_depthwise(op: Op) -> bool:
+    """With one input channel in each group, a cuDNN convolution has no work for tensor cores."""
+    if not op.target.startswith("__cudnn$conv") or "feature_group_count" not in op.attributes:
+        return False
+    kernel = (op if "BackwardFilter" in op.target else op.operands[1]).shapes[0]
+    return bool(kernel.dims[op.attributes["convolution_axes"].kernel[1]] == 1)
+
+
 def taps_in_order(op: Op) -> int:
     """cuDNN goes through the window of a forward convolution one position after another.
 

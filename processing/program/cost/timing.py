@@ -10,7 +10,12 @@ from nnxprof.processing.hardware.chips import Chip
 from nnxprof.processing.hardware.fits import FITS
 from nnxprof.processing.program.cost.attention import Mask, mask_of
 from nnxprof.processing.program.cost.flops import own_flops
-from nnxprof.processing.program.cost.matmuls import fewest_channels, library_copies, taps_in_order
+from nnxprof.processing.program.cost.matmuls import (
+    fewest_channels,
+    is_depthwise,
+    library_copies,
+    taps_in_order,
+)
 from nnxprof.processing.program.model import Op, bits
 from nnxprof.processing.program.opcodes import MOVES, PRODUCTS
 
@@ -42,6 +47,8 @@ _ATOMIC_INSTRUCTIONS = 400
 _TURN_S, _NARROW_TURN_S = 9.6e-9, 180e-9
 _TAP_S = 46e-9  # For each of `taps_in_order`. From jax-ml/jax#31662.
 _SORTING_STEP_S = 0.4e-6  # From an H200's sort of 4,096 keys.
+_DOUBLINGS_IN_A_TILE = 12  # XLA sorts so many keys in one kernel.
+_SECTOR_BYTES = 32  # The least that a GPU reads from its memory.
 # These make CUB as fast as XLA's sort at about the sizes where XLA changes over.
 _RADIX_PASS_S, _RADIX_KEY_S = 10e-6, 0.7e-9
 
@@ -113,13 +120,16 @@ def expected_s(kernel: "Kernel", chip: Chip) -> float:
         return good
     fit = FITS["gpu"]
     if kernel.kind == "scatter":
-        return max(good, fit.launch_s + _atomics_s(main, chip))
+        return max(good, fit.launch_s + _atomics_s(main, chip), 2 * _sectors_s(main, chip))
+    if kernel.kind == "gather":
+        return max(good, _sectors_s(main, chip))
     if kernel.kind == "sort" and kernel.pattern != "top-k":
         return max(good, _sort_s(main, _moving_s(kernel, chip), chip))
     if kernel.kind == "convolution":
         tile_use = min((fewest_channels(main) or math.inf) / _CHANNELS_IN_A_TILE, 1)
         in_order_s = taps_in_order(main) * _TAP_S
-        return max(_kernel_s(kernel, chip, fit.convolution * tile_use), in_order_s)
+        vector_s = is_depthwise(main) * kernel.cost.flops / 2 * chip.vector_flop_s
+        return max(_kernel_s(kernel, chip, fit.convolution * tile_use), in_order_s, vector_s)
     if kernel.pattern == "softmax" and any(x.opcode == "iota" for x in kernel.parts):
         masked = sum(x.shapes[0].size for x in kernel.parts if x.opcode == "select")
         return good + masked * fit.mask_instructions * chip.vector_flop_s
@@ -199,6 +209,14 @@ def _atomics_s(scatter: Op, chip: Chip) -> float:
     return updates * max(_ATOMIC_INSTRUCTIONS * chip.vector_flop_s, turn_s / (table.size or 1))
 
 
+def _sectors_s(op: Op, chip: Chip) -> float:
+    """Each index of a gather or a scatter costs a whole sector, unless the cache has that."""
+    table, places = op.operands[0].shapes[0], op.operands[1].shapes[0]
+    missed = max(1 - (chip.cache_bytes or 0) / (table.bytes or 1), 0)
+    indices = places.size / (places.dims[-1] if places.dims[1:] else 1)
+    return indices * missed * _SECTOR_BYTES * chip.byte_s / FITS["gpu"].memory
+
+
 def _column_length(reduce: Op) -> int:
     """Or 0 if it reduces rows, whose elements lie side by side. XLA splits very long columns."""
     source, axes = reduce.operands[0].shapes[0], reduce.attributes.get("dimensions", ())
@@ -215,6 +233,8 @@ def _sort_s(sort: Op, moving_s: float, chip: Chip) -> float:
         row_s = length * _RADIX_KEY_S if keys.size > length else 0
         return bits(keys.dtype) / 8 * (_RADIX_PASS_S + max(moving_s, row_s))
     # In a sorting network, every second doubling of the length is one more trip through memory.
+    # Beyond a tile, the nth doubling launches n + 1 kernels, each of which makes such a trip.
     doublings = math.log2(max(length, 2))
     steps_s = doublings**2 / 2 * _SORTING_STEP_S
-    return FITS[chip.backend].launch_s + max(steps_s, moving_s * max(doublings / 2, 1))
+    kernels = math.comb(max(math.ceil(doublings) - _DOUBLINGS_IN_A_TILE, 0) + 2, 2)
+    return FITS["gpu"].launch_s * kernels + max(steps_s, moving_s * max(doublings / 2, kernels))

@@ -97,8 +97,10 @@ def _warnings(schedule: Schedule, opened: OpenedProgram) -> Iterator[Notice]:
         )
     calls = [op for op in schedule.ops if op.opcode == "custom-call" and not cost(op).complete]
     if calls:
+        name = calls[0].primitive or calls[0].target
+        cure = "State them with `cost_estimate=`." if "pallas" in name else "Time it on a device."
         yield Notice(
             "opaque-kernels",
-            f"A kernel in {where(calls)} has unknown FLOPs, so its time is only that of its memory "
-            "traffic. A Pallas kernel can state them with `cost_estimate=`.",
+            f"The FLOPs of `{name}` in {where(calls)} are unknown. Its time is only that of its "
+            f"memory traffic, so the step may take far longer. {cure}",
         )

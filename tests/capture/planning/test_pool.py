@@ -71,6 +71,8 @@ def test_a_tpu_heeds_none_of_it(pool):
         ({NEW: "0.5", OLD: "0.5"}, "Remove the latter"),
         ({NEW: "half"}, "'half'"),
         ({OLD: "0"}, f"{OLD} is '0.0'"),
+        ({NEW: "90"}, "such as 0.9"),
+        ({OLD: "half"}, f"Correct {OLD}"),
         ({NEW: "nan"}, "such as 0.9"),
         ({"XLA_FLAGS": f"{FLAG}=0.9-0.5"}, f"{FLAG} is '0.9-0.5'"),
     ],
@@ -84,7 +86,7 @@ def test_a_setting_that_no_run_could_have_is_refused(pool, variables, said):
     ("fraction", "set_by", "said"),
     [
         (0.75, None, f"79.1 GiB. `{NEW}=0.95` raises that to 75.1 GiB.\n"),
-        (0.5, OLD, f"79.1 GiB, as `{OLD}` says. `{OLD}=0.95` raises that"),
+        (0.5, OLD, f"79.1 GiB, under `{OLD}`. `{OLD}=0.95` raises that"),
         (0.99, None, "JAX may take 99% of each device's 79.1 GiB.\n"),
     ],
 )
