@@ -10,6 +10,8 @@ import jax
 
 from nnxprof.capture.internals import private_jax
 from nnxprof.capture.internals.releases import jaxprs_in_params
+from nnxprof.capture.jaxprs import as_written
+from nnxprof.capture.jaxprs.primitives import shape_of
 from nnxprof.capture.jaxprs.read import Argument, read_jaxpr
 from nnxprof.capture.naming.registry import RootScope
 from nnxprof.processing.attribution.ops import OpAttributor
@@ -23,9 +25,10 @@ from nnxprof.processing.format.scope_syntax import parse_scopes
 from nnxprof.processing.program.arguments import Role, roles as roles_by_name
 from nnxprof.processing.program.cost.matmuls import is_matmul
 from nnxprof.processing.program.dataflow import Value
-from nnxprof.processing.program.model import Op, Program, bits
+from nnxprof.processing.program.model import Op
 
 _SEARCHED = 64  # Arrays, from any one argument.
+_FORWARD = ("forward", "other")
 _WORD = re.compile(r"[A-Za-z_]\w*")
 
 Axes = tuple[tuple[str, ...], ...]
@@ -62,6 +65,7 @@ def describe(
     weights = weights_among(
         {op: given.get(op.op_name) for op in parameters}, only, attributor.rows, devices
     )
+    matmuls = [x for x in program.walk() if is_matmul(x) and attributor.owner(x).phase in _FORWARD]
     return ProgramRecord(
         devices,
         flops,
@@ -70,9 +74,12 @@ def describe(
         tuple(names),
         mesh_of(shardings) if devices > 1 else {},
         tuple(weights),
-        _dtypes(program, attributor),
+        as_written.dtypes(matmuls, attributor),
         tuple(roles),
         graph=packed(module_graph(program, attributor)),
+        promotions=as_written.promotions(matmuls, attributor),
+        batch_axes=_batch_axes(jaxpr, parameters, given) if devices > 1 else (),
+        batched_conds=tuple(as_written.batched_conds(program, attributor)),
     )
 
 
@@ -98,13 +105,20 @@ def positions_of(chosen: Sequence[bool]) -> tuple[int, ...]:
     return tuple(position for position, is_chosen in enumerate(chosen) if is_chosen)
 
 
-def _dtypes(program: Program, attributor: OpAttributor) -> dict[str, str]:
-    """See `ProgramRecord.dtypes`."""
-    used: dict[str, list[str]] = defaultdict(list)
-    for op in filter(is_matmul, program.walk()):
-        if (owner := attributor.owner(op)).phase == "forward":
-            used[owner.path] += [shape.dtype for x in op.operands[:2] for shape in x.shapes[:1]]
-    return {path: max(dtypes, key=bits) for path, dtypes in used.items() if dtypes}
+def _batch_axes(jaxpr: Any, parameters: Sequence[Op], given: Mapping[str, Any]) -> tuple[str, ...]:
+    """The batch is the inputs of integers, or else the last input that gets no gradient."""
+    roles, results = roles_by_name(parameters), [shape_of(x.aval) for x in jaxpr.outvars]
+    inputs = [op for op in parameters if roles[op] == "input" and op.shapes[0].dims]
+    tokens = [op for op in inputs if op.shapes[0].dtype.startswith("i")]
+    axes: list[str] = []
+    for op in tokens or ([x for x in inputs if x.shapes[0] not in results] or inputs)[-1:]:
+        if isinstance(sharding := given.get(op.op_name), jax.NamedSharding):
+            split, _ = _split(op, sharding, sharding.mesh.size)
+            # Tokens may have an axis of micro-batches first. Their last axis is the sequence.
+            leading = max(len(op.shapes[0].dims) - 1, 1) if tokens else 1
+            automatic = set(map(str, sharding.mesh.auto_axes))
+            axes += [x for names in (split or ())[:leading] for x in names if x in automatic]
+    return tuple(dict.fromkeys(axes))
 
 
 def _readers(argument: Op, attributor: OpAttributor) -> set[str]:

@@ -87,7 +87,10 @@ def source_line(op: Op) -> str | None:
 
 @lru_cache(maxsize=1 << 12)
 def _users_line(stack: tuple[Frame, ...]) -> str:
-    frame = next((frame for frame in stack if not _INSTALLED.search(frame.file)), stack[0])
+    return line_of(next((x for x in stack if not _INSTALLED.search(x.file)), stack[0]))
+
+
+def line_of(frame: Frame) -> str:
     file_name = re.split(r"[/\\]", frame.file)[-1]
     return f"{file_name}:{frame.line}"
 

@@ -275,9 +275,25 @@ class OpAttributor:
 
     def _by_neighbour(self, op: Op) -> Found | None:
         users = self._program.users
-        return self._nearest(op, lambda x: users.get(x, ())) or self._nearest(
-            op, lambda x: x.operands
+        return (
+            self._by_updated_array(op)
+            or self._nearest(op, lambda x: users.get(x, ()))
+            or self._nearest(op, lambda x: x.operands)
         )
+
+    def _by_updated_array(self, op: Op) -> Found | None:
+        """A copy of a cache goes to the line that updates it, whatever else is fused with that."""
+        if self.kernels[op].kind == "copy" and len(op.operands) == len(op.shapes) == 1:
+            with suppress(*DAMAGED):
+                around = [
+                    *self.flow.uses(Value(op)).results,
+                    self.flow.origin(Value(op.operands[0])),
+                ]
+                for other, _ in around:
+                    is_update = other.opcode == "dynamic-update-slice" and not is_stacking(other)
+                    if is_update and other.shapes[0].size == op.shapes[0].size:
+                        return equally(self._names.owners(other)[:1], Evidence.NEIGHBOUR)
+        return None
 
     def _by_caller(self, op: Op) -> Found | None:
         while callers := self._program.callers.get(self._program.computation_of[op]):

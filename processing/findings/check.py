@@ -1,10 +1,11 @@
 """What a check is made of, and what the checks share. docs/architecture.md shows how to add one."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar, get_type_hints
+from functools import cached_property, wraps
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, get_type_hints
 
 import msgspec
 
@@ -35,8 +36,9 @@ class Finding:
 
     code: str
     message: str
-    at_stake_ms: float  # The most that a cure would save, for one step on one device.
+    at_stake_ms: float  # What the cure would save, for one step on one device.
     path: str | None = None  # The module concerned, if there is one.
+    source: str | None = None  # The line to change, if there is one: "model.py:41".
 
 
 class Ran(NamedTuple):
@@ -45,6 +47,19 @@ class Ran(NamedTuple):
     opened: "OpenedProgram"
     kernels: list["Kernel"]
     slowest_ms: dict[Op, float]  # Of one execution, on the device where that took longest.
+    known: dict[object, Any]  # See `shared`.
+
+
+def shared(read: Callable[[Ran], _Item]) -> Callable[[Ran], _Item]:
+    """Decorates what several checks read of a program, so that it is read once."""
+
+    @wraps(read)
+    def known(ran: Ran) -> _Item:
+        if read not in ran.known:
+            ran.known[read] = read(ran)
+        return ran.known[read]  # type: ignore[no-any-return]
+
+    return known
 
 
 class Evidence(Generic[_Kept]):
@@ -67,14 +82,19 @@ class Evidence(Generic[_Kept]):
 
 
 class Unclaimed:
-    """The ops that no finding has claimed yet, so that an op's time is at stake only once."""
+    """The time that no finding has claimed yet, so that stakes never overlap.
+
+    A cure that halves an op claims half of it, and a later one claims a part of the other half.
+    """
 
     def __init__(self, selected: Selected) -> None:
         self._selected = selected
+        self._left: dict[int, float] = defaultdict(lambda: 1.0)
+        self.claimed_idle_ms = 0.0  # Of the gaps inside programs, in one step.
 
     @cached_property
     def ops(self) -> dict[int, WholeOp]:
-        """By their rows in `Profile.ops`."""
+        """Those that have any time left, by their rows in `Profile.ops`."""
         return dict(ops_by_row(self._selected))
 
     def having(self, evidence: Evidence[dict[str, _Item]]) -> dict[int, _Item]:
@@ -84,8 +104,32 @@ class Unclaimed:
         ops = self.ops.items() if kept else ()
         return {row: kept[key] for row, op in ops if (key := (op.program, op.name)) in kept}
 
-    def claim(self, rows: Iterable[int]) -> list[WholeOp]:
-        return [self.ops.pop(row) for row in list(rows) if row in self.ops]
+    def named(self, program: int, names: Iterable[str]) -> list[WholeOp]:
+        wanted = set(names)
+        return [op for op in self.ops.values() if op.program == program and op.name in wanted]
+
+    def ms(self, ops: Iterable[WholeOp]) -> float:
+        """What is left of them, for one step on one device."""
+        return self._selected.per_step(sum(op.ms * self._left[op.row] for op in ops))
+
+    def claim(self, ops: Iterable[WholeOp], part: float = 1) -> float:
+        """Takes that part of what is left of each, and returns it for one step on one device."""
+        return self.claim_parts({op.row: part for op in ops})
+
+    def claim_parts(self, parts: Mapping[int, float]) -> float:
+        """`parts` is by row."""
+        ms = 0.0
+        for row, part in parts.items():
+            if part > 0 and (op := self.ops.get(row)):
+                ms += op.ms * self._left[row] * min(part, 1)
+                self._left[row] *= max(1 - part, 0)
+                if part >= 1:
+                    del self.ops[row]
+        return self._selected.per_step(ms)
+
+    def claim_ms(self, ops: Sequence[WholeOp], ms: float) -> float:
+        """Takes that much of them, or all that is left."""
+        return self.claim(ops, ms / (self.ms(ops) or 1))
 
 
 class Check(NamedTuple):
@@ -101,6 +145,10 @@ class Place(NamedTuple):
 
     path: str
     text: str  # "GPT/blocks.*/attn (2 layers, model.py:47)"
+    source: str | None
+
+    def finding(self, code: str, message: str, at_stake_ms: float) -> Finding:
+        return Finding(code, message, at_stake_ms, self.path, self.source)
 
 
 def place(paths: Sequence[str], source: str | None) -> Place:
@@ -114,12 +162,18 @@ def place(paths: Sequence[str], source: str | None) -> Place:
     elif len(distinct) > 1:
         name, layers = patterns[0], plural(len(distinct), "layer")
     details = ", ".join(filter(None, (layers, source)))
-    return Place(path, f"{name} ({details})" if details else name)
+    return Place(path, f"{name} ({details})" if details else name, source)
 
 
 def place_of(ops: Sequence[WholeOp]) -> Place:
     ops = sorted(ops, key=lambda op: -op.ms)
     return place([op.paths[0] for op in ops], next((op.source for op in ops if op.source), None))
+
+
+def is_older(profile: Profile, package: str, *release: int) -> bool:
+    """Whether the capture is known to have run with an earlier release of JAX or Flax."""
+    numbers = re.findall(r"\d{1,9}", profile.versions.get(package, ""))
+    return bool(numbers) and tuple(map(int, numbers)) < release
 
 
 def holder(profile: Profile, own: Floats) -> str | None:

@@ -1,158 +1,281 @@
-"""`does-not-fit`: who holds the memory of a plan that is too large, and the fewest cures."""
+"""`does-not-fit`: who holds the memory of a plan that is too large, and the fewest cures.
+
+Each cure rewrites the list of the program's arrays, each with its size and the ops between which it
+is live. What a cure frees is the fall of the highest moment, which may then be another one.
+"""
 
 import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from functools import cache, partial
 from itertools import combinations
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from nnxprof.processing.base.paths import parts_of, pattern_of
+from nnxprof.processing.base.paths import lineage, parts_of, pattern_of
 from nnxprof.processing.base.units import size
 from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unclaimed
-from nnxprof.processing.findings.donation import undonated_bytes
-from nnxprof.processing.profile.model import Plan
+from nnxprof.processing.findings.donation import undonated
+from nnxprof.processing.findings.large_logits import IN_CHUNKS, LAST_POSITION, logits_of
+from nnxprof.processing.findings.unfused_attention import layers_of
+from nnxprof.processing.format.record import PlanRecord
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.profile.steps import mean_step
-from nnxprof.processing.program.model import Shape
+from nnxprof.processing.program.dataflow import trip_count
+from nnxprof.processing.program.model import Shape, bits
+
+if TYPE_CHECKING:
+    from nnxprof.processing.by_module.memory.peak import Life, PeakMemory
+
+Lives = list["Life"]
 
 _NAMED = 3
 _LEAST = 0.01  # Of the memory, for a cure to be worth naming.
-_REMAT_FREES = 0.85  # Of the activations. Each layer's input stays, and one layer's insides.
-_BATCHES = {"half-batch": 1 / 2, "quarter-batch": 1 / 4, "eighth-batch": 1 / 8}
-_ONE_OF = [set(_BATCHES), {"shard-optimizer", "shard-weights"}]
-_BY_BATCH, _MAYBE_BY_BATCH = ("activations", "inputs", "kv_cache"), ("temporaries", "outputs")
-# Those that change the training least come first.
-_CURES = {
-    "donate": "donate the state with `donate_argnums`",
-    "shard-optimizer": "shard the optimizer state over all devices",
-    "shard-weights": "shard the weights and their optimizer state over all devices",
-    "remat": 'use remat, which `add_remat="auto"` chooses',
-    "half-batch": "use half the batch",
-    "quarter-batch": "use a quarter of the batch",
-    "eighth-batch": "use an eighth of the batch",
-    "narrow-weights": "keep the weights in bfloat16",
-}
+_MARGIN = 0.97  # Of the limit, which an estimate must stay under.
+_FRACTION = 0.95
+_PARTS = (2, 4, 8, 16, 32)
+_STATE = ("parameters", "optimizer_state")
 
 
-class _Memory(NamedTuple):
-    """Bytes on one device."""
+class _Cure(NamedTuple):
+    name: str  # Of cures with one name, at most one is taken.
+    words: str
+    apply: Callable[[Lives], Lives] = list
+    keeps_the_result: bool = True
 
-    kinds: dict[str, int]
-    unsharded: dict[str, int]  # By kind, what sharding it over all devices would free.
-    batch_bytes: int  # What grows with the batch.
-    float32_bytes: int  # Of its parameters.
+
+class _Cures:
+    """Those that apply to one program, in the order in which to prefer them."""
+
+    def __init__(self, ran: Ran, peak: "PeakMemory", plan: PlanRecord, devices: int) -> None:
+        self._ran, self._peak, self._plan, self._devices = ran, peak, plan, devices
+        self._buffer = cache(peak.buffer_of)
+        self._logits, self._owner = logits_of(ran), ran.opened.attributor.owner
+        self._phases = {self._owner(x.op).phase for x in ran.kernels}
+        loops = (x for x in ran.opened.executions if x.opcode == "while")
+        self._trips = {trip_count(x, ran.opened.attributor.flow) for x in loops}
+        results = {x.shape for x in peak.lives if x.held.role == "output"}
+        # Where names tell nothing, a weight is an argument whose gradient is returned.
+        self._weights = [
+            x
+            for x in peak.lives
+            if x.held.role == "argument"
+            if self._kind(x) == "parameters"
+            or (self._kind(x) == "inputs" and x.shape in results and "backward" in self._phases)
+        ]
+        weights = ran.opened.record.weights if ran.opened.record else ()
+        shapes = [x.shape for x in self._weights] + [Shape.parse(x.shape) for x in weights]
+        self._matrices = {_matrix(x) for x in shapes if x}
+
+    def __iter__(self) -> Iterator[_Cure]:
+        twice, trains = {x.held for x in undonated(self._ran)}, "backward" in self._phases
+        yield _Cure(
+            "donate",
+            "donate the state with `donate_argnums`",
+            lambda lives: [x for x in lives if x.held not in twice],
+        )
+        if logits := self._logits:
+            yield _Cure("logits", IN_CHUNKS if logits.has_a_loss else LAST_POSITION, logits.cured)
+        chip = self._ran.opened.attributor.kernels.chip
+        if scores := {
+            x.scores.size for x in layers_of(self._ran) if x.fits_cudnn(chip) or not chip.generation
+        }:
+            yield _Cure(
+                "attention",
+                "fuse attention, as its own finding says",
+                lambda lives: [x for x in lives if x.shape.size // self._layers(x) not in scores],
+            )
+        if self._devices > 1:
+            words = "shard the optimizer state over all devices"
+            yield _Cure("shard", words, partial(self._sharded, _STATE[1:]))
+            words = "shard the weights and their optimizer state over all devices"
+            yield _Cure("shard", words, partial(self._sharded, _STATE))
+        if trains:
+            words = 'put each layer under remat, which `add_remat="auto"` can try'
+            if "recompute" in self._phases:
+                words = "put every layer whole under remat, with no `policy`"
+            yield _Cure("remat", words, self._rematerialised)
+        for parts in (x for x in _PARTS if x <= self._batch()):
+            if trains:
+                words = f"accumulate the gradients of {parts} micro-batches in a `scan`"
+                words += (
+                    ", which keeps the training unless a layer mixes examples, as BatchNorm does"
+                )
+                yield _Cure("batch", words, partial(self._in_parts, parts, True))
+            words = f"divide the batch by {parts}"
+            yield _Cure("batch", words, partial(self._in_parts, parts, False), False)
+        words = "keep the weights in bfloat16, which changes the rounding"
+        yield _Cure("narrow", words, self._narrow, False)
+
+    def _kind(self, life: "Life") -> str:
+        return self._buffer(life.held).kind
+
+    def _layers(self, life: "Life") -> int:
+        """How many a scan has stacked in it."""
+        first, *_ = (*life.shape.dims, 1)
+        return first if first in self._trips and len(life.shape.dims) > 2 else 1
+
+    def _batch(self) -> int:
+        """The examples on one device."""
+        inputs = [
+            x for x in self._peak.lives if self._kind(x) == "inputs" and x not in self._weights
+        ]
+        shape = max(inputs, key=lambda x: x.bytes).shape if inputs else Shape("f32", ())
+        return math.prod(shape.dims[:1] if shape.is_float else shape.dims[:-1] or shape.dims)
+
+    def _sharded(self, kinds: tuple[str, ...], lives: Lives) -> Lives:
+        """Gradients and other arrays in the weights' shapes shrink with the weights."""
+        arguments, shrunk = self._peak.arguments, {}
+        for life in (x for x in lives if x.held.role == "argument" and self._kind(x) in kinds):
+            name, _ = arguments.labels[life.held.value] if life.held.value else ("", None)
+            whole = self._plan.argument_bytes.get(name, life.bytes)
+            shrunk[life.held] = min(whole / self._devices / (life.held.bytes or 1), 1)
+        alike = {x.shape.dims: shrunk[x.held] for x in self._weights if x.held in shrunk}
+        return [
+            _scaled(
+                x,
+                (
+                    shrunk.get(x.held, 1)
+                    if x.held.role == "argument"
+                    else alike.get(x.shape.dims, 1)
+                ),
+            )
+            for x in lives
+        ]
+
+    def _rematerialised(self, lives: Lives) -> Lives:
+        """Each layer keeps its input, and one layer's activations are live in the backward pass."""
+        alike: dict[Hashable, Lives] = defaultdict(list)
+        for life in lives:
+            buffer = self._buffer(life.held)
+            if buffer.kind == "activations" and not (self._logits and self._logits.are(life.shape)):
+                alike[pattern_of(buffer.path), buffer.source, life.shape].append(life)
+        counts = {key: len(each) * self._layers(each[0]) for key, each in alike.items()}
+        freed = [x for key, each in alike.items() if counts[key] > 1 for x in each]
+        if not freed:
+            return lives
+        whole, largest = (
+            sum(x.bytes for x in freed),
+            max(alike, key=lambda key: (counts[key] > 1) * sum(x.bytes for x in alike[key])),
+        )
+        layers = counts[largest]
+        sizes = [x.bytes // self._layers(x) for x in freed]
+        smallest = min((x for x in sizes if x > 0.02 * whole / layers), default=0)
+        made = max(x.first for x in freed)
+        turn = min(x.end for x in freed) - 1 if self._layers(alike[largest][0]) == 1 else None
+        kept = freed[0]._replace(first=min(x.first for x in freed), end=max(x.end for x in freed))
+        if turn is None:
+            after = [x.end for x in lives if self._logits and self._logits.are(x.shape)]
+            turn = min(max(after, default=made), kept.end)
+        gone = {x.held for x in freed}
+        return [
+            *(x for x in lives if x.held not in gone),
+            kept._replace(bytes=min(smallest * layers, whole)),
+            kept._replace(first=turn, bytes=max(whole // layers - smallest, 0)),
+        ]
+
+    def _in_parts(self, parts: int, accumulates: bool, lives: Lives) -> Lives:
+        def grows(life: "Life") -> bool:
+            kind = self._kind(life)
+            if life.held.role == "argument":
+                return (
+                    not accumulates and kind in ("inputs", "kv_cache") and life not in self._weights
+                )
+            return kind != "gradients" and _matrix(life.shape) not in self._matrices
+
+        held = {x.held for x in self._weights}
+        sums = [x for x in lives if x.held in held] if accumulates else []
+        return [_scaled(x, 1 / parts) if grows(x) else x for x in lives] + sums
+
+    def _narrow(self, lives: Lives) -> Lives:
+        wide = {x.held for x in self._weights if bits(x.shape.dtype) == 32}
+        return [_scaled(x, 0.5) if x.held in wide else x for x in lives]
+
+
+def _scaled(life: "Life", factor: float) -> "Life":
+    return life._replace(bytes=int(life.bytes * factor))
+
+
+def _matrix(shape: Shape) -> tuple[int, ...]:
+    """What an array of this shape has in common with its casts and transposes."""
+    return tuple(sorted(shape.dims[-2:]))
 
 
 @Evidence
-def _memory(ran: Ran) -> _Memory | None:
-    if not (record := ran.opened.plan):
+def _advice(ran: Ran) -> str | None:
+    plan, peak = ran.opened.plan, ran.opened.peak
+    if not plan or not peak:
+        return None
+    if (needed := peak.totals.total_bytes) <= plan.usable_bytes and not plan.refused:
         return None
     from nnxprof.processing.hardware.targets import find_target  # Only a plan needs it.
 
-    buffers = ran.opened.peak.buffers if ran.opened.peak else ()
-    # Under `nnx.jit`, a weight's buffer goes by its module and not by its argument.
-    whole_bytes = dict(record.argument_bytes) | {
-        f"{x.module}.{x.name}": record.argument_bytes.get(name or "", 0)
-        for name, x in ran.opened.attributor.weight_by_argument.items()
-    }
-    kinds, unsharded, devices = Counter[str](), Counter[str](), find_target(record.target).devices
-    for buffer in buffers:
-        kinds[buffer.kind] += buffer.bytes
-        if whole := whole_bytes.get(buffer.op or ""):
-            unsharded[buffer.kind] += max(buffer.bytes - whole // devices, 0)
-    replicated = unsharded["parameters"] / (kinds["parameters"] or 1)
-    unsharded["gradients"] = int(kinds["gradients"] * replicated)
-    weights = [x for x in buffers if x.kind == "parameters"]
-    matrices = {_matrix(x.shape) for x in weights}
-    return _Memory(
-        dict(kinds),
-        {x: unsharded[x] for x in ("parameters", "gradients", "optimizer_state")},
-        batch_bytes=sum(
-            x.bytes
-            for x in buffers
-            if x.kind in _BY_BATCH
-            or (x.kind in _MAYBE_BY_BATCH and _matrix(x.shape) not in matrices)
-        ),
-        float32_bytes=sum(x.bytes for x in weights if (x.shape or "").startswith("f32")),
-    )
+    target, cures = find_target(plan.target), []
+    raised = int(_FRACTION * target.memory_bytes)
+    if target.gpu and plan.usable_bytes < raised - 1:
+        setting = plan.usable_set_by or "XLA_CLIENT_MEM_FRACTION"  # JAX refuses both spellings.
+        cures.append(_Cure("pool", f"let JAX take {size(raised)}, with `{setting}={_FRACTION}`"))
+    cures += _Cures(ran, peak, plan, target.devices)
+
+    @cache
+    def lives(chosen: tuple[_Cure, ...]) -> Lives:
+        return chosen[-1].apply(lives(chosen[:-1])) if chosen else peak.lives
+
+    @cache
+    def left(chosen: tuple[_Cure, ...]) -> int:
+        return needed - peak.freed_with(lives(chosen))
+
+    def excess(chosen: tuple[_Cure, ...]) -> float:
+        limit = raised if any(x.name == "pool" for x in chosen) else plan.usable_bytes
+        return left(chosen) - limit * (1 if left(chosen) == needed > plan.usable_bytes else _MARGIN)
+
+    cures = [x for x in cures if x.name == "pool" or lives((x,)) != peak.lives]
+    choices = [
+        chosen
+        for count in range(1, len({x.name for x in cures}) + 1)
+        for chosen in combinations(cures, count)
+        if len({x.name for x in chosen}) == count
+    ]
+    choices.sort(key=lambda chosen: not all(x.keeps_the_result for x in chosen))
+    best = next((x for x in choices if excess(x) <= 0), None)
+    slack = _LEAST * needed  # If none is enough, the fewest that free nearly the most.
+    least = 0 if best else min(map(excess, [(), *choices]))
+    best = best or next(x for x in [(), *choices] if excess(x) <= least + slack)
+    steps = []
+    for count, cure in enumerate(best):
+        freed = left(best[:count]) - left(best[: count + 1])
+        steps.append(cure.words + f" (about {size(max(freed, 0))} less)" * (freed > slack))
+    kinds = Counter[str]()
+    for buffer in peak.buffers:
+        kinds[buffer.kind.replace("_", " ")] += buffer.bytes
+    said = f"By kind: {_largest(kinds, 4)}. By module: {_largest(_by_module(peak), _NAMED)}."
+    if excess(best) <= 0:
+        return f"{said} To fit, {'; '.join(steps)}."
+    times = max(math.ceil(left(best) / max(plan.usable_bytes, 1)), 2)
+    more = f"shard it over at least {times * target.devices:,} devices, or use larger ones"
+    if not steps:
+        return f"{said} To fit, {more}."
+    return f"{said} It would help to {'; '.join(steps)}. Beyond that, {more}."
 
 
-def _matrix(text: str | None) -> tuple[int, ...]:
-    """What an array of this shape has in common with its casts and transposes."""
-    shape = Shape.parse(text or "")
-    return tuple(sorted(shape.dims[-2:])) if shape else ()
+def _by_module(peak: "PeakMemory") -> Counter[str]:
+    """Down to the third level. A module above that has only its own bytes, and is marked so."""
+    own = Counter[str]()
+    for path, held in peak.own_bytes.items():
+        own[pattern_of("/".join(parts_of(path)[:3]))] += held
+    parents = {above for path in own for above in lineage(path)[:-1]}
+    return Counter({path + " itself" * (path in parents): held for path, held in own.items()})
+
+
+def _largest(sizes: Counter[str], count: int) -> str:
+    return ", ".join(f"{name} {size(x)}" for name, x in sizes.most_common(count) if x)
 
 
 def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
-    """The whole step is at stake."""
-    plan, step = selected.profile.plan, mean_step(selected)
-    if not step or not plan or plan.fits:
-        return
-    (program,) = selected.profile.programs
-    memory = _memory.of(program) or _Memory({}, Counter(), 0, 0)
-    modules = Counter[str]()
-    for path, held in (program.peak_bytes or {}).items():
-        modules[pattern_of("/".join(parts_of(path)[:3]))] += held
-    by_module = ", ".join(f"{path} {size(x)}" for path, x in modules.most_common(_NAMED) if x)
-    kinds = Counter(memory.kinds).most_common(4)
-    by_kind = ", ".join(f"{kind.replace('_', ' ')} {size(x)}" for kind, x in kinds if x)
-    excess = "The compiler refuses it, as its code and constants take what little is left."
-    if plan.headroom_bytes < 0:
-        excess = f"It needs {size(-plan.headroom_bytes)} more than a device has for it."
-    cures = [x for x in _CURES if x != "remat" or not selected.has_phase("recompute")]
-    savings = _fewest_cures(cures, plan, memory, undonated_bytes.of(program) or 0)
-    message = f"{excess} By kind: {by_kind}. By module: {by_module}. {_advice(plan, savings)}"
-    yield Finding("does-not-fit", message, step.wall_ms)
+    if (plan := selected.profile.plan) and not plan.fits:
+        excess = "The compiler refuses it, as its code and constants take what little is left."
+        if plan.headroom_bytes < 0:
+            excess = f"It needs {size(-plan.headroom_bytes)} more than a device has for it."
+        advice = _advice.of(selected.profile.programs[0])
+        yield Finding("does-not-fit", f"{excess} {advice}" if advice else excess, 0.0)
 
 
-def _advice(plan: Plan, savings: dict[str, int]) -> str:
-    cures = "; ".join(f"{_CURES[x]} (about {size(freed)} less)" for x, freed in savings.items())
-    left_bytes = plan.needed_bytes - sum(savings.values())
-    if cures and left_bytes <= plan.usable_bytes:
-        return f"To fit, {cures}."
-    times = max(math.ceil(left_bytes / max(plan.usable_bytes, 1)), 2)
-    more = f"shard it over at least {times * plan.devices:,} devices, or use larger ones"
-    return f"It would help to {cures}. Beyond that, {more}." if cures else f"To fit, {more}."
-
-
-def _fewest_cures(cures: list[str], plan: Plan, memory: _Memory, undonated: int) -> dict[str, int]:
-    """The bytes that each chosen cure frees. If no set is enough, the one that frees most."""
-    cures = [x for x in cures if _savings([x], memory, undonated)[x] > _LEAST * plan.needed_bytes]
-    best: dict[str, int] = {}
-    for chosen in (x for count in range(len(cures)) for x in combinations(cures, count + 1)):
-        if all(len(group.intersection(chosen)) < 2 for group in _ONE_OF):
-            savings = _savings(chosen, memory, undonated)
-            best = max(best, savings, key=lambda each: sum(each.values()))
-            if plan.needed_bytes - sum(best.values()) <= plan.usable_bytes:
-                break
-    return best
-
-
-def _savings(cures: Sequence[str], memory: _Memory, undonated: int) -> dict[str, int]:
-    """Each works on what those before it have left."""
-    kinds, batch, saved = memory.kinds, float(memory.batch_bytes), dict[str, float]()
-    state = sum(kinds.get(kind, 0) for kind in ("parameters", "optimizer_state")) or 1
-    # State that is held twice shrinks twice.
-    copies = 1 if "donate" in cures else 1 + min(undonated / state, 1)
-    weights = float(memory.float32_bytes)
-    for cure in cures:
-        if cure == "donate":
-            saved[cure] = undonated
-        elif cure == "shard-optimizer":
-            saved[cure] = memory.unsharded["optimizer_state"] * copies
-        elif cure == "shard-weights":
-            own, state = memory.unsharded["parameters"], memory.unsharded["optimizer_state"]
-            both = (own + state) * copies + memory.unsharded["gradients"]
-            saved[cure] = both if own else 0
-            weights *= 1 - own / (kinds.get("parameters") or 1)
-        elif cure == "remat":
-            saved[cure] = _REMAT_FREES * kinds.get("activations", 0)
-            batch -= saved[cure]
-        elif cure == "narrow-weights":
-            saved[cure] = weights / 2 * copies
-        else:
-            saved[cure] = batch * (1 - _BATCHES[cure])
-    return {cure: int(freed) for cure, freed in saved.items()}
-
-
-CHECK = Check(("does-not-fit",), _find)
+CHECK = Check(("does-not-fit",), _find, is_about_time=False)

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from nnxprof.processing.base.units import duration, plural, size
-from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unclaimed
+from nnxprof.processing.findings.cache_copies import caches_of
+from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unclaimed, shared
 from nnxprof.processing.profile.model import NO_PROGRAM
 from nnxprof.processing.profile.programs import main_program
 from nnxprof.processing.profile.selected import Selected
@@ -13,7 +14,10 @@ from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.program.dataflow import Value
 from nnxprof.processing.program.model import Shape
 
-_LEAST_BYTES = 32 << 20
+if TYPE_CHECKING:
+    from nnxprof.processing.by_module.memory.peak import Life
+
+_LEAST_BYTES, _ALWAYS_BYTES = 32 << 20, 512 << 20
 _LEAST_MEMORY = 0.1
 _LEAST_TIME = 0.05
 _LEAST_UNUSABLE_BYTES, _LEAST_UNUSABLE = 1 << 20, 0.02
@@ -28,9 +32,31 @@ class _Unusable(NamedTuple):
     result: Shape  # Of the result that it was most likely meant for.
 
 
+@shared
+def undonated(ran: Ran) -> list["Life"]:
+    """The outputs that renew the program's state, in buffers of their own."""
+    if not (peak := ran.opened.peak):
+        return []
+    free = Counter(
+        x.shapes[0] for x in ran.opened.program.arguments if x.shapes and x not in peak.reused
+    )
+    outputs = [x for x in peak.lives if x.held.role == "output" and x.shape.dims and free[x.shape]]
+    carried = {x.start.shapes[0] for x in caches_of(ran) if x.is_returned} if outputs else ()
+    return [
+        x
+        for x in outputs
+        if x.shape in carried or (x.held.value and peak.renews_state(x.held.value))
+    ]
+
+
 @Evidence
-def undonated_bytes(ran: Ran) -> int:
-    return ran.opened.peak.undonated_bytes if ran.opened.peak else 0
+def _twice(ran: Ran) -> tuple[int, int] | None:
+    """Their bytes, and what donation would free. Until an output is written, XLA uses its space."""
+    if not (peak := ran.opened.peak) or not (twice := {x.held for x in undonated(ran)}):
+        return None
+    return sum(x.bytes for x in twice), peak.freed_with(
+        [x for x in peak.lives if x.held not in twice]
+    )
 
 
 @Evidence
@@ -82,15 +108,14 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
     lost = sum(array.shape.bytes for array in unusable)
     if lost >= max(_LEAST_UNUSABLE_BYTES, _LEAST_UNUSABLE * held):
         yield _cannot_reuse(program.function, unusable, lost)
-    if (twice := (undonated_bytes.of(program) or 0) - lost) < _LEAST_UNUSABLE_BYTES:
+    twice, freed = _twice.of(program) or (0, 0)
+    if twice < _LEAST_UNUSABLE_BYTES:
         return
-    ms = weights_ms = 0.0
-    for row, is_weight in unclaimed.having(_copies).items():
-        if (op := unclaimed.ops[row]).program == number:
-            ms += selected.per_step(op.ms)
-            weights_ms += selected.per_step(op.ms) * is_weight
+    copies = _copies.of(program) or {}
+    ops = unclaimed.named(number, copies)
+    ms, weights_ms = unclaimed.ms(ops), unclaimed.ms(op for op in ops if copies[op.name])
     is_slow = ms > _LEAST_TIME * selected.per_step(summary(selected).busy_ms)
-    if twice < max(_LEAST_BYTES, _LEAST_MEMORY * held) and not is_slow:
+    if twice < max(_LEAST_BYTES, min(_LEAST_MEMORY * held, _ALWAYS_BYTES)) and not is_slow:
         return
     cure = (
         "Pass `donate_argnums` to jit for the arguments that it replaces, such as the model, the "
@@ -101,12 +126,13 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
             "It returns its weights unchanged, as `nnx.jit` does with every module that it is "
             "given. To serve, use `jax.jit` and return only what changes, or pass `donate_argnums`."
         )
+    less = f" The step then needs about {size(freed)} less." * (freed > _LEAST_UNUSABLE * twice)
     copying = f", and copies it for {duration(ms)} a step" if ms else ""
     message = (
         f"{program.function} holds {size(twice)} of state twice, as an argument and as a result "
-        f"({twice / held:.0%} of its memory){copying}. {cure}"
+        f"({twice / held:.0%} of its memory){copying}. {cure}{less}"
     )
-    yield Finding("no-donation", message, ms)
+    yield Finding("no-donation", message, unclaimed.claim(ops))
 
 
 def _cannot_reuse(function: str, arrays: list[_Unusable], lost: int) -> Finding:

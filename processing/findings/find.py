@@ -1,13 +1,19 @@
 """Runs every check. They run in every report, so each is a few passes over small tables."""
 
 from nnxprof.processing.findings import (
+    both_branches,
+    cache_copies,
+    communication,
     does_not_fit,
     donation,
     extra_flops,
     host_waits,
     laggard,
+    large_logits,
     large_share,
+    launch_bound_loop,
     recompilation,
+    recompute,
     replicated_weights,
     resharding,
     slow_compile,
@@ -15,26 +21,33 @@ from nnxprof.processing.findings import (
     slow_sibling,
     unfused_attention,
     weight_casts,
-    wide_dtype,
+    wide_matmuls,
 )
 from nnxprof.processing.findings.check import EVIDENCE as EVIDENCE, Finding, Unclaimed
 from nnxprof.processing.profile.selected import Selected, once
 from nnxprof.processing.profile.steps import mean_step
 
-# An op's time goes to the first of these that claims it.
+# Time goes to the first of these that claims it. Cures that remove work come before those that
+# speed it up, and a cure that another needs comes before that one.
 CHECKS = (
     does_not_fit.CHECK,
-    slow_sibling.CHECK,
-    large_share.CHECK,
     laggard.CHECK,
+    resharding.CHECK,
+    replicated_weights.CHECK,
+    communication.CHECK,
+    both_branches.CHECK,
+    large_logits.CHECK,
+    cache_copies.CHECK,
+    donation.CHECK,
+    launch_bound_loop.CHECK,
+    weight_casts.CHECK,
+    wide_matmuls.CHECK,
     unfused_attention.CHECK,
     extra_flops.CHECK,
-    weight_casts.CHECK,
     slow_op.CHECK,
-    replicated_weights.CHECK,
-    resharding.CHECK,
-    donation.CHECK,
-    wide_dtype.CHECK,
+    slow_sibling.CHECK,
+    recompute.CHECK,
+    large_share.CHECK,
     slow_compile.CHECK,
     host_waits.CHECK,
     recompilation.CHECK,
@@ -44,7 +57,7 @@ _LEAST_SHARE = 0.02  # Of the step.
 
 
 def findings(selected: Selected) -> list[Finding]:
-    """Most time at stake first. They concern whole steps, and all of them."""
+    """`does-not-fit`, and then most time at stake first. They concern whole steps, and all of them."""
     return list(_found(selected.where(step=None, phase=None).in_steps))
 
 
@@ -59,4 +72,4 @@ def _found(selected: Selected) -> list[Finding]:
         for finding in check.find(selected, unclaimed)
         if finding.at_stake_ms >= _LEAST_SHARE * step.wall_ms or not check.is_about_time
     ]
-    return sorted(found, key=lambda finding: -finding.at_stake_ms)[:_MOST]
+    return sorted(found, key=lambda x: (x.code != "does-not-fit", -x.at_stake_ms))[:_MOST]

@@ -15,7 +15,15 @@ from nnxprof.processing.base.intervals import overlap
 from nnxprof.processing.base.paths import is_special
 from nnxprof.processing.base.tables import Bools, Floats, Ints, distinct, lower_median, split, total
 from nnxprof.processing.base.units import duration, plural
-from nnxprof.processing.findings.check import LEAST_STEPS, Check, Evidence, Finding, Ran, Unclaimed
+from nnxprof.processing.findings.check import (
+    LEAST_STEPS,
+    Check,
+    Evidence,
+    Finding,
+    Ran,
+    Unclaimed,
+    is_older,
+)
 from nnxprof.processing.format.record import BOUND_NNX_CALL, NNX_CALL, WAIT
 from nnxprof.processing.profile.model import ACTIVITIES, NO_PROGRAM, Runs
 from nnxprof.processing.profile.ops import long_loop
@@ -61,7 +69,7 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
             ms, (when, advice) = waits.ms(cause), _WORDS[cause](waits)
             part = "" if duration(ms) == idle else f", {duration(ms)} of it"
             message = f"The {device} is idle for {idle} a step{part} {when}. {advice}"
-            yield Finding(cause, message, ms)
+            yield Finding(cause, message, ms - unclaimed.claimed_idle_ms * (cause == "dispatch"))
 
 
 class _Waits:
@@ -165,10 +173,12 @@ def _traversal(waits: _Waits) -> tuple[str, str]:
     split = "`nnx.split` the model and optimizer before the loop and use `jax.jit`"
     if waits.marked(BOUND_NNX_CALL).sum() > waits.marked(NNX_CALL).sum():
         return "while nnx.jit reads and updates the bound variables", f"To be rid of that, {split}."
+    bind = "`nnx.cached_partial`"
+    if not is_older(waits.selected.profile, "flax", 0, 12, 5):
+        bind = f"`nnx.jit_partial(step, model, optimizer, graph=False)` or {bind}"
     return (
         "while nnx.jit walks the graph of its arguments",
-        "Walk it once: bind them with `nnx.jit_partial(step, model, optimizer, graph=False)` or "
-        f"`nnx.cached_partial`, or {split}.",
+        f"Walk it once: bind them with {bind}, or {split}.",
     )
 
 

@@ -53,6 +53,8 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
                 "that data and work are sharded evenly, and that it is neither throttled nor "
                 "shared."
             )
+            waiting = [op for op in unclaimed.ops.values() if op.kind == "collective"]
+            unclaimed.claim_ms(waiting, slow_ms - usual_ms)
             yield Finding(f"slow-{unit}", message, slow_ms - usual_ms, path)
             return
 

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from nnxprof.processing.base.tables import median
 from nnxprof.processing.base.units import size
 from nnxprof.processing.findings.check import Check, Finding, Unclaimed
+from nnxprof.processing.findings.communication import claim_exposed
 from nnxprof.processing.profile.model import NO_PROGRAM
 from nnxprof.processing.profile.programs import main_program
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.profile.sharding import collectives, traffic
+from nnxprof.processing.profile.sharding import collectives
 from nnxprof.processing.program.model import Shape
 
 _LARGE_WEIGHT = 1 << 20  # Bytes.
@@ -32,7 +33,7 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
     if large := [(row, whole) for row, whole in sizes if row.shard_bytes == whole >= least]:
         row, whole = max(large, key=lambda pair: pair[1])
         own = [each for each in collectives(selected) if each.path == row.path]
-        ms, devices = selected.per_step(traffic(own).exposed_ms), math.prod(program.mesh.values())
+        ms, devices = claim_exposed(own, selected, unclaimed), math.prod(program.mesh.values())
         more = len(large) - 1
         others = f", and so {'is' if more == 1 else 'are'} {more:,} more" if more else ""
         message = (

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from nnxprof.processing.base.paths import is_within, lineage
 from nnxprof.processing.base.units import duration, size
 from nnxprof.processing.findings.check import Check, Finding, Unclaimed
+from nnxprof.processing.findings.communication import claim_exposed
 from nnxprof.processing.findings.slow_sibling import families
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.profile.sharding import Collective, by_axes, collectives, traffic
+from nnxprof.processing.profile.sharding import Collective, by_axes, collectives
 from nnxprof.processing.program.opcodes import REDUCTIONS
 
 _LARGE_ARRAY = 1 << 16  # Bytes.
@@ -34,11 +35,12 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
             forward = [x for x in odd if x.phase == "forward" and x.kind not in REDUCTIONS]
             if forward and not any(is_within(layer, outer) for outer in named):
                 named.append(layer)
-                yield _finding(max(forward, key=lambda row: row.bytes), layer, odd, selected)
+                ms = claim_exposed(odd, selected, unclaimed)
+                yield _finding(max(forward, key=lambda row: row.bytes), layer, ms)
 
 
-def _finding(worst: Collective, layer: str, odd: list[Collective], selected: Selected) -> Finding:
-    ms, (axes,) = selected.per_step(traffic(odd).exposed_ms), by_axes([worst])
+def _finding(worst: Collective, layer: str, ms: float) -> Finding:
+    (axes,) = by_axes([worst])
     along = f" along {axes}" if axes else ""
     source = f" ({worst.source})" if worst.source else ""
     message = (
@@ -46,7 +48,7 @@ def _finding(worst: Collective, layer: str, odd: list[Collective], selected: Sel
         f"{size(worst.bytes)}{along}{source}, for {duration(ms)} a step. Compare its weights' "
         "PartitionSpecs and its sharding constraints with theirs."
     )
-    return Finding("resharding", message, ms, worst.path)
+    return Finding("resharding", message, ms, worst.path, worst.source)
 
 
 CHECK = Check(("resharding",), _find)

@@ -1,6 +1,6 @@
-"""`slow-op`: an op takes far longer than its floor, and than a good kernel would."""
+"""`slow-op`: an op takes far longer than a good kernel would, for a cause that has a cure."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from nnxprof.processing.base.paths import pattern_of
@@ -12,86 +12,138 @@ from nnxprof.processing.findings.check import (
     Ran,
     Unclaimed,
     grouped,
+    is_older,
     place_of,
 )
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.program.cost.matmuls import fewest_channels, taps_in_order
 from nnxprof.processing.program.cost.timing import good_s
-from nnxprof.processing.program.model import Op
+from nnxprof.processing.program.dataflow import Value
+from nnxprof.processing.program.model import Op, bits
 
 if TYPE_CHECKING:
     from nnxprof.processing.program.cost.kernels import Kernel
 
-_ABOVE_FLOOR = 4
+_ABOVE_FLOOR = 4  # For a matmul, whose good kernel is the least certain.
 _ABOVE_GOOD_KERNEL = 2
-_WITHOUT_CAUSE = 0.05  # Of the busy time.
 _TENSOR_CORE = 8  # Elements. Other sizes get slower kernels, or are padded first.
 _LARGE_WINDOW = 1024
+_LONG_ROW = 4096
+_LARGEST_K = 256  # For which XLA has a top-k kernel in float32, from JAX 0.12.
+_OLD_TOP_K = 0.6  # The part of a sort that `top_k` saves before that, where most k are sorted too.
+_CONTENDED = 1024  # Updates to each element.
+_FEW_ROWS = 1024  # Up to which a one-hot matmul is several times faster than atomic adds.
 _RENAMES = ("bitcast", "get-tuple-element")
 _CURES = {
     "pooling": "XLA runs the gradient of `max_pool` as a second pooling, a fill and a scatter. "
     "Where the windows do not overlap, reshape each into an axis of its own, and take `max` "
-    "over that.",
-    "scatter": "A scatter updates one element at a time, and those that collide must wait. Pass "
-    "`unique_indices=True` or `indices_are_sorted=True` where they hold, or use a one-hot matmul.",
-    "sort": "A sort makes many passes over its array. Use `jax.lax.top_k` if only the largest "
-    "matter, or sort a shorter axis.",
+    "over that. Equal maxima then share their gradient.",
+    "contended": "About {size:,} updates take turns at each element, and in 16 bits each retries "
+    "until none interferes. Scatter in float32, where a turn is 19 times faster, and cast the "
+    "result back. That changes the rounding.",
+    "few-rows": "It adds one element at a time into {size:,} rows. Multiply by a one-hot matrix of "
+    "the indices instead, which changes the rounding.",
+    "unique": "It adds one element at a time, in case two collide. If no index repeats, pass "
+    "`unique_indices=True` to the `.at[...]` call that it comes from.",
+    "sort": "It sorts all {size:,} values of each row. If only the largest matter, take those with "
+    "`jax.lax.top_k` in float32, which is fastest up to k = 16. A top-p over them alone changes the "
+    "sampling.",
+    "narrow-top-k": "In 16 bits XLA sorts the whole row for this k. Cast it to float32 first.",
     "odd-size": "Its size {size:,} is no multiple of 8, and so misses the tensor cores' fast "
-    "kernels. Pad it up to one.",
-    "few-channels": "Its {size} channels leave the tensor cores nearly empty. Fold each 2 × 2 or "
-    "4 × 4 block of pixels into the channels first.",
+    "kernels. Pad it up to one, and slice the result.",
+    "few-channels": "Its {size} channels leave the tensor cores nearly empty. Fold each block of "
+    "pixels that one stride covers into the channels, of the image and of the kernel.",
     "large-window": "XLA writes this gradient of a transposed convolution with a window of "
-    "{size:,} positions, which cuDNN takes one by one. Put the zeros between the pixels with "
-    "`jax.lax.pad`, and convolve that with no `lhs_dilation`.",
-    None: "Read {name} in its IR, for reads that jump about or work that is repeated.",
+    "{size:,} positions, which cuDNN takes one by one. Make the zeros between and around the pixels "
+    'with `jax.lax.pad`, pass that through `jax.lax.optimization_barrier`, and convolve it "VALID", '
+    "with no `lhs_dilation`.",
 }
 
 
 class _Suspect(NamedTuple):
-    """An op that was slow on some device. Times are for one execution."""
+    """An op that was slow on some device, for a cause with a cure. Times are for one execution."""
 
     what: str
     slow_ms: float  # From which it counts as slow.
     good_ms: float
-    form: tuple[str | None, str | None]  # Its pattern, and the opcode that decides its kind.
     helpers: list[str]  # The ops that run only to serve it.
-    cause: str | None
-    size: int = 0  # That is to blame.
+    cause: str
+    size: int  # That is to blame.
 
 
 @Evidence
 def _suspects(ran: Ran) -> dict[str, _Suspect]:
     found = {}
-    for kernel in (x for x in ran.kernels if x.floor_s > 0):
+    for kernel in (x for x in ran.kernels if x.floor_s > 0 and x.main):
         op, main = kernel.op, kernel.main
-        slow_ms = 1e3 * _ABOVE_FLOOR * kernel.floor_s
-        if ran.slowest_ms[op] <= slow_ms or kernel.kind in ("attention", "collective", "other"):
-            continue
-        good_ms = 1e3 * good_s(kernel, ran.opened.attributor.kernels.chip)
-        if ran.slowest_ms[op] > (slow_ms := max(slow_ms, _ABOVE_GOOD_KERNEL * good_ms)):
-            what, form = ran.opened.describe(op), (kernel.pattern, main.opcode if main else None)
+        slow_ms = 1e3 * kernel.floor_s * (_ABOVE_FLOOR if kernel.precision else 1)
+        if main and ran.slowest_ms[op] > slow_ms and (cause := _cause(kernel, main, ran)):
+            good_ms = 1e3 * good_s(kernel, ran.opened.attributor.kernels.chip)
+            if cause[0] == "sort":
+                good_ms /= 2  # A top-k reads the keys once, and writes next to nothing.
+            if kernel.pattern == "pooling-gradient":  # Its helpers make it slow.
+                slow_ms = good_ms
+            elif ran.slowest_ms[op] <= (slow_ms := max(slow_ms, _ABOVE_GOOD_KERNEL * good_ms)):
+                continue
             helpers = [x.name for x in _pooling_helpers(kernel, ran)]
-            found[op.name] = _Suspect(what, slow_ms, good_ms, form, helpers, *_cause(kernel))
+            found[op.name] = _Suspect(ran.opened.describe(op), slow_ms, good_ms, helpers, *cause)
     return found
 
 
-def _cause(kernel: "Kernel") -> tuple[str | None, int]:
+def _cause(kernel: "Kernel", main: Op, ran: Ran) -> tuple[str, int] | None:
     if kernel.pattern == "pooling-gradient":
         return "pooling", 0
-    if kernel.kind in ("scatter", "sort") and kernel.pattern != "top-k":
-        return kernel.kind, 0
-    if not kernel.main or not kernel.precision:
-        return None, 0
-    if (
-        taps := taps_in_order(kernel.main)
-    ) >= _LARGE_WINDOW and "transpose(" in kernel.main.op_name:
+    if kernel.kind == "scatter":
+        return _scatters_cause(main, ran)
+    if kernel.kind == "sort" and kernel.pattern != "top-k":
+        return _sorts_cause(main, ran)
+    if kernel.kind not in ("matmul", "convolution") or not kernel.precision:
+        return None
+    if (taps := taps_in_order(main)) >= _LARGE_WINDOW and "transpose(" in main.op_name:
         return "large-window", taps
-    if channels := fewest_channels(kernel.main):
-        return "few-channels" if channels < _TENSOR_CORE else None, channels
+    if channels := fewest_channels(main):
+        is_strided = any(x.stride > 1 for x in main.attributes.get("window", ()))
+        return ("few-channels", channels) if channels < _TENSOR_CORE and is_strided else None
     sizes = (size for shape in kernel.shapes[:2] for size in shape.dims[-2:])
     odd = next((size for size in sizes if size % _TENSOR_CORE and size > _TENSOR_CORE), 0)
-    return "odd-size" if odd else None, odd
+    return ("odd-size", odd) if odd and kernel.kind == "matmul" else None
+
+
+def _scatters_cause(scatter: Op, ran: Ran) -> tuple[str, int] | None:
+    """An embedding's gradient has many rows and repeated indices, and so no cure."""
+    table, indices, updates = (x.shapes[0] for x in (scatter, *scatter.operands[-2:]))
+    turns, count = updates.size // (table.size or 1), (*indices.dims, 1)[0]
+    rows = table.size * count // (updates.size or 1)
+    if turns >= _CONTENDED and bits(table.dtype) < 32 and table.is_float:
+        return "contended", turns
+    if rows <= _FEW_ROWS and turns > 1 and table.is_float:
+        return "few-rows", rows
+    is_a_weights = any(
+        x.shapes[0].size == table.size and ran.opened.is_weight(x)
+        for x in ran.opened.program.arguments
+    )
+    may_be_unique = updates.size <= table.size and not is_a_weights
+    return ("unique", 0) if may_be_unique and not scatter.attributes.get("unique_indices") else None
+
+
+def _sorts_cause(sort: Op, ran: Ran) -> tuple[str, int] | None:
+    """XLA may turn floats into integers for a sort, in the kernel before it."""
+    keys, flow = sort.operands[0], ran.opened.attributor.flow
+    while keys.opcode in _RENAMES:
+        keys = keys.operands[0]
+    floats = [
+        x
+        for op in (keys, *keys.operands)
+        for x in op.shapes
+        if x.is_float and x.size == sort.shapes[0].size
+    ]
+    if not floats or (length := floats[0].dims[-1]) < _LONG_ROW:
+        return None
+    if "top_k" not in sort.op_name:
+        return "sort", length
+    results = (x.op for at in (0, 1) for x in flow.uses(Value(sort, (at,))).results)
+    is_small = any(x.opcode == "slice" and x.shapes[0].dims[-1] <= _LARGEST_K for x in results)
+    return ("narrow-top-k", length) if is_small and bits(floats[0].dtype) < 32 else None
 
 
 def _pooling_helpers(scatter: "Kernel", ran: Ran) -> Iterator[Op]:
@@ -109,35 +161,31 @@ def _pooling_helpers(scatter: "Kernel", ran: Ran) -> Iterator[Op]:
 
 
 def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
-    if not (suspects := unclaimed.having(_suspects)):
-        return
-    ops, excess = dict(unclaimed.ops), {}
-    for row, suspect in suspects.items():
-        op = ops[row]
-        if op.floor_ms and op.ms > suspect.slow_ms * op.executions:
-            excess[row] = op.ms - suspect.good_ms * op.executions
-
-    def sameness(row: int) -> Hashable:
-        op, suspect = ops[row], suspects[row]
-        return pattern_of(op.paths[0]), op.kind, suspect.cause or (suspect.form, op.source)
-
-    for rows in grouped(sorted(excess, key=lambda row: -excess[row]), sameness):
-        worst, over_ms = suspects[rows[0]], sum(excess[row] for row in rows)
-        if not worst.cause and over_ms <= _WITHOUT_CAUSE * summary(selected).busy_ms:
-            continue
-        own = [ops[row] for row in rows]
-        names = {(ops[row].program, name) for row in rows for name in suspects[row].helpers}
-        helpers = [row for row, op in ops.items() if (op.program, op.name) in names]
-        good_ms, every = sum(op.ms for op in own) - over_ms, unclaimed.claim([*rows, *helpers])
+    suspects, is_old = unclaimed.having(_suspects), is_older(selected.profile, "jax", 0, 12)
+    slow = [
+        op
+        for row, suspect in suspects.items()
+        if (op := unclaimed.ops[row]).ms > suspect.slow_ms * op.executions
+        if not (is_old and suspect.cause == "narrow-top-k")
+    ]
+    slow.sort(key=lambda op: -op.ms)
+    for own in grouped(slow, lambda op: (pattern_of(op.paths[0]), suspects[op.row].cause)):
+        worst, place = suspects[own[0].row], place_of(own)
+        helpers = (unclaimed.named(op.program, suspects[op.row].helpers) for op in own)
+        every = own + [op for each in helpers for op in each]
         ms, floor_ms = sum(op.ms for op in every), sum(op.floor_ms or 0 for op in every)
-        place, at_stake_ms = place_of(own), selected.per_step(ms - max(good_ms, floor_ms))
+        good_ms = sum(suspects[op.row].good_ms * op.executions for op in own)
+        part = 1 - max(good_ms, floor_ms * (worst.cause != "sort")) / ms
+        at_stake_ms = unclaimed.claim(
+            every, part * (_OLD_TOP_K if is_old and worst.cause == "sort" else 1)
+        )
         message = (
             f"In {place.text}, `{worst.what}` takes {duration(selected.per_step(ms))} a step "
-            f"against a floor of {duration(selected.per_step(floor_ms))}, and about "
-            f"{duration(at_stake_ms)} more than a good kernel. "
-            + _CURES[worst.cause].format(size=worst.size, name=own[0].name)
+            f"against a floor of {duration(selected.per_step(floor_ms))}. "
+            + _CURES[worst.cause].format(size=worst.size)
+            + f" It would save about {duration(at_stake_ms)}."
         )
-        yield Finding("slow-op", message, at_stake_ms, place.path)
+        yield place.finding("slow-op", message, at_stake_ms)
 
 
 CHECK = Check(("slow-op",), _find)

@@ -12,6 +12,7 @@ from nnxprof.processing.base.units import duration
 from nnxprof.processing.findings.check import LEAST_STEPS, Check, Finding, Unclaimed, holder
 from nnxprof.processing.profile.layout import FAR_MORE
 from nnxprof.processing.profile.model import ModuleNode, Profile
+from nnxprof.processing.profile.ops import whole_ops
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.steps import step_matrix
 from nnxprof.processing.profile.summary import summary
@@ -93,7 +94,11 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
             f"{path} takes {duration(slow.ms)} a step where its {len(slow.others):,} equal "
             f"siblings take {duration(slow.usual_ms)} (+{duration(excess_ms)}){where}. {advice}"
         )
-        yield Finding("slow-sibling", message, excess_ms, path)
+        own = [op for op in whole_ops(selected, path) if is_within(op.paths[0], path)]
+        explained_ms = selected.per_step(sum(op.ms for op in own)) - unclaimed.ms(own)
+        at_stake_ms = unclaimed.claim_ms(own, excess_ms - explained_ms)
+        source = profile.modules[slow.row].record.source
+        yield Finding("slow-sibling", message, at_stake_ms, path, source)
 
 
 def families(modules: tuple[ModuleNode, ...]) -> list[Ints]:

@@ -8,19 +8,15 @@ goes on to another matmul, with only ops between that keep its size:
 Every kernel that reads or writes an array of that chain, or of its gradient, is a part of it.
 """
 
+import re
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
-from nnxprof.processing.attribution.frames import source_line
+from nnxprof.processing.attribution.frames import code_of, source_line
 from nnxprof.processing.base.paths import pattern_of
 from nnxprof.processing.base.units import duration
-from nnxprof.processing.findings.attention_advice import (
-    UNREAD,
-    ScoreSteps,
-    cudnn_advice,
-    splash_advice,
-    steps_before,
-)
+from nnxprof.processing.findings.attention_advice import Layer
 from nnxprof.processing.findings.check import (
     Check,
     Evidence,
@@ -29,42 +25,29 @@ from nnxprof.processing.findings.check import (
     Unclaimed,
     grouped,
     place,
+    shared,
 )
 from nnxprof.processing.hardware.chips import Chip
 from nnxprof.processing.hardware.fits import FITS
 from nnxprof.processing.profile.ops import WholeOp
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.profile.work import peak_flops_per_s, selected_chip
+from nnxprof.processing.profile.work import selected_chip
 from nnxprof.processing.program.cost.attention import Mask
 from nnxprof.processing.program.cost.flops import own_flops
 from nnxprof.processing.program.cost.matmuls import is_matmul
 from nnxprof.processing.program.cost.timing import Attention, attention_s
 from nnxprof.processing.program.dataflow import Dataflow, Value
-from nnxprof.processing.program.model import Op, Program, Shape, bits
-from nnxprof.processing.program.opcodes import wraps
+from nnxprof.processing.program.model import Op, bits
+from nnxprof.processing.program.opcodes import kernel_of
 from nnxprof.processing.program.score_operands import Operands
+from nnxprof.processing.program.score_steps import UNREAD, ScoreSteps, steps_before
 
 if TYPE_CHECKING:
     from nnxprof.processing.attribution.ops import OpAttributor
 
+_FLAXS_FILE = re.compile(r"flax[/\\].*attention\.py$")
 _FEWEST_SCORES = 1 << 16
 _SOURCES = ("broadcast", "constant", "iota", "parameter")  # Layers may share these.
-
-
-class Layer(NamedTuple):
-    path: str
-    source: str | None
-    scores: Shape
-    ops: list[str]  # All that a fused kernel would replace.
-    query: Shape  # Or the keys, if they are larger.
-    head_size: int
-    is_float32: bool
-    steps: ScoreSteps
-
-    def advice(self, backend: str) -> str:
-        if backend == "tpu":
-            return " ".join(dict.fromkeys(splash_advice(self.steps)))
-        return " ".join(dict.fromkeys(cudnn_advice(self.steps, self.head_size, self.is_float32)))
 
 
 class _Chain(NamedTuple):
@@ -75,32 +58,36 @@ class _Chain(NamedTuple):
 
 
 def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
-    chip, peak = selected_chip(selected), peak_flops_per_s(selected)
+    chip = selected_chip(selected)
     stored = [
         (n, x) for n, row in enumerate(selected.profile.programs) for x in layers.of(row) or ()
     ]
-    if not stored or not chip or not peak or not chip.bytes_per_s:
+    if not stored or not chip or not chip.flops_per_s or not chip.bytes_per_s:
         return
-    rows = {(op.program, op.name): row for row, op in unclaimed.ops.items()}
-    timed: list[tuple[Layer, float, float]] = []
-    for program, layer in stored:
-        own = unclaimed.claim(rows[key] for name in layer.ops if (key := (program, name)) in rows)
-        if matmuls := [op for op in own if op.kind in ("matmul", "convolution")]:
-            timed.append((layer, sum(op.ms for op in own), _fused_ms(layer, matmuls, peak, chip)))
-    for equal in grouped(sorted(timed, key=lambda x: -x[1]), lambda x: pattern_of(x[0].path)):
-        first = equal[0][0]._replace(steps=ScoreSteps.of_all([x.steps for x, _, _ in equal]))
-        ms = selected.per_step(sum(own_ms for _, own_ms, _ in equal))
-        saved_ms = ms - selected.per_step(sum(fused_ms for _, _, fused_ms in equal))
-        where = place([layer.path for layer, _, _ in equal], first.source)
+    rows = {(op.program, op.name): op for op in unclaimed.ops.values()}
+    timed = [(x, [rows[key] for name in x.ops if (key := (n, name)) in rows]) for n, x in stored]
+    timed = [(x, ops) for x, ops in timed if _matmuls(ops)]
+    timed.sort(key=lambda x: -unclaimed.ms(x[1]))
+    for equal in grouped(timed, lambda x: pattern_of(x[0].path)):
+        first = equal[0][0]._replace(steps=ScoreSteps.of_all([x.steps for x, _ in equal]))
+        own = {op.row: op for _, ops in equal for op in ops}.values()
+        ms = selected.per_step(sum(op.ms for op in own))
+        fused_ms = sum(_fused_ms(layer, _matmuls(ops), chip) for layer, ops in equal)
+        saved_ms = unclaimed.claim(own) - selected.per_step(fused_ms)
+        where = place([layer.path for layer, _ in equal], first.source)
         message = (
             f"{where.text} stores its attention scores, {first.scores}, which takes {duration(ms)} "
             f"a step. A fused kernel would save about {duration(saved_ms)}. "
-            + first.advice(chip.backend)
+            + first.advice(chip, trains=selected.has_phase("backward"))
         )
-        yield Finding("unfused-attention", message, saved_ms, where.path)
+        yield where.finding("unfused-attention", message, saved_ms)
 
 
-def _fused_ms(layer: Layer, matmuls: list[WholeOp], peak: float, chip: Chip) -> float:
+def _matmuls(ops: list[WholeOp]) -> list[WholeOp]:
+    return [op for op in ops if op.kind in ("matmul", "convolution")]
+
+
+def _fused_ms(layer: Layer, matmuls: list[WholeOp], chip: Chip) -> float:
     """A fused kernel does two matmuls forward, and five backward in place of four."""
     ms = 0.0
     for phase in grouped(matmuls, lambda op: op.phase == "backward"):
@@ -110,16 +97,23 @@ def _fused_ms(layer: Layer, matmuls: list[WholeOp], peak: float, chip: Chip) -> 
         keys = layer.scores.size / queries * (0.5 if is_causal else 1)
         call = Attention(queries, layer.head_size, keys, Mask(is_causal), is_backward)
         moving_s = layer.query.bytes * (8 if is_backward else 4) * chip.byte_s
-        ms += calls * attention_s(call, 1 / peak, moving_s / FITS[chip.backend].memory, chip) * 1e3
+        ms += (
+            calls * attention_s(call, chip.flop_s, moving_s / FITS[chip.backend].memory, chip) * 1e3
+        )
     return ms
 
 
 @Evidence
 def layers(ran: Ran) -> list[Layer]:
+    return layers_of(ran)
+
+
+@shared
+def layers_of(ran: Ran) -> list[Layer]:
     """One for each module and size. Recomputation makes a second chain, which joins it."""
     program, attributor = ran.opened.program, ran.opened.attributor
-    if attributor.kernels.chip.backend == "cpu":  # It has no fused attention.
-        return []
+    if (chip := attributor.kernels.chip).backend == "cpu" or 0 < chip.generation < 8:
+        return []  # JAX has no fused attention for a CPU, or a GPU before Ampere.
     chains: dict[tuple[str, int], list[_Chain]] = {}
     seen: set[Op] = set()
     for op in program.walk():
@@ -130,11 +124,11 @@ def layers(ran: Ran) -> list[Layer]:
     stored, operands = [], Operands(attributor.flow)
     for (path, _), found in chains.items():
         if starts := [(first, x) for x in found if (first := _first_matmul(x, ran))]:
-            kernels = [_kernel(x, program) for x in _ops(found)]
+            kernels = [kernel_of(x, program) for x in _ops(found)]
             steps = [x for _, each in starts for x in _steps(each, attributor, operands)]
             if _stops_the_gradient(found, attributor):
                 steps[0] = steps[0]._replace(steps=[*steps[0].steps, "no-gradient"])
-            stored.append(_layer(path, *starts[0], kernels, ScoreSteps.of_all(steps)))
+            stored.append(_layer(path, *starts[0], kernels, ScoreSteps.of_all(steps), attributor))
     return stored
 
 
@@ -202,7 +196,16 @@ def _stops_the_gradient(chains: list[_Chain], attributor: "OpAttributor") -> boo
     return any(map(is_backward, matmuls)) and not any(map(is_backward, products))
 
 
-def _layer(path: str, first: Op, chain: _Chain, kernels: list[Op], steps: ScoreSteps) -> Layer:
+def _layer(
+    path: str,
+    first: Op,
+    chain: _Chain,
+    kernels: list[Op],
+    steps: ScoreSteps,
+    attributor: "OpAttributor",
+) -> Layer:
+    last = _forward_matmuls(chain.after, attributor)[0]
+    moves = (x.op for each in first.operands[:2] for x in attributor.flow.moves_behind(Value(each)))
     return Layer(
         path,
         source_line(chain.exponential),
@@ -210,9 +213,24 @@ def _layer(path: str, first: Op, chain: _Chain, kernels: list[Op], steps: ScoreS
         [kernel.name for kernel in dict.fromkeys(kernels)],
         query=max((x.shapes[0] for x in first.operands[:2]), key=lambda shape: shape.bytes),
         head_size=(own_flops(first) or 0) // (2 * _size(first)),
+        value_size=(own_flops(last) or 0) // (2 * max(map(_size, last.operands[:2]))),
+        is_flaxs=_is_flaxs(chain.exponential),
+        gathers_keys=any(op.opcode.startswith("all-gather") for op in moves),
         is_float32=all(bits(x.shapes[0].dtype) > 16 for x in first.operands[:2]),
         steps=steps,
     )
+
+
+def _is_flaxs(op: Op) -> bool:
+    """Whether Flax's attention layer made it, by way of nothing but its default function."""
+    own = takewhile(lambda frame: _FLAXS_FILE.search(frame.file), op.stack)
+    codes = [code_of(frame) for frame in own]
+    is_default = all(
+        x.class_name
+        or (x.function.startswith("dot_product_attention") and "rope" not in x.function)
+        for x in codes
+    )
+    return is_default and any(x.class_name for x in codes)
 
 
 def _forward_matmuls(ops: list[Op], attributor: "OpAttributor") -> list[Op]:
@@ -225,13 +243,6 @@ def _users(op: Op, flow: Dataflow) -> list[Op]:
 
 def _ops(chains: Iterable[_Chain]) -> Iterator[Op]:
     return (op for x in chains for op in (*x.before, *x.inside, *x.after))
-
-
-def _kernel(op: Op, program: Program) -> Op:
-    """The outermost fusion around it, or the op itself."""
-    while (callers := program.callers.get(program.computation_of[op])) and wraps(callers[0]):
-        op = callers[0]
-    return op
 
 
 def _size(op: Op) -> int:

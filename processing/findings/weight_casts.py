@@ -49,15 +49,18 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
     ):
         return
     dtypes = casts[max(saved, key=saved.__getitem__)].dtypes
-    place, ms = place_of(unclaimed.claim(casts)), selected.per_step(sum(saved.values()))
+    place = place_of([unclaimed.ops[row] for row in casts])
+    ms = unclaimed.claim_parts({row: cast.saving for row, cast in casts.items()})
     cure = "Cast them once when you load them, or build the model with that `param_dtype=`."
     if trains:
-        cure = "Keep them in the narrower dtype with `param_dtype=`, if training bears that."
+        cure = (
+            "Keep them in the narrower dtype with `param_dtype=`, if training bears that rounding."
+        )
     message = (
         f"Converting the weights of {place.text} from {dtypes} on each use costs {duration(ms)} a "
         f"step. {cure}"
     )
-    yield Finding("weight-casts", message, ms, place.path)
+    yield place.finding("weight-casts", message, ms)
 
 
 CHECK = Check(("weight-casts",), _find)

@@ -68,6 +68,14 @@ class WeightRecord(Frozen, frozen=True):
     shard_bytes: _Count | None
 
 
+class BatchedCond(Frozen, frozen=True):
+    """A `cond` or a `switch` that `vmap` has made run every branch."""
+
+    source: str | None
+    # For each branch, by module, the lines of the branch's own function under which it ran.
+    branches: tuple[Mapping[str, tuple[str, ...]], ...]
+
+
 class ProgramRecord(Frozen, frozen=True):
     """What a program's jaxpr says, and XLA's rewriting hides. New in format 2."""
 
@@ -82,7 +90,7 @@ class ProgramRecord(Frozen, frozen=True):
     arguments: tuple[str, ...] = ()  # Their names. A TPU's compiler overwrites some.
     mesh: Mapping[str, _Size] = {}  # Each axis's size, in order.
     weights: tuple[WeightRecord, ...] = ()
-    # For each module with matmuls of its own in the forward pass, the widest of their operands.
+    # For each module with matmuls of its own in the forward pass, the dtype of most of their FLOPs.
     dtypes: Mapping[str, str] = {}
     # "input", "weight" or "state" for each of `arguments`, where more is known than their names.
     roles: tuple[str, ...] = ()
@@ -92,6 +100,10 @@ class ProgramRecord(Frozen, frozen=True):
     instances: Mapping[str, _Count] = {}
     graph: str = ""  # The dataflow between its modules; see `by_module.graph.packed`.
     donated: tuple[_Count, ...] = ()  # Positions in `arguments`.
+    # The lines at which a wider dtype enters and promotes 16-bit matmuls, each with its module.
+    promotions: Mapping[str, str] = {}
+    batch_axes: tuple[str, ...] = ()  # The automatic mesh axes that split the batch.
+    batched_conds: tuple[BatchedCond, ...] = ()
 
 
 class UnreadRecord(Frozen, frozen=True):

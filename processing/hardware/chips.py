@@ -32,6 +32,7 @@ class Chip(NamedTuple):
     clock_hz: float | None = None
     generation: int = 0  # An NVIDIA GPU's major compute capability.
     cores: int = 1  # A GPU's multiprocessors.
+    memory_bytes: int | None = None  # A GPU's.
 
     @property
     def has_floors(self) -> bool:
@@ -189,6 +190,7 @@ def _with_cores(chip: Chip, gpu: GpuFacts, lanes: int, cache_mib: int) -> Chip:
         cache_bytes_per_s=_CACHE_BYTES_PER_CYCLE * gpu.cores * gpu.clock_hz or None,
         clock_hz=gpu.clock_hz or None,
         cores=gpu.cores or 1,
+        memory_bytes=gpu.memory_bytes or None,
     )
 
 

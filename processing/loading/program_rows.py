@@ -112,10 +112,10 @@ def with_evidence(profile: Profile, trace: HostTrace) -> Profile:
     np.maximum.at(slowest, times.op, times.ms / times.executions.clip(1e-9))
     programs = list(profile.programs)
     opened = enumerate(map(trace.programs.open, range(len(programs))))
-    ran = {number: Ran(each, [], {}) for number, each in opened if each}
+    ran = {number: Ran(each, [], {}, {}) for number, each in opened if each}
     for op, ms in zip(trace.ops, slowest.tolist(), strict=True):
         if op.kernel:
-            _, kernels, slowest_ms = ran[op.row.program]
+            _, kernels, slowest_ms, _ = ran[op.row.program]
             if op.kernel.op not in slowest_ms:
                 kernels.append(op.kernel)
             slowest_ms[op.kernel.op] = max(ms, slowest_ms.get(op.kernel.op, 0))

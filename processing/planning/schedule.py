@@ -27,7 +27,7 @@ from nnxprof.processing.hardware.links import LinkTimes
 from nnxprof.processing.hardware.targets import Target
 from nnxprof.processing.program.cost.timing import expected_s, throttling
 from nnxprof.processing.program.cost.traffic import crosses_to_host
-from nnxprof.processing.program.dataflow import DAMAGED, Dataflow, Value
+from nnxprof.processing.program.dataflow import trip_count
 from nnxprof.processing.program.model import Computation, Op, Program
 from nnxprof.processing.program.opcodes import COMPLETIONS, CONTROL_FLOW, PLUMBING, started_by
 
@@ -221,30 +221,3 @@ def estimated_cycles(op: Op) -> int | None:
         cycles = int(op.attributes["backend_config"]["window_config"]["estimated_cycles"])
         return cycles if 0 < cycles < 1 << 62 else None  # The largest integer stands for unknown.
     return None
-
-
-def trip_count(loop: Op, flow: Dataflow) -> int | None:
-    """A TPU's compiler never states it, so it is read from `while i < n: i += k`, as in a scan."""
-    if "trip_count" in loop.attributes:
-        return int(loop.attributes["trip_count"])
-    with suppress(*DAMAGED, AttributeError, TypeError, ZeroDivisionError):
-        _, condition = loop.calls
-        test = flow.origin(Value(condition.root)).op
-        if test.opcode == "compare" and test.attributes["direction"] == "LT":
-            counter, limit = (Value(operand) for operand in test.operands)
-            step = flow.origin(counter).op
-            if step.opcode == "add":
-                first = flow.origin(counter, but={step})
-                start, stop, stride = (
-                    _constant(x, flow) for x in (first, limit, Value(step.operands[1]))
-                )
-                return max(-((start - stop) // stride), 0)
-    return None
-
-
-def _constant(value: Value, flow: Dataflow) -> int:
-    """Raises KeyError if it is computed."""
-    op = flow.origin(value).op
-    while op.opcode == "copy":
-        op = flow.origin(Value(op.operands[0])).op
-    return int(op.attributes["value"])

@@ -1,6 +1,7 @@
 """Follows one array through tuples, loops, calls and fusions, to the ops that make and read it."""
 
 from collections.abc import Container, Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
@@ -245,3 +246,30 @@ def _result_bodies(op: Op) -> tuple[Computation, ...]:
 def _check_finite(element: tuple[int, ...], names: int) -> None:
     if len(element) > DEEPEST_TUPLE or names > _MOST_NAMES:
         raise ValueError("an array has endless names")
+
+
+def trip_count(loop: Op, flow: Dataflow) -> int | None:
+    """A TPU's compiler never states it, so it is read from `while i < n: i += k`, as in a scan."""
+    if "trip_count" in loop.attributes:
+        return int(loop.attributes["trip_count"])
+    with suppress(*DAMAGED, AttributeError, TypeError, ZeroDivisionError):
+        _, condition = loop.calls
+        test = flow.origin(Value(condition.root)).op
+        if test.opcode == "compare" and test.attributes["direction"] == "LT":
+            counter, limit = (Value(operand) for operand in test.operands)
+            step = flow.origin(counter).op
+            if step.opcode == "add":
+                first = flow.origin(counter, but={step})
+                start, stop, stride = (
+                    _constant(x, flow) for x in (first, limit, Value(step.operands[1]))
+                )
+                return max(-((start - stop) // stride), 0)
+    return None
+
+
+def _constant(value: Value, flow: Dataflow) -> int:
+    """Raises KeyError if it is computed."""
+    op = flow.origin(value).op
+    while op.opcode == "copy":
+        op = flow.origin(Value(op.operands[0])).op
+    return int(op.attributes["value"])

@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from nnxprof.processing.program.model import Op
+from nnxprof.processing.program.model import Op, Program
 
 FREE = frozenset(
     {"bitcast", "broadcast", "constant", "get-tuple-element", "parameter", "reshape", "tuple"}
@@ -87,6 +87,13 @@ def is_compilers_remat(name: str) -> bool:
 
 def wraps(op: Op) -> bool:
     return op.opcode == "fusion" or op.opcode.startswith("async-") or op.is_offload
+
+
+def kernel_of(op: Op, program: Program) -> Op:
+    """The outermost fusion around it, or the op itself."""
+    while (callers := program.callers.get(program.computation_of[op])) and wraps(callers[0]):
+        op = callers[0]
+    return op
 
 
 def parts_of(op: Op) -> list[Op]:

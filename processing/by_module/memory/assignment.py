@@ -148,6 +148,7 @@ _LARGEST = 1 << 46  # Bytes. It also keeps our sums within 64 bits.
 _TPU_PAGE = 1 << 14  # A TPU's temporary space is a whole number of these.
 # Moments at which the temporary space is this close to its fullest differ by a few scalars.
 _NEARLY_FULLEST = 0.99
+_NOTABLE = 1e-4  # Of the total, for a temporary to be followed through the run.
 
 
 class Held(NamedTuple):
@@ -213,6 +214,7 @@ class Assignment:
         self.ops: Sequence[Op] = schedule.ops
         self.temporary_bytes: Ints  # In the heap, while each of `ops` runs.
         self.peak: int  # Into those.
+        self.spans: list[tuple[int, int, Held]] = []  # From which of `ops` to which each is live.
         self.reused = list(self._arguments(groups["donated"]))  # Those that a result takes over.
         self.held = [
             *self._arguments(groups["argument"]),
@@ -248,6 +250,7 @@ class Assignment:
     ) -> Iterator[Held]:
         ranges, values = [], []
         results: dict[int, Value] = {}
+        written: dict[int, tuple[int, int, Held]] = {}
         held: list[tuple[int, int, Value]] = []  # The allocation, the bytes and what they hold.
         for number, allocation in enumerate([*outputs, *temporary]):
             slots = allocation.slots
@@ -261,13 +264,22 @@ class Assignment:
                     # An output's space can hold temporaries until the output is written. A range
                     # of no size marks that moment.
                     results[number], size = value, 0
+                    first, _ = schedule.live_range(value) or (0, 0)
+                    written[number] = first, len(self.ops), Held("output", slot.size, value)
                 # An empty array, such as a call's unused workspace, is put on top of others.
                 # A tuple's table of pointers is in nobody's way.
                 if slot.size and value.shape and (live_range := schedule.live_range(value)):
                     ranges.append(LiveRange(number, slot.offset, *live_range, size))
                     values.append(value)
 
-        for row in np.flatnonzero(self._find_peak(ranges, len(outputs))).tolist():
+        ends = _ends(ranges)
+        self.spans += written.values()
+        self.spans += (
+            (x.first, end, Held("temporary", x.bytes, value))
+            for x, end, value in zip(ranges, ends.tolist(), values, strict=True)
+            if x.bytes > _NOTABLE * self.totals.total_bytes
+        )
+        for row in np.flatnonzero(self._find_peak(ranges, ends, len(outputs))).tolist():
             held.append((ranges[row].allocation, ranges[row].bytes, values[row]))
 
         room = [allocation.size for allocation in (*outputs, *temporary)]
@@ -295,21 +307,12 @@ class Assignment:
         halves = (result for result in uses.results if result.op.opcode in COMPLETIONS)
         return uses.returned or any(self._is_returned(Value(half.op)) for half in halves)
 
-    def _find_peak(self, ranges: Sequence[LiveRange], outputs: int) -> Bools:
+    def _find_peak(self, ranges: Sequence[LiveRange], end: Ints, outputs: int) -> Bools:
         """Sets `temporary_bytes` and `peak`, and returns which ranges include the peak."""
-        allocation, offset, start, last, size = np.array(ranges, np.int64).reshape(-1, 5).T
-        end = last + 1
-        # An op that works in place ends the live range of its operand.
-        order = np.lexsort((start, offset, allocation))
-        before, after = order[:-1], order[1:]
-        same = (allocation[before] == allocation[after]) & (offset[before] == offset[after])
-        end[before[same]] = np.minimum(end[before[same]], start[after[same]])
+        allocation, _, start, _, size = np.array(ranges, np.int64).reshape(-1, 5).T
 
         def live(rows: Bools) -> Ints:
-            changes = np.zeros(len(self.ops) + 1, np.int64)
-            np.add.at(changes, start[rows], size[rows])
-            np.subtract.at(changes, end[rows], size[rows])
-            return np.cumsum(changes[:-1])
+            return live_bytes(start[rows], end[rows], size[rows], len(self.ops))
 
         inside = np.minimum(live(allocation >= outputs), self.totals.temp_bytes)
         working = inside + live(allocation < outputs)
@@ -317,6 +320,25 @@ class Assignment:
         self.peak = int(np.where(inside >= _NEARLY_FULLEST * inside.max(), working, -1).argmax())
         includes: Bools = (start <= self.peak) & (self.peak < end)
         return includes
+
+
+def live_bytes(start: Ints, end: Ints, size: Ints, ops: int) -> Ints:
+    """While each op runs."""
+    changes = np.zeros(ops + 1, np.int64)
+    np.add.at(changes, start, size)
+    np.subtract.at(changes, end, size)
+    return np.cumsum(changes[:-1])
+
+
+def _ends(ranges: Sequence[LiveRange]) -> Ints:
+    """One past the last op of each. An op that works in place ends the range of its operand."""
+    allocation, offset, start, last, _ = np.array(ranges, np.int64).reshape(-1, 5).T
+    end: Ints = last + 1
+    order = np.lexsort((start, offset, allocation))
+    before, after = order[:-1], order[1:]
+    same = (allocation[before] == allocation[after]) & (offset[before] == offset[after])
+    end[before[same]] = np.minimum(end[before[same]], start[after[same]])
+    return end
 
 
 def as_assigned_hlo(assignment_proto: bytes) -> bytes:

@@ -23,10 +23,10 @@ from nnxprof.processing.by_module.memory.arguments import (
     argument_labels,
     kind_by_name,
 )
-from nnxprof.processing.by_module.memory.assignment import AssignedHlo, Assignment, Held
+from nnxprof.processing.by_module.memory.assignment import AssignedHlo, Assignment, Held, live_bytes
 from nnxprof.processing.format.record import PlanRecord
 from nnxprof.processing.program.dataflow import DAMAGED, Dataflow, Value
-from nnxprof.processing.program.model import Op, Program
+from nnxprof.processing.program.model import Op, Program, Shape
 from nnxprof.processing.program.opcodes import (
     MOVES,
     PLUMBING,
@@ -54,6 +54,16 @@ class Buffer(NamedTuple):
     shape: str | None  # "f32[8,64]"
     op: str | None  # The instruction that it is assigned to, or the argument's name.
     source: str | None  # The line that computes its values: "model.py:41".
+
+
+class Life(NamedTuple):
+    """An array that is live from one op to just before another, by their numbers in the run."""
+
+    first: int
+    end: int
+    bytes: int
+    shape: Shape
+    held: Held
 
 
 class Moment(NamedTuple):
@@ -136,33 +146,40 @@ class PeakMemory:
         return int((live + more).max(initial=0) - live.max(initial=0))
 
     @cached_property
+    def lives(self) -> list[Life]:
+        """The arguments, the outputs from when they are written, and the larger temporaries."""
+        ops = len(self._assignment.ops)
+        spans = [(0, ops, x) for x in self._held if x.role == "argument"] + self._assignment.spans
+        return [
+            Life(first, end, held.bytes, held.value.shape, held)
+            for first, end, held in spans
+            if held.value and held.value.shape
+        ]
+
+    def freed_with(self, lives: Sequence[Life]) -> int:
+        """How much lower the peak would be with these in place of `lives`, wherever it then is."""
+        return self._highest_now - self._highest(lives)
+
+    @cached_property
+    def _highest_now(self) -> int:
+        return self._highest(self.lives)
+
+    def _highest(self, lives: Sequence[Life]) -> int:
+        first, end, size = np.array([x[:3] for x in lives], np.int64).reshape(-1, 3).T
+        return int(live_bytes(first, end, size, len(self._assignment.ops)).max(initial=0))
+
+    def buffer_of(self, held: Held) -> Buffer:
+        with _reading(self.program):
+            return self._buffer(held, self._path(held))
+
+    @cached_property
     def host_buffers(self) -> tuple[Buffer, ...]:
         """What it keeps in the host's memory, largest first."""
-        with _reading(self.program):
-            buffers = [self._buffer(x, self._path(x)) for x in self._assignment.on_host if x.bytes]
+        buffers = [self.buffer_of(x) for x in self._assignment.on_host if x.bytes]
         return tuple(sorted(buffers, key=lambda buffer: -buffer.bytes))
 
-    @property
-    def undonated_bytes(self) -> int:
-        """The state that the program is given, and returns anew in buffers of its own."""
-        owners, totals = self.arguments.owners, self.totals
-        state = sum(
-            held.bytes
-            for held in self._held
-            if held.role == "argument" and held.value and owners[held.value].kind in _STATE
-        )
-        fresh = sum(
-            held.bytes
-            for held in self._held
-            if held.role == "output" and held.value and self._renews_state(held.value)
-        )
-        return (
-            max(min(state - totals.alias_bytes, totals.output_bytes - totals.alias_bytes), 0)
-            if fresh
-            else 0
-        )
-
-    def _renews_state(self, output: Value) -> bool:
+    def renews_state(self, output: Value) -> bool:
+        """Whether it is a weight, optimizer state or KV cache, as it came in or updated."""
         source = self._source(output)
         if source in self.arguments.owners:
             return self.arguments.owners[source].kind in _STATE
@@ -270,7 +287,7 @@ class PeakMemory:
         kind: Kind
         if self._cache_behind(value):
             kind = "kv_cache"
-        elif phase == "backward" and not is_update and self._feeds_update(value):
+        elif phase == "backward" and not is_update and self.feeds_update(value):
             kind = "gradients"
         elif held.role == "output":
             kind = "outputs"
@@ -293,7 +310,7 @@ class PeakMemory:
                     values.append(Value(op))
         return False
 
-    def _feeds_update(self, start: Value) -> bool:
+    def feeds_update(self, start: Value) -> bool:
         """Whether `start` is applied or returned, rather than carried on down the backward pass."""
         if start.shape is None:
             return False

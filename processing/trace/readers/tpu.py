@@ -39,7 +39,7 @@ _LINES = ("XLA Ops", "XLA Modules", "Async XLA Ops")
 _SPARSE_CORES = Notice(
     "sparse-cores",
     "Sparse cores worked beside the TensorCores. A module's time has only the wait for them. "
-    "Their own time is `in flight` in the module's ops, as `nnxprof ops` lists them.",
+    "Their own time is `in flight` in the module's ops, as `nnxprof report --ops` lists them.",
 )
 
 

@@ -1,0 +1,59 @@
+"""`both-branches`: under `vmap`, a `cond` runs its costly branch for every example."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from nnxprof.processing.attribution.frames import line_of
+from nnxprof.processing.base.units import duration
+from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unclaimed, place_of
+from nnxprof.processing.profile.selected import Selected
+from nnxprof.processing.profile.summary import summary
+from nnxprof.processing.program.model import Op
+
+_LEAST = 0.15  # Of the busy time.
+_SKIPPED = 0.9  # Of the branch. How rare it is only the data can tell.
+
+
+class _Cond(NamedTuple):
+    source: str | None
+    branches: list[list[str]]  # The ops of each, forward and backward.
+
+
+@Evidence
+def _conds(ran: Ran) -> list[_Cond]:
+    """Ops inside a real conditional are left out, as they have one predicate for the batch."""
+    attributor, record = ran.opened.attributor, ran.opened.record
+
+    def is_in(branch: Mapping[str, tuple[str, ...]], op: Op) -> bool:
+        lines = branch.get(attributor.owner(op).path, ())
+        return any(line_of(x) in lines for x in op.stack) and "/cond/branch_" not in op.op_name
+
+    def ops_of(branch: Mapping[str, tuple[str, ...]]) -> Iterator[str]:
+        for kernel in ran.kernels:
+            parts = [kernel.main] if kernel.main else [x for x in kernel.parts if x.stack]
+            if 2 * sum(is_in(branch, x) for x in parts) > len(parts):
+                yield kernel.op.name
+
+    conds = record.batched_conds if record else ()
+    return [_Cond(x.source, [list(ops_of(branch)) for branch in x.branches]) for x in conds]
+
+
+def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
+    for number, program in enumerate(selected.profile.programs):
+        for source, branches in _conds.of(program) or ():
+            ops = max((unclaimed.named(number, x) for x in branches), key=unclaimed.ms, default=[])
+            ms, busy_ms = unclaimed.ms(ops), selected.per_step(summary(selected).busy_ms)
+            if ms > _LEAST * busy_ms:
+                place = place_of(ops)
+                message = (
+                    f"Under `vmap`, the `cond` at {source} runs every branch for every example. "
+                    f"The costliest, in {place.text}, takes {duration(ms)} a step. If few examples "
+                    "take it, run it outside the `vmap`: gather them with `jnp.nonzero(needs, "
+                    "size=most)`, where `most` must hold them all, and write their results back. "
+                    "If often none does, put the `vmap` inside `jax.lax.cond(needs.any(), ...)`."
+                )
+                at_stake_ms = unclaimed.claim(ops, _SKIPPED)
+                yield Finding("both-branches", message, at_stake_ms, place.path, source)
+
+
+CHECK = Check(("both-branches",), _find)

@@ -1,0 +1,80 @@
+"""`launch-bound-loop`: a loop's kernels are too small to fill the GPU."""
+
+from collections.abc import Iterator
+
+from nnxprof.processing.base.tables import median
+from nnxprof.processing.base.units import duration
+from nnxprof.processing.findings.check import Check, Finding, Unclaimed
+from nnxprof.processing.profile.model import LoopRow
+from nnxprof.processing.profile.ops import WholeOp, ops_by_row
+from nnxprof.processing.profile.selected import Selected
+from nnxprof.processing.profile.summary import summary
+
+_UNROLL = 16
+_LEAST_ITERATIONS = 2 * _UNROLL
+_LEAST_SAVED = 0.1  # Of the step.
+_MOST_USED = 0.2  # Of its kernels' time, in their floors.
+_TINY_MS = 5e-3  # A kernel of this length is little but its launch.
+_FUSED = ("elementwise", "copy")  # Unrolled, XLA makes one kernel of such ops' many copies.
+
+
+def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
+    """A line's loops, forward and backward, are one finding."""
+    if selected.profile.backend != "gpu":
+        return
+    for number, program in enumerate(selected.profile.programs):
+        for source in dict.fromkeys(loop.source for loop in program.loops):
+            loops = [x for x in program.loops if x.source == source]
+            yield from _of_one_line(number, loops, selected, unclaimed)
+
+
+def _of_one_line(
+    program: int, loops: list[LoopRow], selected: Selected, unclaimed: Unclaimed
+) -> Iterator[Finding]:
+    runs = selected.runs.take(selected.runs.program == program)
+    ops: dict[int, WholeOp] = {}
+    saved: dict[int, float] = {}
+    iterations = 0.0
+    for loop in loops:
+        inside = [op for op in unclaimed.named(program, loop.inside) if op.ms]
+        count = median([op.executions for op in inside]) if inside else 0
+        is_small = sum(op.floor_ms or 0 for op in inside) < _MOST_USED * sum(x.ms for x in inside)
+        if is_small and (loop.trips or count / max(len(runs), 1)) >= _LEAST_ITERATIONS:
+            iterations += count
+            ops |= {op.row: op for op in inside}
+            # Of the kernels that are left, each other kind still needs one fused kernel after it.
+            fused = [x for x in inside if x.kind in _FUSED and x.ms < _TINY_MS * x.executions]
+            kept = min(len(inside) - len(fused), len(fused) * 0.75) / max(len(fused), 1)
+            saved |= {op.row: (1 - kept) * (1 - 1 / _UNROLL) for op in fused}
+    if not ops:
+        return
+    launches = sum(op.executions for op in ops.values())
+    every = sum(
+        x.executions for x in ops_by_row(selected).values() if x.program == program and x.ms
+    )
+    gaps_ms = selected.per_step(float((runs.idle_ms - runs.before_ms - runs.after_ms).sum()))
+    idle_ms = gaps_ms * launches / every
+    fusing_ms = sum(unclaimed.ms([ops[row]]) * part for row, part in saved.items())
+    step_ms = selected.per_step(summary(selected).busy_ms) + gaps_ms
+    if fusing_ms + idle_ms < _LEAST_SAVED * step_ms or launches > _UNROLL * 4 * iterations:
+        return
+    each_ms = (unclaimed.ms(ops.values()) + idle_ms) / selected.per_step(iterations)
+    unclaimed.claimed_idle_ms += (idle_ms := idle_ms * (1 - 1 / _UNROLL))
+    path, _, source, trips, *_ = loops[0]
+    cure = f"Give the `scan`, `fori_loop` or `RNN` `unroll={_UNROLL}`, which compiles for longer."
+    if trips is None:
+        cure = (
+            "The host also reads its condition in each iteration. Run several iterations for each "
+            f"test, if extra ones do no harm, or use a `scan` of a fixed length, `unroll={_UNROLL}`."
+        )
+    message = (
+        f"The loop in {path}{f' ({source})' * bool(source)} launches "
+        f"{selected.per_step(launches):,.0f} kernels a step that are too small to fill the device, "
+        f"and takes {duration(each_ms)} an iteration. {cure} A wider batch would cost little more."
+    )
+    yield Finding(
+        "launch-bound-loop", message, unclaimed.claim_parts(saved) + idle_ms, path, source
+    )
+
+
+CHECK = Check(("launch-bound-loop",), _find)

@@ -1,0 +1,984 @@
+"""Pairs of a model and the same model cured as a finding's words say, and well-written models.
+
+Each function builds a `Run`. It is given `advice`, which is empty at first and then the finding's
+message, and `size`, which picks the first of two values for a plan and the second for a CPU. Every
+step returns its loss first. Run as a script under `compilers.run`, this saves the pairs' plans.
+"""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+from unittest import mock
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import linen as nn, nnx
+from jax.sharding import AxisType, PartitionSpec as P
+
+import nnxprof
+from support import workloads as w
+
+BF16, F32 = jnp.bfloat16, jnp.float32
+KEY = partial(jax.random.key, 0)
+cross_entropy = optax.softmax_cross_entropy_with_integer_labels
+
+
+class Run(NamedTuple):
+    step: Callable
+    arguments: Callable
+    on: str = "H100"
+    mesh: dict = {}  # noqa: RUF012
+    spec: Callable = lambda name, shape: P()
+    environment: dict = {}  # noqa: RUF012
+
+    def placed(self, arguments, devices, place):
+        shape = tuple(self.mesh.values()) or (1,)
+        devices = np.array(devices[: np.prod(shape)]).reshape(shape)
+        mesh = jax.sharding.Mesh(
+            devices, tuple(self.mesh) or ("one",), (AxisType.Auto,) * len(shape)
+        )
+
+        def one(path, x):
+            return place(x, jax.NamedSharding(mesh, self.spec(jax.tree_util.keystr(path), x.shape)))
+
+        return mesh, jax.tree.map_with_path(one, arguments) if self.mesh else arguments
+
+    def plan(self):
+        def place(x, sharding):
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+        arguments = nnx.eval_shape(self.arguments)
+        mesh, arguments = self.placed(arguments, nnxprof.devices(self.on), place)
+        with (
+            mock.patch.dict(os.environ, self.environment),
+            jax.set_mesh(mesh if self.mesh else None),
+        ):
+            return nnxprof.plan(self.step, *arguments, on=self.on)
+
+    def loss(self):
+        """On the CPU, where XLA's attention stands for cuDNN's."""
+        mesh, arguments = self.placed(self.arguments(), jax.devices("cpu"), jax.device_put)
+        attend = jax.nn.dot_product_attention
+
+        def on_cpu(*qkv, implementation=None, **options):
+            return attend(*qkv, **options)
+
+        with mock.patch.object(jax.nn, "dot_product_attention", on_cpu), jax.set_mesh(mesh):
+            return np.asarray(jax.tree.leaves(self.step(*arguments))[0], np.float32)
+
+
+class Pair(NamedTuple):
+    code: str | None  # None for a well-written model.
+    words: str  # Of the cure that is followed.
+    build: Callable
+
+
+PAIRS = {}
+
+
+def pair(code, words="", **variants):
+    """`variants` has the keywords of several pairs that one function builds."""
+
+    def register(build):
+        for name, keywords in (variants or {build.__name__: {}}).items():
+            PAIRS[name] = Pair(code, words, partial(build, **keywords))
+        return build
+
+    return register
+
+
+def large(for_a_plan, for_a_cpu):
+    return for_a_plan
+
+
+def small(for_a_plan, for_a_cpu):
+    return for_a_cpu
+
+
+def normal(*shape, dtype=BF16, scale=1):
+    return (jax.random.normal(jax.random.key(sum(shape)), shape) * scale).astype(dtype)
+
+
+def matrix(*shape, dtype=BF16):
+    return normal(*shape, dtype=dtype, scale=shape[-2] ** -0.5)
+
+
+def ids(*shape, below):
+    return jax.random.randint(KEY(), shape, 0, below)
+
+
+def squared(x):
+    return jnp.square(x.astype(F32)).mean()
+
+
+def gradient(loss, **options):
+    return jax.jit(jax.value_and_grad(loss), **options)
+
+
+def cast(tree, dtype):
+    return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, tree)
+
+
+def language(sizes, **options):
+    return w._language(w.Transformer, sizes, **{"attention": "cudnn", **options})
+
+
+def feed_forward(x, layer):
+    return x + jax.nn.gelu(x @ layer["up"]) @ layer["down"], None
+
+
+def stacked(layers, width, dtype=BF16):
+    up, down = (layers, width, 4 * width), (layers, 4 * width, width)
+    return {"up": matrix(*up, dtype=dtype), "down": matrix(*down, dtype=dtype)}
+
+
+class LinenBlock(nn.Module):
+    dtype: type | None = BF16
+    param_dtype: type = F32
+
+    @nn.compact
+    def __call__(self, x):
+        options = {"dtype": self.dtype, "param_dtype": self.param_dtype}
+        hidden = nn.gelu(nn.Dense(4 * x.shape[-1], **options)(nn.LayerNorm(**options)(x)))
+        return x + nn.Dense(x.shape[-1], **options)(hidden)
+
+
+def linen_run(model, make, *others, loss=squared, **options):
+    """`make` gives the model's input."""
+    step = gradient(lambda params, x: loss(model.apply(params, x)))
+    return Run(step, lambda: (model.init(KEY(), make()), make()), *others, **options)
+
+
+class EquinoxBlock(eqx.Module):
+    up: eqx.nn.Linear
+    down: eqx.nn.Linear
+
+    def __init__(self, width):
+        self.up = eqx.nn.Linear(width, 4 * width, key=KEY())
+        self.down = eqx.nn.Linear(4 * width, width, key=KEY())
+
+    def __call__(self, x):
+        return x + self.down(jax.nn.gelu(self.up(x)))
+
+
+# float32-compute and wide-dtype
+
+
+class FlaxBlock(nnx.Module):
+    def __init__(self, width, rngs, dtype=None, **attention):
+        options = {"dtype": dtype, "rngs": rngs}
+        self.norm = nnx.LayerNorm(width, **options)
+        self.attn = nnx.MultiHeadAttention(8, width, decode=False, **options, **attention)
+        self.up = nnx.Linear(width, 4 * width, **options)
+        self.down = nnx.Linear(4 * width, width, **options)
+
+    def __call__(self, x, **masks):
+        x = x + self.attn(self.norm(x), **masks)
+        return x + self.down(nnx.gelu(self.up(x)))
+
+
+@pair("float32-compute", "dtype=jnp.bfloat16")
+def flax_defaults(advice, size):
+    width = size(1024, 64)
+
+    def arguments():
+        block = FlaxBlock(width, nnx.Rngs(0), BF16 if advice else None)
+        return block, normal(size(64, 2), size(256, 8), width, dtype=F32)
+
+    return Run(gradient(lambda model, x: squared(model(x))), arguments)
+
+
+@pair("float32-compute", "cast")
+def equinox_in_float32(advice, size):
+    def loss(model, x):
+        model, x = cast((model, x), BF16) if advice else (model, x)
+        return squared(jax.vmap(model)(x))
+
+    def arguments():
+        return EquinoxBlock(size(512, 16)), normal(size(98304, 8), size(512, 16), dtype=F32)
+
+    return Run(gradient(loss), arguments, "A100")
+
+
+@pair("float32-compute", "promotes")
+def table_promotes_a_scan(advice, size):
+    width, length = size(1024, 16), size(2048, 8)
+
+    def loss(params, x):
+        x = x + jnp.sin(jnp.arange(length)[:, None] / jnp.arange(1, width + 1))
+        return squared(jax.lax.scan(feed_forward, x.astype(BF16) if advice else x, params)[0])
+
+    return Run(gradient(loss), lambda: (stacked(4, width), normal(8, length, width)))
+
+
+@pair("float32-compute", "promotes")
+def norm_promotes_linen(advice, size):
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            x = nn.RMSNorm()(x)
+            x = x.astype(BF16) if advice else x
+            return LinenBlock(None, BF16)(LinenBlock(None, BF16)(x))
+
+    return linen_run(Net(), lambda: normal(size(16384, 8), size(1024, 16)))
+
+
+@pair("wide-dtype", "dtype=")
+def one_linen_block_is_wide(advice, size):
+    dtypes = [BF16, BF16, BF16, BF16 if advice else F32]
+    model = nn.Sequential([LinenBlock(x) for x in dtypes])
+    return linen_run(model, lambda: normal(size(16384, 8), size(1024, 16)))
+
+
+@pair("wide-dtype", "dtype=")
+def nnx_head_is_wide(advice, size):
+    sizes = size(w.Sizes(), w.Sizes().shrink(16))
+
+    def arguments():
+        model, *rest = language(sizes)
+        model.head.dtype = BF16 if advice else None
+        return model, *rest
+
+    return Run(w.train_step, arguments)
+
+
+# large-logits
+
+
+@pair("large-logits", "chunk")
+def nnx_head_and_optax(advice, size):
+    sizes = size(w.Sizes(8, 4096, 1024, 65536), w.Sizes(2, 16, 64, 128))
+
+    def loss(model, tokens):
+        x = model.blocks[0](model.embed(tokens))
+
+        def part(chunk):
+            return cross_entropy(nnx.clone(model.head)(chunk[0]).astype(F32), chunk[1]).mean()
+
+        if not advice:
+            return part((x, tokens))
+        chunks = [z.reshape(len(z), 8, -1, *z.shape[2:]).swapaxes(0, 1) for z in (x, tokens)]
+        return jax.lax.map(jax.checkpoint(part), chunks).mean()
+
+    return Run(gradient(loss), lambda: language(sizes, layers=1)[::2])
+
+
+@pair("large-logits", "chunk")
+def tied_table_and_one_hot(advice, size):
+    width, words = size(768, 16), size(50304, 64)
+
+    def loss(params, tokens):
+        x = jax.lax.scan(feed_forward, params["table"][tokens], params["layers"])[0]
+
+        def part(chunk):
+            logits = jax.nn.log_softmax((chunk[0] @ params["table"].T).astype(F32))
+            return -(logits * jax.nn.one_hot(chunk[1], words)).sum(-1).mean()
+
+        if not advice:
+            return part((x, tokens))
+        chunks = x.reshape(8, -1, width), tokens.reshape(8, -1)
+        return jax.lax.map(jax.checkpoint(part), chunks).mean()
+
+    def arguments():
+        params = {"table": matrix(words, width), "layers": stacked(2, width)}
+        return params, ids(16, size(2048, 4), below=words)
+
+    return Run(gradient(loss), arguments)
+
+
+@pair("large-logits", "last position")
+def prefill(advice, size):
+    width, words = size(1024, 16), size(131072, 64)
+
+    def step(params, x, last):
+        x = jax.lax.scan(feed_forward, x, params["layers"])[0]
+        return x[:, last] @ params["head"] if advice else (x @ params["head"])[:, last]
+
+    def arguments():
+        params = {"head": matrix(width, words), "layers": stacked(4, width)}
+        return params, normal(4, size(2048, 8), width), jnp.int32(5)
+
+    return Run(jax.jit(step), arguments)
+
+
+# cache-copies and no-donation
+
+
+def attend_to_cache(q, keys, values, axes):
+    weights = jax.nn.softmax(jnp.einsum(f"bkgh,{axes}->bkgs", q, keys).astype(F32) / 8)
+    return jnp.einsum(f"bkgs,{axes}->bkgh", weights.astype(q.dtype), values)
+
+
+class Decoder(nnx.Module):
+    def __init__(self, width, head, axes="bksh", update="slice"):
+        options = {"use_bias": False, "param_dtype": BF16, "rngs": nnx.Rngs(0)}
+        self.q = nnx.LinearGeneral(width, (8, 4, head), **options)
+        self.kv = nnx.LinearGeneral(width, (2, 8, head), **options)
+        self.axes, self.update = axes, update
+
+    def write(self, cache, new, at):
+        time = self.axes.index("s")
+        new = jnp.expand_dims(new, time)
+        if self.update == "slice":
+            return jax.lax.dynamic_update_slice_in_dim(cache, new, at, time)
+        return jnp.where(jax.lax.broadcasted_iota(int, cache.shape, time) == at, new, cache)
+
+    def __call__(self, x, caches, at):
+        new = self.kv(x).swapaxes(0, 1)
+        caches = [self.write(cache, one, at) for cache, one in zip(caches, new, strict=True)]
+        return attend_to_cache(self.q(x), *caches, self.axes), caches
+
+
+def decoding(size, axes="bksh", update="slice", donate=2):
+    width, head = size(4096, 16), size(128, 8)
+
+    def arguments():
+        cache = normal(size(32, 2), 8, size(4096, 16), head)
+        cache = jnp.einsum(f"bksh->{axes}", cache)
+        model = Decoder(width, head, axes, update)
+        return model, normal(len(cache), width), [cache, -cache], jnp.int32(3)
+
+    return Run(jax.jit(lambda model, *rest: model(*rest), donate_argnums=donate), arguments)
+
+
+@pair("cache-copies", "axes")
+def cache_has_time_before_heads(advice, size):
+    return decoding(size, axes="bksh" if advice else "bskh")
+
+
+@pair("cache-copies", "dynamic_update_slice")
+def cache_is_updated_by_where(advice, size):
+    return decoding(size, update="slice" if advice else "where")
+
+
+@pair("cache-copies", "donate")
+def cache_is_not_donated(advice, size):
+    return decoding(size, donate=2 if advice else ())
+
+
+@pair("cache-copies", "scan")
+def scan_restacks_the_cache(advice, size):
+    head = size(128, 8)
+
+    def layer(x, weight_and_cache, at):
+        weight, cache = weight_and_cache
+        x = x @ weight
+        cache = jax.lax.dynamic_update_slice_in_dim(cache, x[:, :, :1], at, 2)
+        return attend_to_cache(x, cache, cache, "bksh"), cache
+
+    def step(params, state, x, at):
+        if not advice:
+            return jax.lax.scan(partial(layer, at=at), x, (params, state))
+        caches = []
+        for each in zip(params, state, strict=True):
+            x, cache = layer(x, each, at)
+            caches.append(cache)
+        return x, caches
+
+    def arguments():
+        state = normal(4, size(32, 2), 8, size(4096, 16), head)
+        x = normal(state.shape[1], 8, 4, head)
+        return matrix(4, head, head), list(state) if advice else state, x, jnp.int32(3)
+
+    return Run(jax.jit(step, donate_argnums=1), arguments)
+
+
+@pair("no-donation", "donate_argnums")
+def linen_state_is_not_donated(advice, size):
+    model, adam = nn.Sequential([LinenBlock(), LinenBlock()]), optax.adam(1e-3)
+
+    def step(params, opt_state, x):
+        loss, grads = jax.value_and_grad(lambda p: squared(model.apply(p, x)))(params)
+        updates, opt_state = adam.update(grads, opt_state)
+        return loss, optax.apply_updates(params, updates), opt_state
+
+    def arguments():
+        params = model.init(KEY(), x := normal(size(8192, 8), size(4096, 16)))
+        return params, adam.init(params), x
+
+    return Run(jax.jit(step, donate_argnums=(0, 1) if advice else ()), arguments)
+
+
+@pair("no-donation", "jax.jit")
+def serving_returns_its_weights(advice, size):
+    sizes = size(w.Sizes(), w.Sizes().shrink(16))
+    return Run(w.serve_with_jax if advice else w.serve_with_nnx, lambda: w._serving(sizes))
+
+
+@pair("no-donation", "donate_argnums")
+def small_cache_beside_large_weights(advice, size):
+    width = size(8192, 8)
+
+    def step(params, memory, x, at):
+        x = jax.lax.scan(feed_forward, x, params)[0]
+        memory = memory.at[at].set(x)
+        return jnp.einsum("bd,sbd->bs", x, memory), memory
+
+    def arguments():
+        return stacked(16, width), normal(size(1024, 4), 64, width), normal(64, width), jnp.int32(3)
+
+    return Run(jax.jit(step, donate_argnums=1 if advice else ()), arguments)
+
+
+@pair("unusable-donation", "Cast the result", moment={"name": "moment"}, average={"name": "kernel"})
+def donated_dtype_changes(advice, size, name):
+    def step(state):
+        new = {"moment": lambda x: x * 2, "kernel": lambda x: x @ x}[name](state[name].astype(BF16))
+        return {name: new.astype(F32) if advice else new}
+
+    side = size(8192, 8)
+    return Run(jax.jit(step, donate_argnums=0), lambda: ({name: matrix(side, side, dtype=F32)},))
+
+
+# unpinned-activations and collectives
+
+EIGHT = {"on": "8xH100", "mesh": {"data": 8}}
+
+
+def pin(x):
+    return jax.lax.with_sharding_constraint(x, P("data"))
+
+
+def split_last_axis(name, shape):
+    """The first argument is the weights, and the second the batch."""
+    if name.startswith("[1]"):
+        return P("data")
+    return P(*[None] * (len(shape) - 1), "data") if len(shape) > 1 else P()
+
+
+@pair("unpinned-activations", "with_sharding_constraint")
+def fsdp_scan(advice, size):
+    width, place = size(2048, 16), pin if advice else lambda x: x
+
+    def loss(params, tokens):
+        def layer(x, each):
+            return place(x + place(jax.nn.relu(x @ each["down"].T)) @ each["up"].T), None
+
+        return squared(jax.lax.scan(layer, place(params["table"][tokens]), params["layers"])[0])
+
+    def arguments():
+        params = {"table": matrix(4096, width), "layers": stacked(4, width)}
+        return params, ids(size(128, 8), size(1024, 4), below=4096)
+
+    return Run(gradient(loss), arguments, **EIGHT, spec=split_last_axis)
+
+
+@pair("unpinned-activations", "with_sharding_constraint")
+def fsdp_linen(advice, size):
+    width, place = size(1024, 16), pin if advice else lambda x: x
+
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, tokens):
+            x = place(nn.Embed(4096, width, dtype=BF16)(tokens))
+            for _ in range(2):
+                hidden = place(nn.gelu(nn.Dense(4 * width, dtype=BF16)(x)))
+                x = place(x + nn.Dense(width, dtype=BF16)(hidden))
+            return x
+
+    make = partial(ids, size(128, 8), size(1024, 4), below=4096)
+    return linen_run(Net(), make, **EIGHT, spec=split_last_axis)
+
+
+@pair("collectives", "each micro-batch")
+def gradients_are_summed_for_each_micro_batch(advice, size):
+    width = size(2048, 16)
+
+    def loss(params, x):
+        return squared(jax.lax.scan(feed_forward, x, params, unroll=True)[0])
+
+    def accumulate(params, batches):
+        def one(total, x):
+            return jax.tree.map(jnp.add, total, jax.value_and_grad(loss)(params, x)), None
+
+        zeros = jax.tree.map(jnp.zeros_like, (F32(0), params))
+        return jax.lax.scan(one, zeros, batches)[0]
+
+    @jax.shard_map(in_specs=(P(), P(None, "data")), out_specs=P(), check_vma=False)
+    def once(params, batches):
+        return jax.lax.pmean(accumulate(params, batches), "data")
+
+    def arguments():
+        return stacked(2, width), normal(8, size(16384, 8), width)
+
+    def spec(name, shape):
+        return P(None, "data") if name == "[1]" else P()
+
+    return Run(jax.jit(once if advice else accumulate), arguments, **EIGHT, spec=spec)
+
+
+@pair("collectives", "threefry")
+def dropout_bits_are_made_on_one_device(advice, size):
+    width = size(1024, 16)
+
+    def loss(params, x):
+        with jax.threefry_partitionable(bool(advice)):
+            kept = jax.random.bernoulli(KEY(), 0.9, x.shape)
+        return squared(feed_forward(x * kept, jax.tree.map(lambda z: z[0], params))[0])
+
+    def step(params, x):
+        return jax.value_and_grad(loss)(params, x)
+
+    def arguments():
+        return stacked(1, width), normal(size(128, 8), size(1024, 64), width)
+
+    def spec(name, shape):
+        return P("data") if name == "[1]" else P()
+
+    environment = {"JAX_THREEFRY_PARTITIONABLE": str(bool(advice))}
+    return Run(jax.jit(step), arguments, **EIGHT, spec=spec, environment=environment)
+
+
+@pair("collectives", "whole on each device")
+def serving_gathers_its_weights(advice, size):
+    width = size(2048, 16)
+
+    def spec(name, shape):
+        return P("data") if name == "[1]" else P() if advice else P(None, "data")
+
+    def step(params, x):
+        def layer(x, each):
+            whole = jax.lax.with_sharding_constraint(each, P())
+            return pin(feed_forward(x, whole)[0]), None
+
+        return jax.lax.scan(layer, x, params)[0]
+
+    def arguments():
+        return stacked(8, width), normal(size(4096, 8), width)
+
+    return Run(jax.jit(step), arguments, **EIGHT, spec=spec)
+
+
+# launch-bound-loop
+
+
+@pair("launch-bound-loop", "unroll=")
+def scalar_recurrence(advice, size):
+    def step(x, gain):
+        def one(h, _):
+            return (gain * h * (1 - h),) * 2
+
+        return jax.lax.scan(one, x, length=size(20_000, 32), unroll=16 if advice else 1)[1]
+
+    return Run(jax.jit(step), lambda: (F32(0.3), F32(2.5)), "L4")
+
+
+@pair("launch-bound-loop", "unroll=")
+def linen_gru(advice, size):
+    model = nn.RNN(nn.GRUCell(size(64, 8), dtype=BF16), unroll=16 if advice else 1)
+    return linen_run(model, lambda: normal(16, size(512, 32), 16))
+
+
+@pair("launch-bound-loop", "unroll=")
+def discounted_returns(advice, size):
+    def step(rewards, done):
+        def one(later, now):
+            return (now[0] + 0.99 * later * (now[1] > 0),) * 2
+
+        unroll = 16 if advice else 1
+        return jax.lax.scan(one, rewards[0], (rewards, done), reverse=True, unroll=unroll)[1]
+
+    return Run(jax.jit(step), lambda: (normal(size(2048, 32), 256, dtype=F32),) * 2, "A100")
+
+
+# both-branches
+
+
+def for_those_that_need_it(branch, needs, x, most):
+    """The rare branch runs on at most `most` examples, outside the `vmap` of the whole batch."""
+    (rows,) = jnp.nonzero(needs, size=most, fill_value=len(x))
+    return x.at[rows].set(jax.vmap(branch)(x[rows]))
+
+
+@pair("both-branches", "gather")
+def environment_resets(advice, size):
+    count, width = size(32768, 32), size(1024, 8)
+
+    def step(params, state, clock):
+        def reset(x):
+            for _ in range(4):
+                x = jnp.cumsum(jnp.sin(jnp.sort(x)))
+            return x
+
+        state = jnp.tanh(state @ params["up"][0, :, :width])
+        if advice:
+            return for_those_that_need_it(reset, clock == 0, state, count // 16)
+        return jax.vmap(lambda x, t: jax.lax.cond(t == 0, reset, lambda x: x, x))(state, clock)
+
+    def arguments():
+        return stacked(2, width), normal(count, width), jnp.arange(count) % 16
+
+    return Run(jax.jit(step), arguments)
+
+
+@pair("both-branches", "gather")
+def equinox_expert_in_training(advice, size):
+    count, width = size(32768, 32), size(1024, 8)
+
+    def loss(model, x, kind):
+        trunk, expert = model
+        x = jax.vmap(trunk)(x)
+        if advice:
+            return squared(for_those_that_need_it(expert, kind == 1, x, count // 16))
+        return squared(
+            jax.vmap(lambda x, k: jax.lax.switch(k, [lambda x: x, lambda x: expert(x)], x))(x, kind)
+        )
+
+    def arguments():
+        model = eqx.nn.Linear(width, width, key=KEY()), EquinoxBlock(width)
+        return cast(model, BF16), normal(count, width), (jnp.arange(count) % 16 == 0).astype(int)
+
+    return Run(gradient(loss), arguments)
+
+
+# does-not-fit and recompute
+
+AS_BEFORE_IT_GREW = {"XLA_CLIENT_MEM_FRACTION": "0.75"}
+
+
+def scanned_training(size, layers, tokens, wrap=lambda layer: layer, **options):
+    width = size(2048, 16)
+
+    def loss(params, x):
+        return squared(jax.lax.scan(wrap(feed_forward), x, params)[0])
+
+    def arguments():
+        return stacked(size(layers, 2), width), normal(size(tokens, 8), width)
+
+    return Run(gradient(loss), arguments, **options)
+
+
+@pair("does-not-fit", "remat")
+def scan_without_remat(advice, size):
+    return scanned_training(size, 24, 65536, jax.checkpoint if advice else lambda layer: layer)
+
+
+@pair("does-not-fit", "remat")
+def remat_keeps_its_matmuls(advice, size):
+    policy = None if advice else jax.checkpoint_policies.dots_saveable
+    return scanned_training(size, 24, 262144, partial(jax.checkpoint, policy=policy))
+
+
+@pair("does-not-fit", "remat")
+def linen_layers_without_remat(advice, size):
+    block = nn.remat(LinenBlock) if advice else LinenBlock
+    model = nn.Sequential([block() for _ in range(size(12, 2))])
+    return linen_run(model, lambda: normal(size(262144, 8), size(1024, 16)), "L4")
+
+
+@pair("does-not-fit", "micro-batches")
+def remat_is_not_enough(advice, size):
+    whole = scanned_training(size, 48, 393216, jax.checkpoint)
+    if not advice:
+        return whole
+    count = int(re.search(r"(\d+) micro-batches", advice)[1])
+
+    def step(params, x):
+        def one(total, x):
+            return jax.tree.map(lambda a, b: a + b / count, total, whole.step(params, x)), None
+
+        zeros = jax.tree.map(jnp.zeros_like, (F32(0), params))
+        return jax.lax.scan(one, zeros, x.reshape(count, -1, x.shape[-1]))[0]
+
+    return whole._replace(step=jax.jit(step))
+
+
+@pair("does-not-fit", "XLA_CLIENT_MEM_FRACTION")
+def pool_is_too_small(advice, size):
+    width = size(8192, 8)
+    fraction = re.search(r"FRACTION=([\d.]+)", advice)[1] if advice else "0.75"
+    step = jax.jit(lambda params, x: jax.lax.scan(feed_forward, x, params)[0])
+    return Run(
+        step,
+        lambda: (stacked(19, width), normal(64, width)),
+        "RTX4090",
+        environment={"XLA_CLIENT_MEM_FRACTION": fraction},
+    )
+
+
+@pair("does-not-fit", "chunk")
+def logits_do_not_fit(advice, size):
+    return tied_table_and_one_hot(advice, size)._replace(
+        on="L4", environment={"XLA_CLIENT_MEM_FRACTION": "0.25"}
+    )
+
+
+@pair("does-not-fit", "donate")
+def state_does_not_fit_twice(advice, size):
+    return linen_state_is_not_donated(advice, size)._replace(
+        on="L4", environment={"XLA_CLIENT_MEM_FRACTION": "0.27"}
+    )
+
+
+@pair("recompute", "saveable")
+def scan_recomputes_with_room(advice, size):
+    policy = advice and getattr(jax.checkpoint_policies, re.search(r"\w+saveable", advice)[0])
+    return scanned_training(size, 8, 16384, partial(jax.checkpoint, policy=policy or None))
+
+
+@pair("recompute", "saveable")
+def linen_recomputes_with_room(advice, size):
+    class Deep(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            for _ in range(4):
+                x = nn.relu(nn.Dense(x.shape[-1], dtype=BF16)(x))
+            return x
+
+    policy = advice and getattr(jax.checkpoint_policies, re.search(r"\w+saveable", advice)[0])
+    model = nn.Sequential([nn.remat(Deep, policy=policy or None)() for _ in range(2)])
+    return linen_run(model, lambda: normal(size(16384, 8), size(4096, 16)))
+
+
+# unfused-attention
+
+
+def printed_attention(advice):
+    code = re.search(r"`attention_fn=(.*?)`", advice)
+    return {"attention_fn": eval(code[1], {"jax": jax, "jnp": jnp})} if advice else {}
+
+
+@pair(
+    "unfused-attention",
+    "attention_fn=",
+    nnx_vit={"length": 197, "mask": None},
+    nnx_causal={"length": 1024, "mask": "causal"},
+    nnx_padded={"length": 1024, "mask": "padding"},
+    nnx_odd_and_padded={"length": 577, "mask": "padding"},
+)
+def nnx_attention(advice, size, length, mask):
+    width, batch = size(512, 64), size(32768 // length, 2)
+
+    def loss(model, x, lengths):
+        masks = {
+            "causal": nnx.make_causal_mask(x[..., 0]),
+            "padding": (jnp.arange(length) < lengths[:, None])[:, None, None],
+        }
+        return squared(model(x, mask=masks.get(mask)))
+
+    def arguments():
+        block = FlaxBlock(width, nnx.Rngs(0), BF16, **printed_attention(advice))
+        return block, normal(batch, length, width), 9 + ids(batch, below=length - 9)
+
+    return Run(gradient(loss), arguments)
+
+
+@pair("unfused-attention", "attention_fn=")
+def linen_attention(advice, size):
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            layer = nn.MultiHeadDotProductAttention(8, dtype=BF16, **printed_attention(advice))
+            return layer(x, mask=nn.make_attention_mask(jnp.ones(x.shape[:2]), x[..., 0] > -1))
+
+    return linen_run(Net(), lambda: normal(size(16, 2), size(2048, 16), size(512, 64)), "A100")
+
+
+@pair("unfused-attention", "is_causal=True")
+def own_causal_attention(advice, size):
+    sizes = size(w.Sizes(length=2048), w.Sizes().shrink(16))
+    return Run(w.train_step, lambda: language(sizes, attention="cudnn" if advice else None))
+
+
+# slow-op, extra-flops and weight-casts
+
+
+def of_workloads(code, advice, size):
+    workload = w.CURES[code][bool(advice)]
+    return Run(workload.step, partial(workload.arguments, size(w.Sizes(), w.Sizes().shrink(16))))
+
+
+pair("slow-op", "reshape", max_pool={"code": "slow-op"})(
+    lambda advice, size, code: of_workloads(code, advice, size)
+)
+pair("extra-flops", "capacity", ragged_dot={"code": "extra-flops"})(
+    lambda advice, size, code: of_workloads(code, advice, size)
+)
+pair("weight-casts", "Cast them once", nnx_decoding={"code": "weight-casts"})(
+    lambda advice, size, code: of_workloads(code, advice, size)
+)
+
+
+@pair("weight-casts", "param_dtype=")
+def linen_serving(advice, size):
+    model, x = LinenBlock(), partial(normal, 1, size(8192, 16))
+    dtype = BF16 if advice else F32
+    return Run(jax.jit(model.apply), lambda: (cast(model.init(KEY(), x()), dtype), x()))
+
+
+@pair("extra-flops", "Shard")
+def replicas_repeat_the_work(advice, size):
+    def spec(name, shape):
+        return P("data") if advice and name == "[1]" else P()
+
+    def arguments():
+        block = cast(EquinoxBlock(size(2048, 16)), BF16)
+        return block, normal(size(65536, 8), size(2048, 16))
+
+    return Run(jax.jit(lambda model, x: jax.vmap(model)(x)), arguments, **EIGHT, spec=spec)
+
+
+@pair("slow-op", "top_k")
+def sampler_sorts_the_vocabulary(advice, size):
+    def step(head, x):
+        logits = (x @ head).astype(F32)
+        if not advice:
+            return jnp.argsort(-logits)[:, :16]
+        return jax.lax.top_k(logits, 16)[1]
+
+    return Run(jax.jit(step), lambda: (matrix(768, size(50304, 64)), normal(64, 768)))
+
+
+@pair("slow-op", "float32")
+def contended_scatter(advice, size):
+    def step(values, segments):
+        return jax.ops.segment_sum(values.astype(F32) if advice else values, segments, 16)
+
+    count = size(1 << 20, 64)
+    return Run(jax.jit(step), lambda: (normal(count), ids(count, below=16)))
+
+
+@pair("slow-op", "one-hot")
+def scatter_into_few_rows(advice, size):
+    def step(values, segments):
+        if advice:
+            return jax.nn.one_hot(segments, 256, dtype=values.dtype).T @ values
+        return jax.ops.segment_sum(values, segments, 256)
+
+    count = size(1 << 18, 64)
+    return Run(jax.jit(step), lambda: (normal(count, 1024, dtype=F32), ids(count, below=256)))
+
+
+@pair("slow-op", "lax.pad")
+def transposed_convolution(advice, size):
+    def loss(kernel, x):
+        options = {"dimension_numbers": ("NHWC", "HWIO", "NHWC"), "padding": [(2, 2)] * 2}
+        if advice:
+            x = jax.lax.pad(x, BF16(0), [(0, 0, 0), (2, 2, 1), (2, 2, 1), (0, 0, 0)])
+            x, options["padding"] = jax.lax.optimization_barrier(x), "VALID"
+        else:
+            options["lhs_dilation"] = 2, 2
+        return squared(jax.lax.conv_general_dilated(x, kernel, (1, 1), **options))
+
+    side = size(256, 8)
+    return Run(gradient(loss), lambda: (matrix(4, 4, 64, 64), normal(2, side, side, 64)))
+
+
+# Well-written models
+
+
+@pair(None)
+def well_written_nnx(advice, size):
+    return Run(w.train_step, lambda: language(w.Sizes(8, 2048, 2048, 8192), layers=4))
+
+
+@pair(None)
+def well_written_linen(advice, size):
+    return linen_run(nn.Sequential([LinenBlock(), LinenBlock()]), lambda: normal(16384, 2048))
+
+
+@pair(None)
+def well_written_remat(advice, size):
+    return scanned_training(size, 24, 262144, jax.checkpoint)
+
+
+@pair(None)
+def well_written_decoding(advice, size):
+    return decoding(size)
+
+
+@pair(None)
+def well_written_convolutions(advice, size):
+    layers = [nn.Conv(256, (3, 3), dtype=BF16), nn.relu, nn.Conv(256, (3, 3), 2, dtype=BF16)]
+    return linen_run(nn.Sequential(layers), lambda: normal(128, 32, 32, 128))
+
+
+@pair(None)
+def well_written_fsdp(advice, size):
+    return fsdp_scan("pinned", size)
+
+
+@pair(None)
+def well_written_tensor_parallel(advice, size):
+    def spec(name, shape):
+        return P(None, None, "tp") if "up" in name else P(None, "tp") if "down" in name else P()
+
+    def loss(params, x):
+        return squared(jax.lax.scan(feed_forward, x, params)[0])
+
+    def arguments():
+        return stacked(4, 8192), normal(8192, 8192)
+
+    return Run(gradient(loss), arguments, "8xH100", {"tp": 8}, spec)
+
+
+def finding_of(plan, code):
+    return next((finding for finding in plan.findings if finding.code == code), None)
+
+
+def save(name, folder):
+    """Its plan as written, and after the cure. A plan that is there already is kept."""
+    (code, _, build), folder = PAIRS[name], Path(folder, name)
+    if not (folder / "before").exists():
+        build("", large).plan().save(folder / "before")
+    finding = finding_of(nnxprof.load(folder / "before"), code)
+    if finding and not (folder / "after").exists():
+        losses = [build(advice, small).loss() for advice in ("", finding.message)]
+        build(finding.message, large).plan().save(folder / "after")
+        apart = np.abs(losses[0] - losses[1]).max() / np.abs(losses[0]).max()
+        (folder / "apart.json").write_text(json.dumps(float(apart)))
+
+
+class Outcome(NamedTuple):
+    faults: list
+    promised: float = np.nan
+    saved: float = np.nan
+    unit: str = ""
+    apart: float = np.nan  # The losses on the CPU, relative to their size.
+
+    @property
+    def ratio(self):
+        return self.saved / self.promised
+
+
+def outcome(name, folder):
+    """A finding with no time at stake promises memory, or just that the step fits."""
+    (code, words, _), folder = PAIRS[name], Path(folder, name)
+    before = nnxprof.load(folder / "before")
+    if not code:
+        return Outcome([f"it has {x.code}" for x in before.findings])
+    if not (finding := finding_of(before, code)):
+        return Outcome(["it is not found"])
+    after, message = nnxprof.load(folder / "after"), finding.message
+    promised, saved, unit = finding.at_stake_ms, before.wall_ms - after.wall_ms, "ms"
+    if not promised:
+        sizes = re.findall(r"([\d.]+) ([GM])iB (?:less|is held twice)", message)
+        promised = sum(float(x) / {"G": 1, "M": 1024}[prefix] for x, prefix in sizes) or np.nan
+        saved, unit = (before.memory().total_bytes - after.memory().total_bytes) / 2**30, "GiB"
+    apart = json.loads((folder / "apart.json").read_text())
+    # Sums in another order round differently in bfloat16.
+    allowed = 0.05 if "rounding" in message else 0.01
+    is_said = re.search(r"changes the (random stream|sampling|result)", message)
+    checks = {
+        f"it does not say {words!r}": words in message,
+        "it stays": not any(x.code == code and words in x.message for x in after.findings),
+        "it no longer fits": after.fits,
+        "the promise is not kept": not (saved < promised / 2 or saved > promised * 2),
+        "the loss differs": is_said or apart < allowed,
+        "the stakes exceed the step": sum(x.at_stake_ms for x in before.findings) <= before.wall_ms,
+    }
+    return Outcome([x for x, holds in checks.items() if not holds], promised, saved, unit, apart)
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", 8)
+    for name in sys.argv[2:] or PAIRS:
+        save(name, sys.argv[1])
