@@ -59,7 +59,7 @@ class Layer(NamedTuple):
     head_size: int
     value_size: int
     is_float32: bool
-    is_flaxs: bool  # Whether it is Flax's own layer, with its own `attention_fn`.
+    is_flaxs: bool  # Whether it is Flax's own layer with its default function, on one batch axis.
     gathers_keys: bool  # From other devices.
     steps: ScoreSteps
 
@@ -87,7 +87,7 @@ class Layer(NamedTuple):
 
 def _cudnn_advice(layer: Layer, trains: bool) -> Iterator[str]:
     steps = layer.steps.steps
-    is_odd = trains and any(x % 2 for x in layer.scores.dims[-2:] if x > 32)
+    is_odd = trains and any(x % 2 for x in layer.scores.dims[1:] if x > 32)
     is_uneven = layer.head_size % 8 or layer.head_size != layer.value_size
     if layer.is_flaxs and not is_uneven:
         yield f"Give the layer `attention_fn={_attention_fn(layer.steps, is_odd)}`."
@@ -125,9 +125,9 @@ def _attention_fn(steps: ScoreSteps, is_odd: bool) -> str:
         if is_odd:
             extra = "[(0, 0)] * (mask.ndim - 2) + [(0, x.shape[1] % 2) for x in (q, k)]"
             mask = f"jnp.pad({mask}, {extra})"
-        parameters += ", mask, is_causal=False"
-        arguments.append(f"mask={mask}, is_causal=is_causal")
-    if is_odd and "mask" not in steps.steps:
+        parameters += ", mask=None, is_causal=False"
+        arguments.append(f"mask=None if mask is None else {mask}, is_causal=is_causal")
+    if is_odd:
         arguments.append("key_value_seq_lengths=jnp.full(len(k), k.shape[1], jnp.int32)")
     call = f'jax.nn.dot_product_attention({", ".join(arguments)}, implementation="cudnn")'
     return f"lambda {parameters}, **_: {call}{'[:, :q.shape[1]]' * is_odd}"

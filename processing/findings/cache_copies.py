@@ -32,12 +32,12 @@ _LEAST_CAUSE = 0.1  # Of the copies' time.
 _IN_PLACE = ("dynamic-update-slice", "scatter")
 # A kernel has the first of these causes that any of its ops has.
 _CURES = {
-    "scan": "A `scan` slices each layer's cache out of a stack, and stacks them anew. Keep an array "
-    "for each layer, and loop over the layers in Python.",
+    "scan": "A `scan` slices each layer's cache out of a stack, and stacks them anew. Keep an "
+    "array for each layer, and loop over the layers in Python.",
     "update": "The update rewrites the whole cache. Give it a fixed size, and write only the new "
     "entries, with `jax.lax.dynamic_update_slice`.",
-    "repeat": "Its heads are repeated for the queries. Reshape the queries into groups, one for each "
-    "of the cache's heads, and contract those.",
+    "repeat": "Its heads are repeated for the queries. Reshape the queries into groups, one for "
+    "each of the cache's heads, and contract those.",
     "cast": "It is cast as a whole. Keep it in the dtype of the queries, or cast those to its.",
     "layout": "XLA transposes it for the matmuls that read it. Store it with its axes as they need "
     "them{order}, which for attention is heads before positions.",
@@ -101,8 +101,15 @@ def _is_partial_update(op: Op, flow: Dataflow) -> bool:
 
     if op.opcode in (*_IN_PLACE, "concatenate"):
         sizes = [x.shapes[0].size for x in op.operands if x.shapes[0].dtype == op.shapes[0].dtype]
-        return not is_stacking(op) and 4 * min(sizes) < op.shapes[0].size
+        return not _stacks(op) and 4 * min(sizes) < op.shapes[0].size
     return op.opcode in ("select", "add") and any(map(is_new, op.operands[-2:]))
+
+
+def _stacks(op: Op) -> bool:
+    """Whether a scan writes one iteration's result with it."""
+    if op.opcode != "dynamic-update-slice" or not is_stacking(op):
+        return False
+    return op.operands[1].shapes[0].size * op.shapes[0].dims[0] == op.shapes[0].size
 
 
 class _Copy(NamedTuple):
@@ -125,7 +132,7 @@ def _copies(ran: Ran) -> dict[str, _Copy]:
         )
         wanted = (x.shapes[0] for x in ops if sorted(x.shapes[0].dims) == sorted(shape.dims))
         order = next((f", as {x}" for x in wanted if x.dims != shape.dims), "")
-        stacks = [x for x in ops if x.opcode == "dynamic-update-slice" and is_stacking(x)]
+        stacks = [x for x in ops if _stacks(x)]
         fills = [attributor.flow.origin(Value(x.operands[0]), but=[x]).op for x in stacks]
         causes = {op: "scan" if stacks else _cause(op, attributor.flow) for op in ops[1:] + fills}
         for op in sorted(causes, key=lambda op: -list(_CURES).index(causes[op])):
@@ -139,7 +146,7 @@ def _copies(ran: Ran) -> dict[str, _Copy]:
 
 
 def _written(op: Op) -> Shape:
-    return op.operands[1].shapes[0] if is_stacking(op) and op.opcode in _IN_PLACE else op.shapes[0]
+    return op.operands[1].shapes[0] if _stacks(op) else op.shapes[0]
 
 
 def _cause(op: Op, flow: Dataflow) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, get_type_hi
 
 import msgspec
 
-from nnxprof.processing.base.paths import common_ancestor, pattern_of
+from nnxprof.processing.base.paths import common_ancestor, is_special, pattern_of
 from nnxprof.processing.base.tables import Floats
 from nnxprof.processing.base.units import plural
 from nnxprof.processing.profile.model import Profile, ProgramRow
@@ -153,7 +153,7 @@ class Place(NamedTuple):
 
 def place(paths: Sequence[str], source: str | None) -> Place:
     """`paths` has the heaviest first. Modules that are not equal layers go by what holds them."""
-    distinct = list(dict.fromkeys(paths))
+    distinct = list(dict.fromkeys([x for x in paths if not is_special(x)] or paths))
     patterns = list(dict.fromkeys(map(pattern_of, distinct)))
     path, name, layers = distinct[0], distinct[0], None
     if len(patterns) > 1:

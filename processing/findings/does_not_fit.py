@@ -29,6 +29,7 @@ Lives = list["Life"]
 
 _NAMED = 3
 _LEAST = 0.01  # Of the memory, for a cure to be worth naming.
+_NOTABLE = 0.02
 _MARGIN = 0.97  # Of the limit, which an estimate must stay under.
 _FRACTION = 0.95
 _PARTS = (2, 4, 8, 16, 32)
@@ -146,31 +147,28 @@ class _Cures:
         alike: dict[Hashable, Lives] = defaultdict(list)
         for life in lives:
             buffer = self._buffer(life.held)
-            if buffer.kind == "activations" and not (self._logits and self._logits.are(life.shape)):
+            if buffer.kind == "activations" and not self._are_logits(life):
                 alike[pattern_of(buffer.path), buffer.source, life.shape].append(life)
-        counts = {key: len(each) * self._layers(each[0]) for key, each in alike.items()}
-        freed = [x for key, each in alike.items() if counts[key] > 1 for x in each]
-        if not freed:
+        groups = [x for x in alike.values() if len(x) > 1 or self._layers(x[0]) > 1]
+        if not (freed := [life for group in groups for life in group]):
             return lives
-        whole, largest = (
-            sum(x.bytes for x in freed),
-            max(alike, key=lambda key: (counts[key] > 1) * sum(x.bytes for x in alike[key])),
-        )
-        layers = counts[largest]
+        whole, largest = self._peak.highest(freed), max(groups, key=self._peak.highest)
+        is_stacked = self._layers(largest[0]) > 1
+        layers = self._layers(largest[0]) if is_stacked else len(largest)
+        # A layer's input is taken to be the smallest of its arrays that matter.
         sizes = [x.bytes // self._layers(x) for x in freed]
-        smallest = min((x for x in sizes if x > 0.02 * whole / layers), default=0)
-        made = max(x.first for x in freed)
-        turn = min(x.end for x in freed) - 1 if self._layers(alike[largest][0]) == 1 else None
+        input_bytes = min((x for x in sizes if x > _NOTABLE * whole / layers), default=0)
         kept = freed[0]._replace(first=min(x.first for x in freed), end=max(x.end for x in freed))
-        if turn is None:
-            after = [x.end for x in lives if self._logits and self._logits.are(x.shape)]
-            turn = min(max(after, default=made), kept.end)
+        after = [x.end for x in lives if self._are_logits(x)] + [x.first for x in largest]
         gone = {x.held for x in freed}
         return [
             *(x for x in lives if x.held not in gone),
-            kept._replace(bytes=min(smallest * layers, whole)),
-            kept._replace(first=turn, bytes=max(whole // layers - smallest, 0)),
+            kept._replace(bytes=min(input_bytes * layers, whole)),
+            kept._replace(first=min(max(after), kept.end), bytes=whole // layers - input_bytes),
         ]
+
+    def _are_logits(self, life: "Life") -> bool:
+        return self._logits is not None and self._logits.are(life.shape)
 
     def _in_parts(self, parts: int, accumulates: bool, lives: Lives) -> Lives:
         def grows(life: "Life") -> bool:

@@ -105,7 +105,7 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
         return
     program = selected.profile.programs[number]
     held, unusable = sum((program.peak_bytes or {}).values()), _unusable.of(program) or []
-    lost = sum(array.shape.bytes for array in unusable)
+    lost = sum(array.result.bytes for array in unusable)
     if lost >= max(_LEAST_UNUSABLE_BYTES, _LEAST_UNUSABLE * held):
         yield _cannot_reuse(program.function, unusable, lost)
     twice, freed = _twice.of(program) or (0, 0)
@@ -127,12 +127,12 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
             "given. To serve, use `jax.jit` and return only what changes, or pass `donate_argnums`."
         )
     less = f" The step then needs about {size(freed)} less." * (freed > _LEAST_UNUSABLE * twice)
-    copying = f", and copies it for {duration(ms)} a step" if ms else ""
+    copying = f", and copies it for {duration(ms)} a step" * is_slow
     message = (
         f"{program.function} holds {size(twice)} of state twice, as an argument and as a result "
         f"({twice / held:.0%} of its memory){copying}. {cure}{less}"
     )
-    yield Finding("no-donation", message, unclaimed.claim(ops))
+    yield Finding("no-donation", message, unclaimed.claim(ops, is_slow))
 
 
 def _cannot_reuse(function: str, arrays: list[_Unusable], lost: int) -> Finding:

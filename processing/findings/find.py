@@ -57,7 +57,7 @@ _LEAST_SHARE = 0.02  # Of the step.
 
 
 def findings(selected: Selected) -> list[Finding]:
-    """`does-not-fit`, and then most time at stake first. They concern whole steps, and all of them."""
+    """`does-not-fit` first, then most time at stake. They concern whole steps, and all of them."""
     return list(_found(selected.where(step=None, phase=None).in_steps))
 
 

@@ -16,12 +16,14 @@ from nnxprof.processing.findings.check import (
 )
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.summary import summary
+from nnxprof.processing.profile.work import selected_chip
 from nnxprof.processing.program.cost.flops import own_flops
 from nnxprof.processing.program.dataflow import Value
 from nnxprof.processing.program.model import Op, Shape
 
 if TYPE_CHECKING:
     from nnxprof.processing.by_module.memory.peak import Life
+    from nnxprof.processing.program.cost.kernels import Kernel
 
 CHUNKS = 8
 IN_CHUNKS = (
@@ -31,8 +33,10 @@ IN_CHUNKS = (
 LAST_POSITION = "take the last position before the head, if only the next token is needed"
 
 _FEWEST_WORDS, _FEWEST_ROWS = 4096, 256
+_PICKS = ("dynamic-slice", "gather", "slice")
 _LEAST_BYTES = 256 << 20
-_LEAST = 0.25  # Of the memory,
+_OF_A_DEVICE = 0.05  # Less than that is not worth a second matmul.
+_LEAST = 0.25  # Of the step's memory,
 _LEAST_TIME = 0.1  # or in serving of the busy time.
 
 
@@ -58,38 +62,39 @@ class Logits(NamedTuple):
 @shared
 def logits_of(ran: Ran) -> Logits | None:
     """They come from the matmul with the widest weight, and no forward matmul reads them."""
-    attributor, program = ran.opened.attributor, ran.opened.program
-    found, words = None, _FEWEST_WORDS - 1
-    matmuls = [
-        (x.op, x.main)
-        for x in ran.kernels
-        if x.main and x.precision and attributor.owner(x.op).phase in ("forward", "other")
-    ]
-    for kernel, op in matmuls:
-        result = op.shapes[0]
-        depth = (own_flops(op) or 0) // (2 * result.size or 1) or 1
-        for operand in op.operands[:2] if max(result.dims, default=0) > words else ():
-            width = operand.shapes[0].size // depth
-            if width > max(words, 2 * depth) and result.size >= _FEWEST_ROWS * width:
-                given = attributor.flow.behind_moves(Value(operand)).op.opcode == "parameter"
-                if given and any(
-                    map(ran.opened.is_weight, op.operands[:2])
-                ) <= ran.opened.is_weight(operand):
-                    words, shape = width, Shape(result.dtype, (result.size // width, width))
-                    found = Logits(kernel, shape, operand.shapes[0].bytes, False)
-    if not found or any(found.are(x.shapes[0]) for _, op in matmuls for x in op.operands[:2]):
+    program, owner = ran.opened.program, ran.opened.attributor.owner
+    matmuls = [x for x in ran.kernels if x.precision and owner(x.op).phase in ("forward", "other")]
+    heads = (head for x in matmuls if x.kind == "matmul" for head in _as_a_head(x, ran))
+    found = max(heads, key=lambda x: x.shape.dims[1], default=None)
+    if not found or any(found.are(shape) for x in matmuls for shape in x.shapes[:2]):
         return None
     body = program.computation_of[found.head]
-    if body is not program.entry and sum(program.computation_of[x] is body for x, _ in matmuls) < 2:
+    if body is not program.entry and sum(program.computation_of[x.op] is body for x in matmuls) < 2:
         return None  # Its loop is over chunks already.
-    readers = {
-        op.opcode
-        for op in program.walk()
-        if op.operands and op.operands[0].shapes and found.are(op.operands[0].shapes[0])
-    }
-    if "exponential" in readers:
+    firsts = ((op, shape) for op in program.walk() for x in op.operands[:1] for shape in x.shapes)
+    readers = [op for op, shape in firsts if found.are(shape)]
+    if any(op.opcode == "exponential" for op in readers):
         return found._replace(has_a_loss=True)
-    return None if "reduce" in readers else found
+    picks = (op.shapes[0].size for op in readers if op.opcode in _PICKS)
+    is_picked = any(16 * x < found.shape.size for x in picks)
+    tokens = (x.size for op in program.arguments for x in op.shapes if not x.is_float)
+    is_returned = found.shape.dims[0] in tokens and all(op.opcode != "reduce" for op in readers)
+    return found if is_picked or is_returned else None
+
+
+def _as_a_head(kernel: "Kernel", ran: Ran) -> Iterator[Logits]:
+    """Its result, for each operand that may be a head's weight."""
+    assert kernel.main
+    result, operands = kernel.main.shapes[0], kernel.main.operands[:2]
+    depth = (own_flops(kernel.main) or 0) // (2 * result.size or 1) or 1
+    for operand in operands if max(result.dims, default=0) >= _FEWEST_WORDS else ():
+        words = operand.shapes[0].size // depth
+        if words >= max(_FEWEST_WORDS, 2 * depth) and result.size >= _FEWEST_ROWS * words:
+            weights = list(filter(ran.opened.is_weight, operands)) or operands
+            source = ran.opened.attributor.flow.behind_moves(Value(operand)).op
+            if operand in weights and source.opcode == "parameter":
+                shape = Shape(result.dtype, (result.size // words, words))
+                yield Logits(kernel.op, shape, operand.shapes[0].bytes, has_a_loss=False)
 
 
 class _Head(NamedTuple):
@@ -117,7 +122,8 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
             continue
         held, ms = sum((program.peak_bytes or {}).values()), unclaimed.ms(ops)
         is_slow = ms > _LEAST_TIME * selected.per_step(summary(selected).busy_ms)
-        is_large = found.freed_bytes > max(_LEAST * held, _LEAST_BYTES)
+        device = (chip.memory_bytes or 0) if (chip := selected_chip(selected)) else 0
+        is_large = found.freed_bytes > max(_LEAST * held, _OF_A_DEVICE * device, _LEAST_BYTES)
         where = place([found.path], found.source)
         made = f"{where.text} makes the logits of all positions at once, {found.shape}"
         less = f"about {size(max(found.freed_bytes, 0))} less"
@@ -128,7 +134,8 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
             )
             yield where.finding("large-logits", message, 0.0)
         elif not found.has_a_loss and (is_large or is_slow) and not selected.has_phase("backward"):
-            message = f"{made}, in {duration(ms)} a step. To save that{f' and need {less}' * is_large}, {LAST_POSITION}."
+            saving = "save that" + f" and need {less}" * is_large
+            message = f"{made}, in {duration(ms)} a step. To {saving}, {LAST_POSITION}."
             yield where.finding("large-logits", message, unclaimed.claim(ops, 0.9))
 
 

@@ -39,8 +39,8 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
     if ms > max(_SLOW_UPDATE * busy_ms, _LEAST_UPDATE_MS) and selected.has_phase("backward"):
         message = (
             f"The optimizer {share(ms)}. Shard its state, if there are several devices. An update "
-            "after twice as many examples would halve its cost, and so would an optimizer with less "
-            "state, such as Adafactor. Both change the training."
+            "after twice as many examples would halve its cost, and so would an optimizer with "
+            "less state, such as Adafactor. Both change the training."
         )
         ops = [
             x for x in unclaimed.ops.values() if x.phase == "optimizer" and x.kind != "collective"

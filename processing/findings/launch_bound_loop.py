@@ -1,14 +1,17 @@
 """`launch-bound-loop`: a loop's kernels are too small to fill the GPU."""
 
+from collections import Counter
 from collections.abc import Iterator
 
+from nnxprof.processing.attribution.frames import source_line
 from nnxprof.processing.base.tables import median
 from nnxprof.processing.base.units import duration
-from nnxprof.processing.findings.check import Check, Finding, Unclaimed
+from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unclaimed
 from nnxprof.processing.profile.model import LoopRow
 from nnxprof.processing.profile.ops import WholeOp, ops_by_row
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.summary import summary
+from nnxprof.processing.program.opcodes import MOVES
 
 _UNROLL = 16
 _LEAST_ITERATIONS = 2 * _UNROLL
@@ -18,12 +21,29 @@ _TINY_MS = 5e-3  # A kernel of this length is little but its launch.
 _FUSED = ("elementwise", "copy")  # Unrolled, XLA makes one kernel of such ops' many copies.
 
 
+@Evidence
+def _unrolled(ran: Ran) -> list[str]:
+    """The lines of the loops in whose bodies most ops stand several times."""
+    found = []
+    for loop in (op for op in ran.opened.executions if op.opcode == "while"):
+        parts = (x for op in loop.calls[0].ops for x in ran.opened.attributor.kernels[op].parts)
+        copies = Counter(
+            (x.op_name, id(x.stack))
+            for x in parts
+            if x.shapes and x.shapes[0].is_float and x.opcode not in MOVES
+        )
+        if copies and median(list(copies.values())) >= _UNROLL / 2:
+            found.append(source_line(loop) or "")
+    return found
+
+
 def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
     """A line's loops, forward and backward, are one finding."""
     if selected.profile.backend != "gpu":
         return
     for number, program in enumerate(selected.profile.programs):
-        for source in dict.fromkeys(loop.source for loop in program.loops):
+        unrolled = _unrolled.of(program) or ()
+        for source in dict.fromkeys(x.source for x in program.loops if x.source not in unrolled):
             loops = [x for x in program.loops if x.source == source]
             yield from _of_one_line(number, loops, selected, unclaimed)
 
@@ -65,7 +85,7 @@ def _of_one_line(
     if trips is None:
         cure = (
             "The host also reads its condition in each iteration. Run several iterations for each "
-            f"test, if extra ones do no harm, or use a `scan` of a fixed length, `unroll={_UNROLL}`."
+            f"test, if extra ones do no harm, or use a `scan` with `unroll={_UNROLL}`."
         )
     message = (
         f"The loop in {path}{f' ({source})' * bool(source)} launches "

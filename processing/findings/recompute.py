@@ -1,5 +1,6 @@
 """`recompute`: remat runs matmuls again, although there is room to keep their results."""
 
+import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -38,7 +39,7 @@ def _kept(ran: Ran) -> _Kept | None:
     micro_batches = min(opened.executions.get(x.op, 1) for x in matmuls)
     if len({opened.program.computation_of[x.op] for x in matmuls}) == 2:
         micro_batches = 1  # These are the forward and the backward loop of one scan.
-    savings, kept, byte_s = {}, 0.0, attributor.kernels.chip.byte_s
+    savings, kept, byte_s = {}, 0.0, 1 / (attributor.kernels.chip.bytes_per_s or math.inf)
     for kernel in again:
         result, runs = (kernel.main or kernel.op).shapes[0], opened.executions.get(kernel.op, 1)
         is_left_out = scores and (kernel.op.name in scores or kernel.kind == "convolution")

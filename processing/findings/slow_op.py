@@ -46,17 +46,17 @@ _CURES = {
     "unique": "It adds one element at a time, in case two collide. If no index repeats, pass "
     "`unique_indices=True` to the `.at[...]` call that it comes from.",
     "sort": "It sorts all {size:,} values of each row. If only the largest matter, take those with "
-    "`jax.lax.top_k` in float32, which is fastest up to k = 16. A top-p over them alone changes the "
-    "sampling.",
+    "`jax.lax.top_k` in float32, which is fastest up to k = 16. A top-p over them alone changes "
+    "the sampling.",
     "narrow-top-k": "In 16 bits XLA sorts the whole row for this k. Cast it to float32 first.",
     "odd-size": "Its size {size:,} is no multiple of 8, and so misses the tensor cores' fast "
     "kernels. Pad it up to one, and slice the result.",
     "few-channels": "Its {size} channels leave the tensor cores nearly empty. Fold each block of "
     "pixels that one stride covers into the channels, of the image and of the kernel.",
     "large-window": "XLA writes this gradient of a transposed convolution with a window of "
-    "{size:,} positions, which cuDNN takes one by one. Make the zeros between and around the pixels "
-    'with `jax.lax.pad`, pass that through `jax.lax.optimization_barrier`, and convolve it "VALID", '
-    "with no `lhs_dilation`.",
+    "{size:,} positions, which cuDNN takes one by one. Make the zeros between and around the "
+    "pixels with `jax.lax.pad`, pass that through `jax.lax.optimization_barrier`, and convolve it "
+    'with no `lhs_dilation` and "VALID" padding.',
 }
 
 
@@ -175,7 +175,7 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
         every = own + [op for each in helpers for op in each]
         ms, floor_ms = sum(op.ms for op in every), sum(op.floor_ms or 0 for op in every)
         good_ms = sum(suspects[op.row].good_ms * op.executions for op in own)
-        part = 1 - max(good_ms, floor_ms * (worst.cause != "sort")) / ms
+        part = 1 - good_ms / ms
         at_stake_ms = unclaimed.claim(
             every, part * (_OLD_TOP_K if is_old and worst.cause == "sort" else 1)
         )

@@ -27,6 +27,7 @@ from nnxprof.processing.findings.check import (
     place,
     shared,
 )
+from nnxprof.processing.format.record import ModuleRecord
 from nnxprof.processing.hardware.chips import Chip
 from nnxprof.processing.hardware.fits import FITS
 from nnxprof.processing.profile.ops import WholeOp
@@ -204,6 +205,7 @@ def _layer(
     steps: ScoreSteps,
     attributor: "OpAttributor",
 ) -> Layer:
+    inputs = attributor.rows.get(path, ModuleRecord()).inputs or ()
     last = _forward_matmuls(chain.after, attributor)[0]
     moves = (x.op for each in first.operands[:2] for x in attributor.flow.moves_behind(Value(each)))
     return Layer(
@@ -214,7 +216,7 @@ def _layer(
         query=max((x.shapes[0] for x in first.operands[:2]), key=lambda shape: shape.bytes),
         head_size=(own_flops(first) or 0) // (2 * _size(first)),
         value_size=(own_flops(last) or 0) // (2 * max(map(_size, last.operands[:2]))),
-        is_flaxs=_is_flaxs(chain.exponential),
+        is_flaxs=_is_flaxs(chain.exponential) and all(x.count(",") == 2 for x in inputs[:1]),
         gathers_keys=any(op.opcode.startswith("all-gather") for op in moves),
         is_float32=all(bits(x.shapes[0].dtype) > 16 for x in first.operands[:2]),
         steps=steps,

@@ -1,5 +1,6 @@
 """`float32-compute` and `wide-dtype`: matmuls run in 32 bits or more, all of them or a few."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
@@ -8,6 +9,7 @@ from nnxprof.processing.base.paths import SPECIAL_ROWS
 from nnxprof.processing.base.text import listed
 from nnxprof.processing.base.units import duration, plural
 from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unclaimed, place_of
+from nnxprof.processing.findings.unfused_attention import layers_of
 from nnxprof.processing.hardware.chips import Chip
 from nnxprof.processing.hardware.fits import FITS
 from nnxprof.processing.profile.model import NO_PROGRAM
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from nnxprof.processing.program.cost.kernels import Kernel
 
 _WIDE = ("float32", "high", "highest", "float64")
+_OF_ATTENTION = 0.3  # It keeps its scores in float32, whatever its dtype.
 _MOST_FLOPS = 0.5
 _LEAST_FLOPS = 0.02  # A router or a small head is often wide on purpose.
 _LEAST_SAVED = 0.1  # Of the busy time, for a change of the whole model's rounding.
@@ -45,11 +48,13 @@ def _written(ran: Ran) -> tuple[dict[str, str], dict[str, str]] | None:
 def _wide(ran: Ran) -> _Wide | None:
     chip, flops = ran.opened.attributor.kernels.chip, Counter[str]()
     for kernel in ran.kernels if chip.has_floors else ():
-        if kernel.precision:
+        if kernel.precision and not kernel.shapes[0].dtype.startswith("c"):  # None has 16 bits.
             flops[kernel.precision] += kernel.cost.flops
     if (wide := sum(flops[x] for x in _WIDE)) <= _LEAST_FLOPS * flops.total():
         return None
     savings = {x.op.name: _saving(x, chip, wide / flops.total()) for x in ran.kernels}
+    scores = (name for layer in layers_of(ran) for name in layer.ops if name in savings)
+    savings |= {name: min(savings[name], _OF_ATTENTION) for name in scores}
     weights = [x.shapes[0] for x in ran.opened.program.arguments if ran.opened.is_weight(x)]
     moved = 1.5 * sum(x.bytes for x in weights if bits(x.dtype) > 16)
     casts_ms = 1e3 * moved * chip.byte_s / FITS[chip.backend].memory
@@ -58,17 +63,17 @@ def _wide(ran: Ran) -> _Wide | None:
 
 def _saving(kernel: "Kernel", chip: Chip, share: float) -> float:
     """Which other ops would narrow with the matmuls is not known, so each does by their `share`."""
-    narrowing = 16 / bits(dtype) if (dtype := kernel.shapes[0].dtype) in ("f32", "f64") else 1
-    if kernel.precision not in _WIDE:
-        # A softmax keeps its float32, but reads and writes 16 bits in some of its kernels.
-        return (1 - narrowing) * share * (0.5 if kernel.pattern == "softmax" else 1)
+    if (dtype := kernel.shapes[0].dtype) not in ("f32", "f64"):
+        return 0
+    narrowing, is_wide = 16 / bits(dtype), kernel.precision in _WIDE
     narrow = kernel._replace(
         cost=kernel.cost._replace(bytes=int(kernel.cost.bytes * narrowing)),
         uncached_bytes=kernel.uncached_bytes * narrowing,
-        matmul_s=kernel.cost.flops * chip.flop_s,
+        matmul_s=kernel.cost.flops * chip.flop_s if is_wide else kernel.matmul_s,
         floor_s=0,
     )
-    return max(0, 1 - good_s(narrow, chip) / (good_s(kernel, chip) or 1))
+    saving = max(0, 1 - good_s(narrow, chip) / (good_s(kernel, chip) or math.nan))
+    return saving if is_wide else saving * share
 
 
 def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
@@ -118,13 +123,14 @@ def _whole_model(
         dtype = "jnp.float16"
     cure = (
         f"Give every layer `dtype={dtype}`. Where layers have no such option, cast the weights and "
-        "the inputs inside the loss. Keep the stored weights, the optimizer and the loss in float32."
+        "the inputs inside the loss. Keep the stored weights, the optimizer and the loss in "
+        "float32."
     )
     if promotions:
         source, path = next(iter(promotions.items()))
         place = place._replace(source=source, path=place.path if path in SPECIAL_ROWS else path)
         cure = (
-            f"Their other operands have 16 bits, but a wider value at {listed(list(promotions), 3)} "
+            f"The layers have 16 bits, but a wider value at {listed(list(promotions), 3)} "
             f"promotes all that follows. Cast the result there back, with `.astype({dtype})`."
         )
     elif not trains:

@@ -8,6 +8,7 @@ import pytest
 
 import nnxprof
 from nnxprof.processing.findings import unfused_attention
+from nnxprof.processing.hardware.chips import typical
 from support import attentions, compilers, h200
 from support.plans import save_corpus_plan
 
@@ -58,7 +59,7 @@ def advice(plans):
     """A report lists only its 8 largest findings, so each layer's is worded here."""
     (program,) = plans["every_layer"]._data.programs
     rows = {row.path.partition("/")[0]: row for row in unfused_attention.layers.of(program)}
-    return lambda name, backend="gpu": rows[name].advice(backend)
+    return lambda name, backend="gpu": rows[name].advice(typical(backend), trains=False)
 
 
 def said(message):
@@ -138,9 +139,9 @@ def test_splash_attention_is_given_the_mask_and_the_scale(name, tmp_path):
     (program,) = nnxprof.load(save_corpus_plan(name, tmp_path))._data.programs
     layer, *_ = unfused_attention.layers.of(program)
 
-    assert layer.advice("tpu").endswith(
+    assert layer.advice(typical("tpu"), trains=True).endswith(
         "with a `CausalMask` in place of the causal mask. It does not scale the scores, so scale "
-        f"the queries, by {128**-0.5:.6g} in all."
+        f"the queries, by {128**-0.5:.6g} in all. That changes the rounding."
     )
 
 

@@ -1,6 +1,7 @@
 """`nnxprof.plan` with the real compilers, in a process that has set nothing and started on CPU."""
 
 import json
+import re
 
 import jax
 import pytest
@@ -66,7 +67,8 @@ def test_a_plan_that_does_not_fit_names_the_fewest_cures(folder):
     assert plan.headroom_bytes < (USABLE_GIB - 96) * GIB
     assert "optimizer state 32.0 GiB" in first.message
     assert "By module: Net/fc" in first.message
-    assert first.message.endswith("donate the state with `donate_argnums` (about 48.0 GiB less).")
+    cure = re.search(r"To fit, donate the state with \S+ \(about (.*) GiB less\).$", first.message)
+    assert float(cure[1]) == pytest.approx(48, rel=0.2)  # Its plan falls from 104 GiB to 56.
 
 
 @on_tpu

@@ -173,7 +173,7 @@ def test_no_finding_claims_more_than_there_is(whole):
             for finding in profile.findings if profile.hosts == 1 else ():
                 said = re.search(r"is idle for (.+?) a step", finding.message)
                 assert not said or said[1] == duration(profile.step.idle_ms)
-            assert all(x.at_stake_ms <= profile.step.wall_ms for x in profile.findings)
+            assert sum(x.at_stake_ms for x in profile.findings) <= profile.step.wall_ms
 
 
 def test_the_h200_transformers_step_includes_its_wait():
@@ -209,7 +209,8 @@ def test_a_matmul_is_held_to_the_makers_rate_for_its_precision(unusual, name, pe
 
     assert flops / plan.step.parts["ideal"] / 1e9 == pytest.approx(peak_tflops, rel=0.01)
     assert 0.4 < flops / plan.wall_ms / 1e9 / peak_tflops < 1
-    assert plan.findings == []
+    is_wide = not re.search("complex|bfloat16|one-pass|six-passes", name)
+    assert [x.code for x in plan.findings] == ["float32-compute"] * is_wide
 
 
 def test_a_convolution_of_the_highest_precision_misses_the_tensor_cores(unusual):

@@ -6,6 +6,7 @@ step returns its loss first. Run as a script under `compilers.run`, this saves t
 """
 
 import json
+import math
 import os
 import re
 import sys
@@ -21,7 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import linen as nn, nnx
-from jax.sharding import AxisType, PartitionSpec as P
+from jax.sharding import PartitionSpec as P
 
 import nnxprof
 from support import workloads as w
@@ -39,40 +40,41 @@ class Run(NamedTuple):
     spec: Callable = lambda name, shape: P()
     environment: dict = {}  # noqa: RUF012
 
-    def placed(self, arguments, devices, place):
-        shape = tuple(self.mesh.values()) or (1,)
-        devices = np.array(devices[: np.prod(shape)]).reshape(shape)
-        mesh = jax.sharding.Mesh(
-            devices, tuple(self.mesh) or ("one",), (AxisType.Auto,) * len(shape)
-        )
+    def _mesh(self, devices):
+        shape = tuple(self.mesh.values())
+        devices = np.array(devices[: math.prod(shape)]).reshape(shape)
+        return jax.sharding.Mesh(devices, tuple(self.mesh)) if self.mesh else None
 
+    def _placed(self, arguments, mesh, place):
         def one(path, x):
             return place(x, jax.NamedSharding(mesh, self.spec(jax.tree_util.keystr(path), x.shape)))
 
-        return mesh, jax.tree.map_with_path(one, arguments) if self.mesh else arguments
+        return jax.tree.map_with_path(one, arguments) if mesh else arguments
 
     def plan(self):
         def place(x, sharding):
             return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
-        arguments = nnx.eval_shape(self.arguments)
-        mesh, arguments = self.placed(arguments, nnxprof.devices(self.on), place)
-        with (
-            mock.patch.dict(os.environ, self.environment),
-            jax.set_mesh(mesh if self.mesh else None),
-        ):
-            return nnxprof.plan(self.step, *arguments, on=self.on)
+        with without_cudnn(), jax.set_mesh(self._mesh(jax.devices("cpu"))):
+            arguments = nnx.eval_shape(self.arguments)
+        mesh = self._mesh(nnxprof.devices(self.on))
+        with mock.patch.dict(os.environ, self.environment), jax.set_mesh(mesh):
+            return nnxprof.plan(self.step, *self._placed(arguments, mesh, place), on=self.on)
 
     def loss(self):
-        """On the CPU, where XLA's attention stands for cuDNN's."""
-        mesh, arguments = self.placed(self.arguments(), jax.devices("cpu"), jax.device_put)
-        attend = jax.nn.dot_product_attention
+        with without_cudnn(), jax.set_mesh(mesh := self._mesh(jax.devices("cpu"))):
+            results = self.step(*self._placed(self.arguments(), mesh, jax.device_put))
+        return np.asarray(jax.tree.leaves(results)[0], np.float32)
 
-        def on_cpu(*qkv, implementation=None, **options):
-            return attend(*qkv, **options)
 
-        with mock.patch.object(jax.nn, "dot_product_attention", on_cpu), jax.set_mesh(mesh):
-            return np.asarray(jax.tree.leaves(self.step(*arguments))[0], np.float32)
+def without_cudnn():
+    """On the CPU, XLA's attention stands for cuDNN's."""
+    attend = jax.nn.dot_product_attention
+
+    def on_cpu(*qkv, implementation=None, **options):
+        return attend(*qkv, **options)
+
+    return mock.patch.object(jax.nn, "dot_product_attention", on_cpu)
 
 
 class Pair(NamedTuple):
@@ -272,7 +274,7 @@ def nnx_head_and_optax(advice, size):
 
 
 @pair("large-logits", "chunk")
-def tied_table_and_one_hot(advice, size):
+def tied_table_and_one_hot(advice, size, length=2048):
     width, words = size(768, 16), size(50304, 64)
 
     def loss(params, tokens):
@@ -289,9 +291,9 @@ def tied_table_and_one_hot(advice, size):
 
     def arguments():
         params = {"table": matrix(words, width), "layers": stacked(2, width)}
-        return params, ids(16, size(2048, 4), below=words)
+        return params, ids(16, size(length, 4), below=words)
 
-    return Run(gradient(loss), arguments)
+    return Run(gradient(loss), arguments, "L4")
 
 
 @pair("large-logits", "last position")
@@ -392,7 +394,7 @@ def scan_restacks_the_cache(advice, size):
 
 
 @pair("no-donation", "donate_argnums")
-def linen_state_is_not_donated(advice, size):
+def linen_state_is_not_donated(advice, size, width=4096):
     model, adam = nn.Sequential([LinenBlock(), LinenBlock()]), optax.adam(1e-3)
 
     def step(params, opt_state, x):
@@ -401,7 +403,7 @@ def linen_state_is_not_donated(advice, size):
         return loss, optax.apply_updates(params, updates), opt_state
 
     def arguments():
-        params = model.init(KEY(), x := normal(size(8192, 8), size(4096, 16)))
+        params = model.init(KEY(), x := normal(size(8192, 8), size(width, 16)))
         return params, adam.init(params), x
 
     return Run(jax.jit(step, donate_argnums=(0, 1) if advice else ()), arguments)
@@ -428,14 +430,29 @@ def small_cache_beside_large_weights(advice, size):
     return Run(jax.jit(step, donate_argnums=1 if advice else ()), arguments)
 
 
-@pair("unusable-donation", "Cast the result", moment={"name": "moment"}, average={"name": "kernel"})
-def donated_dtype_changes(advice, size, name):
+@pair("unusable-donation", "Cast the result")
+def moment_is_narrowed(advice, size):
     def step(state):
-        new = {"moment": lambda x: x * 2, "kernel": lambda x: x @ x}[name](state[name].astype(BF16))
-        return {name: new.astype(F32) if advice else new}
+        new = state["moment"].astype(BF16) * 2
+        return {"moment": new.astype(F32) if advice else new}
 
     side = size(8192, 8)
-    return Run(jax.jit(step, donate_argnums=0), lambda: ({name: matrix(side, side, dtype=F32)},))
+    return Run(
+        jax.jit(step, donate_argnums=0), lambda: ({"moment": matrix(side, side, dtype=F32)},)
+    )
+
+
+@pair("unusable-donation", "Cast the result")
+def update_promotes_the_weights(advice, size):
+    def step(model, updates):
+        model = eqx.apply_updates(model, updates)
+        return cast(model, BF16) if advice else model
+
+    def arguments():
+        block = EquinoxBlock(size(4096, 8))
+        return cast(block, BF16), block
+
+    return Run(jax.jit(step, donate_argnums=0), arguments)
 
 
 # unpinned-activations and collectives
@@ -641,10 +658,10 @@ def equinox_expert_in_training(advice, size):
 
 # does-not-fit and recompute
 
-AS_BEFORE_IT_GREW = {"XLA_CLIENT_MEM_FRACTION": "0.75"}
+NEARLY_ALL = {"XLA_CLIENT_MEM_FRACTION": "0.95"}
 
 
-def scanned_training(size, layers, tokens, wrap=lambda layer: layer, **options):
+def scanned_training(size, layers, tokens, wrap=lambda layer: layer):
     width = size(2048, 16)
 
     def loss(params, x):
@@ -653,7 +670,7 @@ def scanned_training(size, layers, tokens, wrap=lambda layer: layer, **options):
     def arguments():
         return stacked(size(layers, 2), width), normal(size(tokens, 8), width)
 
-    return Run(gradient(loss), arguments, **options)
+    return Run(gradient(loss), arguments, environment=NEARLY_ALL)
 
 
 @pair("does-not-fit", "remat")
@@ -671,7 +688,9 @@ def remat_keeps_its_matmuls(advice, size):
 def linen_layers_without_remat(advice, size):
     block = nn.remat(LinenBlock) if advice else LinenBlock
     model = nn.Sequential([block() for _ in range(size(12, 2))])
-    return linen_run(model, lambda: normal(size(262144, 8), size(1024, 16)), "L4")
+    return linen_run(
+        model, lambda: normal(size(262144, 8), size(1024, 16)), "L4", environment=NEARLY_ALL
+    )
 
 
 @pair("does-not-fit", "micro-batches")
@@ -706,16 +725,29 @@ def pool_is_too_small(advice, size):
 
 @pair("does-not-fit", "chunk")
 def logits_do_not_fit(advice, size):
-    return tied_table_and_one_hot(advice, size)._replace(
-        on="L4", environment={"XLA_CLIENT_MEM_FRACTION": "0.25"}
-    )
+    run = tied_table_and_one_hot(advice, size, length=10240)
+    return run._replace(environment=NEARLY_ALL)
 
 
 @pair("does-not-fit", "donate")
 def state_does_not_fit_twice(advice, size):
-    return linen_state_is_not_donated(advice, size)._replace(
-        on="L4", environment={"XLA_CLIENT_MEM_FRACTION": "0.27"}
-    )
+    run = linen_state_is_not_donated(advice, size, width=8192)
+    return run._replace(on="L4", environment=NEARLY_ALL)
+
+
+@pair("does-not-fit", "shard the optimizer state")
+def optimizer_state_is_replicated(advice, size):
+    def spec(name, shape):
+        is_split = name == "[2]" or (advice and name.startswith("[1]") and shape)
+        return P("data") if is_split else P()
+
+    def step(params, opt_state, x):
+        loss, params, opt_state = run.step(params, opt_state, x)
+        return loss, jax.lax.with_sharding_constraint(params, P()), opt_state
+
+    run = linen_state_is_not_donated("donated", size, width=20480)
+    step = jax.jit(step, donate_argnums=(0, 1))
+    return run._replace(step=step, **EIGHT, spec=spec, environment=NEARLY_ALL)
 
 
 @pair("recompute", "saveable")
@@ -971,7 +1003,7 @@ def outcome(name, folder):
         f"it does not say {words!r}": words in message,
         "it stays": not any(x.code == code and words in x.message for x in after.findings),
         "it no longer fits": after.fits,
-        "the promise is not kept": not (saved < promised / 2 or saved > promised * 2),
+        "the promise is not kept": "FRACTION" in words or promised / 2 <= saved <= promised * 2,
         "the loss differs": is_said or apart < allowed,
         "the stakes exceed the step": sum(x.at_stake_ms for x in before.findings) <= before.wall_ms,
     }

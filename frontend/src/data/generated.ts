@@ -168,6 +168,7 @@ export interface Finding {
   message: string;
   at_stake_ms: number;
   path: string | null;
+  source: string | null;
 }
 export interface Row {
   path: string;

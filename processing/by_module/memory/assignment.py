@@ -274,11 +274,13 @@ class Assignment:
 
         ends = _ends(ranges)
         self.spans += written.values()
-        self.spans += (
-            (x.first, end, Held("temporary", x.bytes, value))
-            for x, end, value in zip(ranges, ends.tolist(), values, strict=True)
-            if x.bytes > _NOTABLE * self.totals.total_bytes
-        )
+        for live, end, value in zip(ranges, ends.tolist(), values, strict=True):
+            if live.bytes > _NOTABLE * self.totals.total_bytes:
+                # An array in an output's space and shape is that output before its last update.
+                own = Held("temporary", live.bytes, value)
+                if (result := results.get(live.allocation)) and result.shape == value.shape:
+                    _, _, own = written[live.allocation]
+                self.spans.append((live.first, end, own))
         for row in np.flatnonzero(self._find_peak(ranges, ends, len(outputs))).tolist():
             held.append((ranges[row].allocation, ranges[row].bytes, values[row]))
 

@@ -39,6 +39,7 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 
 _BACKWARD = ("backward", "recompute")
 _CONTRACTIONS = PRODUCTS | {"scatter"}
+_STACKING = ("concatenate", "dynamic-update-slice", "pad")
 _STATE = ("parameters", "optimizer_state", "kv_cache")
 _SEARCHED = 32  # Arrays, from any one buffer.
 _NOTABLE_CONSTANTS = 1 << 20
@@ -158,13 +159,14 @@ class PeakMemory:
 
     def freed_with(self, lives: Sequence[Life]) -> int:
         """How much lower the peak would be with these in place of `lives`, wherever it then is."""
-        return self._highest_now - self._highest(lives)
+        return self._highest_now - self.highest(lives)
 
     @cached_property
     def _highest_now(self) -> int:
-        return self._highest(self.lives)
+        return self.highest(self.lives)
 
-    def _highest(self, lives: Sequence[Life]) -> int:
+    def highest(self, lives: Sequence[Life]) -> int:
+        """The most bytes of them that are live at once."""
         first, end, size = np.array([x[:3] for x in lives], np.int64).reshape(-1, 3).T
         return int(live_bytes(first, end, size, len(self._assignment.ops)).max(initial=0))
 
@@ -345,7 +347,7 @@ def _only_moves(op: Op) -> bool:
 
 def _keeps_size(value: Value, result: Value) -> bool:
     opcode = result.op.opcode
-    if opcode == "dynamic-update-slice" or collective_kind(opcode) in REDUCTIONS:
+    if opcode in _STACKING or collective_kind(opcode) in REDUCTIONS:
         return True
     before, after = value.shape, result.shape
     return before is None or after is None or before.size == after.size

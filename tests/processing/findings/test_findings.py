@@ -148,10 +148,7 @@ def sharded(work):
 def test_a_device_lags_although_all_are_equally_busy():
     findings = findings_of(profile_of(sharded([10, 10, 18, 10])))
 
-    assert [(x.code, round(x.at_stake_ms)) for x in findings] == [
-        ("slow-device", 8),
-        ("collectives", 7),
-    ]
+    assert [(x.code, round(x.at_stake_ms)) for x in findings] == [("slow-device", 8)]
     assert findings[0].message.startswith("Device TPU:2 works for 18.0 ms")
 
 
