@@ -147,6 +147,9 @@ def _hidden_mesh(call: Callable[[], CallTarget], target: Target) -> Any:
     return None
 
 
+_TRITON = "xla_gpu_enable_triton_gemm"
+
+
 class _Compiled(NamedTuple):
     hlo_proto: bytes
     refused: bool = False  # See `PlanRecord`.
@@ -167,6 +170,9 @@ def _compile(
             # So has JAX 0.10's for a GPU, when it would load CUB's kernels.
             if "Error loading CUDA libraries" in str(error) and dump.files():
                 return _Compiled(dump.hlo_proto())
+            # A run's autotuner would pass over such a kernel, and take cuBLAS's.
+            if "Couldn't find output tile sizes" in str(error) and _TRITON not in options:
+                return _compile(lowered, options | {_TRITON: False}, name, target, pool)
             reason = str(error).strip().splitlines()[0][:600].rstrip(".")
             raise NnxprofError(
                 f"XLA cannot compile {name} for {target.title}: {reason}. If a real device "

@@ -6,7 +6,15 @@ from typing import Literal, NamedTuple
 
 from nnxprof.processing.base.units import duration, size
 from nnxprof.processing.by_module.communication import exchanges
-from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unclaimed, place_of
+from nnxprof.processing.findings.check import (
+    Check,
+    Evidence,
+    Finding,
+    Ran,
+    Unclaimed,
+    place_of,
+    shared,
+)
 from nnxprof.processing.profile.model import COLLECTIVE, NO_PROGRAM
 from nnxprof.processing.profile.ops import WholeOp, op_totals
 from nnxprof.processing.profile.programs import main_program
@@ -14,7 +22,7 @@ from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.sharding import Collective, collectives, spec_text, traffic
 from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.program.dataflow import Value
-from nnxprof.processing.program.model import Computation, Op
+from nnxprof.processing.program.model import Op, Shape
 from nnxprof.processing.program.opcodes import REDUCTIONS, is_combined
 
 # What a collective moves. "micro-batch" is a gradient in a loop that holds the forward pass too,
@@ -25,7 +33,7 @@ _NEEDLESS = 0.1  # Of the busy time, for collectives that the sharding can do wi
 _HIDDEN = 0.15  # for those that could run beside the computation,
 _NEEDED = 0.4  # and for those that only another sharding avoids.
 _PIPELINED = 0.7  # The part of FSDP's exposed time that pipelining hides, in plans.
-_SCALARS = 1 << 10  # Bytes.
+_SCALARS, _STATISTICS = 1 << 10, 1 << 16  # Bytes. BatchNorm must sum its own over the batch.
 
 
 class _Exchanges(NamedTuple):
@@ -52,33 +60,48 @@ def _exchanges(ran: Ran) -> _Exchanges | None:
 
 def _cargo(core: Op, start: Op, ran: Ran) -> Cargo:
     """Of a combined collective, that of its largest array."""
-    attributor, program, peak = ran.opened.attributor, ran.opened.program, ran.opened.peak
+    attributor, flow, peak = ran.opened.attributor, ran.opened.attributor.flow, ran.opened.peak
     at, operand = max(enumerate(core.operands), key=lambda x: x[1].shapes[0].bytes)
     shape, phase = operand.shapes[0], attributor.owner(start).phase
-    result = Value(core, (at,) * is_combined(core))
-    is_gradient = phase == "backward" and peak and peak.feeds_update(result)
-    if is_gradient or (shape.bytes < _SCALARS and core.opcode.startswith(REDUCTIONS)):
-        body = program.computation_of[start]
-        phases = {
-            attributor.owner(x).phase
-            for x in body.ops
-            if x.opcode == "while" or attributor.kernels[x].has_matmuls
-        }
-        is_a_step = body is not program.entry and {"forward", "backward"} <= phases
-        return "micro-batch" if is_a_step or _in_a_micro_batch(body, ran) else "gradients"
     if shape.dtype in ("u32", "u64"):
         return "random"
-    source = attributor.flow.behind_moves(Value(operand)).op
-    if phase == "optimizer" or (source.opcode == "parameter" and shape.is_float):
+    # XLA also combines arrays by joining them, and slices them out of the result.
+    results = [result := Value(core, (at,) * is_combined(core))]
+    results += (x for x in flow.uses(result).results if x.op.opcode == "slice")
+    source = flow.behind_moves(Value(operand)).op
+    if source.opcode == "concatenate":
+        source = flow.behind_moves(Value(source.operands[0])).op
+    is_weighty = bool({_sides(shape), _sides(core.shapes[at])} & _weights_sides(ran))
+    if core.opcode.startswith(REDUCTIONS):
+        is_gradient = phase == "backward" and peak and any(map(peak.feeds_update, results))
+        if is_gradient or is_weighty or shape.bytes < _SCALARS:
+            return "micro-batch" if _is_in_a_micro_batch(start, ran) else "gradients"
+    if is_weighty or phase == "optimizer" or (source.opcode == "parameter" and shape.is_float):
         return "weights"
     return "written" if "shard_map" in core.op_name else "activations"
 
 
-def _in_a_micro_batch(body: Computation, ran: Ran) -> bool:
-    """Whether it is the backward loop over layers, inside another loop."""
-    program = ran.opened.program
-    callers = program.callers.get(body, ())
-    return any(program.computation_of[x] is not program.entry for x in callers)
+def _sides(shape: Shape) -> tuple[int, ...]:
+    return tuple(sorted(x for x in shape.dims if x > 1))
+
+
+@shared
+def _weights_sides(ran: Ran) -> set[tuple[int, ...]]:
+    """Of each weight on one device, and of one layer of it, if it is a stack."""
+    shapes = [x.shapes[0] for x in ran.opened.program.arguments if ran.opened.is_weight(x)]
+    layers = [x._replace(dims=x.dims[1:]) for x in shapes if len(x.dims) > 2]
+    return set(map(_sides, shapes + layers))
+
+
+def _is_in_a_micro_batch(op: Op, ran: Ran) -> bool:
+    """Whether a loop around it holds both passes. One over layers holds only one of them."""
+    program, attributor = ran.opened.program, ran.opened.attributor
+    while (body := program.computation_of[op]) is not program.entry:
+        work = (x for x in body.ops if x.opcode == "while" or attributor.kernels[x].has_matmuls)
+        if {"forward", "backward"} <= {attributor.owner(x).phase for x in work}:
+            return True
+        op = program.callers[body][0]
+    return False
 
 
 def claim_exposed(rows: Sequence[Collective], selected: Selected, unclaimed: Unclaimed) -> float:
@@ -99,7 +122,8 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
     for op in unclaimed.named(number, known.cargo.keys() & rows.keys()):
         cargo, axes = known.cargo[op.name], set(rows[op.name].axes or ())
         is_unpinned = cargo == "activations" and axes & set(known.batch_axes)
-        groups["unpinned" if is_unpinned else cargo].append(op)
+        if not is_unpinned or rows[op.name].bytes >= _STATISTICS:
+            groups["unpinned" if is_unpinned else cargo].append(op)
     # Experts along the batch's axis need their all-to-alls.
     dispatch = [op for op in groups["unpinned"] if rows[op.name].kind == "all-to-all"]
     if 2 * unclaimed.ms(dispatch) > unclaimed.ms(groups["unpinned"]):

@@ -40,7 +40,7 @@ from nnxprof.processing.program.cost.timing import Attention, attention_s
 from nnxprof.processing.program.dataflow import Dataflow, Value
 from nnxprof.processing.program.model import Op, bits
 from nnxprof.processing.program.opcodes import kernel_of
-from nnxprof.processing.program.score_operands import Operands
+from nnxprof.processing.program.score_operands import Operands, is_alignment
 from nnxprof.processing.program.score_steps import UNREAD, ScoreSteps, steps_before
 
 if TYPE_CHECKING:
@@ -134,13 +134,15 @@ def layers_of(ran: Ran) -> list[Layer]:
 
 
 def _follow(exponential: Op, flow: Dataflow) -> _Chain:
-    size = _size(exponential)
+    sizes = {_size(exponential)}
     chain, seen = _Chain(exponential, [exponential], [], []), {exponential}
     waiting = [exponential]
     for op in waiting:
         sources = () if is_matmul(op) else (flow.origin(Value(x)).op for x in op.operands)
+        if is_alignment(op):
+            sizes |= {_size(op), _size(op.operands[0])}
         for source in sources:
-            is_scores = _size(source) == size and source.shapes[0].is_float
+            is_scores = _size(source) in sizes and source.shapes[0].is_float
             if is_scores and source not in seen and source.opcode not in _SOURCES:
                 seen.add(source)
                 waiting.append(source)
@@ -149,7 +151,8 @@ def _follow(exponential: Op, flow: Dataflow) -> _Chain:
             if user not in seen:
                 seen.add(user)
                 # A scan stacks the scores of its layers for the backward pass.
-                is_kept = _size(user) == size or user.opcode == "dynamic-update-slice"
+                is_kept = _size(user) in sizes or user.opcode == "dynamic-update-slice"
+                is_kept |= is_alignment(user)
                 goes_on = is_kept and not is_matmul(user)
                 (chain.inside if goes_on else chain.after).append(user)
                 waiting += [user] * goes_on

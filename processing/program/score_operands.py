@@ -61,7 +61,8 @@ class Operands:
         while True:
             op = self._first_name(Value(op)).op
             roles = roles or tuple("other" for _ in op.shapes[0].dims)
-            moved = roles if past_casts and _is_rounding(op) else _roles_before(op, roles)
+            is_same = past_casts and (_is_rounding(op) or is_alignment(op))
+            moved = roles if is_same else _roles_before(op, roles)
             if moved is None:
                 return Array(op, roles)
             op, roles = op.operands[0], moved
@@ -112,6 +113,14 @@ class Operands:
                 break
             value = first
         return value
+
+
+def is_alignment(op: Op) -> bool:
+    """Whether XLA pads a matmul's array to a multiple of 8 with it, or slices that off again."""
+    if op.opcode not in ("pad", "slice") or op.primitive in ("pad", "slice"):
+        return False
+    sides = zip(op.shapes[0].dims, op.operands[0].shapes[0].dims, strict=True)
+    return all(a == b or max(a, b) == min(a, b) + -min(a, b) % 8 for a, b in sides)
 
 
 def has_keys(roles: tuple[Role, ...]) -> bool:

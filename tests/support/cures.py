@@ -11,6 +11,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -39,6 +40,22 @@ class Run(NamedTuple):
     mesh: dict = {}  # noqa: RUF012
     spec: Callable = lambda name, shape: P()
     environment: dict = {}  # noqa: RUF012
+    settings: dict = {}  # noqa: RUF012
+
+    @contextmanager
+    def _set_up(self, devices):
+        before = {name: getattr(jax.config, name) for name in self.settings}
+        with (
+            mock.patch.dict(os.environ, self.environment),
+            jax.set_mesh(mesh := self._mesh(devices)),
+        ):
+            try:
+                for name, value in self.settings.items():
+                    jax.config.update(name, value)
+                yield mesh
+            finally:
+                for name, value in before.items():
+                    jax.config.update(name, value)
 
     def _mesh(self, devices):
         shape = tuple(self.mesh.values())
@@ -55,14 +72,13 @@ class Run(NamedTuple):
         def place(x, sharding):
             return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
-        with without_cudnn(), jax.set_mesh(self._mesh(jax.devices("cpu"))):
+        with without_cudnn(), self._set_up(jax.devices("cpu")):
             arguments = nnx.eval_shape(self.arguments)
-        mesh = self._mesh(nnxprof.devices(self.on))
-        with mock.patch.dict(os.environ, self.environment), jax.set_mesh(mesh):
+        with self._set_up(nnxprof.devices(self.on)) as mesh:
             return nnxprof.plan(self.step, *self._placed(arguments, mesh, place), on=self.on)
 
     def loss(self):
-        with without_cudnn(), jax.set_mesh(mesh := self._mesh(jax.devices("cpu"))):
+        with without_cudnn(), self._set_up(jax.devices("cpu")) as mesh:
             results = self.step(*self._placed(self.arguments(), mesh, jax.device_put))
         return np.asarray(jax.tree.leaves(results)[0], np.float32)
 
@@ -537,12 +553,8 @@ def dropout_bits_are_made_on_one_device(advice, size):
     width = size(1024, 16)
 
     def loss(params, x):
-        with jax.threefry_partitionable(bool(advice)):
-            kept = jax.random.bernoulli(KEY(), 0.9, x.shape)
+        kept = jax.random.bernoulli(KEY(), 0.9, x.shape)
         return squared(feed_forward(x * kept, jax.tree.map(lambda z: z[0], params))[0])
-
-    def step(params, x):
-        return jax.value_and_grad(loss)(params, x)
 
     def arguments():
         return stacked(1, width), normal(size(128, 8), size(1024, 64), width)
@@ -550,8 +562,8 @@ def dropout_bits_are_made_on_one_device(advice, size):
     def spec(name, shape):
         return P("data") if name == "[1]" else P()
 
-    environment = {"JAX_THREEFRY_PARTITIONABLE": str(bool(advice))}
-    return Run(jax.jit(step), arguments, **EIGHT, spec=spec, environment=environment)
+    settings = {"jax_threefry_partitionable": bool(advice)}
+    return Run(gradient(loss), arguments, **EIGHT, spec=spec, settings=settings)
 
 
 @pair("collectives", "whole on each device")
@@ -572,6 +584,24 @@ def serving_gathers_its_weights(advice, size):
         return stacked(8, width), normal(size(4096, 8), width)
 
     return Run(jax.jit(step), arguments, **EIGHT, spec=spec)
+
+
+@pair("collectives", "jax_optimization_level")
+def gathers_wait_for_each_layer(advice, size):
+    def loss(params, x):
+        def layer(x, each):
+            return pin(x + pin(jax.nn.relu(x @ each["up"])) @ each["down"]), None
+
+        return squared(jax.lax.scan(layer, x, params)[0])
+
+    def spec(name, shape):
+        return P("data") if name == "[1]" else P(None, "data")
+
+    def arguments():
+        return stacked(8, size(2048, 16)), normal(size(32768, 8), size(2048, 16))
+
+    settings = {"jax_optimization_level": "O1"} if advice else {}
+    return Run(gradient(loss), arguments, **EIGHT, spec=spec, settings=settings)
 
 
 # launch-bound-loop
@@ -939,6 +969,28 @@ def well_written_fsdp(advice, size):
 
 
 @pair(None)
+def well_written_data_parallel(advice, size):
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            for _ in range(8):
+                x = nn.Conv(128, (3, 3), dtype=BF16)(x)
+                x = nn.relu(nn.GroupNorm(dtype=BF16)(x - x.mean((0, 1, 2))))
+            return x
+
+    def spec(name, shape):
+        return P("data") if name == "[1]" else P()
+
+    return linen_run(Net(), lambda: normal(512, 32, 32, 128), **EIGHT, spec=spec)
+
+
+@pair(None)
+def well_written_transposed_convolution(advice, size):
+    model = nn.ConvTranspose(128, (4, 4), (2, 2), dtype=BF16)
+    return linen_run(model, lambda: normal(128, 16, 16, 128))
+
+
+@pair(None)
 def well_written_tensor_parallel(advice, size):
     def spec(name, shape):
         return P(None, None, "tp") if "up" in name else P(None, "tp") if "down" in name else P()
@@ -950,6 +1002,10 @@ def well_written_tensor_parallel(advice, size):
         return stacked(4, 8192), normal(8192, 8192)
 
     return Run(gradient(loss), arguments, "8xH100", {"tp": 8}, spec)
+
+
+if jax.__version_info__ < (0, 12):  # It pipelines the gathers by default.
+    del PAIRS["gathers_wait_for_each_layer"]
 
 
 def finding_of(plan, code):

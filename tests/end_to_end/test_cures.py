@@ -1,0 +1,78 @@
+"""Following a finding's words works, is safe and pays. `benchmarks/cures.py` has all the pairs."""
+
+import re
+from collections import Counter
+
+import pytest
+
+import nnxprof
+from nnxprof.processing.findings.find import CHECKS
+from support import compilers, cures
+from support.folders import ROOT
+
+QUICK = """table_promotes_a_scan prefill cache_has_time_before_heads scan_restacks_the_cache
+    small_cache_beside_large_weights fsdp_scan gradients_are_summed_for_each_micro_batch
+    discounted_returns environment_resets scan_without_remat logits_do_not_fit
+    scan_recomputes_with_room nnx_odd_and_padded contended_scatter well_written_remat
+    well_written_transposed_convolution well_written_tensor_parallel""".split()  # noqa: SIM905
+# These are about the host, the compiler or the machine, or have a planted case of their own.
+OTHERS = """nnx-traversal input-pipeline blocking-read dispatch recompilation slow-compile slow-host
+    slow-device slow-sibling transfers slow-optimizer replicated-weights resharding"""
+CODES = {code for check in CHECKS for code in check.codes} - set(OTHERS.split())
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    compilers.require("gpu")
+    made = tmp_path_factory.mktemp("cures")
+    compilers.run(cures.__file__, made, *QUICK)
+    return made
+
+
+def finding(folder, name):
+    return cures.finding_of(nnxprof.load(folder / name / "before"), cures.PAIRS[name].code)
+
+
+def line_of(source):
+    return (ROOT / "tests/support/cures.py").read_text().splitlines()[int(source.split(":")[1]) - 1]
+
+
+@pytest.mark.parametrize("name", QUICK)
+def test_the_cure_removes_its_finding_keeps_the_loss_and_saves_what_it_promised(folder, name):
+    assert cures.outcome(name, folder).faults == []
+
+
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [
+        ("table_promotes_a_scan", "x = x + jnp.sin("),
+        ("cache_has_time_before_heads", "dynamic_update_slice_in_dim"),
+        ("discounted_returns", "jax.lax.scan("),
+        ("environment_resets", "jax.lax.cond("),
+        ("prefill", 'params["head"]'),
+    ],
+)
+def test_a_finding_has_the_line_to_change(folder, name, code):
+    assert code in line_of(finding(folder, name).source)
+
+
+def test_the_copies_of_a_cache_are_not_charged_to_a_projection(folder):
+    plan = nnxprof.load(folder / "cache_has_time_before_heads/before")
+
+    assert plan.modules["Decoder"].self_ms > 0.9 * plan.wall_ms
+
+
+def test_a_parents_own_bytes_are_marked(folder):
+    message = finding(folder, "logits_do_not_fit").message
+
+    assert re.search(r"By module: [^.]*\[outside modules\] itself", message)
+
+
+def test_each_finding_about_a_program_has_two_pairs_and_code_in_the_manual():
+    pairs = Counter(pair.code for pair in cures.PAIRS.values())
+    blocks = re.findall(
+        r"```python\n(.*?)^```", (ROOT / "docs/findings.md").read_text(), re.S | re.M
+    )
+
+    assert {code for code in CODES if pairs[code] < 2} == set()
+    assert {code for code in CODES if f"# {code}" not in "".join(blocks)} == set()
