@@ -7,7 +7,6 @@ from nnxprof.processing.attribution.frames import line_of
 from nnxprof.processing.base.units import duration
 from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unclaimed, place_of
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.program.model import Op
 
 _LEAST = 0.15  # Of the busy time.
@@ -42,7 +41,7 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
     for number, program in enumerate(selected.profile.programs):
         for source, branches in _conds.of(program) or ():
             ops = max((unclaimed.named(number, x) for x in branches), key=unclaimed.ms, default=[])
-            ms, busy_ms = unclaimed.ms(ops), selected.per_step(summary(selected).busy_ms)
+            ms, busy_ms = unclaimed.ms(ops), unclaimed.busy_ms
             if ms > _LEAST * busy_ms:
                 place = place_of(ops)
                 message = (

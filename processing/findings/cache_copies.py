@@ -18,9 +18,10 @@ from nnxprof.processing.findings.check import (
     Unclaimed,
     place,
     shared,
+    trains,
+    weights_of,
 )
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.program.cost.traffic import traffic_of
 from nnxprof.processing.program.dataflow import Dataflow, Value
 from nnxprof.processing.program.model import Op, Shape
@@ -57,9 +58,8 @@ class Cache(NamedTuple):
 @shared
 def caches_of(ran: Ran) -> list[Cache]:
     program, attributor, peak = ran.opened.program, ran.opened.attributor, ran.opened.peak
-    trains = any(attributor.owner(x.op).phase == "backward" for x in ran.kernels if x.precision)
-    starts = [x for x in program.arguments if not (trains and ran.opened.is_weight(x))]
-    if not trains:
+    starts = [x for x in program.arguments if not (trains(ran) and x in weights_of(ran))]
+    if not trains(ran):
         looped = (x for x in ran.kernels if program.computation_of[x.op] is not program.entry)
         starts += [x for kernel in looped for x in kernel.parts if x.opcode in _IN_PLACE]
     caches, seen = [], set[Op]()
@@ -162,7 +162,7 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
     if selected.profile.backend == "cpu":  # It computes in float32, whatever the code says.
         copies = {row: x for row, x in copies.items() if x.cause != "cast"}
     ops = sorted((unclaimed.ops[row] for row in copies), key=lambda op: -op.ms) if copies else []
-    if (ms := unclaimed.ms(ops)) <= _LEAST * selected.per_step(summary(selected).busy_ms):
+    if (ms := unclaimed.ms(ops)) <= _LEAST * unclaimed.busy_ms:
         return
     first, is_donated = copies[ops[0].row], all(x.is_donated for x in copies.values())
     cures = [

@@ -15,6 +15,7 @@ from nnxprof.processing.base.units import plural
 from nnxprof.processing.profile.model import Profile, ProgramRow
 from nnxprof.processing.profile.ops import WholeOp, ops_by_row
 from nnxprof.processing.profile.selected import Selected
+from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.profile.tree import with_descendants
 from nnxprof.processing.program.model import Op
 
@@ -62,6 +63,31 @@ def shared(read: Callable[[Ran], _Item]) -> Callable[[Ran], _Item]:
     return known
 
 
+@shared
+def trains(ran: Ran) -> bool:
+    return any(ran.opened.attributor.owner(x.op).phase == "backward" for x in ran.kernels)
+
+
+@shared
+def weights_of(ran: Ran) -> set[Op]:
+    """Where the arguments' names tell nothing, the weights are those whose gradients come back."""
+    program = ran.opened.program
+    returned = set(program.entry.root.shapes) if trains(ran) else set()
+    named = set(filter(ran.opened.is_weight, program.arguments))
+    return named or {x for x in program.arguments if x.shapes and x.shapes[0] in returned}
+
+
+def micro_batch_around(op: Op, ran: Ran) -> Op | None:
+    """An op in the body of the loop that holds both passes. One over layers holds only one."""
+    program, attributor = ran.opened.program, ran.opened.attributor
+    while (body := program.computation_of[op]) is not program.entry:
+        work = (x for x in body.ops if x.opcode == "while" or attributor.kernels[x].has_matmuls)
+        if {"forward", "backward"} <= {attributor.owner(x).phase for x in work}:
+            return op
+        op = program.callers[body][0]
+    return None
+
+
 class Evidence(Generic[_Kept]):
     """Decorates a function that reads what a check needs of one program's instructions.
 
@@ -89,6 +115,7 @@ class Unclaimed:
 
     def __init__(self, selected: Selected) -> None:
         self._selected = selected
+        self.busy_ms = selected.per_step(summary(selected).busy_ms)  # Claimed or not, in one step.
         self._left: dict[int, float] = defaultdict(lambda: 1.0)
         self.claimed_idle_ms = 0.0  # Of the gaps inside programs, in one step.
 

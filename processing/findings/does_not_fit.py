@@ -7,13 +7,20 @@ is live. What a cure frees is the fall of the highest moment, which may then be 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from functools import cache, partial
-from itertools import combinations
+from functools import cache, partial, reduce
 from typing import TYPE_CHECKING, NamedTuple
 
 from nnxprof.processing.base.paths import lineage, parts_of, pattern_of
 from nnxprof.processing.base.units import size
-from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unclaimed
+from nnxprof.processing.findings.check import (
+    Check,
+    Evidence,
+    Finding,
+    Ran,
+    Unclaimed,
+    trains,
+    weights_of,
+)
 from nnxprof.processing.findings.donation import undonated
 from nnxprof.processing.findings.large_logits import IN_CHUNKS, LAST_POSITION, logits_of
 from nnxprof.processing.findings.unfused_attention import layers_of
@@ -29,10 +36,14 @@ Lives = list["Life"]
 
 _NAMED = 3
 _LEAST = 0.01  # Of the memory, for a cure to be worth naming.
-_NOTABLE = 0.02
+_NOTABLE = 0.02  # Of a layer's activations.
 _MARGIN = 0.97  # Of the limit, which an estimate must stay under.
 _FRACTION = 0.95
 _PARTS = (2, 4, 8, 16, 32)
+_ACCUMULATE = (
+    "accumulate the gradients of {} micro-batches in a `scan`, which keeps the training unless a "
+    "layer mixes examples, as BatchNorm does"
+)
 _STATE = ("parameters", "optimizer_state")
 
 
@@ -40,71 +51,59 @@ class _Cure(NamedTuple):
     name: str  # Of cures with one name, at most one is taken.
     words: str
     apply: Callable[[Lives], Lives] = list
-    keeps_the_result: bool = True
 
 
 class _Cures:
-    """Those that apply to one program, in the order in which to prefer them."""
+    """Those that apply to one program. Those that keep the training as it is come first."""
 
     def __init__(self, ran: Ran, peak: "PeakMemory", plan: PlanRecord, devices: int) -> None:
         self._ran, self._peak, self._plan, self._devices = ran, peak, plan, devices
-        self._buffer = cache(peak.buffer_of)
-        self._logits, self._owner = logits_of(ran), ran.opened.attributor.owner
-        self._phases = {self._owner(x.op).phase for x in ran.kernels}
+        self._buffer, self._logits = cache(peak.buffer_of), logits_of(ran)
         loops = (x for x in ran.opened.executions if x.opcode == "while")
         self._trips = {trip_count(x, ran.opened.attributor.flow) for x in loops}
-        results = {x.shape for x in peak.lives if x.held.role == "output"}
-        # Where names tell nothing, a weight is an argument whose gradient is returned.
-        self._weights = [
-            x
+        self._weights = {
+            x.held: x
             for x in peak.lives
-            if x.held.role == "argument"
+            if x.held.role == "argument" and x.held.value
             if self._kind(x) == "parameters"
-            or (self._kind(x) == "inputs" and x.shape in results and "backward" in self._phases)
-        ]
-        weights = ran.opened.record.weights if ran.opened.record else ()
-        shapes = [x.shape for x in self._weights] + [Shape.parse(x.shape) for x in weights]
+            or (self._kind(x) == "inputs" and x.held.value.op in weights_of(ran))
+        }
+        whole = ran.opened.record.weights if ran.opened.record else ()
+        shapes = [x.shape for x in self._weights.values()] + [Shape.parse(x.shape) for x in whole]
         self._matrices = {_matrix(x) for x in shapes if x}
 
     def __iter__(self) -> Iterator[_Cure]:
-        twice, trains = {x.held for x in undonated(self._ran)}, "backward" in self._phases
-        yield _Cure(
-            "donate",
-            "donate the state with `donate_argnums`",
-            lambda lives: [x for x in lives if x.held not in twice],
-        )
+        ran, twice = self._ran, {x.held for x in undonated(self._ran)}
+        words = "donate the state with `donate_argnums`"
+        yield _Cure("donate", words, lambda lives: [x for x in lives if x.held not in twice])
         if logits := self._logits:
             yield _Cure("logits", IN_CHUNKS if logits.has_a_loss else LAST_POSITION, logits.cured)
-        chip = self._ran.opened.attributor.kernels.chip
-        if scores := {
-            x.scores.size for x in layers_of(self._ran) if x.fits_cudnn(chip) or not chip.generation
-        }:
-            yield _Cure(
-                "attention",
-                "fuse attention, as its own finding says",
-                lambda lives: [x for x in lives if x.shape.size // self._layers(x) not in scores],
-            )
+        yield _Cure("attention", "fuse attention, as its own finding says", self._fused)
         if self._devices > 1:
             words = "shard the optimizer state over all devices"
             yield _Cure("shard", words, partial(self._sharded, _STATE[1:]))
             words = "shard the weights and their optimizer state over all devices"
             yield _Cure("shard", words, partial(self._sharded, _STATE))
-        if trains:
+        divisions = [x for x in _PARTS if x <= self._batch()]
+        narrow = _Cure(
+            "narrow", "keep the weights in bfloat16, which changes the rounding", self._narrow
+        )
+        if trains(ran):
             words = 'put each layer under remat, which `add_remat="auto"` can try'
-            if "recompute" in self._phases:
+            if any(ran.opened.attributor.owner(x.op).phase == "recompute" for x in ran.kernels):
                 words = "put every layer whole under remat, with no `policy`"
             yield _Cure("remat", words, self._rematerialised)
-        for parts in (x for x in _PARTS if x <= self._batch()):
-            if trains:
-                words = f"accumulate the gradients of {parts} micro-batches in a `scan`"
-                words += (
-                    ", which keeps the training unless a layer mixes examples, as BatchNorm does"
+            for parts in divisions:
+                yield _Cure(
+                    "batch", _ACCUMULATE.format(parts), partial(self._in_parts, parts, True)
                 )
-                yield _Cure("batch", words, partial(self._in_parts, parts, True))
-            words = f"divide the batch by {parts}"
-            yield _Cure("batch", words, partial(self._in_parts, parts, False), False)
-        words = "keep the weights in bfloat16, which changes the rounding"
-        yield _Cure("narrow", words, self._narrow, False)
+        else:
+            yield narrow
+        for parts in divisions:
+            yield _Cure(
+                "batch", f"divide the batch by {parts}", partial(self._in_parts, parts, False)
+            )
+        yield narrow
 
     def _kind(self, life: "Life") -> str:
         return self._buffer(life.held).kind
@@ -114,33 +113,34 @@ class _Cures:
         first, *_ = (*life.shape.dims, 1)
         return first if first in self._trips and len(life.shape.dims) > 2 else 1
 
+    def _is_data(self, life: "Life") -> bool:
+        return self._kind(life) in ("inputs", "kv_cache") and life.held not in self._weights
+
     def _batch(self) -> int:
-        """The examples on one device."""
+        """The examples on one device. The last axis of tokens is their sequence."""
         inputs = [
-            x for x in self._peak.lives if self._kind(x) == "inputs" and x not in self._weights
+            x.shape for x in self._peak.lives if self._kind(x) == "inputs" and self._is_data(x)
         ]
-        shape = max(inputs, key=lambda x: x.bytes).shape if inputs else Shape("f32", ())
+        shape = max(inputs, key=lambda x: x.bytes, default=Shape("f32", ()))
         return math.prod(shape.dims[:1] if shape.is_float else shape.dims[:-1] or shape.dims)
+
+    def _fused(self, lives: Lives) -> Lives:
+        chip = self._ran.opened.attributor.kernels.chip
+        layers = (x for x in layers_of(self._ran) if x.fits_cudnn(chip) or not chip.generation)
+        scores = {x.scores.size for x in layers}
+        return [x for x in lives if x.shape.size // self._layers(x) not in scores]
 
     def _sharded(self, kinds: tuple[str, ...], lives: Lives) -> Lives:
         """Gradients and other arrays in the weights' shapes shrink with the weights."""
-        arguments, shrunk = self._peak.arguments, {}
+        own, alike = {}, {}
         for life in (x for x in lives if x.held.role == "argument" and self._kind(x) in kinds):
-            name, _ = arguments.labels[life.held.value] if life.held.value else ("", None)
-            whole = self._plan.argument_bytes.get(name, life.bytes)
-            shrunk[life.held] = min(whole / self._devices / (life.held.bytes or 1), 1)
-        alike = {x.shape.dims: shrunk[x.held] for x in self._weights if x.held in shrunk}
-        return [
-            _scaled(
-                x,
-                (
-                    shrunk.get(x.held, 1)
-                    if x.held.role == "argument"
-                    else alike.get(x.shape.dims, 1)
-                ),
-            )
-            for x in lives
-        ]
+            assert life.held.value
+            name, _ = self._peak.arguments.labels[life.held.value]
+            shard = self._plan.argument_bytes.get(name, life.bytes) / self._devices
+            own[life.held] = min(shard / (life.held.bytes or 1), 1)
+            if life.held in self._weights:
+                alike[life.shape.dims] = own[life.held]
+        return [_scaled(x, own.get(x.held, alike.get(x.shape.dims, 1))) for x in lives]
 
     def _rematerialised(self, lives: Lives) -> Lives:
         """Each layer keeps its input, and one layer's activations are live in the backward pass."""
@@ -172,19 +172,15 @@ class _Cures:
 
     def _in_parts(self, parts: int, accumulates: bool, lives: Lives) -> Lives:
         def grows(life: "Life") -> bool:
-            kind = self._kind(life)
             if life.held.role == "argument":
-                return (
-                    not accumulates and kind in ("inputs", "kv_cache") and life not in self._weights
-                )
-            return kind != "gradients" and _matrix(life.shape) not in self._matrices
+                return not accumulates and self._is_data(life)
+            return self._kind(life) != "gradients" and _matrix(life.shape) not in self._matrices
 
-        held = {x.held for x in self._weights}
-        sums = [x for x in lives if x.held in held] if accumulates else []
+        sums = [x for x in lives if x.held in self._weights] if accumulates else []
         return [_scaled(x, 1 / parts) if grows(x) else x for x in lives] + sums
 
     def _narrow(self, lives: Lives) -> Lives:
-        wide = {x.held for x in self._weights if bits(x.shape.dtype) == 32}
+        wide = {held for held, x in self._weights.items() if bits(x.shape.dtype) == 32}
         return [_scaled(x, 0.5) if x.held in wide else x for x in lives]
 
 
@@ -207,51 +203,53 @@ def _advice(ran: Ran) -> str | None:
     from nnxprof.processing.hardware.targets import find_target  # Only a plan needs it.
 
     target, cures = find_target(plan.target), []
-    raised = int(_FRACTION * target.memory_bytes)
-    if target.gpu and plan.usable_bytes < raised - 1:
+    if target.gpu and plan.usable_bytes < (raised := int(_FRACTION * target.memory_bytes)):
         setting = plan.usable_set_by or "XLA_CLIENT_MEM_FRACTION"  # JAX refuses both spellings.
         cures.append(_Cure("pool", f"let JAX take {size(raised)}, with `{setting}={_FRACTION}`"))
-    cures += _Cures(ran, peak, plan, target.devices)
-
-    @cache
-    def lives(chosen: tuple[_Cure, ...]) -> Lives:
-        return chosen[-1].apply(lives(chosen[:-1])) if chosen else peak.lives
 
     @cache
     def left(chosen: tuple[_Cure, ...]) -> int:
-        return needed - peak.freed_with(lives(chosen))
+        return needed - peak.freed_with(reduce(lambda x, cure: cure.apply(x), chosen, peak.lives))
 
     def excess(chosen: tuple[_Cure, ...]) -> float:
         limit = raised if any(x.name == "pool" for x in chosen) else plan.usable_bytes
         return left(chosen) - limit * (1 if left(chosen) == needed > plan.usable_bytes else _MARGIN)
 
-    cures = [x for x in cures if x.name == "pool" or lives((x,)) != peak.lives]
-    choices = [
-        chosen
-        for count in range(1, len({x.name for x in cures}) + 1)
-        for chosen in combinations(cures, count)
-        if len({x.name for x in chosen}) == count
-    ]
-    choices.sort(key=lambda chosen: not all(x.keeps_the_result for x in chosen))
-    best = next((x for x in choices if excess(x) <= 0), None)
-    slack = _LEAST * needed  # If none is enough, the fewest that free nearly the most.
-    least = 0 if best else min(map(excess, [(), *choices]))
-    best = best or next(x for x in [(), *choices] if excess(x) <= least + slack)
+    best = _fewest([*cures, *_Cures(ran, peak, plan, target.devices)], excess, _LEAST * needed)
     steps = []
     for count, cure in enumerate(best):
         freed = left(best[:count]) - left(best[: count + 1])
-        steps.append(cure.words + f" (about {size(max(freed, 0))} less)" * (freed > slack))
+        steps.append(cure.words + f" (about {size(freed)} less)" * (freed > _LEAST * needed))
     kinds = Counter[str]()
     for buffer in peak.buffers:
         kinds[buffer.kind.replace("_", " ")] += buffer.bytes
     said = f"By kind: {_largest(kinds, 4)}. By module: {_largest(_by_module(peak), _NAMED)}."
-    if excess(best) <= 0:
-        return f"{said} To fit, {'; '.join(steps)}."
     times = max(math.ceil(left(best) / max(plan.usable_bytes, 1)), 2)
     more = f"shard it over at least {times * target.devices:,} devices, or use larger ones"
-    if not steps:
-        return f"{said} To fit, {more}."
+    if excess(best) <= 0 or not steps:
+        return f"{said} To fit, {'; '.join(steps) or more}."
     return f"{said} It would help to {'; '.join(steps)}. Beyond that, {more}."
+
+
+def _fewest(
+    cures: list[_Cure], excess: Callable[[tuple[_Cure, ...]], float], slack: float
+) -> tuple[_Cure, ...]:
+    """Adds cures in their order until the step fits, and then drops those that it can do without.
+
+    If it never fits, those are kept that free more than `slack`.
+    """
+    chosen: dict[str, _Cure] = {}
+    best: tuple[_Cure, ...] = ()
+    for cure in cures:
+        chosen[cure.name] = cure
+        tried = tuple(chosen.values())
+        if excess(best) > 0 and excess(tried) < max(excess(best) - slack, 0):
+            best = tried
+    for cure in reversed(best):
+        without = tuple(x for x in best if x is not cure)
+        if excess(without) <= (excess(best) + slack if excess(best) > 0 else 0):
+            best = without
+    return best
 
 
 def _by_module(peak: "PeakMemory") -> Counter[str]:

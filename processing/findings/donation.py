@@ -10,7 +10,6 @@ from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unc
 from nnxprof.processing.profile.model import NO_PROGRAM
 from nnxprof.processing.profile.programs import main_program
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.program.dataflow import Value
 from nnxprof.processing.program.model import Shape
 
@@ -114,7 +113,7 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
     copies = _copies.of(program) or {}
     ops = unclaimed.named(number, copies)
     ms, weights_ms = unclaimed.ms(ops), unclaimed.ms(op for op in ops if copies[op.name])
-    is_slow = ms > _LEAST_TIME * selected.per_step(summary(selected).busy_ms)
+    is_slow = ms > _LEAST_TIME * unclaimed.busy_ms
     if twice < max(_LEAST_BYTES, min(_LEAST_MEMORY * held, _ALWAYS_BYTES)) and not is_slow:
         return
     cure = (

@@ -15,7 +15,6 @@ from nnxprof.processing.findings.check import (
     shared,
 )
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.profile.work import selected_chip
 from nnxprof.processing.program.cost.flops import own_flops
 from nnxprof.processing.program.dataflow import Value
@@ -121,7 +120,7 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
         if not (found := head.of(program)) or not (ops := unclaimed.named(number, [found.op])):
             continue
         held, ms = sum((program.peak_bytes or {}).values()), unclaimed.ms(ops)
-        is_slow = ms > _LEAST_TIME * selected.per_step(summary(selected).busy_ms)
+        is_slow = ms > _LEAST_TIME * unclaimed.busy_ms
         device = (chip.memory_bytes or 0) if (chip := selected_chip(selected)) else 0
         is_large = found.freed_bytes > max(_LEAST * held, _OF_A_DEVICE * device, _LEAST_BYTES)
         where = place([found.path], found.source)

@@ -8,7 +8,6 @@ from nnxprof.processing.base.units import duration
 from nnxprof.processing.findings.check import Check, Finding, Unclaimed, holder
 from nnxprof.processing.profile.model import COLLECTIVE, TRANSFER
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.profile.summary import summary
 
 _TRANSFERS = 0.15  # Of the busy time.
 _SLOW_UPDATE = 0.4
@@ -17,7 +16,7 @@ _LEAST_UPDATE_MS = 2
 
 def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
     profile, times = selected.profile, selected.times
-    busy_ms = selected.per_step(summary(selected).busy_ms)
+    busy_ms = unclaimed.busy_ms
 
     def share(ms: float) -> str:
         return f"takes {ms / busy_ms:.0%} of the busy time ({duration(ms)} a step)"

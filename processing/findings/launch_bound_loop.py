@@ -10,7 +10,6 @@ from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unc
 from nnxprof.processing.profile.model import LoopRow
 from nnxprof.processing.profile.ops import WholeOp, ops_by_row
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.program.opcodes import MOVES
 
 _UNROLL = 16
@@ -75,7 +74,7 @@ def _of_one_line(
     gaps_ms = selected.per_step(float((runs.idle_ms - runs.before_ms - runs.after_ms).sum()))
     idle_ms = gaps_ms * launches / every
     fusing_ms = sum(unclaimed.ms([ops[row]]) * part for row, part in saved.items())
-    step_ms = selected.per_step(summary(selected).busy_ms) + gaps_ms
+    step_ms = unclaimed.busy_ms + gaps_ms
     if fusing_ms + idle_ms < _LEAST_SAVED * step_ms or launches > _UNROLL * 4 * iterations:
         return
     each_ms = (unclaimed.ms(ops.values()) + idle_ms) / selected.per_step(iterations)

@@ -5,12 +5,19 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from nnxprof.processing.base.units import duration, size
-from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unclaimed, place_of
+from nnxprof.processing.findings.check import (
+    Check,
+    Evidence,
+    Finding,
+    Ran,
+    Unclaimed,
+    micro_batch_around,
+    place_of,
+)
 from nnxprof.processing.findings.unfused_attention import layers_of
 from nnxprof.processing.profile.model import NO_PROGRAM
 from nnxprof.processing.profile.programs import main_program
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.profile.work import selected_chip
 
 if TYPE_CHECKING:
@@ -35,10 +42,9 @@ def _kept(ran: Ran) -> _Kept | None:
     if not again:
         return None
     scores = {name for layer in layers_of(ran) for name in layer.ops}
-    # A loop of micro-batches, which holds every matmul, keeps the results of only one.
-    micro_batches = min(opened.executions.get(x.op, 1) for x in matmuls)
-    if len({opened.program.computation_of[x.op] for x in matmuls}) == 2:
-        micro_batches = 1  # These are the forward and the backward loop of one scan.
+    # Only one micro-batch keeps its results at a time.
+    inside = micro_batch_around(again[0].op, ran)
+    micro_batches = opened.executions[inside] if inside else 1
     savings, kept, byte_s = {}, 0.0, 1 / (attributor.kernels.chip.bytes_per_s or math.inf)
     for kernel in again:
         result, runs = (kernel.main or kernel.op).shapes[0], opened.executions.get(kernel.op, 1)
@@ -53,14 +59,10 @@ def _kept(ran: Ran) -> _Kept | None:
 
 
 def _is_a_chunks_head(kernel: "Kernel", ran: Ran) -> bool:
-    body = ran.opened.program.computation_of[kernel.op]
-    beside = [x for x in ran.kernels if ran.opened.program.computation_of[x.op] is body]
-    is_a_loss = any(x.pattern == "softmax" for x in beside)
-    return (
-        is_a_loss
-        and body is not ran.opened.program.entry
-        and sum(x.has_matmuls for x in beside) <= 3
-    )
+    """Whether it is alone in a loop with a softmax and its own two gradients."""
+    body_of = ran.opened.program.computation_of
+    beside = [x for x in ran.kernels if body_of[x.op] is body_of[kernel.op]]
+    return any(x.pattern == "softmax" for x in beside) and sum(x.has_matmuls for x in beside) <= 3
 
 
 def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
@@ -75,7 +77,7 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
         room = int(chip.memory_bytes * _DEFAULT_POOL) - sum(held.values())
     ops = unclaimed.named(number, kept.savings)
     saved_ms = sum(unclaimed.ms([op]) * kept.savings[op.name] for op in ops)
-    is_worth_it = saved_ms > _LEAST * selected.per_step(summary(selected).busy_ms)
+    is_worth_it = saved_ms > _LEAST * unclaimed.busy_ms
     if is_worth_it and (room is None or 1.25 * kept.bytes < room):
         place = place_of(ops)
         free = (

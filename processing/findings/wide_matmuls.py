@@ -8,14 +8,21 @@ from typing import TYPE_CHECKING, NamedTuple
 from nnxprof.processing.base.paths import SPECIAL_ROWS
 from nnxprof.processing.base.text import listed
 from nnxprof.processing.base.units import duration, plural
-from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unclaimed, place_of
+from nnxprof.processing.findings.check import (
+    Check,
+    Evidence,
+    Finding,
+    Ran,
+    Unclaimed,
+    place_of,
+    weights_of,
+)
 from nnxprof.processing.findings.unfused_attention import layers_of
 from nnxprof.processing.hardware.chips import Chip
 from nnxprof.processing.hardware.fits import FITS
 from nnxprof.processing.profile.model import NO_PROGRAM
 from nnxprof.processing.profile.programs import main_program
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.profile.work import has_floors, selected_chip
 from nnxprof.processing.program.cost.timing import good_s
 from nnxprof.processing.program.model import bits
@@ -55,7 +62,7 @@ def _wide(ran: Ran) -> _Wide | None:
     savings = {x.op.name: _saving(x, chip, wide / flops.total()) for x in ran.kernels}
     scores = (name for layer in layers_of(ran) for name in layer.ops if name in savings)
     savings |= {name: min(savings[name], _OF_ATTENTION) for name in scores}
-    weights = [x.shapes[0] for x in ran.opened.program.arguments if ran.opened.is_weight(x)]
+    weights = [x.shapes[0] for x in weights_of(ran)]
     moved = 1.5 * sum(x.bytes for x in weights if bits(x.dtype) > 16)
     casts_ms = 1e3 * moved * chip.byte_s / FITS[chip.backend].memory
     return _Wide(savings, wide / flops.total(), max(_WIDE, key=flops.__getitem__), casts_ms)
@@ -115,7 +122,7 @@ def _whole_model(
     matmuls = [op for op in ops if op.kind in ("matmul", "convolution") and wide.savings[op.name]]
     saved_ms = sum(unclaimed.ms([op]) * wide.savings[op.name] for op in ops)
     net_ms = saved_ms - wide.casts_ms * (trains and not promotions)
-    if not matmuls or net_ms < _LEAST_SAVED * selected.per_step(summary(selected).busy_ms):
+    if not matmuls or net_ms < _LEAST_SAVED * unclaimed.busy_ms:
         return
     ms = unclaimed.claim_parts({op.row: wide.savings[op.name] * net_ms / saved_ms for op in ops})
     place, dtype = place_of(matmuls), "jnp.bfloat16"
