@@ -20,7 +20,7 @@ from nnxprof.capture.internals.hooks import (
     contained,
     finish_despite_interrupts,
 )
-from nnxprof.capture.jaxprs.describe import describe, positions_of, scopes_in
+from nnxprof.capture.jaxprs.describe import describe, describe_plain, positions_of, scopes_in
 from nnxprof.capture.naming import hosts
 from nnxprof.capture.naming.context import NAMING
 from nnxprof.capture.naming.framework import Framework
@@ -243,4 +243,6 @@ def _describe(lowered: private_jax.Lowered) -> tuple[Sequence[str], str]:
             # After a hit in the persistent cache, events have only the name to tell programs apart.
             is_cached = jax.config.values["jax_compilation_cache_dir"]
             return tagged(names, tag), program_ending(tag) if is_cached else ""
+        if registry and registry.for_traces:
+            registry.plain_programs[jaxpr.debug_info.func_name] = describe_plain(lowered)
     return names, ""

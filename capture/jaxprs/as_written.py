@@ -48,11 +48,13 @@ def _promoter(start: Op, flow: Dataflow) -> Op:
         passed.add(op)
         sources = [flow.origin(Value(x), but=passed).op for x in op.operands if _is_wide(x)]
         sources = [x for x in sources if x not in passed and x.shapes[0].size > 1]
-        near = [*sources, *(x for source in sources for x in source.operands if _is_wide(x))]
+        inner = (x for x in sources if source_line(x) == source_line(op))
+        near = [*sources, *(x for source in inner for x in source.operands if _is_wide(x))]
         largest = max((x.shapes[0].size for x in op.operands), default=0)
         onward = [x for x in sources if x.shapes[0].size == largest or op.opcode == "dot"]
         onward = [x for x in onward if not _is_cast_up(x, flow)]
-        if not onward or any(x.shapes[0].size > 1 and _is_given(x, flow) for x in near):
+        is_mixed = any(_is_given(x, flow) for x in near)
+        if not onward or is_mixed:
             break
         op = onward[0]
     return op
@@ -79,7 +81,8 @@ def _is_cast_up(op: Op, flow: Dataflow) -> bool:
 
 
 def _is_given(op: Op, flow: Dataflow) -> bool:
-    return _behind_moves(op, flow).opcode in ("parameter", "constant")
+    source = _behind_moves(op, flow)
+    return source.opcode in ("parameter", "constant") and source.shapes[0].size > 1
 
 
 def batched_conds(program: Program, attributor: OpAttributor) -> Iterator[BatchedCond]:
@@ -106,7 +109,7 @@ def batched_conds(program: Program, attributor: OpAttributor) -> Iterator[Batche
                 elif is_inside and branches:
                     for part in (op, *parts_inside(op)):
                         own = [x for x in part.stack if x not in stack and code_of(x).is_users]
-                        own = own or [x for x in part.stack if x not in stack]
+                        own = own or [x for x in part.stack if x not in stack] or part.stack[:1]
                         branches[-1][attributor.owner(part).path].update(map(line_of, own[-1:]))
             lines = tuple({path: tuple(sorted(x)) for path, x in each.items()} for each in branches)
             yield BatchedCond(source_line(choice), lines)

@@ -80,7 +80,18 @@ def describe(
         promotions=as_written.promotions(matmuls, attributor),
         batch_axes=_batch_axes(jaxpr, parameters, given) if devices > 1 else (),
         batched_conds=tuple(as_written.batched_conds(program, attributor)),
+        is_pipelined=jax.config.values["jax_optimization_level"] in ("O1", "O2", "O3"),
     )
+
+
+def describe_plain(lowered: private_jax.Lowered) -> ProgramRecord | None:
+    """See `Record.plain_programs`."""
+    jaxpr, names, shardings, devices, _ = lowered
+    if private_jax.is_jaxs_source(jaxpr.debug_info.func_src_info or ""):
+        return None
+    whole = describe(jaxpr, names, devices, {}, shardings)
+    kept = whole.replace(flops={}, varying=(), readers={}, arguments=(), weights=(), graph="")
+    return kept if kept.mesh or kept.promotions or kept.batched_conds else None
 
 
 def _find_roles(jaxpr: Any, names: Sequence[str], parameters: Sequence[Op]) -> Sequence[Role]:

@@ -73,6 +73,7 @@ class ModuleRegistry:
         self._records: dict[tuple[str, Hashable], ModelRecords] = {}
         self.programs: dict[str, ProgramRecord] = {}  # By tag.
         self.functions: dict[str, ProgramRecord] = {}  # The latest of each name.
+        self.plain_programs: dict[str, ProgramRecord | None] = {}  # The same, with no modules.
         self._variants: Counter[str] = Counter()
         self.census = Census()
         # By jitted function, why it or a part of it has no names. The next record takes them.

@@ -28,6 +28,7 @@ from nnxprof.processing.base.version import VERSION
 from nnxprof.processing.format import record
 from nnxprof.processing.format.scope_syntax import tags_in, variants_in
 from nnxprof.processing.loading.merge import Work
+from nnxprof.processing.profile.programs import function_key
 from nnxprof.processing.trace.xprof_rows import module_rows
 from nnxprof.processing.xplane.space import read_space
 
@@ -194,6 +195,11 @@ def record_of(xplane: bytes, registry: ModuleRegistry) -> record.Record:
         warnings=(*registry.take_warnings(), *unnamed),
         persistent_cache=bool(jax.config.values["jax_compilation_cache_dir"]),
         programs={tag: _beyond(modules, program) for tag, program in programs.items()},
+        plain_programs={
+            function_key(name): program
+            for name, program in registry.plain_programs.items()
+            if program and f"PjitFunction({name})".encode() in xplane
+        },
     )
 
 

@@ -60,6 +60,7 @@ class Layer(NamedTuple):
     value_size: int
     is_float32: bool
     is_flaxs: bool  # Whether it is Flax's own layer with its default function, on one batch axis.
+    is_equinoxs: bool
     gathers_keys: bool  # From other devices.
     steps: ScoreSteps
 
@@ -93,15 +94,18 @@ def _cudnn_advice(layer: Layer, trains: bool) -> Iterator[str]:
         yield f"Give the layer `attention_fn={_attention_fn(layer.steps, is_odd)}`."
         yield from ["It pads, as cuDNN trains only on even lengths."] * is_odd
         steps = [x for x in steps if x in ("dropout", "no-gradient")]
+    elif layer.is_equinoxs:
+        causal = ", with `is_causal=True` in place of the causal mask" * layer.steps.is_causal
+        yield f"Equinox's layer takes no kernel. Call its four projections around {_CUDNN}{causal}."
     else:
         yield from _own_call(layer.steps, layer.head_size, says_its_scale=bool(is_uneven))
         if layer.is_flaxs:
             yield "Flax's layer takes that in a function, as `attention_fn=`."
-        if is_odd:
-            yield (
-                "cuDNN trains only on even lengths, so pad an odd one by a position, pass the true "
-                "one as `key_value_seq_lengths=`, and drop the result's extra position."
-            )
+    if is_odd and (is_uneven or not layer.is_flaxs):
+        yield (
+            "cuDNN trains only on even lengths, so pad an odd one by a position, pass the true one "
+            "as `key_value_seq_lengths=`, and drop the result's extra position."
+        )
     yield from (sentence for step, sentence in _CUDNN_STEPS.items() if step in steps)
     if layer.is_float32:
         yield "The kernel takes no float32, so give the layer `dtype=jnp.bfloat16` first."

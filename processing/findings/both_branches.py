@@ -7,9 +7,11 @@ from nnxprof.processing.attribution.frames import line_of
 from nnxprof.processing.base.units import duration
 from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unclaimed, place_of
 from nnxprof.processing.profile.selected import Selected
+from nnxprof.processing.program.dataflow import Value
 from nnxprof.processing.program.model import Op
 
 _LEAST = 0.15  # Of the busy time.
+_SEARCHED = 32
 _SKIPPED = 0.9  # Of the branch. How rare it is only the data can tell.
 
 
@@ -21,16 +23,21 @@ class _Cond(NamedTuple):
 @Evidence
 def _conds(ran: Ran) -> list[_Cond]:
     """Ops inside a real conditional are left out, as they have one predicate for the batch."""
-    attributor, record = ran.opened.attributor, ran.opened.record
+    attributor, record = ran.opened.attributor, ran.opened.written
 
     def is_in(branch: Mapping[str, tuple[str, ...]], op: Op) -> bool:
-        lines = branch.get(attributor.owner(op).path, ())
+        # Without modules, the paths come from call stacks, which the record does not know.
+        paths = [attributor.owner(op).path] if ran.opened.record else branch
+        lines = {line for path in paths for line in branch.get(path, ())}
         return any(line_of(x) in lines for x in op.stack) and "/cond/branch_" not in op.op_name
 
     def ops_of(branch: Mapping[str, tuple[str, ...]]) -> Iterator[str]:
         for kernel in ran.kernels:
-            parts = [kernel.main] if kernel.main else [x for x in kernel.parts if x.stack]
-            if 2 * sum(is_in(branch, x) for x in parts) > len(parts):
+            parts = [kernel.main] if kernel.main else list(kernel.parts)
+            for part in parts:  # An op that XLA made has no stack, and goes with its readers.
+                if not part.stack and len(parts) < _SEARCHED:
+                    parts += (x.op for x in attributor.flow.uses(Value(part)).results)
+            if 2 * sum(is_in(branch, x) for x in parts) > sum(bool(x.stack) for x in parts):
                 yield kernel.op.name
 
     conds = record.batched_conds if record else ()

@@ -16,10 +16,10 @@ from nnxprof.processing.findings.check import (
     Finding,
     Ran,
     Unclaimed,
+    donated,
     place,
     shared,
     trains,
-    weights_of,
 )
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.program.cost.traffic import traffic_of
@@ -30,15 +30,17 @@ from nnxprof.processing.program.opcodes import MOVES, is_collective, kernel_of, 
 _FEWEST_ELEMENTS = 1 << 16
 _LEAST = 0.05  # Of the busy time.
 _LEAST_CAUSE = 0.1  # Of the copies' time.
+_SMALL_PART = 16  # An update brings less than one in so many elements.
 _IN_PLACE = ("dynamic-update-slice", "scatter")
 # A kernel has the first of these causes that any of its ops has.
 _CURES = {
-    "scan": "A `scan` slices each layer's cache out of a stack, and stacks them anew. Keep an "
-    "array for each layer, and loop over the layers in Python.",
-    "update": "The update rewrites the whole cache. Give it a fixed size, and write only the new "
-    "entries, with `jax.lax.dynamic_update_slice`.",
-    "repeat": "Its heads are repeated for the queries. Reshape the queries into groups, one for "
-    "each of the cache's heads, and contract those.",
+    "scan": "Each layer's cache is sliced out of a stack, and written back whole. Keep an array "
+    "for each layer and loop over them in Python, or carry the stack through the `scan` and write "
+    "only the new position into it.",
+    "update": "The update rewrites all of it. Give it a fixed size, and write only the new entries "
+    "with `jax.lax.dynamic_update_slice`. A window writes at the position modulo its size.",
+    "repeat": "Its heads are repeated for the queries. Store it with heads before positions, "
+    "reshape the queries into a group for each of its heads, and use `jnp.einsum`.",
     "cast": "It is cast as a whole. Keep it in the dtype of the queries, or cast those to its.",
     "layout": "XLA transposes it for the matmuls that read it. Store it with its axes as they need "
     "them{order}, which for attention is heads before positions.",
@@ -58,7 +60,7 @@ class Cache(NamedTuple):
 @shared
 def caches_of(ran: Ran) -> list[Cache]:
     program, attributor, peak = ran.opened.program, ran.opened.attributor, ran.opened.peak
-    starts = [x for x in program.arguments if not (trains(ran) and x in weights_of(ran))]
+    starts = [x for x in program.arguments if not (trains(ran) and ran.opened.is_weight(x))]
     if not trains(ran):
         looped = (x for x in ran.kernels if program.computation_of[x.op] is not program.entry)
         starts += [x for kernel in looped for x in kernel.parts if x.opcode in _IN_PLACE]
@@ -80,10 +82,12 @@ def _follow(start: Op, flow: Dataflow) -> Cache | None:
         is_returned |= uses.returned and op.shapes[0].size >= shape.size
         for user, _ in uses.results:
             is_carried |= user is op or (user in ops and user.opcode in _IN_PLACE)
-            is_same = user.opcode in MOVES or _is_partial_update(user, flow)
+            is_same = user.opcode in (*MOVES, "scatter", "select") or _is_partial_update(user, flow)
             if is_same and user not in ops and user.shapes[0].size >= least:
                 ops.append(user)
-    update = next((op for op in ops if _is_partial_update(op, flow)), None)
+    update = next(
+        (x for x in ops if _is_partial_update(x, flow) and not _restacks(x, ops, flow)), None
+    )
     return (
         Cache(start, ops, update, is_returned) if update and (is_returned or is_carried) else None
     )
@@ -101,7 +105,7 @@ def _is_partial_update(op: Op, flow: Dataflow) -> bool:
 
     if op.opcode in (*_IN_PLACE, "concatenate"):
         sizes = [x.shapes[0].size for x in op.operands if x.shapes[0].dtype == op.shapes[0].dtype]
-        return not _stacks(op) and 4 * min(sizes) < op.shapes[0].size
+        return not _stacks(op) and _SMALL_PART * min(sizes) < op.shapes[0].size
     return op.opcode in ("select", "add") and any(map(is_new, op.operands[-2:]))
 
 
@@ -110,6 +114,14 @@ def _stacks(op: Op) -> bool:
     if op.opcode != "dynamic-update-slice" or not is_stacking(op):
         return False
     return op.operands[1].shapes[0].size * op.shapes[0].dims[0] == op.shapes[0].size
+
+
+def _restacks(op: Op, ops: list[Op], flow: Dataflow) -> bool:
+    """Whether it writes a whole layer's cache, which is among `ops`, into a stack."""
+    if op.opcode not in _IN_PLACE:
+        return False
+    layer = op.operands[1 if op.opcode == "dynamic-update-slice" else -1]
+    return 2 * layer.shapes[0].size <= op.shapes[0].size and flow.origin(Value(layer)).op in ops
 
 
 class _Copy(NamedTuple):
@@ -123,35 +135,40 @@ class _Copy(NamedTuple):
 
 @Evidence
 def _copies(ran: Ran) -> dict[str, _Copy]:
-    program, attributor, peak = ran.opened.program, ran.opened.attributor, ran.opened.peak
+    program, attributor, flow = (
+        ran.opened.program,
+        ran.opened.attributor,
+        ran.opened.attributor.flow,
+    )
     found: dict[str, _Copy] = {}
     for start, ops, update, is_returned in caches_of(ran):
-        shape = start.shapes[0]
-        is_donated = (
-            not is_returned or start.opcode != "parameter" or bool(peak and start in peak.reused)
-        )
+        shape, least_bytes = start.shapes[0], min(x.shapes[0].bytes for x in ops) / 2
+        is_donated = not is_returned or start.opcode != "parameter" or start in donated(ran)
         wanted = (x.shapes[0] for x in ops if sorted(x.shapes[0].dims) == sorted(shape.dims))
-        order = next((f", as {x}" for x in wanted if x.dims != shape.dims), "")
-        stacks = [x for x in ops if _stacks(x)]
-        fills = [attributor.flow.origin(Value(x.operands[0]), but=[x]).op for x in stacks]
-        causes = {op: "scan" if stacks else _cause(op, attributor.flow) for op in ops[1:] + fills}
+        order = next(
+            (f", as {x}" for x in wanted if x != shape and x.dims[-1] == shape.dims[-1]), ""
+        )
+        stacks = [x for x in ops if _restacks(x, ops, flow)]
+        fills = [flow.origin(Value(x.operands[0]), but=[x]).op for x in stacks]
+        causes = {op: "scan" if stacks else _cause(op, flow) for op in ops[1:] + fills}
+        # A copy or a transpose may only serve one of these, and then goes with it.
+        root = next((x for x in ("update", "repeat") if x in causes.values()), None)
         for op in sorted(causes, key=lambda op: -list(_CURES).index(causes[op])):
             kernel = attributor.kernels[kernel_of(op, program)]
-            is_whole = 2 * traffic_of(kernel.op).written >= _written(op).bytes > _FEWEST_ELEMENTS
-            if is_whole and not kernel.has_matmuls and not is_collective(kernel.op):
+            is_whole = traffic_of(kernel.op).written >= least_bytes
+            if is_whole and not kernel.precision and not is_collective(kernel.op):
+                cause = root if root and causes[op] in ("layout", "copy") else causes[op]
                 where = attributor.owner(update).path, source_line(update)
-                found[kernel.op.name] = _Copy(causes[op], shape, order, *where, is_donated)
+                found[kernel.op.name] = _Copy(cause, shape, order, *where, is_donated)
     started = ((x.op.name, started_by(x.op).name) for x in ran.kernels if found)
     return found | {name: found[start] for name, start in started if start in found}
 
 
-def _written(op: Op) -> Shape:
-    return op.operands[1].shapes[0] if _stacks(op) else op.shapes[0]
-
-
 def _cause(op: Op, flow: Dataflow) -> str:
-    if _is_partial_update(op, flow):
-        return "copy" if op.opcode in _IN_PLACE else "update"
+    if op.primitive == "concatenate" or (
+        op.opcode not in _IN_PLACE and _is_partial_update(op, flow)
+    ):
+        return "update"
     if op.opcode == "copy" and op.attributes["layout"] != op.operands[0].attributes["layout"]:
         return "layout"
     return {"broadcast": "repeat", "convert": "cast", "transpose": "layout"}.get(op.opcode, "copy")
@@ -173,8 +190,8 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
     cures += [_DONATE] if not is_donated else [] if cures else [_READ_AFTER]
     where = place([copies[op.row].path for op in ops], first.source)
     message = (
-        f"{where.text} updates a part of a cache, {first.shape}, but moves all of it, for "
-        f"{duration(ms)} a step. {' '.join(cures)}"
+        f"{where.text} updates a part of a cache or other state, {first.shape}, but moves all of "
+        f"it, for {duration(ms)} a step. {' '.join(cures)}"
     )
     yield where.finding("cache-copies", message, unclaimed.claim(ops))
 

@@ -77,6 +77,17 @@ def weights_of(ran: Ran) -> set[Op]:
     return named or {x for x in program.arguments if x.shapes and x.shapes[0] in returned}
 
 
+@shared
+def donated(ran: Ran) -> set[Op]:
+    """The arguments that were donated, even if no result could take their place."""
+    program, record, peak = ran.opened.program, ran.opened.record, ran.opened.peak
+    found = set(peak.reused if peak else ())
+    if record:  # Arrays that the function closes over come first, and are not in the record.
+        by_position = enumerate(program.arguments, len(record.arguments) - len(program.arguments))
+        found |= {op for position, op in by_position if position in record.donated}
+    return found
+
+
 def micro_batch_around(op: Op, ran: Ran) -> Op | None:
     """An op in the body of the loop that holds both passes. One over layers holds only one."""
     program, attributor = ran.opened.program, ran.opened.attributor

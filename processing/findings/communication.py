@@ -21,7 +21,7 @@ from nnxprof.processing.profile.model import NO_PROGRAM, CollectiveRow
 from nnxprof.processing.profile.ops import WholeOp, op_totals
 from nnxprof.processing.profile.programs import main_program
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.profile.sharding import Collective, collectives, spec_text, traffic
+from nnxprof.processing.profile.sharding import Collective, spec_text, traffic
 from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.program.dataflow import Value
 from nnxprof.processing.program.model import Op, Shape
@@ -85,7 +85,7 @@ _CURES: dict[Cargo, tuple[str, float]] = {
 
 class _Exchanges(NamedTuple):
     cargo: dict[str, Cargo]  # By op.
-    in_loops: list[str]
+    is_pipelined: bool
     batch_axes: Sequence[str]
     gathered_bytes: int  # Of the weights, if each device had them whole.
 
@@ -96,13 +96,14 @@ def _exchanges(ran: Ran) -> _Exchanges | None:
     moving = {x.op for x in ran.kernels if x.kind == "collective"}
     found = list(exchanges(op for op in program.walk() if op in moving)) if moving else []
     cargo = {op.name: _cargo(x.core, x.ops[0], ran) for x in found for op in x.ops}
-    in_loops = [x.name for x in moving if program.computation_of[x] is not program.entry]
     gathers = [x for x in found if x.kind == "all-gather" and cargo[x.ops[0].name] == "weights"]
     gathered = sum(
         x.ops[-1].shapes[0].bytes * min(opened.executions.get(x.ops[0], 1), 1e6) for x in gathers
     )
-    axes = opened.record.batch_axes if opened.record else ()
-    return _Exchanges(cargo, sorted(in_loops), axes, int(gathered)) if found else None
+    axes, is_pipelined = (
+        (written.batch_axes, written.is_pipelined) if (written := opened.written) else ((), False)
+    )
+    return _Exchanges(cargo, is_pipelined, axes, int(gathered)) if found else None
 
 
 def _cargo(core: Op, start: Op, ran: Ran) -> Cargo:
@@ -192,21 +193,33 @@ def _is_most(ops: list[WholeOp], counts: Callable[[WholeOp], bool]) -> bool:
     return 2 * sum(op.ms for op in ops if counts(op)) > sum(op.ms for op in ops)
 
 
+def _could_be_hidden_ms(moving: list[WholeOp], selected: Selected) -> float:
+    """In each loop, as much of their exposed time as the links rest while the device computes."""
+    number, totals, ms = moving[0].program, op_totals(selected), 0.0
+    program, names = selected.profile.programs[number], {op.name for op in moving}
+    for loop in program.loops:
+        ran = {name: totals[number, name] for name in loop.inside if (number, name) in totals}
+        starts = {x.ops[0] for x in program.collectives} & ran.keys()
+        links_ms = sum(ran[x].in_flight_ms or ran[x].op_ms for x in starts)
+        exposed_ms = sum(ran[x].exposed_ms for x in names & ran.keys())
+        ms += min(exposed_ms, max(sum(x.ms for x in ran.values()) - links_ms, 0))
+    return min(ms, sum(op.ms for op in moving))
+
+
 def _cure(
     cargo: Cargo, share: float, ops: list[WholeOp], known: _Exchanges, selected: Selected
 ) -> tuple[str, float] | None:
     """What to do, and the part of the wait that this saves."""
     if cargo == "weights" and share > _HIDDEN:
-        plan, moving = selected.profile.plan, traffic(collectives(selected))
+        plan = selected.profile.plan
         has_room = not plan or known.gathered_bytes < plan.headroom_bytes - plan.doubt_bytes
         if has_room and not selected.has_phase("backward"):
             more = f"which takes up to {size(known.gathered_bytes)} more"
             return f"To serve, keep the weights whole on each device, {more}.", 1
-        # The part of the busy time in which the device computes and its links rest.
-        spare = 1 - share - (moving.ms - moving.exposed_ms) / summary(selected).busy_ms
-        is_scanned = _is_most(ops, lambda op: op.name in known.in_loops)
-        if selected.profile.backend == "gpu" and is_scanned and spare > share / 2:
-            return _PIPELINE, _PIPELINED * min(spare / share, 1)
+        if selected.profile.backend == "gpu" and not known.is_pipelined:
+            exposed_ms = share * summary(selected).busy_ms
+            if (part := _PIPELINED * _could_be_hidden_ms(ops, selected) / exposed_ms) > 0.5:
+                return _PIPELINE, part
     advice, part = _CURES[cargo]
     spec = spec_text([known.batch_axes])
     is_needless = cargo in ("unpinned", "random", "micro-batch")

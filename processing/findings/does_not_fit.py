@@ -85,9 +85,8 @@ class _Cures:
             words = "shard the weights and their optimizer state over all devices"
             yield _Cure("shard", words, partial(self._sharded, _STATE))
         divisions = [x for x in _PARTS if x <= self._batch()]
-        narrow = _Cure(
-            "narrow", "keep the weights in bfloat16, which changes the rounding", self._narrow
-        )
+        words = "keep the weights" + ", their gradients and their optimizer state" * trains(ran)
+        narrow = _Cure("narrow", f"{words} in bfloat16, which changes the rounding", self._narrow)
         if trains(ran):
             words = 'put each layer under remat, which `add_remat="auto"` can try'
             if any(ran.opened.attributor.owner(x.op).phase == "recompute" for x in ran.kernels):
@@ -180,8 +179,8 @@ class _Cures:
         return [_scaled(x, 1 / parts) if grows(x) else x for x in lives] + sums
 
     def _narrow(self, lives: Lives) -> Lives:
-        wide = {held for held, x in self._weights.items() if bits(x.shape.dtype) == 32}
-        return [_scaled(x, 0.5) if x.held in wide else x for x in lives]
+        wide = {x.shape for x in self._weights.values() if bits(x.shape.dtype) == 32}
+        return [_scaled(x, 0.5) if x.shape in wide else x for x in lives]
 
 
 def _scaled(life: "Life", factor: float) -> "Life":

@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nnxprof.processing.base.units import duration, plural, size
 from nnxprof.processing.findings.cache_copies import caches_of
-from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unclaimed, shared
+from nnxprof.processing.findings.check import (
+    Check,
+    Evidence,
+    Finding,
+    Ran,
+    Unclaimed,
+    donated,
+    shared,
+)
 from nnxprof.processing.profile.model import NO_PROGRAM
 from nnxprof.processing.profile.programs import main_program
 from nnxprof.processing.profile.selected import Selected
@@ -37,7 +45,7 @@ def undonated(ran: Ran) -> list["Life"]:
     if not (peak := ran.opened.peak):
         return []
     free = Counter(
-        x.shapes[0] for x in ran.opened.program.arguments if x.shapes and x not in peak.reused
+        x.shapes[0] for x in ran.opened.program.arguments if x.shapes and x not in donated(ran)
     )
     outputs = [x for x in peak.lives if x.held.role == "output" and x.shape.dims and free[x.shape]]
     carried = {x.start.shapes[0] for x in caches_of(ran) if x.is_returned} if outputs else ()
@@ -76,13 +84,12 @@ def _copies(ran: Ran) -> dict[str, bool]:
 @Evidence
 def _unusable(ran: Ran) -> list[_Unusable]:
     """Those beside a result that is much like them, and so was meant to take their place."""
-    program, record, peak = ran.opened.program, ran.opened.record, ran.opened.peak
-    if not record or not peak:
+    program, peak = ran.opened.program, ran.opened.peak
+    if not peak:
         return []
-    arguments = dict(enumerate(program.arguments, len(record.arguments) - len(program.arguments)))
     found, results = [], Counter(program.entry.root.shapes)
     results.subtract(shape for op in peak.reused for shape in op.shapes)
-    for op in filter(None, map(arguments.get, record.donated)):
+    for op in (x for x in program.arguments if x in donated(ran)):
         if op in peak.reused or (shape := Value(op).shape) is None:
             continue
         free = [x for x, count in results.items() if count > 0 and x != shape]
@@ -126,6 +133,8 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
             "given. To serve, use `jax.jit` and return only what changes, or pass `donate_argnums`."
         )
     less = f" The step then needs about {size(freed)} less." * (freed > _LEAST_UNUSABLE * twice)
+    if "JitWrapper" in program.function:
+        cure = 'Give `eqx.filter_jit` `donate="all"`, and use only the state that comes back.'
     copying = f", and copies it for {duration(ms)} a step" * is_slow
     message = (
         f"{program.function} holds {size(twice)} of state twice, as an argument and as a result "

@@ -116,6 +116,7 @@ def head(ran: Ran) -> _Head | None:
 
 
 def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
+    trains = selected.has_phase("backward")
     for number, program in enumerate(selected.profile.programs):
         if not (found := head.of(program)) or not (ops := unclaimed.named(number, [found.op])):
             continue
@@ -124,15 +125,15 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
         device = (chip.memory_bytes or 0) if (chip := selected_chip(selected)) else 0
         is_large = found.freed_bytes > max(_LEAST * held, _OF_A_DEVICE * device, _LEAST_BYTES)
         where = place([found.path], found.source)
-        made = f"{where.text} makes the logits of all positions at once, {found.shape}"
+        made = f"{where.text} computes the logits of all positions, {found.shape}"
         less = f"about {size(max(found.freed_bytes, 0))} less"
         if found.has_a_loss and is_large:
-            again = f", and runs the head's {duration(ms)} again" * selected.has_phase("backward")
+            again = f", and adds once or twice the head's {duration(ms)}" * trains
             message = (
                 f"{made}. To need {less} of {size(held)}, {IN_CHUNKS}. That keeps the loss{again}."
             )
             yield where.finding("large-logits", message, 0.0)
-        elif not found.has_a_loss and (is_large or is_slow) and not selected.has_phase("backward"):
+        elif not found.has_a_loss and (is_large or is_slow) and not trains:
             saving = "save that" + f" and need {less}" * is_large
             message = f"{made}, in {duration(ms)} a step. To {saving}, {LAST_POSITION}."
             yield where.finding("large-logits", message, unclaimed.claim(ops, 0.9))

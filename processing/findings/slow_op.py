@@ -1,6 +1,7 @@
 """`slow-op`: an op takes far longer than a good kernel would, for a cause that has a cure."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from nnxprof.processing.base.paths import pattern_of
@@ -17,7 +18,7 @@ from nnxprof.processing.findings.check import (
 )
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.program.cost.matmuls import fewest_channels, taps_in_order
-from nnxprof.processing.program.cost.timing import good_s
+from nnxprof.processing.program.cost.timing import expected_s, good_s
 from nnxprof.processing.program.dataflow import Value
 from nnxprof.processing.program.model import Op, bits
 
@@ -92,9 +93,11 @@ def _suspects(ran: Ran) -> dict[str, _Suspect]:
 
 def _cause(kernel: "Kernel", main: Op, ran: Ran) -> tuple[str, int] | None:
     if kernel.pattern == "pooling-gradient":
-        return "pooling", 0
+        poolings = (ran.opened.attributor.kernels[x].main for x in _pooling_helpers(kernel, ran))
+        windows = [x for op in (main, *poolings) if op for x in op.attributes.get("window", ())]
+        return None if any(x.size > x.stride for x in windows) else ("pooling", 0)
     if kernel.kind == "scatter":
-        return _scatters_cause(main, ran)
+        return _scatters_cause(kernel, main, ran)
     if kernel.kind == "sort" and kernel.pattern != "top-k":
         return _sorts_cause(main, ran)
     if kernel.kind not in ("matmul", "convolution") or not kernel.precision:
@@ -109,13 +112,16 @@ def _cause(kernel: "Kernel", main: Op, ran: Ran) -> tuple[str, int] | None:
     return ("odd-size", odd) if odd and kernel.kind == "matmul" else None
 
 
-def _scatters_cause(scatter: Op, ran: Ran) -> tuple[str, int] | None:
+def _scatters_cause(kernel: "Kernel", scatter: Op, ran: Ran) -> tuple[str, int] | None:
     """An embedding's gradient has many rows and repeated indices, and so no cure."""
     table, indices, updates = (x.shapes[0] for x in (scatter, *scatter.operands[-2:]))
     turns, count = updates.size // (table.size or 1), (*indices.dims, 1)[0]
     rows = table.size * count // (updates.size or 1)
     if turns >= _CONTENDED and bits(table.dtype) < 32 and table.is_float:
-        return "contended", turns
+        wide = kernel._replace(main=replace(scatter, shapes=(table._replace(dtype="f32"),)))
+        chip = ran.opened.attributor.kernels.chip
+        if 3 * expected_s(wide, chip) < expected_s(kernel, chip):
+            return "contended", turns
     if rows <= _FEW_ROWS and turns > 1 and table.is_float:
         return "few-rows", rows
     is_a_weights = any(

@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from nnxprof.processing.attribution.ops import OpAttributor
 
 _FLAXS_FILE = re.compile(r"flax[/\\].*attention\.py$")
+_EQUINOXS_LAYER = "MultiheadAttention.__call__"
 _FEWEST_SCORES = 1 << 16
 _SOURCES = ("broadcast", "constant", "iota", "parameter")  # Layers may share these.
 
@@ -220,6 +221,7 @@ def _layer(
         head_size=(own_flops(first) or 0) // (2 * _size(first)),
         value_size=(own_flops(last) or 0) // (2 * max(map(_size, last.operands[:2]))),
         is_flaxs=_is_flaxs(chain.exponential) and all(x.count(",") == 2 for x in inputs[:1]),
+        is_equinoxs=any(_EQUINOXS_LAYER in x.function for x in chain.exponential.stack),
         gathers_keys=any(op.opcode.startswith("all-gather") for op in moves),
         is_float32=all(bits(x.shapes[0].dtype) > 16 for x in first.operands[:2]),
         steps=steps,

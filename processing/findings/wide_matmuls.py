@@ -47,7 +47,7 @@ class _Wide(NamedTuple):
 @Evidence
 def _written(ran: Ran) -> tuple[dict[str, str], dict[str, str]] | None:
     """The record's `dtypes` and `promotions`. A CPU runs every matmul in float32."""
-    record = ran.opened.record
+    record = ran.opened.written
     return (dict(record.dtypes), dict(record.promotions)) if record else None
 
 
@@ -117,8 +117,10 @@ def _whole_model(
     selected: Selected, unclaimed: Unclaimed, wide: _Wide, promotions: dict[str, str]
 ) -> Iterator[Finding]:
     ops = unclaimed.named(main_program(selected), wide.savings)
-    ops = [op for op in ops if op.phase != "optimizer"]
     trains, chip = selected.has_phase("backward"), selected_chip(selected)
+    # Beside a gradient, the other ops outside the model keep their dtype too.
+    is_model = {"optimizer": False, "other": not trains}
+    ops = [op for op in ops if is_model.get(op.phase, True) or op.kind == "matmul"]
     matmuls = [op for op in ops if op.kind in ("matmul", "convolution") and wide.savings[op.name]]
     saved_ms = sum(unclaimed.ms([op]) * wide.savings[op.name] for op in ops)
     net_ms = saved_ms - wide.casts_ms * (trains and not promotions)

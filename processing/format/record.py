@@ -104,6 +104,7 @@ class ProgramRecord(Frozen, frozen=True):
     promotions: Mapping[str, str] = {}
     batch_axes: tuple[str, ...] = ()  # The automatic mesh axes that split the batch.
     batched_conds: tuple[BatchedCond, ...] = ()
+    is_pipelined: bool = False  # Whether JAX's optimisation level has XLA pipeline collectives.
 
 
 class UnreadRecord(Frozen, frozen=True):
@@ -220,6 +221,8 @@ class Record(Frozen, frozen=True):
     persistent_cache: bool = False  # If JAX's was on, events may give their program a stale id.
     # By the tag on each one's first argument; see `scope_syntax.tagged`.
     programs: Mapping[str, ProgramRecord] = {}
+    # A program with no module has no tag. By function, what the findings need of those.
+    plain_programs: Mapping[str, ProgramRecord] = {}
     # For each `recording.step()`, in order, what the user counted: {"tokens": 8192}.
     counts: tuple[Mapping[str, _Count], ...] = ()
     plan: PlanRecord | None = None

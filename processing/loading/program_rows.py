@@ -62,6 +62,10 @@ def program_rows(trace: HostTrace) -> tuple[ProgramRow, ...]:
                 row = row.replace(
                     model_flops={}, varying=tuple(sorted(trace.paths_by_program[number]))
                 )
+            if opened.written:
+                row = row.replace(
+                    mesh={x: size for x, size in opened.written.mesh.items() if size > 1}
+                )
             row = _with_ops(row, opened, ran[number])
             try:
                 row = row.replace(peak_bytes=dict(opened.peak.own_bytes) if opened.peak else None)
@@ -78,7 +82,6 @@ def _with_record(row: ProgramRow, record: ProgramRecord) -> ProgramRow:
             for path, phases in record.flops.items()
         },
         varying=record.varying,
-        mesh={axis: size for axis, size in record.mesh.items() if size > 1},
         weights=tuple(
             WeightRow(x.module, x.name, x.shape, _splitting(x.axes, record.mesh), x.shard_bytes)
             for x in record.weights

@@ -21,6 +21,7 @@ from nnxprof.processing.format.record import EAGER_STAT, PlanRecord, ProgramReco
 from nnxprof.processing.format.scope_syntax import untagged
 from nnxprof.processing.hardware.chips import Chip
 from nnxprof.processing.profile.model import NO_PROGRAM
+from nnxprof.processing.profile.programs import function_key
 from nnxprof.processing.program.arguments import Role, restore_names, roles
 from nnxprof.processing.program.dataflow import DAMAGED, Value
 from nnxprof.processing.program.hlo.read import read_hlo
@@ -105,6 +106,7 @@ class OpenedProgram:
     hlo_proto: bytes
     record: ProgramRecord | None
     plan: PlanRecord | None
+    written: ProgramRecord | None  # `record`, or else one of `Record.plain_programs`.
 
     @classmethod
     def read(
@@ -123,7 +125,8 @@ class OpenedProgram:
                 resolver = ScopeResolver({**record.modules, **described.modules})
         calls = None if described else call_tree(program, use)
         attributor = OpAttributor(program, resolver, chip, described, calls)
-        return cls(program, attributor, hlo_proto, described, record.plan)
+        written = described or record.plain_programs.get(function_key(program.name))
+        return cls(program, attributor, hlo_proto, described, record.plan, written)
 
     @cached_property
     def peak(self) -> PeakMemory | None:

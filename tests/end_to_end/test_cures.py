@@ -13,7 +13,7 @@ from support.folders import ROOT
 QUICK = """table_promotes_a_scan prefill cache_has_time_before_heads scan_restacks_the_cache
     small_cache_beside_large_weights fsdp_scan gradients_are_summed_for_each_micro_batch
     discounted_returns environment_resets scan_without_remat logits_do_not_fit
-    scan_recomputes_with_room nnx_odd_and_padded contended_scatter well_written_remat
+    scan_recomputes_with_room nnx_odd_and_padded contended_scatter well_written_loss_in_chunks
     well_written_transposed_convolution well_written_tensor_parallel""".split()  # noqa: SIM905
 # These are about the host, the compiler or the machine, or have a planted case of their own.
 OTHERS = """nnx-traversal input-pipeline blocking-read dispatch recompilation slow-compile slow-host

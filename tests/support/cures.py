@@ -409,6 +409,60 @@ def scan_restacks_the_cache(advice, size):
     return Run(jax.jit(step, donate_argnums=1), arguments)
 
 
+@pair("cache-copies", "only the new position")
+def scan_carries_the_stack(advice, size):
+    head = size(128, 8)
+
+    def step(params, stack, x, at):
+        def layer(carry, number):
+            x, stack = carry
+            new = (x @ params[number])[:, :, :1]
+            if advice:
+                stack = jax.lax.dynamic_update_slice(stack, new[None], (number, 0, 0, at, 0))
+                cache = stack[number]
+            else:
+                cache = jax.lax.dynamic_update_slice_in_dim(stack[number], new, at, 2)
+                stack = stack.at[number].set(cache)
+            return (attend_to_cache(x, cache, cache, "bksh")[:, :, :1], stack), None
+
+        return jax.lax.scan(layer, (x, stack), jnp.arange(4))[0]
+
+    def arguments():
+        stack = normal(4, size(32, 2), 8, size(4096, 16), head)
+        return matrix(4, head, head), stack, normal(stack.shape[1], 8, 1, head), jnp.int32(3)
+
+    return Run(jax.jit(step, donate_argnums=1), arguments)
+
+
+@pair("cache-copies", "repeated")
+def heads_are_repeated(advice, size):
+    def step(q, caches, at):
+        caches = [jax.lax.dynamic_update_slice_in_dim(x, q[:, :, :1], at, 2) for x in caches]
+        if advice:
+            return attend_to_cache(q * 8 / q.shape[-1] ** 0.5, *caches, "bksh"), caches
+        repeated = [jnp.repeat(x.swapaxes(1, 2), 4, axis=2) for x in caches]
+        heads = q.reshape(len(q), 1, 32, -1)
+        return jax.nn.dot_product_attention(heads, *repeated).reshape(q.shape), caches
+
+    def arguments():
+        cache = normal(size(32, 2), 8, size(4096, 16), size(128, 64))
+        return normal(len(cache), 8, 4, cache.shape[-1]), [cache, -cache], jnp.int32(3)
+
+    return Run(jax.jit(step, donate_argnums=1), arguments)
+
+
+@pair("cache-copies", "donate")
+def replay_buffer_is_not_donated(advice, size):
+    def step(w, buffer, new, at):
+        buffer = buffer.at[at + jnp.arange(len(new))].set(new)
+        return *jax.value_and_grad(lambda w: squared(buffer[:256] @ w))(w), buffer
+
+    def arguments():
+        return matrix(256, 256), normal(size(1 << 20, 512), 256), normal(16, 256), jnp.int32(3)
+
+    return Run(jax.jit(step, donate_argnums=1 if advice else ()), arguments)
+
+
 @pair("no-donation", "donate_argnums")
 def linen_state_is_not_donated(advice, size, width=4096):
     model, adam = nn.Sequential([LinenBlock(), LinenBlock()]), optax.adam(1e-3)
@@ -780,6 +834,26 @@ def optimizer_state_is_replicated(advice, size):
     return run._replace(step=step, **EIGHT, spec=spec, environment=NEARLY_ALL)
 
 
+@pair("does-not-fit", "in bfloat16")
+def float32_state_is_too_large(advice, size):
+    adam = optax.adam(1e-3)
+
+    def step(params, opt_state, x):
+        def loss(params):
+            layer = jax.checkpoint(lambda x, each: feed_forward(x, cast(each, BF16)))
+            return squared(jax.lax.scan(layer, x, params)[0])
+
+        value, grads = jax.value_and_grad(loss)(params)
+        updates, opt_state = adam.update(grads, opt_state)
+        return value, optax.apply_updates(params, updates), opt_state
+
+    def arguments():
+        params = stacked(size(52, 2), size(4096, 16), BF16 if advice else F32)
+        return params, adam.init(params), normal(4, size(2048, 2), size(4096, 16))
+
+    return Run(jax.jit(step, donate_argnums=(0, 1)), arguments, environment=NEARLY_ALL)
+
+
 @pair("recompute", "saveable")
 def scan_recomputes_with_room(advice, size):
     policy = advice and getattr(jax.checkpoint_policies, re.search(r"\w+saveable", advice)[0])
@@ -950,6 +1024,22 @@ def well_written_linen(advice, size):
 @pair(None)
 def well_written_remat(advice, size):
     return scanned_training(size, 24, 262144, jax.checkpoint)
+
+
+@pair(None)
+def well_written_loss_in_chunks(advice, size):
+    def loss(params, x):
+        def part(chunk):
+            logits = (chunk @ params["head"]).astype(F32)
+            return cross_entropy(logits, jnp.zeros(len(chunk), int)).mean()
+
+        x = jax.lax.scan(jax.checkpoint(feed_forward), x, params["layers"])[0]
+        return jax.lax.map(jax.checkpoint(part), x.reshape(16, -1, 2048)).mean()
+
+    def arguments():
+        return {"layers": stacked(24, 2048), "head": matrix(2048, 65536)}, normal(196608, 2048)
+
+    return Run(gradient(loss), arguments)
 
 
 @pair(None)

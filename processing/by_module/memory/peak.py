@@ -159,7 +159,12 @@ class PeakMemory:
 
     def freed_with(self, lives: Sequence[Life]) -> int:
         """How much lower the peak would be with these in place of `lives`, wherever it then is."""
-        return self._highest_now - self.highest(lives)
+        # The outputs' space is held throughout, and temporaries fill only a part of it early on.
+        totals, heap = self.totals, int(self._assignment.temporary_bytes.max(initial=0))
+        fixed = sum(x.bytes for x in self._held if x.role == "argument") + totals.output_bytes
+        unused = max(fixed - totals.alias_bytes + heap - self._highest_now, 0)
+        before, after = (_output_bytes(x) for x in (self.lives, lives))
+        return self._highest_now - self.highest(lives) + unused * (before - after) // (before or 1)
 
     @cached_property
     def _highest_now(self) -> int:
@@ -330,6 +335,10 @@ class PeakMemory:
                     seen.add(result)
                     values.append(result)
         return False
+
+
+def _output_bytes(lives: Sequence[Life]) -> int:
+    return sum({x.held: x.bytes for x in lives if x.held.role == "output"}.values())
 
 
 def _writes_a_slice(op: Op) -> bool:

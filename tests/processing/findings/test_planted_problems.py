@@ -269,6 +269,37 @@ def test_recomputation(tmp_path):
     assert finding.path.startswith("Stack")
 
 
+@pytest.mark.parametrize("library", ["nnx", "plain"])
+def test_both_branches(tmp_path, library):
+    rare = Stack(passes=[8]) if library == "nnx" else lambda x: jnp.sort(jnp.cumsum(jnp.sin(x)))
+
+    @jax.jit
+    def run_step(needs, x):
+        return jax.vmap(lambda need, x: jax.lax.cond(need, lambda x: rare(x), abs, x))(needs, x)
+
+    needs, batch = np.arange(2048) % 16 == 0, rows(2048)
+
+    finding = found(record(tmp_path, lambda _: run_step(needs, batch)))["both-branches"]
+
+    assert finding.source.startswith("test_planted_problems.py:")
+
+
+def test_a_cache_that_is_rewritten_whole(tmp_path):
+    @jax.jit
+    def run_step(cache, new, at):
+        cache = jnp.where(jnp.arange(len(cache))[:, None] == at, new, cache)
+        return cache[:8] @ new, cache
+
+    cache = rows(16384)
+
+    message = found(record(tmp_path, lambda n: run_step(cache, cache[0], n)))[
+        "cache-copies"
+    ].message
+
+    assert "dynamic_update_slice" in message
+    assert "donate_argnums" in message
+
+
 @pytest.fixture
 def mesh():
     return jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:2])
@@ -279,6 +310,16 @@ def test_collectives(tmp_path, mesh):
     gather = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, P()))
 
     assert "collectives" in found(record(tmp_path, lambda _: gather(x).block_until_ready()))
+
+
+def test_unpinned_activations_in_plain_jax(tmp_path, mesh):
+    tokens = jax.device_put(np.ones((64, 512), np.int32), NamedSharding(mesh, P("data")))
+    table = jax.device_put(rows(64), NamedSharding(mesh, P()))
+    gather = jax.jit(lambda table, tokens: table[tokens][::-1])
+
+    finding = found(record(tmp_path, lambda _: gather(table, tokens).block_until_ready()))
+
+    assert "P('data')" in finding["unpinned-activations"].message
 
 
 def test_one_device_lags(tmp_path, mesh):
