@@ -109,7 +109,7 @@ def batched_conds(program: Program, attributor: OpAttributor) -> Iterator[Batche
                 elif is_inside and branches:
                     for part in (op, *parts_inside(op)):
                         own = [x for x in part.stack if x not in stack and code_of(x).is_users]
-                        own = own or [x for x in part.stack if x not in stack] or part.stack[:1]
+                        own = own or [x for x in part.stack if x not in stack] or [*part.stack[:1]]
                         branches[-1][attributor.owner(part).path].update(map(line_of, own[-1:]))
             lines = tuple({path: tuple(sorted(x)) for path, x in each.items()} for each in branches)
             yield BatchedCond(source_line(choice), lines)

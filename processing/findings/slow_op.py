@@ -21,6 +21,7 @@ from nnxprof.processing.program.cost.matmuls import fewest_channels, taps_in_ord
 from nnxprof.processing.program.cost.timing import expected_s, good_s
 from nnxprof.processing.program.dataflow import Value
 from nnxprof.processing.program.model import Op, bits
+from nnxprof.processing.program.opcodes import kernel_of, parts_of
 
 if TYPE_CHECKING:
     from nnxprof.processing.program.cost.kernels import Kernel
@@ -145,9 +146,10 @@ def _sorts_cause(sort: Op, ran: Ran) -> tuple[str, int] | None:
     ]
     if not floats or (length := floats[0].dims[-1]) < _LONG_ROW:
         return None
-    if "top_k" not in sort.op_name:
+    results = [x.op for at in (0, 1) for x in flow.uses(Value(sort, (at,))).results]
+    results += (x for op in list(results) for x in parts_of(kernel_of(op, ran.opened.program)))
+    if all(x.primitive != "top_k" for x in (sort, *results)):  # XLA may drop the sort's name.
         return "sort", length
-    results = (x.op for at in (0, 1) for x in flow.uses(Value(sort, (at,))).results)
     is_small = any(x.opcode == "slice" and x.shapes[0].dims[-1] <= _LARGEST_K for x in results)
     return ("narrow-top-k", length) if is_small and bits(floats[0].dtype) < 32 else None
 

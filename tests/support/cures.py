@@ -658,6 +658,26 @@ def gathers_wait_for_each_layer(advice, size):
     return Run(gradient(loss), arguments, **EIGHT, spec=spec, settings=settings)
 
 
+def tensor_parallel(width, tokens, mesh):
+    def spec(name, shape):
+        if name == "[1]":
+            return P("data")
+        return P(None, None, "tp") if "up" in name else P(None, "tp")
+
+    def loss(params, x):
+        return squared(jax.lax.scan(feed_forward, x, params)[0])
+
+    return Run(
+        gradient(loss), lambda: (stacked(4, width), normal(tokens, width)), "8xH100", mesh, spec
+    )
+
+
+@pair("collectives", "half as many devices")
+def narrow_model_is_tensor_parallel(advice, size):
+    mesh = {"data": 2, "tp": size(8, 4)} if advice else {"data": 1, "tp": size(16, 8)}
+    return tensor_parallel(size(1024, 16), size(65536, 8), mesh)._replace(on="16xH100")
+
+
 # launch-bound-loop
 
 
@@ -993,6 +1013,35 @@ def scatter_into_few_rows(advice, size):
     return Run(jax.jit(step), lambda: (normal(count, 1024, dtype=F32), ids(count, below=256)))
 
 
+@pair("slow-op", "unique_indices=True")
+def permutation_has_a_gradient(advice, size):
+    def loss(x, order):
+        return squared(jnp.tanh(x.at[order].get(unique_indices=bool(advice))))
+
+    count = size(65536, 16)
+    return Run(gradient(loss), lambda: (normal(count, 1024), jnp.arange(count)[::-1]))
+
+
+@pair("slow-op", "Fold")
+def patch_embedding(advice, size):
+    def step(kernel, x):
+        if advice:
+            x = x.reshape(-1, 14, 16, 14, 16, 3).swapaxes(2, 3).reshape(-1, 14, 14, 768)
+            kernel = kernel.reshape(1, 1, 768, -1)
+        layout = ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(
+            x, kernel, kernel.shape[:2], "VALID", None, None, layout
+        )
+
+    return Run(jax.jit(step), lambda: (normal(16, 16, 3, 768), normal(size(256, 1), 224, 224, 3)))
+
+
+@pair("slow-op", "Cast it to float32")
+def top_k_in_16_bits(advice, size):
+    step = jax.jit(lambda x: jax.lax.top_k(x.astype(F32) if advice else x, 50))
+    return Run(step, lambda: (normal(64, size(50257, 64)),))
+
+
 @pair("slow-op", "lax.pad")
 def transposed_convolution(advice, size):
     def loss(kernel, x):
@@ -1082,20 +1131,11 @@ def well_written_transposed_convolution(advice, size):
 
 @pair(None)
 def well_written_tensor_parallel(advice, size):
-    def spec(name, shape):
-        return P(None, None, "tp") if "up" in name else P(None, "tp") if "down" in name else P()
-
-    def loss(params, x):
-        return squared(jax.lax.scan(feed_forward, x, params)[0])
-
-    def arguments():
-        return stacked(4, 8192), normal(8192, 8192)
-
-    return Run(gradient(loss), arguments, "8xH100", {"tp": 8}, spec)
+    return tensor_parallel(8192, 8192, {"data": 1, "tp": 8})
 
 
-if jax.__version_info__ < (0, 12):  # It pipelines the gathers by default.
-    del PAIRS["gathers_wait_for_each_layer"]
+if jax.__version_info__ < (0, 12):  # It pipelines gathers by default, and sorts for any large k.
+    del PAIRS["gathers_wait_for_each_layer"], PAIRS["top_k_in_16_bits"]
 
 
 def finding_of(plan, code):
