@@ -1197,6 +1197,6 @@ def outcome(name, folder):
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_num_cpu_devices", 8)
+    jax.config.update("jax_num_cpu_devices", 16)
     for name in sys.argv[2:] or PAIRS:
         save(name, sys.argv[1])
