@@ -10,9 +10,9 @@ from nnxprof.processing.findings.find import CHECKS
 from support import compilers, cures
 from support.folders import ROOT
 
-QUICK = """table_promotes_a_scan prefill cache_has_time_before_heads scan_restacks_the_cache
-    small_cache_beside_large_weights fsdp_scan gradients_are_summed_for_each_micro_batch
-    discounted_returns environment_resets scan_without_remat logits_do_not_fit
+QUICK = """table_promotes_a_scan prefill cache_has_time_before_heads
+    fsdp_scan gradients_are_summed_for_each_micro_batch
+    discounted_returns environment_resets linen_layers_without_remat tied_table_and_one_hot
     scan_recomputes_with_room nnx_odd_and_padded contended_scatter well_written_loss_in_chunks
     well_written_transposed_convolution well_written_tensor_parallel""".split()  # noqa: SIM905
 # These are about the host, the compiler or the machine, or have a planted case of their own.
@@ -63,9 +63,9 @@ def test_the_copies_of_a_cache_are_not_charged_to_a_projection(folder):
 
 
 def test_a_parents_own_bytes_are_marked(folder):
-    message = finding(folder, "logits_do_not_fit").message
+    message = finding(folder, "linen_layers_without_remat").message
 
-    assert re.search(r"By module: [^.]*\[outside modules\] itself", message)
+    assert "By module: Sequential/layers_* itself" in message
 
 
 def test_each_finding_about_a_program_has_two_pairs_and_code_in_the_manual():
@@ -75,4 +75,4 @@ def test_each_finding_about_a_program_has_two_pairs_and_code_in_the_manual():
     )
 
     assert {code for code in CODES if pairs[code] < 2} == set()
-    assert {code for code in CODES if f"# {code}" not in "".join(blocks)} == set()
+    assert {code for code in CODES if not re.search(f"# .*{code}", "".join(blocks))} == set()

@@ -80,6 +80,8 @@ class Run(NamedTuple):
     def loss(self):
         with without_cudnn(), self._set_up(jax.devices("cpu")) as mesh:
             results = self.step(*self._placed(self.arguments(), mesh, jax.device_put))
+            # XLA's threads read the environment, and crash if it is restored while they run.
+            jax.block_until_ready(results)
         return np.asarray(jax.tree.leaves(results)[0], np.float32)
 
 
