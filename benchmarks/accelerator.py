@@ -33,7 +33,7 @@ import nnxprof
 from nnxprof.memory import profile_context
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support import workloads
+from support import cures, workloads
 from support.scrubbing import FOLDERS, fit_to_commit
 from support.traces import moved
 
@@ -41,6 +41,10 @@ STEPS = 3
 ROUNDS = 5
 ON_CPU = 16  # How many times narrower and shorter the models are there.
 LONGEST_CHECK_S = 30
+# Of the models in `support.cures`, those that are recorded before and after their cure.
+PAIRS = """flax_defaults table_promotes_a_scan prefill nnx_head_and_optax linen_gru
+    cache_has_time_before_heads discounted_returns environment_resets scan_recomputes_with_room
+    sampler_sorts_the_vocabulary contended_scatter""".split()  # noqa: SIM905
 MODES = {
     "lost-events": {"gpu_max_activity_api_events": 200},
     "whole-graphs": {"gpu_enable_cupti_activity_graph_trace": True},
@@ -186,9 +190,31 @@ def check_cure(code: str, out: Path) -> None:
         record_warm(workload, out / f"{code}.{when}.xplane.pb.gz")
         for workload, when in zip(workloads.CURES[code], ("before", "after"), strict=True)
     )
+    print_saving(code, code, before, after)
+
+
+def check_pair(name: str, out: Path) -> None:
+    """The cure follows the recording's finding, or its usual words if that was missed."""
+    code, words, build = cures.PAIRS[name]
+    size = cures.small if jax.default_backend() == "cpu" else cures.large
+
+    def recorded(advice: str, when: str) -> nnxprof.Profile:
+        run = build(advice, size)
+        calls = [run.arguments() for _ in range(2 * STEPS)]  # A step may donate its own.
+        return record(lambda: run.step(*calls.pop()), out / f"{name}.{when}.xplane.pb.gz", STEPS)
+
+    finding = cures.finding_of(before := recorded("", "before"), code)
+    print_saving(name, code, before, recorded(finding.message if finding else words, "after"))
+
+
+def print_saving(name: str, code: str, before: nnxprof.Profile, after: nnxprof.Profile) -> None:
     stakes = [sum(x.at_stake_ms for x in p.findings if x.code == code) for p in (before, after)]
-    saved = (before.busy_ms - after.busy_ms) / STEPS
-    print(f"{code:<18}at stake {stakes[0]:.3f} ms, saved {saved:.3f}, left {stakes[1]:.3f}")
+    print(
+        f"{name:<30}at stake {stakes[0]:.3f} ms, left {stakes[1]:.3f}; a step saved "
+        f"{(before.busy_ms - after.busy_ms) / STEPS:.3f} ms of work, "
+        f"{(before.wall_ms - after.wall_ms) / STEPS:.3f} ms in all and "
+        f"{(before.memory().total_bytes - after.memory().total_bytes) / 2**20:,.0f} MiB"
+    )
 
 
 def check_large(out: Path) -> None:
@@ -213,6 +239,9 @@ def checks_of(stage: str, out: Path, names: list[str]) -> Iterator[Callable[[], 
         if on_gpu:
             yield functools.partial(check_large, out)
             yield from (functools.partial(check_cure, code, out) for code in workloads.CURES)
+    elif stage == "cures":
+        pairs = PAIRS if on_gpu else ["cache_has_time_before_heads"]
+        yield from (functools.partial(check_pair, name, out) for name in pairs)
     elif stage == "graphs-off" and on_gpu:
         yield from (functools.partial(check_graphs_off, name, out) for name in names)
     elif stage == "telemetry" and on_gpu:
@@ -256,6 +285,7 @@ def main() -> int:
         load = f"--xla_gpu_load_autotune_results_from={tuned}"
         stages = {
             "default": f"--xla_gpu_dump_autotune_results_to={tuned}",
+            "cures": "",
             "graphs-off": f"{load} --xla_gpu_enable_command_buffer=",
             "rest": load,
         }

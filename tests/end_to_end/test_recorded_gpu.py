@@ -221,6 +221,7 @@ def test_the_benchmark_runs_on_cpu_and_its_recordings_open(tmp_path):
 
     assert "trace 1.0000, inspect 1.0000" in printed
     assert printed.count("within 5 points") == 9
+    assert nnxprof.load(tmp_path / "cache_has_time_before_heads.after.xplane.pb.gz").steps == 3
     for kind in ("cold", "warm"):
         profile = nnxprof.load(tmp_path / f"decode.{kind}.xplane.pb.gz")
         assert profile.modules["Transformer/head"].model_flops == 3 * 4 * 2 * 64 * 512
