@@ -146,6 +146,9 @@ class Unclaimed:
         wanted = set(names)
         return [op for op in self.ops.values() if op.program == program and op.name in wanted]
 
+    def of_the_update(self) -> list[WholeOp]:
+        return [x for x in self.ops.values() if x.phase == "optimizer" and x.kind != "collective"]
+
     def ms(self, ops: Iterable[WholeOp]) -> float:
         """What is left of them, for one step on one device."""
         return self._selected.per_step(sum(op.ms * self._left[op.row] for op in ops))

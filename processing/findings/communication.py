@@ -21,7 +21,7 @@ from nnxprof.processing.profile.model import NO_PROGRAM, CollectiveRow
 from nnxprof.processing.profile.ops import WholeOp, op_totals
 from nnxprof.processing.profile.programs import main_program
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.profile.sharding import Collective, spec_text, traffic
+from nnxprof.processing.profile.sharding import spec_text
 from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.program.dataflow import Value
 from nnxprof.processing.program.model import Op, Shape
@@ -139,12 +139,6 @@ def _weights_sides(ran: Ran) -> set[tuple[int, ...]]:
     shapes = [x.shapes[0] for x in weights_of(ran)]
     layers = [x._replace(dims=x.dims[1:]) for x in shapes if len(x.dims) > 2]
     return set(map(_sides, shapes + layers))
-
-
-def claim_exposed(rows: Sequence[Collective], selected: Selected, unclaimed: Unclaimed) -> float:
-    paths = {row.path for row in rows}
-    ops = [x for x in unclaimed.ops.values() if x.kind == "collective" and paths & set(x.paths)]
-    return unclaimed.claim_ms(ops, selected.per_step(traffic(rows).exposed_ms))
 
 
 def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:

@@ -1,5 +1,6 @@
 """`transfers` and `slow-optimizer`: much of the time is not the model's own work."""
 
+import math
 from collections.abc import Iterator
 
 from nnxprof.processing.base.paths import OPTIMIZER, PHASES, TRANSFERS
@@ -8,6 +9,7 @@ from nnxprof.processing.base.units import duration
 from nnxprof.processing.findings.check import Check, Finding, Unclaimed, holder
 from nnxprof.processing.profile.model import COLLECTIVE, TRANSFER
 from nnxprof.processing.profile.selected import Selected
+from nnxprof.processing.profile.sharding import selected_mesh, weights_by_module
 
 _TRANSFERS = 0.15  # Of the busy time.
 _SLOW_UPDATE = 0.4
@@ -36,15 +38,17 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
     ms = selected.per_step(float(times.ms[updating].sum()))
     # Without a backward pass, this is not the whole step.
     if ms > max(_SLOW_UPDATE * busy_ms, _LEAST_UPDATE_MS) and selected.has_phase("backward"):
-        message = (
-            f"The optimizer {share(ms)}. Shard its state, if there are several devices. An update "
-            "after twice as many examples would halve its cost, and so would an optimizer with "
-            "less state, such as Adafactor. Both change the training."
-        )
-        ops = [
-            x for x in unclaimed.ops.values() if x.phase == "optimizer" and x.kind != "collective"
-        ]
-        yield Finding("slow-optimizer", message, unclaimed.claim(ops, 0.5), OPTIMIZER)
+        cure = "An update after twice as many examples halves its cost, but changes the training."
+        splits = [x.axes for rows in weights_by_module(selected).values() for x in rows]
+        devices = math.prod((selected_mesh(selected) or {}).values())
+        if devices > 1 and splits and not any(x is None or any(x) for x in splits):
+            cure = (
+                "Every device repeats the whole update. Shard each weight and its optimizer state "
+                "along the batch's axis, and hold the activations to the batch's sharding."
+            )
+        message = f"The optimizer {share(ms)}. {cure}"
+        ms = unclaimed.claim(unclaimed.of_the_update(), 0.5)
+        yield Finding("slow-optimizer", message, ms, OPTIMIZER)
 
 
 CHECK = Check(("transfers", "slow-optimizer"), _find)

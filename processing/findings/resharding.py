@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from nnxprof.processing.base.paths import is_within, lineage
 from nnxprof.processing.base.units import duration, size
 from nnxprof.processing.findings.check import Check, Finding, Unclaimed
-from nnxprof.processing.findings.communication import claim_exposed
 from nnxprof.processing.findings.slow_sibling import families
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.profile.sharding import Collective, by_axes, collectives
+from nnxprof.processing.profile.sharding import Collective, by_axes, collectives, traffic
 from nnxprof.processing.program.opcodes import REDUCTIONS
 
 _LARGE_ARRAY = 1 << 16  # Bytes.
@@ -35,7 +34,10 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
             forward = [x for x in odd if x.phase == "forward" and x.kind not in REDUCTIONS]
             if forward and not any(is_within(layer, outer) for outer in named):
                 named.append(layer)
-                ms = claim_exposed(odd, selected, unclaimed)
+                paths = {row.path for row in odd}
+                ops = [x for x in unclaimed.ops.values() if paths.intersection(x.paths)]
+                ops = [x for x in ops if x.kind == "collective"]
+                ms = unclaimed.claim_ms(ops, selected.per_step(traffic(odd).exposed_ms))
                 yield _finding(max(forward, key=lambda row: row.bytes), layer, ms)
 
 

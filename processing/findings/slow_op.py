@@ -20,7 +20,7 @@ from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.program.cost.matmuls import fewest_channels, taps_in_order
 from nnxprof.processing.program.cost.timing import expected_s, good_s
 from nnxprof.processing.program.dataflow import Value
-from nnxprof.processing.program.model import Op, bits
+from nnxprof.processing.program.model import Op, Shape, bits
 from nnxprof.processing.program.opcodes import kernel_of, parts_of
 
 if TYPE_CHECKING:
@@ -125,12 +125,17 @@ def _scatters_cause(kernel: "Kernel", scatter: Op, ran: Ran) -> tuple[str, int] 
             return "contended", turns
     if rows <= _FEW_ROWS and turns > 1 and table.is_float:
         return "few-rows", rows
-    is_a_weights = any(
-        x.shapes[0].size == table.size and ran.opened.is_weight(x)
-        for x in ran.opened.program.arguments
-    )
+    # Of a sharded table, a device holds a part and may still make the whole gradient.
+    weights = (x.shapes[0] for x in ran.opened.program.arguments if ran.opened.is_weight(x))
+    is_a_weights = any(x.size == table.size or _is_a_shard(x, table) for x in weights)
     may_be_unique = updates.size <= table.size and not is_a_weights
     return ("unique", 0) if may_be_unique and not scatter.attributes.get("unique_indices") else None
+
+
+def _is_a_shard(part: Shape, whole: Shape) -> bool:
+    """Whether it is the same but for one axis, which it divides."""
+    others = [(x, y) for x, y in zip(part.dims, whole.dims, strict=False) if x != y]
+    return len(part.dims) == len(whole.dims) and [y % (x or 1) for x, y in others] == [0]
 
 
 def _sorts_cause(sort: Op, ran: Ran) -> tuple[str, int] | None:

@@ -14,10 +14,11 @@ QUICK = """table_promotes_a_scan prefill cache_has_time_before_heads
     fsdp_scan gradients_are_summed_for_each_micro_batch
     discounted_returns environment_resets linen_layers_without_remat tied_table_and_one_hot
     scan_recomputes_with_room nnx_odd_and_padded contended_scatter well_written_loss_in_chunks
-    well_written_transposed_convolution well_written_tensor_parallel""".split()  # noqa: SIM905
-# These are about the host, the compiler or the machine, or have a planted case of their own.
+    well_written_transposed_convolution well_written_tensor_parallel
+    fsdp_leaves_out_the_head well_written_sharded_table""".split()  # noqa: SIM905
+# These are about the host, the compiler or the machine.
 OTHERS = """nnx-traversal input-pipeline blocking-read dispatch recompilation slow-compile slow-host
-    slow-device slow-sibling transfers slow-optimizer replicated-weights resharding"""
+    slow-device transfers"""
 CODES = {code for check in CHECKS for code in check.codes} - set(OTHERS.split())
 
 

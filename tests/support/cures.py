@@ -41,6 +41,7 @@ class Run(NamedTuple):
     spec: Callable = lambda name, shape: P()
     environment: dict = {}  # noqa: RUF012
     settings: dict = {}  # noqa: RUF012
+    batches: int = 1  # How many of the first version's its step holds.
 
     @contextmanager
     def _set_up(self, devices):
@@ -536,6 +537,10 @@ def pin(x):
     return jax.lax.with_sharding_constraint(x, P("data"))
 
 
+def split_batch(name, shape):
+    return P("data") if name == "[1]" else P()
+
+
 def split_last_axis(name, shape):
     """The first argument is the weights, and the second the batch."""
     if name.startswith("[1]"):
@@ -615,11 +620,8 @@ def dropout_bits_are_made_on_one_device(advice, size):
     def arguments():
         return stacked(1, width), normal(size(128, 8), size(1024, 64), width)
 
-    def spec(name, shape):
-        return P("data") if name == "[1]" else P()
-
     settings = {"jax_threefry_partitionable": bool(advice)}
-    return Run(gradient(loss), arguments, **EIGHT, spec=spec, settings=settings)
+    return Run(gradient(loss), arguments, **EIGHT, spec=split_batch, settings=settings)
 
 
 @pair("collectives", "whole on each device")
@@ -678,6 +680,165 @@ def tensor_parallel(width, tokens, mesh):
 def narrow_model_is_tensor_parallel(advice, size):
     mesh = {"data": 2, "tp": size(8, 4)} if advice else {"data": 1, "tp": size(16, 8)}
     return tensor_parallel(size(1024, 16), size(65536, 8), mesh)._replace(on="16xH100")
+
+
+@pair("collectives", "twice the examples")
+def small_batch_is_data_parallel(advice, size):
+    def make():
+        return jnp.tile(normal(size(6144, 8), size(4096, 16)), (2 if advice else 1, 1))
+
+    model = nn.Sequential([LinenBlock(BF16, BF16), LinenBlock(BF16, BF16)])
+    return linen_run(model, make, **EIGHT, spec=split_batch, batches=2 if advice else 1)
+
+
+# replicated-weights, resharding, slow-sibling and slow-optimizer
+
+
+def with_optimizer(loss, make, optimizer, **options):
+    """`make` gives the weights and the batch. They are the arguments 0 and 1."""
+
+    def step(params, x, opt_state):
+        value, grads = jax.value_and_grad(loss)(params, x)
+        updates, opt_state = optimizer.update(grads, opt_state, params)
+        return value, optax.apply_updates(params, updates), opt_state
+
+    def arguments():
+        params, x = make()
+        return params, x, optimizer.init(params)
+
+    return Run(jax.jit(step, donate_argnums=(0, 2)), arguments, **options)
+
+
+def split_by_features(name, shape):
+    """Tensor parallelism, for the weights of a `FlaxBlock` or a `LinenBlock`."""
+    if len(shape) != 2 or name.startswith("[1]"):
+        return P()
+    return P(None, "data") if shape[0] < shape[1] else P("data")
+
+
+@pair("replicated-weights", "like theirs")
+def fsdp_leaves_out_the_head(advice, size):
+    sizes = size(w.Sizes(64, 1024, 2048, 65536), w.Sizes(8, 8, 64, 128))
+
+    def loss(model, tokens):
+        x = pin(model.blocks[0].mlp(pin(model.embed(tokens))))
+        return squared(pin(model.head(x[:, -1])))
+
+    def spec(name, shape):
+        return P("data") if len(shape) > 1 and (advice or "head" not in name) else P()
+
+    def make():
+        return language(sizes, layers=1)[::2]
+
+    return with_optimizer(loss, make, optax.adam(1e-3), **EIGHT, spec=spec)
+
+
+@pair("replicated-weights", "like theirs")
+def tensor_parallelism_leaves_out_a_layer(advice, size):
+    def spec(name, shape):
+        return split_by_features(name, shape) if advice or "layers_1" not in name else P()
+
+    model = nn.Sequential([LinenBlock() for _ in range(4)])
+    return linen_run(model, lambda: normal(size(64, 8), size(8192, 16)), **EIGHT, spec=spec)
+
+
+@pair("resharding", "PartitionSpecs")
+def one_layer_has_its_spec_transposed(advice, size):
+    def spec(name, shape):
+        usual = split_by_features(name, shape)
+        is_odd = not advice and usual != P() and "layers_2" in name and "Dense_1" in name
+        return P(None, "data") if is_odd else usual
+
+    model = nn.Sequential([LinenBlock() for _ in range(4)])
+    return linen_run(model, lambda: normal(size(8192, 8), size(8192, 16)), **EIGHT, spec=spec)
+
+
+class Pinned(w.MLP):
+    def __init__(self, width, spec):
+        super().__init__(width, nnx.Rngs(0))
+        self.spec = spec
+
+    def __call__(self, x):
+        hidden = jax.lax.with_sharding_constraint(nnx.gelu(self.up(pin(x))), self.spec)
+        return pin(x + self.down(hidden))
+
+
+@pair("resharding", "constraints")
+def one_layer_has_another_constraint(advice, size):
+    def arguments():
+        specs = [P("data"), P("data") if advice else P(None, "data"), P("data"), P("data")]
+        model = nnx.Sequential(*(Pinned(size(1024, 16), spec) for spec in specs))
+        return model, normal(size(131072, 8), size(1024, 16))
+
+    return Run(gradient(lambda model, x: squared(model(x))), arguments, **EIGHT, spec=split_batch)
+
+
+@pair("slow-sibling", "an option")
+def one_linen_layer_repeats(advice, size):
+    class Repeated(nn.Module):
+        times: int
+
+        @nn.compact
+        def __call__(self, x):
+            block = LinenBlock(name="block")
+            return sum(block(x + number) * (number == 0 or 1e-9) for number in range(self.times))
+
+    model = nn.Sequential([Repeated(times) for times in (1, 1, 1 if advice else 4, 1)])
+    return linen_run(model, lambda: normal(size(16384, 8), size(2048, 16)))
+
+
+class Windowed(nnx.Module):
+    """Each position sees its own block. The other scores are masked, or never made."""
+
+    def __init__(self, width, window, is_blocked):
+        self.qkv, self.window = w.linear(width, 3 * width, nnx.Rngs(0)), window
+        self.is_blocked = is_blocked
+
+    def __call__(self, x):
+        length = self.window if self.is_blocked else x.shape[1]
+        block = jnp.arange(length) // self.window
+        qkv = jnp.split(self.qkv(x).reshape(-1, length, 24, x.shape[-1] // 8), 3, axis=2)
+        mask = None if self.is_blocked else (block[:, None] == block)[None, None]
+        mixed = jax.nn.dot_product_attention(*qkv, mask=mask, implementation="cudnn")
+        return x + mixed.reshape(x.shape)
+
+
+@pair("slow-sibling", "an option")
+def one_nnx_layer_masks_its_window(advice, size):
+    width = size(1024, 64)
+
+    def arguments():
+        layers = (Windowed(width, size(256, 4), bool(advice) or n != 2) for n in range(4))
+        return nnx.Sequential(*layers), normal(2, size(16384, 16), width)
+
+    return Run(gradient(lambda model, x: squared(model(x))), arguments)
+
+
+def wide_and_short(size, tokens, place=jnp.asarray, batches=1, **options):
+    layers = [nn.Dense(size(8192, 16), dtype=BF16) for _ in range(8)]
+    model = nn.Sequential([x for layer in layers for x in (layer, nn.relu, place)])
+
+    def make():
+        x = jnp.tile(normal(size(tokens, 8), size(8192, 16)), (batches, 1))
+        return model.init(KEY(), x), x
+
+    def loss(params, x):
+        return squared(model.apply(params, x))
+
+    return with_optimizer(loss, make, optax.adam(1e-3), batches=batches, **options)
+
+
+@pair("slow-optimizer", "twice as many examples")
+def update_follows_few_examples(advice, size):
+    return wide_and_short(size, 1280, batches=2 if advice else 1)
+
+
+@pair("slow-optimizer", "Shard each weight")
+def each_device_repeats_the_update(advice, size):
+    def spec(name, shape):
+        return P("data") if name == "[1]" or (advice and shape) else P()
+
+    return wide_and_short(size, 256, pin if advice else jnp.asarray, **EIGHT, spec=spec)
 
 
 # launch-bound-loop
@@ -1110,6 +1271,11 @@ def well_written_fsdp(advice, size):
 
 
 @pair(None)
+def well_written_sharded_table(advice, size):
+    return fsdp_leaves_out_the_head("sharded", size)
+
+
+@pair(None)
 def well_written_data_parallel(advice, size):
     class Net(nn.Module):
         @nn.compact
@@ -1119,10 +1285,7 @@ def well_written_data_parallel(advice, size):
                 x = nn.relu(nn.GroupNorm(dtype=BF16)(x - x.mean((0, 1, 2))))
             return x
 
-    def spec(name, shape):
-        return P("data") if name == "[1]" else P()
-
-    return linen_run(Net(), lambda: normal(512, 32, 32, 128), **EIGHT, spec=spec)
+    return linen_run(Net(), lambda: normal(512, 32, 32, 128), **EIGHT, spec=split_batch)
 
 
 @pair(None)
@@ -1171,14 +1334,15 @@ class Outcome(NamedTuple):
 
 def outcome(name, folder):
     """A finding with no time at stake promises memory, or just that the step fits."""
-    (code, words, _), folder = PAIRS[name], Path(folder, name)
+    (code, words, build), folder = PAIRS[name], Path(folder, name)
     before = nnxprof.load(folder / "before")
     if not code:
         return Outcome([f"it has {x.code}" for x in before.findings])
     if not (finding := finding_of(before, code)):
         return Outcome(["it is not found"])
     after, message = nnxprof.load(folder / "after"), finding.message
-    promised, saved, unit = finding.at_stake_ms, before.wall_ms - after.wall_ms, "ms"
+    after_ms = after.wall_ms / build(message, large).batches
+    promised, saved, unit = finding.at_stake_ms, before.wall_ms - after_ms, "ms"
     if not promised:
         sizes = re.findall(r"([\d.]+) ([GM])iB (?:less|is held twice)", message)
         promised = sum(float(x) / {"G": 1, "M": 1024}[prefix] for x, prefix in sizes) or np.nan
