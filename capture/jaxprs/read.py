@@ -4,8 +4,7 @@ import math
 import os
 import string
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count, product
 from typing import Any, NamedTuple
 
@@ -106,7 +105,9 @@ class _Body:
 
         def value(atom: Any) -> Op:
             if isinstance(atom, Literal):
-                return self._add("constant", (shape_of(atom.aval),), alias=_LiteralText(atom))
+                return self._add(
+                    "constant", (shape_of(atom.aval),), alias=_Text(_literal_text, atom)
+                )
             return values[atom]
 
         unused = _unused_initialisers(jaxpr)
@@ -119,7 +120,7 @@ class _Body:
 
     def finish(self, results: Sequence[Op]) -> Computation:
         root = self._tuple(results)
-        root.attributes = {"text": _ReturnText(results)}
+        root.attributes = {"text": _Text(_return_text, results)}
         computation = Computation(self._caller.op_name, self._ops, root)
         self._reader.computations.append(computation)
         return computation
@@ -159,7 +160,7 @@ class _Body:
         caller = _Caller(inside, stack if is_library else None)
         op, first = self._operation(eqn, operands, shapes, caller)
         op.op_name, op.stack = f"{prefix}/{primitive}", stack
-        text = _EquationText(eqn, names, operands)
+        text = _Text(_equation_text, eqn, names, operands)
         op.attributes = {**op.attributes, "primitive": primitive, "text": text}
         if first is None and len(shapes) == 1:
             op.name = names[0]
@@ -340,49 +341,31 @@ def variable_names() -> Iterator[str]:
         yield from map("".join, product(string.ascii_lowercase, repeat=length))
 
 
-@dataclass(frozen=True, slots=True)
-class _EquationText:
-    """An equation as one line. JAX's own printer renames the variables on every call.
-
-    It is formatted only when printed, as counting FLOPs needs no text.
-    """
-
-    eqn: Any
-    results: Sequence[str]
-    operands: Sequence[Op]
+class _Text(partial[str]):
+    """A function's result, worked out only when it is printed, as counting FLOPs needs no text."""
 
     def __str__(self) -> str:
-        eqn = self.eqn
-        results = (
-            f"{n}:{shape_of(v.aval)}" for n, v in zip(self.results, eqn.outvars, strict=True)
-        )
-        operands = map(shown, self.operands)
-        parameters = " ".join(_parameters(eqn.params))
-        call = eqn.primitive.name + (parameters and f"[{parameters}]")
-        return " ".join([*results, *(["="] if self.results else []), call, *operands])
+        return self()
 
 
-@dataclass(frozen=True, slots=True)
-class _ReturnText:
-    results: Sequence[Op]
+def _equation_text(eqn: Any, names: Sequence[str], operands: Sequence[Op]) -> str:
+    """An equation as one line. JAX's own printer renames the variables on every call."""
+    results = (f"{n}:{shape_of(v.aval)}" for n, v in zip(names, eqn.outvars, strict=True))
+    parameters = " ".join(_parameters(eqn.params))
+    call = eqn.primitive.name + (parameters and f"[{parameters}]")
+    return " ".join([*results, *(["="] if names else []), call, *map(shown, operands)])
 
-    def __str__(self) -> str:
-        return " ".join(["return", *map(shown, self.results)])
+
+def _return_text(results: Sequence[Op]) -> str:
+    return " ".join(["return", *map(shown, results)])
 
 
-@dataclass(frozen=True, slots=True)
-class _LiteralText:
-    literal: Literal
-
-    def __str__(self) -> str:
-        shape, value = shape_of(self.literal.aval), self.literal.val
-        if shape.dims:
-            return f"[...]:{shape}"
-        return (
-            f"{float(value):g}:{shape}"
-            if shape.dtype.startswith(("f", "bf"))
-            else f"{value}:{shape}"
-        )
+def _literal_text(literal: Literal) -> str:
+    shape, value = shape_of(literal.aval), literal.val
+    if shape.dims:
+        return f"[...]:{shape}"
+    is_float = shape.dtype.startswith(("f", "bf"))
+    return f"{float(value):g}:{shape}" if is_float else f"{value}:{shape}"
 
 
 def shown(op: Op) -> str:
