@@ -20,7 +20,7 @@ from nnxprof.capture.internals.hooks import (
     contained,
     finish_despite_interrupts,
 )
-from nnxprof.capture.jaxprs.describe import describe, describe_plain, positions_of, scopes_in
+from nnxprof.capture.jaxprs.describe import describe, describe_plain, scopes_in
 from nnxprof.capture.naming import hosts
 from nnxprof.capture.naming.context import NAMING
 from nnxprof.capture.naming.framework import Framework
@@ -225,7 +225,7 @@ def _staging(function: private_jax.Staged) -> AbstractContextManager[None]:
 
 def _describe(lowered: private_jax.Lowered) -> tuple[Sequence[str], str]:
     """Records a program that is being lowered, and ties it to that record by a tag."""
-    jaxpr, names, shardings, devices, donated = lowered
+    jaxpr, names = lowered.jaxpr, lowered.names
     with contained():  # Without a description, only a few figures are unknown.
         registry = active_registry()
         if registry:
@@ -233,11 +233,9 @@ def _describe(lowered: private_jax.Lowered) -> tuple[Sequence[str], str]:
         if registry and registry.for_traces and (scopes := scopes_in(jaxpr)):
             models = [x.records for x in scopes if isinstance(x, RootScope) and x.records]
             modules = keyed_modules(models)
-            program = describe(jaxpr, names, devices, registry.modules() | modules, shardings)
+            program = describe(lowered, registry.modules() | modules)
             instances = {each.name: each.instance for each in models if each.instance}
-            program = program.replace(
-                modules=modules, instances=instances, donated=positions_of(donated)
-            )
+            program = program.replace(modules=modules, instances=instances)
             tag = registry.add_program(program, [str(each.aval) for each in jaxpr.invars])
             registry.functions[jaxpr.debug_info.func_name] = program
             # After a hit in the persistent cache, events have only the name to tell programs apart.

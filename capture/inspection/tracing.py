@@ -174,7 +174,7 @@ class Traced:
     def described(self) -> ProgramRecord:
         """Under the names that the HLO gives the arguments."""
         names = _parameter_names(self.arguments)
-        return describe(self.closed_jaxpr.jaxpr, names, 1, self.modules)
+        return describe(private_jax.Lowered(self.closed_jaxpr.jaxpr, names), self.modules)
 
     def text(self, level: str) -> str:
         """The whole program, as JAX prints it."""

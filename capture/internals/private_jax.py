@@ -228,9 +228,9 @@ class Lowered(NamedTuple):
 
     jaxpr: Any
     names: Sequence[str]
-    shardings: Sequence[Any]
-    devices: int
-    donated: Sequence[bool]
+    shardings: Sequence[Any] = ()
+    devices: int = 1
+    donated: Sequence[bool] = ()
 
 
 def lowering_hook(watch: Callable[[Lowered], tuple[Sequence[str], str]]) -> Hook:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from nnxprof.capture.internals import private_jax
+from nnxprof.capture.internals.private_jax import Lowered
 from nnxprof.capture.internals.releases import jaxprs_in_params
 from nnxprof.capture.jaxprs import as_written
 from nnxprof.capture.jaxprs.primitives import shape_of
@@ -39,14 +40,10 @@ def trains(program: ProgramRecord) -> bool:
 
 
 def describe(
-    jaxpr: Any,
-    names: Sequence[str],
-    devices: int,
-    modules: Mapping[str, ModuleRecord],
-    shardings: Sequence[Any] = (),
-    roles: Sequence[Role] = (),
+    lowered: Lowered, modules: Mapping[str, ModuleRecord], roles: Sequence[Role] = ()
 ) -> ProgramRecord:
-    """`names`, `shardings` and `roles` are its arguments'. Roles are found if not given."""
+    """`roles` are its arguments'. They are found if not given."""
+    jaxpr, names, shardings, devices, donated = lowered
     given_roles: Sequence[Role] = roles or ["input"] * len(names)
     arguments = list(map(Argument, names, given_roles))
     program = read_jaxpr(jaxpr, "", arguments, len(jaxpr.outvars))
@@ -76,6 +73,7 @@ def describe(
         tuple(weights),
         as_written.dtypes(matmuls, attributor),
         tuple(roles),
+        donated=tuple(position for position, is_donated in enumerate(donated) if is_donated),
         graph=packed(module_graph(program, attributor)),
         promotions=as_written.promotions(matmuls, attributor),
         batch_axes=_batch_axes(jaxpr, parameters, given) if devices > 1 else (),
@@ -84,12 +82,11 @@ def describe(
     )
 
 
-def describe_plain(lowered: private_jax.Lowered) -> ProgramRecord | None:
+def describe_plain(lowered: Lowered) -> ProgramRecord | None:
     """See `Record.plain_programs`."""
-    jaxpr, names, shardings, devices, _ = lowered
-    if private_jax.is_jaxs_source(jaxpr.debug_info.func_src_info or ""):
+    if private_jax.is_jaxs_source(lowered.jaxpr.debug_info.func_src_info or ""):
         return None
-    whole = describe(jaxpr, names, devices, {}, shardings)
+    whole = describe(lowered._replace(donated=()), {})
     kept = whole.replace(flops={}, varying=(), readers={}, arguments=(), weights=(), graph="")
     return kept if kept.mesh or kept.promotions or kept.batched_conds else None
 
@@ -110,10 +107,6 @@ def _find_roles(jaxpr: Any, names: Sequence[str], parameters: Sequence[Op]) -> S
         op.attributes, named[op] = {**op.attributes, "role": "weight"}, "weight"
     found = {op.op_name: role for op, role in named.items()}
     return [found.get(name, "input") for name in names] if missed else ()
-
-
-def positions_of(chosen: Sequence[bool]) -> tuple[int, ...]:
-    return tuple(position for position, is_chosen in enumerate(chosen) if is_chosen)
 
 
 def _batch_axes(jaxpr: Any, parameters: Sequence[Op], given: Mapping[str, Any]) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from nnxprof.capture.inspection.targets import CallTarget
 from nnxprof.capture.inspection.tracing import dumping, trace_target
 from nnxprof.capture.internals import private_aot, private_jax
 from nnxprof.capture.internals.hooks import installed
-from nnxprof.capture.jaxprs.describe import describe, positions_of
+from nnxprof.capture.jaxprs.describe import describe
 from nnxprof.capture.jaxprs.primitives import shape_of
 from nnxprof.capture.naming.remat import Policy, Remat, adding
 from nnxprof.capture.planning.devices import (
@@ -247,10 +247,9 @@ def _as_jitted(called: CallTarget, devices: int) -> Lowering:
     unread = tuple(_unread(calls[-1], seen[-1].names if seen else ()))
     if not seen:  # It uses none of its arguments.
         return Lowering(lowered, modules, warnings, ProgramRecord(devices, {}, (), {}), {}, unread)
-    jaxpr, names, shardings, _, donated = seen[-1]
-    program = describe(jaxpr, names, devices, modules, shardings)
-    program = program.replace(donated=positions_of(donated))
-    return Lowering(lowered, modules, warnings, program, _sizes(jaxpr, names), unread)
+    step = seen[-1]._replace(devices=devices)
+    program = describe(step, modules)
+    return Lowering(lowered, modules, warnings, program, _sizes(step.jaxpr, step.names), unread)
 
 
 def _unread(arguments: Sequence[private_aot.Given], read: Sequence[str]) -> Iterator[UnreadRecord]:
@@ -273,7 +272,7 @@ def _under_our_jit(called: CallTarget, devices: int) -> Lowering:
     jaxpr, names = traced.closed_jaxpr.jaxpr, [argument.name for argument in traced.arguments]
     shardings = [array.sharding for array in traced.arrays]
     roles = [argument.role for argument in traced.arguments]
-    program = describe(jaxpr, names, devices, traced.modules, shardings, roles)
+    program = describe(private_jax.Lowered(jaxpr, names, shardings, devices), traced.modules, roles)
     return Lowering(traced.lowered, traced.modules, traced.warnings, program, _sizes(jaxpr, names))
 
 

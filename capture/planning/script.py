@@ -121,12 +121,11 @@ class _StepCatcher:
             self._finish(_refuse_without_jit)
 
     def _on_lowering(self, lowered: private_jax.Lowered) -> tuple[Sequence[str], str]:
-        jaxpr, names = lowered.jaxpr, lowered.names
         may_train = self._gradients and not self._has_ended and not _calling_modules() & _TABLES
-        if may_train and trains(describe(jaxpr, names, lowered.devices, {})):
-            call = private_compiling.jit_call(jaxpr.debug_info.func_name) or self._traced
+        if may_train and trains(describe(lowered._replace(shardings=()), {})):
+            call = private_compiling.jit_call(lowered.jaxpr.debug_info.func_name) or self._traced
             self._finish(functools.partial(_step_of, call))
-        return names, ""
+        return lowered.names, ""
 
     @around_user_code
     def _around_tracing(self, name: str) -> Iterator[None]:
