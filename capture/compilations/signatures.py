@@ -49,15 +49,7 @@ class Static(NamedTuple):
         return self.text
 
 
-class Form(NamedTuple):
-    """A container's type, or how an argument is passed."""
-
-    text: str
-
-    def __str__(self) -> str:
-        return self.text
-
-
+Form = str  # A container's type, or how an argument is passed.
 Entry = Array | Static | Form
 # By path, such as "model.dropout.rate", and by number where several values have one path.
 Signature = dict[tuple[str, int], Entry]
@@ -67,7 +59,7 @@ def signature_of(call: private_compiling.JitCall) -> Signature:
     walk = _Walk(traces_numbers=call.filtered is None)
     counts, signature = Counter[str](), Signature()
     for name, value, is_static in _arguments(call):
-        signature[name, -1] = Form("by keyword" if name in call.kwargs else "by position")
+        signature[name, -1] = "by keyword" if name in call.kwargs else "by position"
         for path, entry in (walk.static if is_static else walk.traced)(name, value, False):
             signature[path, counts[path]] = entry
             counts[path] += 1
@@ -135,7 +127,7 @@ class _Walk:
         if dataclasses.is_dataclass(value) or is_module:
             yield from self._each(path, [x for x in _fields(value) if x[0] not in keys], in_module)
         elif isinstance(value, dict | list | tuple):
-            yield path, Form(type(value).__name__)
+            yield path, type(value).__name__
         elif type(value).__module__.startswith(("flax.", "equinox.")):
             yield from self._library_data(path, structure, in_module)
         else:
