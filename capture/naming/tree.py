@@ -47,7 +47,6 @@ class _Facts(NamedTuple):
 
     class_name: str
     sizes: dict[int, int]  # Of its parameters and its descendants', by id.
-    params: int
     weights: tuple[str, ...]
     structure: Hashable
     children: dict[Keys, int]
@@ -113,19 +112,13 @@ class Tree:
                 parts.append((keys, child.structure))
         above.remove(id(module))
         held = {keys: id(member) for keys, member in children.items()}
-        self._facts[id(module)] = facts = _Facts(
-            type(module).__name__,
-            sizes,
-            sum(sizes.values()),
-            tuple(weights),
-            hash(tuple(parts)),
-            held,
-        )
+        facts = _Facts(type(module).__name__, sizes, tuple(weights), hash(tuple(parts)), held)
+        self._facts[id(module)] = facts
         return facts
 
     def _place(self, node: TreeNode, module: int) -> None:
         facts, nodes = self._facts[module], self._by_id[module][1]
-        node.params = nodes[0].params if nodes else facts.params
+        node.params = nodes[0].params if nodes else sum(facts.sizes.values())
         node.weights, node.structure = facts.weights, facts.structure
         if not nodes:
             self._equal[node.structure].append(node)
