@@ -8,7 +8,6 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -289,15 +288,8 @@ def _count(unit: str, value: object) -> int:
 class Schedule:
     """Starts recording after `skip` steps, and stops `steps` later or when it is closed."""
 
-    def __init__(
-        self,
-        logdir: Folder,
-        registry: ModuleRegistry,
-        options: Options,
-        skip: int,
-        steps: int | None,
-    ) -> None:
-        self._new_session = partial(Session, logdir, registry, options)
+    def __init__(self, new_session: Callable[[], Session], skip: int, steps: int | None) -> None:
+        self._new_session = new_session
         self._skip, self._steps = skip, steps
         self._done, self._process = 0, os.getpid()  # A forked child has a stale copy of the trace.
         self._session: Session | None = None

@@ -4,14 +4,14 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import jax
 
 from nnxprof.capture.internals.hooks import around_user_code
 from nnxprof.capture.recording.folders import writable_logdir
-from nnxprof.capture.recording.session import Options, Schedule, check_counts, only_capture
+from nnxprof.capture.recording.session import Options, Schedule, Session, check_counts, only_capture
 from nnxprof.capture.scopes import naming_everywhere
 
 if TYPE_CHECKING:
@@ -75,7 +75,8 @@ def trace(
     options = Options(profiler_options, create_perfetto_trace, create_perfetto_link, module_rows)
     with only_capture(), naming_everywhere(models) as registry:
         location = tempfile.mkdtemp(prefix="nnxprof-") if log_dir is None else str(log_dir)
-        schedule = Schedule(writable_logdir(location), registry, options, skip, steps)
+        new_session = partial(Session, writable_logdir(location), registry, options)
+        schedule = Schedule(new_session, skip, steps)
         try:
             yield Recording(schedule)
         finally:
