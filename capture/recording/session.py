@@ -84,10 +84,7 @@ class Session:
         else:
             jax.profiler.start_trace(str(logdir), profiler_options=profiler)
         self._compilations: list[record.CompilationRecord] = []
-        WATCH.listeners.append(self._note_compilation)
-
-    def _note_compilation(self, compilation: record.CompilationRecord) -> None:
-        self._compilations.append(compilation)
+        WATCH.listeners.append(self._compilations.append)
 
     def stop(self, warnings: tuple[Notice, ...] = ()) -> Folder | None:
         """Saves the capture and returns its folder. A failure here is said, and never raised."""
@@ -104,7 +101,7 @@ class Session:
             self._collect()
 
     def _collect(self) -> tuple[bytes, Callable[[str], Path]]:
-        WATCH.listeners.remove(self._note_compilation)
+        WATCH.listeners.remove(self._compilations.append)
         return _stop_publicly(self._scratch.path) if self._scratch else private_jax.stop_trace()
 
     def _save(
@@ -120,10 +117,8 @@ class Session:
                     folder.write(name, [*parts, rows])
         if logdir:
             say(f"saved the trace in {folder}")
-            say(
-                f"open it with `nnxprof report {_quoted(logdir)}` "
-                f"or `tensorboard --logdir {_quoted(logdir)}`"
-            )
+            quoted = shlex.quote(str(logdir))
+            say(f"open it with `nnxprof report {quoted}` or `tensorboard --logdir {quoted}`")
         else:
             say(
                 "The trace is only in this process's memory, and is lost when it ends. Read it as "
@@ -263,10 +258,6 @@ def _attempt(consequence: str) -> Iterator[None]:
         yield
     except Exception as error:
         say(f"{consequence}: {error}")
-
-
-def _quoted(folder: Folder) -> str:
-    return shlex.quote(str(folder))
 
 
 def check_counts(skip: object, steps: object) -> None:
