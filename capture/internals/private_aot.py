@@ -62,6 +62,11 @@ def require_features() -> None:
         )
 
 
+def _unshielded(ours: Callable[..., Any]) -> Callable[[Any], Any]:
+    """As `shielded`, but a fault gets through, since going on would plan another program."""
+    return lambda original: functools.partial(ours, original)
+
+
 def register_cuda_plugin() -> None:
     """JAX gives up on the plugin if CUDA's runtime is missing. Compiling needs none."""
     xla_bridge._discover_and_register_pjrt_plugins()
@@ -104,7 +109,7 @@ def compiling_hook(devices: Sequence[Any], limit_bytes: int) -> Hook:
             options = options.ParseFromString(merged)
         return proceed(backend, module, used, options, *rest)
 
-    return compiler, "backend_compile_and_load", lambda proceed: functools.partial(hooked, proceed)
+    return compiler, "backend_compile_and_load", _unshielded(hooked)
 
 
 def without_compilers_remat() -> AbstractContextManager[object]:
@@ -197,7 +202,7 @@ def arguments_hook(watch: Callable[[list[Given]], None]) -> Hook:
         )
         return lower(arguments, **params)
 
-    return pjit, "_resolve_and_lower", lambda lower: functools.partial(hooked, lower)
+    return pjit, "_resolve_and_lower", _unshielded(hooked)
 
 
 def refusing_leaks_hook() -> Hook:
@@ -213,7 +218,7 @@ def refusing_leaks_hook() -> Hook:
             )
         return traced
 
-    return pjit, "_infer_params", lambda infer: functools.partial(checked, infer)
+    return pjit, "_infer_params", _unshielded(checked)
 
 
 def foreign_mesh_hooks(applies: Callable[[], bool]) -> list[Hook]:
@@ -224,11 +229,11 @@ def foreign_mesh_hooks(applies: Callable[[], bool]) -> list[Hook]:
         is_alike = applies() and mesh is not None and mesh.shape_tuple == current.shape_tuple
         return current if is_alike else mesh
 
-    def without_devices(intermediate_shardings: Any) -> Any:
-        return lambda jaxpr: [] if applies() else intermediate_shardings(jaxpr)
+    def without_devices(intermediate_shardings: Any, jaxpr: Any) -> Any:
+        return [] if applies() else intermediate_shardings(jaxpr)
 
-    def on_target(checks: Any) -> Any:
-        return lambda mesh, *args, **kwargs: checks(in_force(mesh), *args, **kwargs)
+    def on_target(checks: Any, mesh: Any, *args: Any, **kwargs: Any) -> Any:
+        return checks(in_force(mesh), *args, **kwargs)
 
     def moved(sharding: Any) -> Any:
         current = jax.sharding.get_mesh()
@@ -237,27 +242,18 @@ def foreign_mesh_hooks(applies: Callable[[], bool]) -> list[Hook]:
             return sharding.update(mesh=current, memory_kind=offloaded_to(sharding))
         return sharding
 
-    def with_moved_shardings(lower: Any) -> Any:
-        def hooked(*args: Any, **params: Any) -> Any:
-            for name in ("in_shardings", "out_shardings") if applies() else ():
-                params[name] = tuple(map(moved, params[name]))
-            return lower(*args, **params)
+    def with_moved_shardings(lower: Any, *args: Any, **params: Any) -> Any:
+        for name in ("in_shardings", "out_shardings") if applies() else ():
+            params[name] = tuple(map(moved, params[name]))
+        return lower(*args, **params)
 
-        return hooked
+    def in_context(canonicalize: Any, sharding: Any, *args: Any, **kwargs: Any) -> Any:
+        return canonicalize(over_target(sharding), *args, **kwargs)
 
-    def in_context(canonicalize: Any) -> Any:
-        def hooked(sharding: Any, *args: Any, **kwargs: Any) -> Any:
-            return canonicalize(over_target(sharding), *args, **kwargs)
+    def all_in_context(new_mesh: Any, *args: Any, shardings: Any = None) -> Any:
+        return new_mesh(*args, shardings=jax.tree.map(over_target, shardings))
 
-        return hooked
-
-    def all_in_context(new_mesh: Any) -> Any:
-        def hooked(*args: Any, shardings: Any = None) -> Any:
-            return new_mesh(*args, shardings=jax.tree.map(over_target, shardings))
-
-        return hooked
-
-    def entering(init: Any) -> Any:
+    def entering(init: Any) -> Any:  # It replaces a method, and a `partial` would not bind.
         return lambda context, mesh: init(context, with_device(mesh))
 
     def over_target(sharding: Any) -> Any:
@@ -275,12 +271,12 @@ def foreign_mesh_hooks(applies: Callable[[], bool]) -> list[Hook]:
     # Every `out_sharding=` passes through it, in a module that has imported it by its name.
     inside_jax = [x for name, x in list(sys.modules.items()) if name.startswith("jax._src.")]
     return [
-        *((module, "canonicalize_sharding", in_context) for module in inside_jax),
-        (pjit, "_get_new_mesh", all_in_context),
+        *((module, "canonicalize_sharding", _unshielded(in_context)) for module in inside_jax),
+        (pjit, "_get_new_mesh", _unshielded(all_in_context)),
         (jax.sharding.use_abstract_mesh, "__init__", entering),
-        (pjit, "_resolve_and_lower", with_moved_shardings),
-        (dispatch, "get_intermediate_shardings", without_devices),
-        (shard_map, "_shmap_checks", on_target),
+        (pjit, "_resolve_and_lower", _unshielded(with_moved_shardings)),
+        (dispatch, "get_intermediate_shardings", _unshielded(without_devices)),
+        (shard_map, "_shmap_checks", _unshielded(on_target)),
     ]
 
 
@@ -333,23 +329,19 @@ def _patch() -> None:
 
         return property(devices)
 
-    def unchecked(check: Any) -> Any:
+    def unchecked(check: Any, executable: Any, shardings: Any, *args: Any, **kwargs: Any) -> Any:
         """The executable does not report its arrays' memories, and JAX would call that a fault."""
-
-        def checked(executable: Any, shardings: Any, *args: Any, **kwargs: Any) -> Any:
-            named = (x for x in shardings if isinstance(x, jax.NamedSharding) and x.memory_kind)
-            if any(_is_absent(x.mesh) for x in named):
-                return shardings
-            return check(executable, shardings, *args, **kwargs)
-
-        return checked
+        named = (x for x in shardings if isinstance(x, jax.NamedSharding) and x.memory_kind)
+        if any(_is_absent(x.mesh) for x in named):
+            return shardings
+        return check(executable, shardings, *args, **kwargs)
 
     checks = ("_maybe_get_and_check_in_shardings", "_maybe_get_and_check_out_shardings")
     Patches().install(
         [
             (jax.sharding.Mesh, _LIST, of_mesh),
             (jax.NamedSharding, _LIST, of_sharding),
-            *((pxla, name, unchecked) for name in checks),
+            *((pxla, name, _unshielded(unchecked)) for name in checks),
         ]
     )
 
