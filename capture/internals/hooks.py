@@ -214,6 +214,16 @@ def shielded(ours: Callable[..., Any]) -> Callable[[Any], Any]:
     return replace
 
 
+def inside(context_for: Callable[..., Any]) -> Callable[[Any], Any]:
+    """For a `Hook`: makes each call of a function inside `context_for(*args)`."""
+
+    def call(proceed: Any, *args: Any, **kwargs: Any) -> Any:
+        with context_for(*args):
+            return proceed(*args, **kwargs)
+
+    return shielded(call)
+
+
 @around_user_code
 def within(theirs: Any, ours: Callable[[], Any]) -> Iterator[None]:
     """Enters another library's context, and inside it the one that `ours` makes."""

@@ -14,7 +14,7 @@ import jax
 
 from nnxprof.capture.internals import private_jax
 from nnxprof.capture.internals.features import Features, last_part, optional_module
-from nnxprof.capture.internals.hooks import Hook, Patches, shielded
+from nnxprof.capture.internals.hooks import Hook, Patches, inside, shielded
 from nnxprof.capture.internals.private_jax import ad, distributed, mlir, pjit, xla_client
 from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.base.protos import declare
@@ -79,12 +79,8 @@ def register_cuda_plugin() -> None:
 
 def loading_hooks(around: Callable[[], AbstractContextManager[None]]) -> list[Hook]:
     """JAX loads the installed compilers inside `around()`."""
-
-    def load(proceed: Any, *args: Any, **kwargs: Any) -> Any:
-        with around():
-            return proceed(*args, **kwargs)
-
-    return [(xla_bridge, x, shielded(load)) for x in ("discover_pjrt_plugins", "make_tpu_client")]
+    loaders = ("discover_pjrt_plugins", "make_tpu_client")
+    return [(xla_bridge, name, inside(lambda *_: around())) for name in loaders]
 
 
 def gpu_client_options() -> Mapping[str, Any]:
@@ -358,18 +354,9 @@ def gradient_hook(before: Callable[[], None]) -> Hook:
 
 def stage_hooks(around_tracing: _Around, around_lowering: _Around) -> list[Hook]:
     """For each jitted function."""
-
-    def trace(proceed: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
-        with around_tracing(pjit.fun_name(function)):
-            return proceed(function, *args, **kwargs)
-
-    def lower(proceed: Any, name: str, *args: Any, **kwargs: Any) -> Any:
-        with around_lowering(name):
-            return proceed(name, *args, **kwargs)
-
     return [
-        (pjit, "_infer_params", shielded(trace)),
-        (mlir, "lower_jaxpr_to_module", shielded(lower)),
+        (pjit, "_infer_params", inside(lambda fun, *_: around_tracing(pjit.fun_name(fun)))),
+        (mlir, "lower_jaxpr_to_module", inside(lambda name, *_: around_lowering(name))),
     ]
 
 

@@ -14,7 +14,7 @@ import jax
 
 from nnxprof.capture.internals import private_jax, releases
 from nnxprof.capture.internals.features import Features, optional_module
-from nnxprof.capture.internals.hooks import Hook, around_user_code, call_through, shielded
+from nnxprof.capture.internals.hooks import Hook, around_user_code, call_through, inside
 
 config, partial_eval, pjit = private_jax.config, private_jax.partial_eval, private_jax.pjit
 loops, pmap, static_remat = private_jax.loops, releases.HOME_OF_PMAP, releases.HOME_OF_STATIC_REMAT
@@ -148,12 +148,7 @@ def no_tracing_hook(context: Any) -> Hook:
 
 def running_hook(context_for: Callable[[Any], Any]) -> Hook:
     """A jitted call's executable is looked for inside `context_for(jaxpr)`."""
-
-    def run(proceed: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
-        with context_for(params.params["jaxpr"]):
-            return proceed(params, *args, **kwargs)
-
-    return pjit, "_run_python_pjit", shielded(run)
+    return pjit, "_run_python_pjit", inside(lambda params, *_: context_for(params.params["jaxpr"]))
 
 
 @around_user_code
