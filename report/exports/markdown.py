@@ -65,21 +65,13 @@ def _table(rows: list[Module], selected: Selected) -> str:
 
 def comparison_markdown(comparison: ComparisonResult, depth: int | None = None) -> str:
     """What changed comes first, and the whole table is folded away."""
-    blocks = [
-        f"**{text(headline(comparison))}**",
-        *map(text, comparison_facts(comparison)),
-    ]
+    blocks = [f"**{text(headline(comparison))}**", *map(text, comparison_facts(comparison))]
     rows = timed_rows(comparison, depth)
     if changed := [row for row in rows if has_changed(row)]:
-        blocks.append(
-            table(*comparison_cells(changed, str, net=shows_net(comparison)), left={0, 4})
-        )
+        blocks.append(table(*comparison_cells(changed, str, net=shows_net(comparison))))
     if rows:
-        whole = table(*comparison_cells(rows, str, net=shows_net(comparison)), left={0, 4})
-        blocks += [
-            folded("All modules", whole),
-            text(comparison_legend(comparison)),
-        ]
+        whole = table(*comparison_cells(rows, str, net=shows_net(comparison)))
+        blocks += [folded("All modules", whole), text(comparison_legend(comparison))]
     blocks += [f"**Warning:** {prose(notice.message)}" for notice in comparison.warnings]
     return "\n\n".join(blocks)
 

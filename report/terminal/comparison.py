@@ -7,7 +7,7 @@ from nnxprof.processing.base.paths import Phase, is_special, is_within_depth
 from nnxprof.processing.base.text import printable
 from nnxprof.processing.base.units import figure
 from nnxprof.processing.comparison.model import ComparisonResult, ModuleChange
-from nnxprof.report.terminal.lines import Text, indented, table, warning_lines
+from nnxprof.report.terminal.lines import Cells, Text, cells_of, indented, table, warning_lines
 from nnxprof.report.wording.verdicts import (
     comparison_facts,
     headline,
@@ -36,8 +36,7 @@ def comparison_lines(comparison: ComparisonResult, depth: int | None = None) -> 
         *map(Text, comparison_facts(comparison)),
     ]
     if rows := timed_rows(comparison, depth):
-        titles, cells = comparison_cells(rows, indented, net=shows_net(comparison))
-        heading, *body = table(titles, cells, left={0, 4})
+        heading, *body = table(*comparison_cells(rows, indented, net=shows_net(comparison)))
         body = [
             Text(x.text, _STYLES.get(row.verdict, "")) for x, row in zip(body, rows, strict=True)
         ]
@@ -50,18 +49,14 @@ def timed_rows(comparison: ComparisonResult, depth: int | None) -> list[ModuleCh
     return [row for row in rows if row.before_ms or row.after_ms or not is_special(row.path)]
 
 
-def comparison_cells(
-    rows: list[ModuleChange], label: Callable[[str], str], *, net: bool
-) -> tuple[list[str], list[list[str]]]:
-    """The titles, and the cells of each row. A column with nothing to say is left out."""
-    always = {
+def comparison_cells(rows: list[ModuleChange], label: Callable[[str], str], *, net: bool) -> Cells:
+    """Every column that has something to say."""
+    columns = {
         "module": [label(row.path) for row in rows],
         "before": [figure(row.before_ms) for row in rows],
         "after": [figure(row.after_ms) for row in rows],
         "change": [signed_text((row.after_ms or 0) - (row.before_ms or 0), figure) for row in rows],
         "verdict": [verdict_text(row) for row in rows],
-    }
-    if_any = {
         "net": [signed_text(row.net_ms or 0, figure) if net else "" for row in rows],
         **{
             title: [_phase(row.before_phases, row.after_phases, phase) for row in rows]
@@ -76,8 +71,7 @@ def comparison_cells(
         ],
         "sharding": [sharding_text(row) for row in rows],
     }
-    columns = always | {title: cells for title, cells in if_any.items() if any(cells)}
-    return list(columns), [list(cells) for cells in zip(*columns.values(), strict=True)]
+    return cells_of(columns, left=("module", "verdict"), always=5)
 
 
 def _phase(before: Mapping[Phase, float], after: Mapping[Phase, float], phase: Phase) -> str:

@@ -1,12 +1,13 @@
 """Lines for the terminal, with their styles. Names in them are never read as markup."""
 
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from nnxprof.processing.base.errors import Notice
 from nnxprof.processing.base.paths import depth_of, name_of
 from nnxprof.processing.base.text import aligned, printable
+from nnxprof.processing.base.units import UNKNOWN
 
 Cells = tuple[list[str], list[tuple[str, ...]], set[int]]  # The arguments of `table`.
 
@@ -26,6 +27,16 @@ class Text(NamedTuple):
 def table(titles: Sequence[str], rows: Sequence[Sequence[str]], left: set[int]) -> list[Text]:
     heading, *body = aligned([titles, *rows], left)
     return [Text(heading, "bold"), *map(Text, body)]
+
+
+def cells_of(
+    columns: Mapping[str, Sequence[str]], left: Container[str], always: int | None = None
+) -> Cells:
+    """From columns by title. After the first `always`, one with nothing to say is left out."""
+    fixed = list(columns)[:always]
+    titles = [x for x in columns if x in fixed or set(columns[x]) - {"", UNKNOWN}]
+    rows = list(zip(*(columns[title] for title in titles), strict=True))
+    return titles, rows, {number for number, title in enumerate(titles) if title in left}
 
 
 def warning_lines(warnings: Iterable[Notice]) -> Iterator[Text]:

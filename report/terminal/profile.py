@@ -1,14 +1,13 @@
 """A profile as a table for the terminal. Figures are for one step on one device."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from nnxprof.processing.base import units
 from nnxprof.processing.base.paths import Phase, is_special, name_of, parent_of
 from nnxprof.processing.base.text import printable, shortened
-from nnxprof.processing.base.units import figure, percent
+from nnxprof.processing.base.units import ESTIMATED, UNKNOWN, count, figure, percent, size
 from nnxprof.processing.findings.find import findings
 from nnxprof.processing.profile.layout import TREE, Layout, Line, arranged, heavier_layers
 from nnxprof.processing.profile.modules import Module, module_stats, per_step
@@ -17,7 +16,7 @@ from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.profile.work import is_estimate
 from nnxprof.report.terminal.heading import heading, part_lines
-from nnxprof.report.terminal.lines import Cells, Text, indented, table, warning_lines
+from nnxprof.report.terminal.lines import Cells, Text, cells_of, indented, table, warning_lines
 from nnxprof.report.wording.plans import added_remat
 from nnxprof.report.wording.steps import unfiltered
 
@@ -42,12 +41,6 @@ _FIRST_LOOK = (
     "params",
 )
 _SORTED_BY = {"flops": "FLOPs", "flops/s": "FLOP/s", "bytes/s": "B/s", "mfu": "MFU"}
-
-
-class _Column(NamedTuple):
-    title: str
-    cell: Callable[[Module], str]
-    left: bool = False
 
 
 def report_lines(selected: Selected, depth: int | None = None, layout: Layout = TREE) -> list[Text]:
@@ -168,58 +161,47 @@ def module_cells(rows: list[Module], labels: Sequence[str], selected: Selected) 
     """Every column that has something to say."""
     rows = [per_step(row, selected) for row in rows]
     busy_ms = selected.per_step(summary(selected).busy_ms)
+    shares = [row.total_ms / busy_ms if busy_ms else 0 for row in rows]
+    has_backward = any("backward" in row.phases for row in rows)
+    has_spread = len(selected.devices) > 1 and not selected.profile.plan
+    time = time_title(selected)
+    columns = {
+        "module": labels,
+        time: [_mark(x.estimated_ms, x.total_ms) + figure(x.total_ms) for x in rows],
+        "share": [percent(share) for share in shares],
+        "": [_bar(share) for share in shares],
+        "self": [figure(x.self_ms) for x in rows],
+        "fwd": [_phase(x, "forward") if has_backward else "" for x in rows],
+        "bwd": [_phase(x, "backward") for x in rows],
+        "remat": [_phase(x, "recompute") for x in rows],
+        "floor": [figure(x.floor_ms) if x.floor_ms else "" for x in rows],
+        "collective": [figure(x.collective_ms) if x.collective_ms else "" for x in rows],
+        "by device": [_on_devices(x) if has_spread else "" for x in rows],
+        "est.": [f"{x.estimated_ms / x.total_ms:.0%}" if x.estimated_ms else "" for x in rows],
+        "params": [count(x.params) for x in rows],
+        "FLOPs": [_flops(x) for x in rows],
+        "FLOP/s": [count(x.flops_per_s) for x in rows],
+        "B/s": [count(x.bytes_per_s) if x.bound == "memory" else "" for x in rows],
+        "of peak": [percent(_of_peak(x)) for x in rows],
+        "bound": [x.bound or UNKNOWN for x in rows],
+        "model": [count(x.model_flops) for x in rows],
+        "MFU": [percent(x.model_utilization) for x in rows],
+        "memory": [size(x.peak_bytes) for x in rows],
+    }
+    return cells_of(columns, left=("module", "", "bound"), always=5)
 
-    def share(row: Module) -> float:
-        return row.total_ms / busy_ms if busy_ms else 0
 
-    def on_devices(row: Module) -> str:
-        return f"{figure(row.device_min_ms)}–{figure(row.device_max_ms)}"
+def _phase(row: Module, phase: Phase) -> str:
+    return figure(row.phases[phase]) if phase in row.phases else ""
 
-    def flops(row: Module) -> str:
-        bound = "" if row.flops_complete or row.flops is None else "≥"
-        return _mark(row.estimated_flops, row.flops) + bound + units.count(row.flops)
 
-    def phase(title: str, name: Phase) -> _Column:
-        return _Column(title, lambda row: figure(row.phases[name]) if name in row.phases else "")
+def _on_devices(row: Module) -> str:
+    return f"{figure(row.device_min_ms)}–{figure(row.device_max_ms)}"
 
-    always = [
-        _Column(
-            time_title(selected),
-            lambda row: _mark(row.estimated_ms, row.total_ms) + figure(row.total_ms),
-        ),
-        _Column("share", lambda row: percent(share(row))),
-        _Column("", lambda row: _bar(share(row)), left=True),
-        _Column("self", lambda row: figure(row.self_ms)),
-    ]
-    if_known = [
-        *([phase("fwd", "forward")] if any("backward" in row.phases for row in rows) else []),
-        phase("bwd", "backward"),
-        phase("remat", "recompute"),
-        _Column("floor", lambda row: figure(row.floor_ms) if row.floor_ms else ""),
-        _Column("collective", lambda row: figure(row.collective_ms) if row.collective_ms else ""),
-        *(
-            [_Column("by device", on_devices)]
-            if len(selected.devices) > 1 and not selected.profile.plan
-            else []
-        ),
-        _Column("est.", _estimated_part),
-        _Column("params", lambda row: units.count(row.params)),
-        _Column("FLOPs", flops),
-        _Column("FLOP/s", lambda row: units.count(row.flops_per_s)),
-        _Column("B/s", lambda row: units.count(row.bytes_per_s) if row.bound == "memory" else ""),
-        _Column("of peak", lambda row: percent(_of_peak(row))),
-        _Column("bound", lambda row: row.bound or units.UNKNOWN, left=True),
-        _Column("model", lambda row: units.count(row.model_flops)),
-        _Column("MFU", lambda row: percent(row.model_utilization)),
-        _Column("memory", lambda row: units.size(row.peak_bytes)),
-    ]
-    cells = {column: [column.cell(row) for row in rows] for column in always + if_known}
-    columns = always + [c for c in if_known if set(cells[c]) - {"", units.UNKNOWN}]
-    return (
-        ["module", *(column.title for column in columns)],
-        list(zip(labels, *(cells[column] for column in columns), strict=True)),
-        {0, *(number for number, column in enumerate(columns, 1) if column.left)},
-    )
+
+def _flops(row: Module) -> str:
+    bound = "" if row.flops_complete or row.flops is None else "≥"
+    return _mark(row.estimated_flops, row.flops) + bound + count(row.flops)
 
 
 def _of_peak(row: Module) -> float | None:
@@ -230,24 +212,20 @@ def _of_peak(row: Module) -> float | None:
 
 
 def _mark(estimated: float | None, whole: float | None) -> str:
-    return units.ESTIMATED if is_estimate(estimated, whole) else ""
+    return ESTIMATED if is_estimate(estimated, whole) else ""
 
 
 def _label(line: Line, layout: Layout) -> str:
     label, row = indented(line.name) if layout.is_tree else line.name, line.figures
     if row.class_name and not name_of(line.name).startswith(row.class_name):
         label += f" ({row.class_name})"
-    count = max(line.members, row.repeats or 1)
-    return f"{label} ×{count}" if count > 1 else label
+    layers = max(line.members, row.repeats or 1)
+    return f"{label} ×{layers}" if layers > 1 else label
 
 
 def _bar(fraction: float) -> str:
     full, eighths = divmod(round(fraction * _BAR_WIDTH * 8), 8)
     return "█" * full + " ▏▎▍▌▋▊▉"[eighths].strip()
-
-
-def _estimated_part(row: Module) -> str:
-    return f"{row.estimated_ms / row.total_ms:.0%}" if row.estimated_ms else ""
 
 
 def legend(rows: list[Module], titles: Container[str]) -> Iterator[str]:
