@@ -10,8 +10,8 @@ from nnxprof.processing.loading.details import self_time_by
 from nnxprof.processing.profile.layout import Layout, arranged
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.report.data.profile import flat_rows, marked_rows
-from nnxprof.report.terminal.lines import Text, plain
-from nnxprof.report.terminal.profile import module_table, part_table, shown_rows
+from nnxprof.report.terminal.lines import Text, plain, table
+from nnxprof.report.terminal.profile import line_cells, part_table, shown_rows
 
 
 class Table(list[dict[str, Any]]):
@@ -43,4 +43,4 @@ def laid_out(
     lines = arranged(shown_rows(selected, depth), selected, layout)
     flat = flat_rows([replace(line.figures, path=line.name) for line in lines])
     rows = [row | {"members": line.members} for row, line in zip(flat, lines, strict=True)]
-    return marked_rows(rows, profile), module_table(lines, selected, layout)
+    return marked_rows(rows, profile), table(*line_cells(lines, selected, layout))

@@ -37,7 +37,8 @@ def export(capture: Capture, selected: Selected, depth: int | None) -> str:
         top = rows if depth is not None else _top(rows)
         every = module_cells(rows, [row.path for row in rows], in_steps)
         parts = [table(*cells)] if (cells := part_cells(in_steps)) else []
-        blocks += [f"**{first}**", *facts, *parts, _table(top, in_steps)]
+        short = module_cells(top, [row.path for row in top], in_steps)
+        blocks += [f"**{first}**", *facts, *parts, table(*short)]
         if len(top) < len(rows):
             blocks.append(folded("All modules", table(*every)))
         notes = ["Figures are for one step on one device.", *legend(rows, every[0])]
@@ -57,10 +58,6 @@ def _top(rows: list[Module]) -> list[Module]:
     depths = sorted(depth_of(row.path) for row in rows)
     deepest = max(depths[_SHORT] - 1, 1) if len(rows) > _SHORT else depths[-1]
     return [row for row in rows if depth_of(row.path) <= deepest]
-
-
-def _table(rows: list[Module], selected: Selected) -> str:
-    return table(*module_cells(rows, [row.path for row in rows], selected))
 
 
 def comparison_markdown(comparison: ComparisonResult, depth: int | None = None) -> str:

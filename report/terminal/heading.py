@@ -18,7 +18,7 @@ from nnxprof.processing.profile.summary import (
     throughput,
     total_floor_ms,
 )
-from nnxprof.report.terminal.lines import Cells, Text, table
+from nnxprof.report.terminal.lines import Cells, Text
 from nnxprof.report.wording.plans import fit, limit, predicted_for
 from nnxprof.report.wording.steps import PART_WORDS, unfiltered
 
@@ -49,10 +49,6 @@ def heading(selected: Selected, *, per_step: bool = True) -> Iterator[Text]:
         names = [x.name for x in profile.devices] if is_one_host else device_names(profile)
         yield from _spread("device", names, (device_times(in_steps) / steps).tolist())
         yield from _spread("host", hosts, (host_times(in_steps) / steps).tolist())
-
-
-def part_lines(selected: Selected) -> list[Text]:
-    return [Text(), *table(*cells)] if (cells := part_cells(selected)) else []
 
 
 def part_cells(selected: Selected) -> Cells | None:

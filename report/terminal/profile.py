@@ -15,7 +15,7 @@ from nnxprof.processing.profile.programs import programs_apart
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.profile.work import is_estimate
-from nnxprof.report.terminal.heading import heading, part_lines
+from nnxprof.report.terminal.heading import heading, part_cells
 from nnxprof.report.terminal.lines import Cells, Text, cells_of, indented, table, warning_lines
 from nnxprof.report.wording.plans import added_remat
 from nnxprof.report.wording.steps import unfiltered
@@ -56,8 +56,11 @@ def report_lines(selected: Selected, depth: int | None = None, layout: Layout = 
         if rows := shown_rows(part.in_steps, depth):
             found = arranged(rows, part.in_steps, layout)
             found = _without_whole_scopes(found) if layout.is_tree and not layout.wide else found
-            titles, *_ = cells = _laid_out(found, part.in_steps, layout)
-            lines += [*heading(part), *part_lines(part), Text(), *table(*cells)]
+            titles, *_ = cells = line_cells(found, part.in_steps, layout)
+            lines += heading(part)
+            if of_step := part_cells(part):
+                lines += [Text(), *table(*of_step)]
+            lines += [Text(), *table(*cells)]
             if layout.by == "path" and any(line.members > 1 for line in found):
                 notes.append("*: equal layers, added up. `--no-fold` lists them.")
             notes += legend([line.figures for line in found], titles)
@@ -107,19 +110,14 @@ def _without_whole_scopes(lines: Sequence[Line]) -> list[Line]:
     return kept
 
 
-def module_table(lines: Sequence[Line], selected: Selected, layout: Layout) -> list[Text]:
-    return table(*_laid_out(lines, selected, layout))
-
-
-def _laid_out(lines: Sequence[Line], selected: Selected, layout: Layout) -> Cells:
+def line_cells(lines: Sequence[Line], selected: Selected, layout: Layout) -> Cells:
     labels = [_label(line, layout) for line in lines]
     cells = module_cells([line.figures for line in lines], labels, selected)
-    return (
-        cells if layout.wide else first_look(cells, _SORTED_BY.get(layout.sort or "", layout.sort))
-    )
+    sorted_by = _SORTED_BY.get(layout.sort or "", layout.sort)
+    return cells if layout.wide else _first_look(cells, sorted_by)
 
 
-def first_look(cells: Cells, sorted_by: str | None = None) -> Cells:
+def _first_look(cells: Cells, sorted_by: str | None) -> Cells:
     """The columns that matter most, as far as they fit."""
     titles, rows, left = cells
     widths = [max(map(len, column)) + 2 for column in zip(titles, *rows, strict=True)]
