@@ -101,6 +101,12 @@ def group(*keys: Ints) -> tuple[Ints, Ints]:
     return member, groups
 
 
+def distinct_rows(*keys: Ints) -> tuple[list[tuple[int, ...]], Ints]:
+    """As `group`, but with each group's values of `keys`, for Python to go through."""
+    members, groups = group(*keys)
+    return list(zip(*(key[members].tolist() for key in keys), strict=True)), groups
+
+
 def _compact(values: Ints) -> tuple[Ints, int]:
     """`values` renumbered from 0 in sorted order, and how many differ."""
     changes = np.flatnonzero(values[1:] != values[:-1]) + 1

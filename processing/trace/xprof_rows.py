@@ -8,7 +8,7 @@ import numpy as np
 
 from nnxprof.processing.base.paths import PHASES, SPECIAL_ROWS, name_of
 from nnxprof.processing.base.speed import without_cycle_collection
-from nnxprof.processing.base.tables import group, split
+from nnxprof.processing.base.tables import distinct_rows, split
 from nnxprof.processing.format.record import EAGER_STAT, MODULE_ROWS_PLANE
 from nnxprof.processing.profile.model import PS_PER_MS
 from nnxprof.processing.trace.read import read_host, read_record
@@ -60,12 +60,12 @@ def _encode(timeline: Timeline, origin_ns: int) -> bytes:
     plane = space.planes.add(name=MODULE_ROWS_PLANE)
     for number, name in ((_PATH_STAT, "path"), (_PHASE_STAT, "phase")):
         plane.stat_metadata.add(key=number, value={"id": number, "name": name})
-    representatives, names = group(spans.module, spans.phase)
-    for number, row in enumerate(representatives.tolist(), 1):
-        path = timeline.modules[spans.module[row]].path
+    found, names = distinct_rows(spans.module, spans.phase)
+    for number, (module, phase) in enumerate(found, 1):
+        path = timeline.modules[module].path
         stats = [
             {"metadata_id": _PATH_STAT, "str_value": path},
-            {"metadata_id": _PHASE_STAT, "str_value": PHASES[spans.phase[row]]},
+            {"metadata_id": _PHASE_STAT, "str_value": PHASES[phase]},
         ]
         value = {"id": number, "name": name_of(path), "stats": stats}
         plane.event_metadata.add(key=number, value=value)

@@ -7,7 +7,7 @@ So each instant of a thread goes to its innermost op, or to the op that queued t
 import numpy as np
 
 from nnxprof.processing.base.intervals import Nesting, containing, outermost
-from nnxprof.processing.base.tables import Ints, Lookup, Numbering, Table, group
+from nnxprof.processing.base.tables import Ints, Lookup, Numbering, Table, distinct_rows, group
 from nnxprof.processing.hardware.chips import Chip
 from nnxprof.processing.profile.model import Device
 from nnxprof.processing.trace.programs import Programs
@@ -119,18 +119,13 @@ class CpuReader:
     def _number_ops(self, thread: Thread, rows: Ints) -> Ints:
         program_ids = thread.events.number("program_id")[rows]
         names, modules = (thread.events.text(stat)[rows] for stat in self.texts)
-        representatives, group_ids = group(program_ids, names, modules)
+        found, group_ids = distinct_rows(program_ids, names, modules)
         text = thread.plane.texts
-        numbers = [
-            self._ops[
-                OpKey(self._programs.number(program_id, text[module], text[name]), text[name])
-            ]
-            for program_id, name, module in zip(
-                *(column[representatives].tolist() for column in (program_ids, names, modules)),
-                strict=True,
-            )
-        ]
-        return np.array(numbers, np.int32)[group_ids]
+        keys = (
+            OpKey(self._programs.number(program_id, text[module], text[name]), text[name])
+            for program_id, name, module in found
+        )
+        return np.array([self._ops[key] for key in keys], np.int32)[group_ids]
 
     def _runs(self, events: _Owners) -> tuple[list[int], RawRuns, Ints]:
         """The devices' ordinals, the runs, and each event's run."""

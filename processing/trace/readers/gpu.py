@@ -16,6 +16,7 @@ from nnxprof.processing.base.tables import (
     Lookup,
     Numbering,
     Table,
+    distinct_rows,
     group,
     ranks,
     split,
@@ -210,13 +211,8 @@ class GpuReader:
         tuning: Bools = (under_way > 0) | np.isin(thread, self._compilers_threads)
         rows = np.flatnonzero(tuning)
         columns = stream.events.number("program_id")[rows], stream.events.text("hlo_module")[rows]
-        representatives, program = group(*columns)
-        is_users = [
-            self._programs.is_users(program_id, stream.plane.texts[module])
-            for program_id, module in zip(
-                *(x[representatives].tolist() for x in columns), strict=True
-            )
-        ]
+        found, program = distinct_rows(*columns)
+        is_users = [self._programs.is_users(key, stream.plane.texts[name]) for key, name in found]
         tuning[rows] = ~np.array(is_users, bool)[program]
         copies = np.zeros(len(launch), bool)
         copies[stream.named("(?i)mem(cpy|set).*|__amd_rocclr_.*")] = True

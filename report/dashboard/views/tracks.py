@@ -9,7 +9,7 @@ import numpy as np
 
 from nnxprof.processing.base.intervals import Nesting
 from nnxprof.processing.base.paths import PHASES, Phase, name_of
-from nnxprof.processing.base.tables import Floats, Ints, Table, group, total
+from nnxprof.processing.base.tables import Floats, Ints, Table, distinct_rows, group, total
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.profile.model import ACTIVITIES, PS_PER_MS, Profile
 from nnxprof.processing.profile.selected import Selected
@@ -168,12 +168,9 @@ class _Arranger:
     def _threads(self) -> list[LaneGroup]:
         spans = self._profile.host_spans
         spans = spans.take(spans.host == self._host)
-        representatives, rows = group(spans.kind, spans.label)
-        names = [
-            (ACTIVITIES[spans.kind[row]], self._profile.labels[spans.label[row]])
-            for row in representatives.tolist()
-        ]
-        label = self._number([_activity(kind, name) for kind, name in names], rows)
+        found, rows = distinct_rows(spans.kind, spans.label)
+        labels = [_activity(ACTIVITIES[kind], self._profile.labels[name]) for kind, name in found]
+        label = self._number(labels, rows)
         marks = np.flatnonzero(spans.kind == ACTIVITIES.index("step"))
         known = self._profile.step_numbers
         numbers = known if len(known) == len(marks) else range(len(marks))
@@ -232,11 +229,8 @@ class _Arranger:
 
     def _modules(self, spans: ModuleSpans) -> list[tuple[int, Lane]]:
         """A lane for each depth of each track, outermost first."""
-        representatives, rows = group(spans.module, spans.phase)
-        places = [
-            (self._timeline.modules[spans.module[row]].path, PHASES[spans.phase[row]])
-            for row in representatives.tolist()
-        ]
+        found, rows = distinct_rows(spans.module, spans.phase)
+        places = [(self._timeline.modules[module].path, PHASES[phase]) for module, phase in found]
         labels = [Label(name_of(path), "module", path, phase) for path, phase in places]
         lanes = Lane(spans.start_ms, spans.end_ms, self._number(labels, rows))
         parts = _runs(spans.depth, spans.track)
