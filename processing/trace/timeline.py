@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnxprof.processing.attribution.scopes import Owner
 from nnxprof.processing.base.paths import PHASES, depth_of
 from nnxprof.processing.base.tables import Floats, Frozen, Ints, Table
 from nnxprof.processing.profile.model import PS_PER_MS, ModuleNode
@@ -51,6 +52,8 @@ class RunStarts(Table, frozen=True):
 class OpLabel(NamedTuple):
     name: str
     what: str | None  # That it computes, in words.
+    owner: Owner  # Of its largest share.
+    sharers: tuple[str, ...]  # Its other modules.
 
 
 class Timeline(Frozen, frozen=True, eq=False, weakref=True):
@@ -61,7 +64,6 @@ class Timeline(Frozen, frozen=True, eq=False, weakref=True):
     track_devices: tuple[int | None, ...]  # Among the host's devices. None for a CPU thread.
     modules: tuple[ModuleNode, ...]  # Without records, and numbered apart from the profile's.
     ops: tuple[OpLabel, ...]
-    sharers: tuple[tuple[str, ...], ...]  # For each op, its modules beside the one with most of it.
     runs: RunStarts
     events: OpEvents
     spans: ModuleSpans
@@ -72,13 +74,13 @@ def build_timeline(trace: HostTrace, *, in_words: bool = False) -> Timeline:
     def label(op: AttributedOp) -> OpLabel:
         opened = trace.programs.open(op.row.program) if in_words else None
         what = opened and op.kernel and opened.describe(op.kernel.op, op.shares[0].owner.phase)
-        return OpLabel(op.row.name, what or None)
+        owner = max(op.shares, key=lambda share: share.fraction).owner
+        sharers = tuple(x.owner.path for x in op.shares if x.owner.path != owner.path)
+        return OpLabel(op.row.name, what or None, owner, sharers)
 
     activity, memory = trace.activity, trace.host.memory
-    owners = [
-        max(attributed.shares, key=lambda share: share.fraction).owner for attributed in trace.ops
-    ]
-    modules = build_tree((owner.path for owner in owners), {})
+    ops = tuple(map(label, trace.ops))
+    modules = build_tree((op.owner.path for op in ops), {})
     rows = {module.path: row for row, module in enumerate(modules)}
     slices = activity.slices.take(activity.slices.end > activity.slices.start)
     slices = slices.take(np.lexsort((slices.start, slices.track)))
@@ -89,8 +91,8 @@ def build_timeline(trace: HostTrace, *, in_words: bool = False) -> Timeline:
         slices.track,
         slices.op,
         slices.run,
-        np.array([rows[owner.path] for owner in owners], np.int32)[slices.op],
-        np.array([PHASES.index(owner.phase) for owner in owners], np.int8)[slices.op],
+        np.array([rows[op.owner.path] for op in ops], np.int32)[slices.op],
+        np.array([PHASES.index(op.owner.phase) for op in ops], np.int8)[slices.op],
         slices.start / PS_PER_MS,
         end / PS_PER_MS,
     )
@@ -102,11 +104,7 @@ def build_timeline(trace: HostTrace, *, in_words: bool = False) -> Timeline:
         ),
         tuple(track.device for track in activity.tracks),
         modules,
-        tuple(map(label, trace.ops)),
-        tuple(
-            tuple(x.owner.path for x in attributed.shares if x.owner.path != owner.path)
-            for attributed, owner in zip(trace.ops, owners, strict=True)
-        ),
+        ops,
         RunStarts(activity.runs.device, trace.launches.start / PS_PER_MS),
         events,
         module_spans(events, modules),

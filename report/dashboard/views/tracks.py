@@ -9,7 +9,7 @@ import numpy as np
 
 from nnxprof.processing.base.intervals import Nesting
 from nnxprof.processing.base.paths import PHASES, Phase, name_of
-from nnxprof.processing.base.tables import Floats, Ints, Table, distinct_rows, group, total
+from nnxprof.processing.base.tables import Floats, Ints, Table, distinct_rows, total
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.profile.model import ACTIVITIES, PS_PER_MS, Profile
 from nnxprof.processing.profile.selected import Selected
@@ -237,21 +237,11 @@ class _Arranger:
         return [(int(spans.track[part.start]), lanes.take(part)) for part in parts]
 
     def _ops(self, events: OpEvents) -> Lane:
-        representatives, rows = group(events.op)
-        columns = (
-            column[representatives].tolist() for column in (events.op, events.module, events.phase)
-        )
-        ops, modules = self._timeline.ops, self._timeline.modules
+        found, rows = distinct_rows(events.op)
+        ops = [self._timeline.ops[op] for (op,) in found]
         labels = [
-            Label(
-                ops[op].what or ops[op].name,
-                "op",
-                modules[module].path,
-                PHASES[phase],
-                ops[op].name,
-                self._timeline.sharers[op],
-            )
-            for op, module, phase in zip(*columns, strict=True)
+            Label(op.what or op.name, "op", op.owner.path, op.owner.phase, op.name, op.sharers)
+            for op in ops
         ]
         return Lane(events.start_ms, events.end_ms, self._number(labels, rows))
 
