@@ -141,7 +141,7 @@ class Capture:
                 "`nnxprof.trace`, and leave `enable_hlo_proto` on."
             )
         with without_cycle_collection():
-            return OpenedProgram.read(
+            return OpenedProgram(
                 stored.hlo_protos[stored_id],
                 ScopeResolver(stored.record.modules),
                 next((x.chip for x in self.profile.devices), Chip(self.profile.backend)),

@@ -7,7 +7,7 @@ from collections.abc import Collection, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self, cast
+from typing import Any, cast
 
 from nnxprof.processing.attribution.call_stacks import StackUse, call_tree
 from nnxprof.processing.attribution.ops import OpAttributor
@@ -17,7 +17,7 @@ from nnxprof.processing.base.paths import Phase
 from nnxprof.processing.base.tables import Numbering
 from nnxprof.processing.by_module.meaning import Meanings
 from nnxprof.processing.by_module.memory.peak import PeakMemory, beside_the_program, peak_memory
-from nnxprof.processing.format.record import EAGER_STAT, PlanRecord, ProgramRecord, Record
+from nnxprof.processing.format.record import EAGER_STAT, Record
 from nnxprof.processing.format.scope_syntax import untagged
 from nnxprof.processing.hardware.chips import Chip
 from nnxprof.processing.profile.model import NO_PROGRAM
@@ -25,7 +25,7 @@ from nnxprof.processing.profile.programs import function_key
 from nnxprof.processing.program.arguments import Role, restore_names, roles
 from nnxprof.processing.program.dataflow import DAMAGED, Value
 from nnxprof.processing.program.hlo.read import read_hlo
-from nnxprof.processing.program.model import Computation, Op, Program
+from nnxprof.processing.program.model import Computation, Op
 from nnxprof.processing.program.opcodes import CONTROL_FLOW
 from nnxprof.processing.xplane.events import ABSENT
 from nnxprof.processing.xplane.space import Plane, Space
@@ -99,34 +99,21 @@ def split_name(text: str) -> tuple[str, int] | None:
 _OPS_TO_COMPARE = 24
 
 
-@dataclass(frozen=True)
 class OpenedProgram:
-    program: Program
-    attributor: OpAttributor
-    hlo_proto: bytes
-    record: ProgramRecord | None
-    plan: PlanRecord | None
-    written: ProgramRecord | None  # `record`, or else one of `Record.plain_programs`.
-
-    @classmethod
-    def read(
-        cls,
-        hlo_proto: bytes,
-        resolver: ScopeResolver,
-        chip: Chip,
-        record: Record,
-        use: StackUse,
-    ) -> Self:
-        program = read_hlo(hlo_proto)
-        described = record.programs.get(program.tag or "")
-        if described:
-            restore_names(program, described.arguments, every=bool(described.roles))
-            if described.modules:
-                resolver = ScopeResolver({**record.modules, **described.modules})
-        calls = None if described else call_tree(program, use)
-        attributor = OpAttributor(program, resolver, chip, described, calls)
-        written = described or record.plain_programs.get(function_key(program.name))
-        return cls(program, attributor, hlo_proto, described, record.plan, written)
+    def __init__(
+        self, hlo_proto: bytes, resolver: ScopeResolver, chip: Chip, record: Record, use: StackUse
+    ) -> None:
+        self.hlo_proto, self.plan = hlo_proto, record.plan
+        self.program = read_hlo(hlo_proto)
+        self.record = record.programs.get(self.program.tag or "")
+        if self.record:
+            restore_names(self.program, self.record.arguments, every=bool(self.record.roles))
+            if self.record.modules:
+                resolver = ScopeResolver({**record.modules, **self.record.modules})
+        calls = None if self.record else call_tree(self.program, use)
+        self.attributor = OpAttributor(self.program, resolver, chip, self.record, calls)
+        self.written = self.record or record.plain_programs.get(function_key(self.program.name))
+        self._meanings = Meanings()
 
     @cached_property
     def peak(self) -> PeakMemory | None:
@@ -147,10 +134,6 @@ class OpenedProgram:
     def is_weight(self, op: Op) -> bool:
         """Whether its result is a weight, or a cast, slice or copy of one."""
         return self._roles.get(self.attributor.flow.behind_moves(Value(op)).op) == "weight"
-
-    @cached_property
-    def _meanings(self) -> Meanings:
-        return Meanings()
 
     @cached_property
     def _roles(self) -> dict[Op, Role]:
@@ -233,7 +216,7 @@ class Programs:
             try:
                 stored = None if number == NO_PROGRAM else self._find(number)
                 if stored and stored.hlo_proto:
-                    self._opened[number] = OpenedProgram.read(
+                    self._opened[number] = OpenedProgram(
                         stored.hlo_proto, self.resolver, self.chip, self._record, self.stack_use
                     )
             except NnxprofError as error:
