@@ -12,7 +12,7 @@ from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.attribution.scopes import Owner
 from nnxprof.processing.base.paths import OPTIMIZER, OUTSIDE, lineage
 from nnxprof.processing.program.arguments import Role, argument_name, model_arguments, roles
-from nnxprof.processing.program.dataflow import Dataflow, Value
+from nnxprof.processing.program.dataflow import Value
 from nnxprof.processing.program.model import Program
 from nnxprof.processing.program.opcodes import MOVES
 
@@ -57,11 +57,10 @@ class Arguments:
     def __init__(
         self,
         arguments: Sequence[Value],
-        flow: Dataflow,
         attributor: OpAttributor,
         labels: Mapping[Value, ArgumentLabel],
     ) -> None:
-        self._flow = flow
+        self._flow = attributor.flow
         self._attributor = attributor
         self._next: dict[Value, list[Value]] = {}
         self.owners: dict[Value, ArgumentOwner] = {}

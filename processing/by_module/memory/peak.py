@@ -25,7 +25,7 @@ from nnxprof.processing.by_module.memory.arguments import (
 )
 from nnxprof.processing.by_module.memory.assignment import AssignedHlo, Assignment, Held, live_bytes
 from nnxprof.processing.format.record import PlanRecord
-from nnxprof.processing.program.dataflow import DAMAGED, Dataflow, Value
+from nnxprof.processing.program.dataflow import DAMAGED, Value
 from nnxprof.processing.program.model import Op, Program, Shape
 from nnxprof.processing.program.opcodes import (
     MOVES,
@@ -92,8 +92,8 @@ def peak_memory(
         message = AssignedHlo.FromString(hlo_proto).assignment
         if not message.allocations:
             return None
-        flow = attributor.flow
-        return PeakMemory(Assignment(message, program, flow), program, flow, attributor, labels)
+        assignment = Assignment(message, program, attributor.flow)
+        return PeakMemory(assignment, program, attributor, labels)
 
 
 class PeakMemory:
@@ -103,7 +103,6 @@ class PeakMemory:
         self,
         assignment: Assignment,
         program: Program,
-        flow: Dataflow,
         attributor: OpAttributor,
         labels: Sequence[ArgumentLabel],
     ) -> None:
@@ -113,28 +112,23 @@ class PeakMemory:
         self.reused = {held.value.op for held in assignment.reused if held.value}
         self._assignment = assignment
         self._attributor = attributor
-        self._flow = flow
+        self._flow = attributor.flow
         self._held = [held for held in assignment.held if held.bytes]
-        self.arguments = Arguments(
-            [x.value for x in self._held + assignment.on_host if x.role == "argument" and x.value],
-            flow,
-            attributor,
-            argument_labels(program, labels),
-        )
+        given = [x.value for x in self._held + assignment.on_host if x.role == "argument"]
+        labelled = argument_labels(program, labels)
+        self.arguments = Arguments([x for x in given if x], attributor, labelled)
         self._has_caches = any(x.kind == "kv_cache" for x in self.arguments.owners.values())
         self._paths = [self._path(held) for held in self._held]
-        own: Counter[str] = Counter()
+        self.own_bytes = Counter[str]()  # By module path, without the children's.
         for held, path in zip(self._held, self._paths, strict=True):
-            own[path] += held.bytes
-        # By module path, without the children's.
-        self.own_bytes: dict[str, int] = dict(own)
+            self.own_bytes[path] += held.bytes
         self._added: list[Buffer] = []
 
     def add(self, buffers: Iterable[Buffer]) -> None:
         """Counts memory that XLA did not assign."""
         for buffer in list(buffers):
             self._added.append(buffer)
-            self.own_bytes[buffer.path] = self.own_bytes.get(buffer.path, 0) + buffer.bytes
+            self.own_bytes[buffer.path] += buffer.bytes
             name = "temp_bytes" if buffer.kind == "temporaries" else "argument_bytes"
             self.totals = self.totals._replace(**{name: getattr(self.totals, name) + buffer.bytes})
         vars(self).pop("buffers", None)  # It is cached.

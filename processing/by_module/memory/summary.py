@@ -66,7 +66,7 @@ def summarise_memory(name: str, peak: PeakMemory | None) -> MemorySummary:
         return path in SPECIAL_ROWS, [(-sizes[above], above) for above in lineage(path)]
 
     modules = {
-        path: ModuleMemory(path, sizes[path], peak.own_bytes.get(path, 0), kinds[path])
+        path: ModuleMemory(path, sizes[path], peak.own_bytes[path], kinds[path])
         for path in sorted(kinds, key=order)
     }
     course = tuple(peak.course(COURSE_POINTS))
