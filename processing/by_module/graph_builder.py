@@ -115,19 +115,17 @@ def module_graph(program: Program, attributor: OpAttributor) -> GraphData:
     return replace(_as_returned(graph.build(shared), attributor.rows), is_optimised=True)
 
 
-def op_graph(
-    program: Program, attributor: OpAttributor, path: str, phase: str | None = "forward"
-) -> GraphData:
+def op_graph(program: Program, attributor: OpAttributor, path: str) -> GraphData:
     """The ops of one module and its children, and the modules and arguments next to them.
 
-    A fusion is one op. A module with no op in `phase` shows all of its phases, as None does.
+    A fusion is one op. Only a module with no op in the forward pass shows its other phases.
     """
     flow = FlatProgram(program, lambda op: True, open_fusions=False)
     owners = {op: attributor.owner(op) for op in flow.ops}
     inside = [op for op in flow.ops if _takes_part(op, attributor, path)]
-    if in_phase := [op for op in inside if owners[op].phase == phase]:
-        inside = in_phase
-        owners = {op: owner for op, owner in owners.items() if owner.phase in (phase, "other")}
+    if forward := [op for op in inside if owners[op].phase == "forward"]:
+        inside = forward
+        owners = {op: owner for op, owner in owners.items() if owner.phase in ("forward", "other")}
     nodes = {op: _input_node(op) for op in flow.arguments}
     nodes |= {op: module_node(owner.path) for op, owner in owners.items()}
     nodes |= {op: Node(f"%{op.name}", "op", _op_label(op), owners[op].path) for op in inside}
