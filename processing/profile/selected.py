@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 import numpy as np
@@ -36,32 +36,6 @@ class Selection(Frozen, frozen=True):
 
 
 EVERYTHING = Selection()
-
-
-def select(
-    profile: Profile,
-    selection: Selection = EVERYTHING,
-    *,
-    program: str | None = None,
-    step: int | None = None,
-    phase: str | None = None,
-    host: int | str | None = None,
-    device: int | str | None = None,
-) -> Selection:
-    """`selection` with each part that is given put in place of its own."""
-    if phase is not None:
-        selection = selection.replace(phase=PHASES[_find("phase", phase, PHASES)])
-    if host is not None:
-        selection = selection.replace(host=_find("host", host, [h.name for h in profile.hosts]))
-    if device is not None:
-        selection = selection.replace(device=_find_device(profile, device, selection.host))
-    if program is not None:
-        names = [row.name for row in profile.programs]
-        full = program if program in names else f"jit_{program}"
-        number = _find("program", full if full in names else program, names)
-        selection = selection.replace(program=number)
-    selection = selection.replace(program=_on_selected_host(profile, selection))
-    return selection.replace(step=_find_step(profile, selection, step))
 
 
 def _find_step(profile: Profile, selection: Selection, given: int | None) -> int | None:
@@ -101,11 +75,6 @@ def device_names(profile: Profile) -> list[str]:
 
 def selected_host(profile: Profile, selection: Selection) -> int | None:
     return selection.host if selection.device is None else profile.devices[selection.device].host
-
-
-def step_column(selection: Selection) -> Literal["step", "call"]:
-    """The column of `Runs` and `ModuleTimes` that `selection.step` refers to."""
-    return "step" if selection.program is None else "call"
 
 
 def host_of_devices(profile: Profile) -> Ints:
@@ -176,10 +145,7 @@ class Selected:
     """
 
     def __init__(
-        self,
-        profile: Profile,
-        selection: Selection = EVERYTHING,
-        files: Files | None = None,
+        self, profile: Profile, selection: Selection = EVERYTHING, files: Files | None = None
     ) -> None:
         self.profile, self.selection, self.files = profile, selection, files
         self._figures: dict[object, Any] = {}
@@ -189,9 +155,30 @@ class Selected:
         """A copy works its figures out again."""
         return Selected, (self.profile, self.selection, self.files)
 
-    def select(self, **names: Any) -> "Selected":
-        """A part of it, by the names that a user gives."""
-        return self._with(select(self.profile, self.selection, **names))
+    def select(
+        self,
+        *,
+        program: str | None = None,
+        step: int | None = None,
+        phase: str | None = None,
+        host: int | str | None = None,
+        device: int | str | None = None,
+    ) -> "Selected":
+        """A part of it, by the names that a user gives. Each replaces this selection's own."""
+        profile, selection = self.profile, self.selection
+        if phase is not None:
+            selection = selection.replace(phase=PHASES[_find("phase", phase, PHASES)])
+        if host is not None:
+            selection = selection.replace(host=_find("host", host, [h.name for h in profile.hosts]))
+        if device is not None:
+            selection = selection.replace(device=_find_device(profile, device, selection.host))
+        if program is not None:
+            names = [row.name for row in profile.programs]
+            full = program if program in names else f"jit_{program}"
+            number = _find("program", full if full in names else program, names)
+            selection = selection.replace(program=number)
+        selection = selection.replace(program=_on_selected_host(profile, selection))
+        return self._with(selection.replace(step=_find_step(profile, selection, step)))
 
     def where(self, **parts: Any) -> "Selected":
         """The same profile, with some fields of `Selection` replaced."""
@@ -237,7 +224,8 @@ class Selected:
         table, chosen = self.profile.op_times, self.selection
         if chosen.step is not None and len(self.runs) < len(self.where(step=None).runs):
             assert self.files, "only a capture's files have each op's time in one step"
-            table = self.files.op_times(OneStep(step_column(chosen), chosen.step))
+            step = OneStep("step" if chosen.program is None else "call", chosen.step)
+            table = self.files.op_times(step)
         keep = self._on_devices(table.device)
         if chosen.program is not None:
             keep &= np.array([x.program == chosen.program for x in self.profile.ops])[table.op]
@@ -251,7 +239,7 @@ class Selected:
 
     def step_of(self, table: ModuleTimes | Runs) -> Ints:
         """Each row's step. With a program selected, the steps are its calls."""
-        return table.call if step_column(self.selection) == "call" else table.step
+        return table.step if self.selection.program is None else table.call
 
     @property
     @once
