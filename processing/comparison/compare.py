@@ -29,7 +29,7 @@ from nnxprof.processing.comparison.model import (
 )
 from nnxprof.processing.profile.model import ModuleNode, Profile
 from nnxprof.processing.profile.modules import Module, module_stats, per_step
-from nnxprof.processing.profile.programs import main_program, program_runs
+from nnxprof.processing.profile.programs import main_program, programs_that_ran
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.sharding import collectives
 from nnxprof.processing.profile.steps import mean_step
@@ -118,8 +118,7 @@ def _share_modules(old: _Side, new: _Side) -> bool:
 
 
 def _checksums(side: _Side) -> set[int | None]:
-    ran = {name for name, _, _ in program_runs(side.selected)}
-    return {program.checksum for program in side.profile.programs if program.name in ran}
+    return {program.checksum for program in programs_that_ran(side.selected).values()}
 
 
 def _with_memory_of_one_program(old: _Side, new: _Side) -> tuple[_Side, _Side]:
@@ -133,10 +132,9 @@ def _with_memory_of_one_program(old: _Side, new: _Side) -> tuple[_Side, _Side]:
 
 def _programs_by_function(side: _Side) -> dict[str, int]:
     """Heaviest first."""
-    numbers = {program.name: number for number, program in enumerate(side.profile.programs)}
     found: dict[str, int] = {}
-    for name, _, _ in program_runs(side.selected):
-        found.setdefault(side.profile.programs[numbers[name]].function, numbers[name])
+    for number, program in programs_that_ran(side.selected).items():
+        found.setdefault(program.function, number)
     return found
 
 

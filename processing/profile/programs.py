@@ -10,7 +10,7 @@ import numpy as np
 from nnxprof.processing.base.paths import PHASES, is_special
 from nnxprof.processing.base.tables import Floats, Ints, total
 from nnxprof.processing.format.record import CompilationRecord
-from nnxprof.processing.profile.model import NO_PROGRAM, Host, Profile
+from nnxprof.processing.profile.model import NO_PROGRAM, Host, Profile, ProgramRow
 from nnxprof.processing.profile.selected import Selected, once, selected_host
 from nnxprof.processing.profile.tree import in_subtree
 
@@ -88,6 +88,12 @@ def program_runs(selected: Selected) -> list[tuple[str, int, float]]:
     busy = total(times.program + 1, times.ms, len(profile.programs) + 1)[1:].tolist()
     rows = zip((row.name for row in profile.programs), counts, busy, strict=True)
     return sorted((row for row in rows if row[1]), key=lambda row: -row[2])
+
+
+def programs_that_ran(selected: Selected) -> dict[int, ProgramRow]:
+    """By their rows in `Profile.programs`, heaviest first."""
+    by_name = {row.name: (number, row) for number, row in enumerate(selected.profile.programs)}
+    return dict(by_name[name] for name, _, _ in program_runs(selected))
 
 
 def function_key(name: str) -> str:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from nnxprof.processing.base.paths import Phase
 from nnxprof.processing.hardware.links import sent_per_byte
-from nnxprof.processing.profile.model import CollectiveRow, ProgramRow, WeightRow
+from nnxprof.processing.profile.model import CollectiveRow, WeightRow
 from nnxprof.processing.profile.ops import OpTotals, op_totals
-from nnxprof.processing.profile.programs import program_runs
+from nnxprof.processing.profile.programs import programs_that_ran
 from nnxprof.processing.profile.selected import Selected, once
 
 
@@ -103,21 +103,15 @@ class Weight:
         )
 
 
-def selected_programs(selected: Selected) -> list[ProgramRow]:
-    """Heaviest first."""
-    by_name = {program.name: program for program in selected.profile.programs}
-    return [by_name[name] for name, _, _ in program_runs(selected)]
-
-
 def selected_mesh(selected: Selected) -> Mapping[str, int] | None:
     """That of the heaviest program that has one."""
-    return next((x.mesh for x in selected_programs(selected) if x.mesh), None)
+    return next((x.mesh for x in programs_that_ran(selected).values() if x.mesh), None)
 
 
 def weights_by_module(selected: Selected) -> dict[str, list[WeightRow]]:
     """Each as the heaviest program that has it was given it."""
     found: dict[tuple[str, str], WeightRow] = {}
-    for program in selected_programs(selected):
+    for program in programs_that_ran(selected).values():
         for row in program.weights:
             found.setdefault((row.path, row.name), row)
     modules = defaultdict(list)
