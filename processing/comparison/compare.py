@@ -77,16 +77,7 @@ def compare(before: Selected, after: Selected) -> ComparisonResult:
         # An accelerator is not shared with other processes, so its times do not drift.
         drifts = old.profile.backend == new.profile.backend == "cpu" and scale == 1
         judged = judge(*samples, tree, drifts=drifts, same_programs=same_programs)
-    sent = _collective_bytes(old), _collective_bytes(new)
-    modules = tuple(
-        replace(
-            _module(old, new, module.path, judged, row),
-            scale=scale,
-            before_collective_bytes=sent[0].get(module.path),
-            after_collective_bytes=sent[1].get(module.path),
-        )
-        for row, module in enumerate(tree)
-    )
+    modules = tuple(_modules(old, new, tree, judged, scale))
     (old_step, old_idle), (new_step, new_idle) = map(_step_ms, (old, new))
     return ComparisonResult(
         *steps,
@@ -159,32 +150,38 @@ def _change(before: float | None, after: float | None, judged: Verdicts | None, 
     return Change(before, after, _BY_SIGN[int(judged.sign[row])], ratio, float(judged.net_ms[row]))
 
 
-def _module(old: _Side, new: _Side, path: str, judged: Judgement | None, row: int) -> ModuleChange:
-    before, after = old.rows.get(path), new.rows.get(path)
-    times = before.total_ms if before else None, after.total_ms if after else None
-    change = _change(*times, judged.totals if judged else None, row)
-    # A bracketed row comes and goes with a few microseconds, which is no change to the model.
-    if not (before and after) and (not is_special(path) or change.verdict != "same"):
-        change = Change(*times, "added" if after else "removed", None, change.net_ms)
-    phases = before.phases if before else {}, after.phases if after else {}
-    is_mixed = change.verdict in ("slower", "faster") and len({*phases[0], *phases[1]}) > 1
-    either = after or before
-    return ModuleChange(
-        **vars(change),
-        path=path,
-        class_name=either.class_name if either else None,
-        before_phases=phases[0],
-        after_phases=phases[1],
-        phase=_main_phase(judged.phase_ms[row]) if judged and is_mixed else None,
-        before_flops=_flops(before),
-        after_flops=_flops(after),
-        before_params=before.params if before else None,
-        after_params=after.params if after else None,
-        before_peak_bytes=before.peak_bytes if before else None,
-        after_peak_bytes=after.peak_bytes if after else None,
-        before_specs=_specs(before),
-        after_specs=_spelt_like(_specs(after), _specs(before)),
-    )
+def _modules(
+    old: _Side, new: _Side, tree: Sequence[ModuleNode], judged: Judgement | None, scale: float
+) -> Iterator[ModuleChange]:
+    sent = _collective_bytes(old), _collective_bytes(new)
+    for row, path in enumerate(module.path for module in tree):
+        before, after = old.rows.get(path), new.rows.get(path)
+        times = before.total_ms if before else None, after.total_ms if after else None
+        change = _change(*times, judged.totals if judged else None, row)
+        # A bracketed row comes and goes with a few microseconds, which is no change to the model.
+        if not (before and after) and (not is_special(path) or change.verdict != "same"):
+            change = Change(*times, "added" if after else "removed", None, change.net_ms)
+        phases = before.phases if before else {}, after.phases if after else {}
+        is_mixed = change.verdict in ("slower", "faster") and len({*phases[0], *phases[1]}) > 1
+        either = after or before
+        yield ModuleChange(
+            **vars(replace(change, scale=scale)),
+            path=path,
+            class_name=either.class_name if either else None,
+            before_phases=phases[0],
+            after_phases=phases[1],
+            phase=_main_phase(judged.phase_ms[row]) if judged and is_mixed else None,
+            before_flops=_flops(before),
+            after_flops=_flops(after),
+            before_params=before.params if before else None,
+            after_params=after.params if after else None,
+            before_peak_bytes=before.peak_bytes if before else None,
+            after_peak_bytes=after.peak_bytes if after else None,
+            before_collective_bytes=sent[0].get(path),
+            after_collective_bytes=sent[1].get(path),
+            before_specs=_specs(before),
+            after_specs=_spelt_like(_specs(after), _specs(before)),
+        )
 
 
 def _collective_bytes(side: _Side) -> dict[str, int]:
