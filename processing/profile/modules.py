@@ -160,36 +160,25 @@ def _all_rows(selected: Selected) -> list[Module]:
     ):
         if is_whole or sums[-1]:
             record = records.get(module.path, module.record)
-            own = _weights(record, weights.get(module.path, []))
             figures = _figures(_Sums(*sums), phases, spread, selected)
             if module.parent >= 0 and is_special(module.path):  # Only ops are split by function.
                 figures |= dict.fromkeys(("model_flops", "model_flops_per_s", "model_utilization"))
-            rows.append(_row(module.path, record, self_ms, peak, own, figures))
+            row = Module(
+                path=module.path,
+                class_name=record.class_name,
+                params=record.params,
+                self_ms=self_ms,
+                peak_bytes=peak,
+                calls=record.calls,
+                repeats=record.repeats,
+                inputs=None if record.inputs is None else list(record.inputs),
+                outputs=None if record.outputs is None else list(record.outputs),
+                source=record.source,
+                weights=_weights(record, weights.get(module.path, [])),
+                **figures,
+            )
+            rows.append(row)
     return rows
-
-
-def _row(
-    path: str,
-    record: ModuleRecord,
-    self_ms: float,
-    peak_bytes: int | None,
-    weights: list[Weight] | None,
-    figures: dict[str, Any],
-) -> Module:
-    return Module(
-        path=path,
-        class_name=record.class_name,
-        params=record.params,
-        self_ms=self_ms,
-        peak_bytes=peak_bytes,
-        calls=record.calls,
-        repeats=record.repeats,
-        inputs=None if record.inputs is None else list(record.inputs),
-        outputs=None if record.outputs is None else list(record.outputs),
-        source=record.source,
-        weights=weights,
-        **figures,
-    )
 
 
 def combined(members: Sequence[Module], selected: Selected) -> Module:
