@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import Any
 
 from nnxprof.processing.base.errors import NnxprofError
 
@@ -53,12 +53,14 @@ def stamp(path: str) -> str:
         return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
 
 
-def open_file(path: str) -> IO[bytes]:
-    if not is_url(path):
-        return open(path, "rb")
-    system, inner = filesystem(path)
-    file: IO[bytes] = system.open(inner, "rb")
-    return file
+def read(path: str) -> bytes:
+    with reporting(path):
+        if not is_url(path):
+            with open(path, "rb") as file:
+                return file.read(size(path))
+        system, inner = filesystem(path)
+        with system.open(inner, "rb") as file:
+            return bytes(file.read(LARGEST_BYTES))
 
 
 @contextmanager

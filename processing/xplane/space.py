@@ -55,7 +55,6 @@ class Line:
         self._data = data
         self._starts, self._ends, rest = frame(data, plane.space.allowance)
         self._message = _parse(RawLine, rest)
-        self.id: int = self._message.id
         self.name = _text(self._message.name or self._message.display_name)
 
     def __len__(self) -> int:
@@ -124,9 +123,6 @@ class Plane:
     def has_stat(self, name: str) -> bool:
         return name in self._stat_names.values()
 
-    def name_numbers(self, events: Events) -> Ints:
-        return self._name_of_id(events.metadata_id)
-
     def matching(self, pattern: str) -> Bools:
         """For each of `names`, whether the whole of it matches."""
         if pattern not in self._matches:
@@ -151,7 +147,8 @@ class Plane:
         return {entry.key: _text(entry.value.name) for entry in self._message.stat_metadata}
 
     @cached_property
-    def _name_of_id(self) -> Lookup:
+    def name_numbers(self) -> Lookup:
+        """From events' metadata ids to their rows in `metadata` and `names`."""
         return Lookup({entry.key: i for i, entry in enumerate(self._message.event_metadata)})
 
 
@@ -246,7 +243,7 @@ def open_space(file: str) -> Space:
             f"{file} is over {LARGEST_BYTES >> 30} GiB, which is more than JAX writes and than "
             "nnxprof reads. Check that it is an .xplane.pb file."
         )
-    data = _stored(file)
+    data = storage.read(file)
     damage, allowance = None, Allowance(len(data))
     if data.startswith(_GZIP):
         data, damage = _decompress(file, data)
@@ -268,13 +265,8 @@ def open_space(file: str) -> Space:
 
 def whole_xplane(file: str) -> bytes:
     """The bytes of a file that `open_space` has accepted, decompressed."""
-    data = _stored(file)
+    data = storage.read(file)
     return _decompress(file, data)[0] if data.startswith(_GZIP) else data
-
-
-def _stored(file: str) -> bytes:
-    with storage.reporting(file), storage.open_file(file) as stream:
-        return bytes(stream.read(LARGEST_BYTES if storage.is_url(file) else storage.size(file)))
 
 
 def explain(damage: Damaged) -> str:

@@ -133,11 +133,6 @@ def _opening(length_size: int, id_size: int) -> _Opening:
 _OPENINGS = [_opening(length_size, id_size) for length_size in (1, 2) for id_size in (1, 2, 3)]
 
 
-def words_of(data: memoryview) -> Ints:
-    """The eight bytes from each position of `data` on, as one number."""
-    return np.ndarray((max(len(data) - 7, 0),), "<u8", data, strides=(1,))
-
-
 def frame(line: memoryview, allowance: Allowance = UNLIMITED) -> tuple[Ints, Ints, bytes]:
     """The starts and ends of the line's events, and the rest of the line as a message.
 
@@ -186,7 +181,9 @@ def _guess(line: memoryview, first: int, limit: int) -> tuple[Ints, Ints, Ints]:
     """Where events may be between `first` and `limit`: their tags, starts and ends."""
     data, first = np.frombuffer(line, np.uint8), max(first, 8)
     offsets = np.flatnonzero(data[first:limit] == _OFFSET_TAG) + first
-    before = words_of(line)[offsets - 8]
+    # The eight bytes from each position on, as one number.
+    words: Ints = np.ndarray((max(len(line) - 7, 0),), "<u8", line, strides=(1,))
+    before = words[offsets - 8]
     size, length_size = np.zeros((2, len(offsets)), np.int8)
     for opening in reversed(_OPENINGS):
         fits = (before & opening.mask) == opening.bits

@@ -46,8 +46,9 @@ def threads(
             except Damaged as error:
                 plane.space.damage = error
                 continue
-            yield Thread(plane, line.name, events, plane.name_numbers(events), *line.times(events))
-            del events  # Before the next is decoded.
+            names = plane.name_numbers(events.metadata_id)
+            yield Thread(plane, line.name, events, names, *line.times(events))
+            del events, names  # Before the next is decoded.
 
 
 def host_threads(space: Space, numbers: Sequence[str], texts: Sequence[str]) -> Iterator[Thread]:
@@ -64,10 +65,6 @@ def accelerator_planes(space: Space) -> list[Plane]:
         if (match := re.fullmatch(r"/device:[GT]PU:(\d{1,9})", plane.name)) and plane.has_events()
     ]
     return [plane for _, plane in sorted(numbered, key=lambda pair: pair[0])]
-
-
-def sparse_core_planes(space: Space, tpu: Plane) -> list[Plane]:
-    return space.named(f"{tpu.name} SparseCore")
 
 
 def gpu_device(plane: Plane) -> Device:

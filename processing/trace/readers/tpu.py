@@ -28,7 +28,7 @@ from nnxprof.processing.trace.readers.activity import (
     Slices,
     Track,
 )
-from nnxprof.processing.trace.readers.planes import Thread, sparse_core_planes, threads, tpu_device
+from nnxprof.processing.trace.readers.planes import Thread, threads, tpu_device
 from nnxprof.processing.xplane.events import ABSENT
 from nnxprof.processing.xplane.space import Plane, bounded
 from nnxprof.processing.xplane.wire import signed
@@ -163,7 +163,7 @@ def _on_sparse_cores(ops: Thread, op: Ints, device: int) -> Flights:
     for row in np.flatnonzero(tickets != ABSENT).tolist():
         started[int(tickets[row])].append(row)
     parts = []
-    for plane in sparse_core_planes(ops.plane.space, ops.plane):
+    for plane in ops.plane.space.named(f"{ops.plane.name} SparseCore"):
         for line in threads(plane, (_OFFLOAD,), named=("Sparse Core Modules",)):
             theirs, starter = line.events.number(_OFFLOAD), np.full(len(line.starts), -1)
             for rows in split(theirs):
