@@ -60,21 +60,12 @@ class Work(NamedTuple):
         return is_known and self.main not in other.functions and other.main not in self.functions
 
 
-class _Traits(NamedTuple):
-    recorded: tuple[float, float] | None
-    is_alone: bool  # Whether its run had no other process.
-    work: Work
-
-    @classmethod
-    def of(cls, part: Profile) -> Self:
-        return cls(part.hosts[0].recorded, part.hosts[0].processes == 1, Work.of(part))
-
-    def seconds_after(self, other: Self) -> float:
-        """0 if they recorded at the same time, or that is unknown. Negative if it came before."""
-        if not self.recorded or not other.recorded:
-            return 0
-        (start, stop), (other_start, other_stop) = self.recorded, other.recorded
-        return max(start - other_stop, 0) or min(stop - other_start, 0)
+def _seconds_after(host: Host, other: Host) -> float:
+    """0 if they recorded at the same time, or that is unknown. Negative if `host` came before."""
+    if not host.recorded or not other.recorded:
+        return 0
+    (start, stop), (other_start, other_stop) = host.recorded, other.recorded
+    return max(start - other_stop, 0) or min(stop - other_start, 0)
 
 
 class NewestRun:
@@ -85,23 +76,25 @@ class NewestRun:
 
     def __init__(self) -> None:
         self._merger = Merger()
-        self._first: _Traits | None = None
+        self._first: tuple[Host, Work] | None = None
         self._kept: list[str] = []
         self._left_out: list[str] = []
         self._doubtful: list[str] = []
 
     def add(self, part: Profile) -> None:
-        traits, name = _Traits.of(part), os.path.basename(part.hosts[0].file)
-        first = self._first = self._first or traits
-        if later_s := traits.seconds_after(first):
-            if abs(later_s) <= CLOCK_SKEW_S and not traits.work.differs_from(first.work):
-                self._doubtful += [name] if traits.is_alone else []
+        host, work, name = part.hosts[0], Work.of(part), os.path.basename(part.hosts[0].file)
+        self._first = self._first or (host, work)
+        first_host, first_work = self._first
+        if later_s := _seconds_after(host, first_host):
+            if abs(later_s) <= CLOCK_SKEW_S and not work.differs_from(first_work):
+                self._doubtful += [name] if host.processes == 1 else []
             elif later_s < 0:
                 self._left_out.append(name)
                 return
             else:
                 self._left_out += self._kept
-                self._merger, self._first, self._kept, self._doubtful = Merger(), traits, [], []
+                self._merger, self._first = Merger(), (host, work)
+                self._kept, self._doubtful = [], []
         self._kept.append(name)
         self._merger.add(part)
 
