@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from datetime import datetime
+from pathlib import PurePath
 from typing import Literal
 
 from nnxprof.processing.base import storage
@@ -157,7 +158,7 @@ def _walk_disk(root: str) -> Iterator[tuple[str, list[str]]]:
     roots, walked, above_walked = [root], set[str](), set[str]()
     for top in roots:
         real = os.path.realpath(top)
-        lineage = list(_lineage(real))
+        lineage = [real, *map(str, PurePath(real).parents)]
         if real in above_walked or not walked.isdisjoint(lineage):
             continue
         walked.add(real)
@@ -174,12 +175,6 @@ def _walk_disk(root: str) -> Iterator[tuple[str, list[str]]]:
                     else:
                         names.append(entry.name)
             yield folder, names
-
-
-def _lineage(folder: str) -> Iterator[str]:
-    yield folder
-    while folder != (folder := os.path.dirname(folder)):
-        yield folder
 
 
 def is_pipe(path: str) -> bool:

@@ -15,7 +15,7 @@ from nnxprof.processing.profile.model import COLLECTIVE, COMPUTE, TRANSFER, OpKi
 from nnxprof.processing.program.cost.kernels import Kernel
 from nnxprof.processing.program.cost.traffic import crosses_to_host
 from nnxprof.processing.program.dataflow import DAMAGED
-from nnxprof.processing.program.model import Op, Program
+from nnxprof.processing.program.model import Op
 from nnxprof.processing.program.opcodes import unwrapped
 from nnxprof.processing.trace.programs import OpenedProgram, Programs
 from nnxprof.processing.trace.readers.activity import Activity, OpKey
@@ -111,10 +111,7 @@ def _kind(kernel: Kernel) -> int:
 
 def by_function(ops: list[AttributedOp], programs: Programs) -> list[AttributedOp]:
     """The same, with the time outside modules divided among the functions that made it."""
-
-    @cache
-    def tree_of(program: Program) -> FunctionTree:
-        return FunctionTree(program)
+    tree_of = cache(FunctionTree)
 
     def divided(share: Share, op: Op, opened: OpenedProgram) -> Iterator[Share]:
         if share.owner.path != OUTSIDE:
