@@ -58,10 +58,15 @@ class Modules:
         totals, floor = summary(selected), total_floor_ms(selected)
         stats, found = module_stats(selected), findings(selected)
         slow = {each.path for each in found if each.code == "slow-sibling"}
-        layers = _Layers(selected)
+        layer_times = cache(lambda: LayerTimes(selected))  # It is worked out only if asked for.
+
+        def slow_among(paths: Iterable[str]) -> dict[str, SlowLayer]:
+            rows = np.array([selected.profile.subtrees[path].start for path in paths])
+            return {selected.profile.modules[x.row].path: x for x in layer_times().slow_among(rows)}
+
         # A layer that differs from its siblings, as by being wider, is in no fold and no finding.
         for equal, odd in odd_ones(stats):
-            slow |= layers.slow_among([*equal, *odd]).keys() & odd
+            slow |= slow_among([*equal, *odd]).keys() & odd
         every_step = selected.where(step=None, host=None, device=None)
         self.step: Step | None = mean_step(selected)
         self.holders: Mapping[Part, list[Holder]] = holders(selected)
@@ -81,7 +86,10 @@ class Modules:
         self.rows: list[Row] = [Row(row, selected) for row in stats]  # Parents first.
         for row in self.rows:
             row.is_slow = row.id in slow
-        self.folds: list[Row] = [_fold(fold, layers, selected) for fold in folds(stats)]
+        self.folds: list[Row] = [
+            _fold(fold, slow_among(row.path for row in fold.members), selected)
+            for fold in folds(stats)
+        ]
         self.classes: list[Row] = [_class(*each, selected) for each in by_class(stats).items()]
 
 
@@ -92,23 +100,10 @@ def _group(name: str, members: Sequence[Module], selected: Selected) -> Row:
     return group
 
 
-class _Layers:
-    """Compares layers by path. Their times by step are worked out once, and only if asked for."""
-
-    def __init__(self, selected: Selected) -> None:
-        self._modules = selected.profile.modules
-        self._numbers = {module.path: number for number, module in enumerate(self._modules)}
-        self._times = cache(lambda: LayerTimes(selected))
-
-    def slow_among(self, paths: Iterable[str]) -> dict[str, SlowLayer]:
-        slow = self._times().slow_among(np.array([self._numbers[path] for path in paths]))
-        return {self._modules[layer.row].path: layer for layer in slow}
-
-
-def _fold(fold: Fold, layers: _Layers, selected: Selected) -> Row:
+def _fold(fold: Fold, slow: dict[str, SlowLayer], selected: Selected) -> Row:
     group = _group(fold.name, fold.members, selected)
     group.id, group.title = f"/fold/{fold.members[0].path}", fold.pattern
-    group.outliers = _outliers(layers.slow_among(row.path for row in fold.members), fold.differs)
+    group.outliers = _outliers(slow, fold.differs)
     return group
 
 
