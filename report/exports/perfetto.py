@@ -8,11 +8,11 @@ import numpy as np
 
 from nnxprof.processing.base.paths import PHASES, name_of
 from nnxprof.processing.base.protos import declare
-from nnxprof.processing.base.tables import Floats, Ints, Numbering, split
+from nnxprof.processing.base.tables import Floats, Ints, distinct_rows, split
 from nnxprof.processing.base.text import printable
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.profile.model import ACTIVITIES, Profile, Runs
-from nnxprof.processing.profile.selected import Selected
+from nnxprof.processing.profile.selected import Selected, host_of_devices
 from nnxprof.processing.trace.timeline import ModuleSpans, Timeline, module_spans
 from nnxprof.report.wording.plans import predicted_for
 
@@ -66,7 +66,7 @@ def export(capture: Capture, selected: Selected, depth: int | None) -> bytes:
     writer, runs = _Writer(), selected.runs
     if profile.plan:  # Every device does the same, and the timeline has the first one's.
         runs = selected.where(host=None, device=0).runs
-    hosts = np.array([device.host for device in profile.devices], np.int64)
+    hosts = host_of_devices(profile)
     for rows in split(hosts[runs.device]):
         host = int(hosts[runs.device[rows[0]]])
         name = predicted_for(profile.plan) if profile.plan else printable(profile.hosts[host].name)
@@ -98,14 +98,10 @@ def _spans(timeline: Timeline, devices: Ints, runs: Runs, selected: Selected) ->
 
 
 def _add_modules(writer: _Writer, track: int, timeline: Timeline, spans: ModuleSpans) -> None:
-    places = Numbering[tuple[int, int]]()
-    rows = [places[x] for x in zip(spans.module.tolist(), spans.phase.tolist(), strict=True)]
-    events = [
-        _begin(name_of(path), PHASES[phase], path=path)
-        for module, phase in places.all
-        for path in [timeline.modules[module].path]
-    ]
-    writer.spans(track, events, np.array(rows), spans.start_ms, spans.end_ms)
+    found, rows = distinct_rows(spans.module, spans.phase)
+    places = [(timeline.modules[module].path, PHASES[phase]) for module, phase in found]
+    events = [_begin(name_of(path), phase, path=path) for path, phase in places]
+    writer.spans(track, events, rows, spans.start_ms, spans.end_ms)
 
 
 def _add_host_spans(writer: _Writer, process: int, profile: Profile, host: int) -> None:
