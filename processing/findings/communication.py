@@ -38,6 +38,7 @@ _HIDDEN = 0.15  # for those that could run beside the computation,
 _NEEDED = 0.4  # and for those that only another sharding avoids.
 _PIPELINED = 0.7  # The part of FSDP's exposed time that pipelining hides, in plans.
 _SCALARS, _STATISTICS = 1 << 10, 1 << 16  # Bytes. BatchNorm must sum its own over the batch.
+_AFTER_A_SUM = ("-done", "slice")
 _WHAT_MOVES: dict[Cargo, str] = {
     "unpinned": "Nothing holds the activations to the batch's sharding, so XLA moves them",
     "random": "Random bits are made as if on one device, and then moved",
@@ -114,8 +115,9 @@ def _cargo(core: Op, start: Op, ran: Ran) -> Cargo:
     if shape.dtype in ("u32", "u64"):
         return "random"
     # XLA also combines arrays by joining them, and slices them out of the result.
-    results = [result := Value(core, (at,) * is_combined(core))]
-    results += (x for x in flow.uses(result).results if x.op.opcode == "slice")
+    results = [Value(core, (at,) * is_combined(core))]
+    for result in results:
+        results += (x for x in flow.uses(result).results if x.op.opcode.endswith(_AFTER_A_SUM))
     source = flow.behind_moves(Value(operand)).op
     if source.opcode == "concatenate":
         source = flow.behind_moves(Value(source.operands[0])).op

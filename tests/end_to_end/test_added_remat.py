@@ -209,6 +209,7 @@ def test_a_script_is_planned_at_its_training_step_and_ends_there(how, tmp_path):
     assert (plan.programs, plan.devices, plan.warnings) == (["jit_train_step"], 2, [])
     assert plan.added_remat == {"Sequential/layers.*": "full"}
     assert {row.kind for row in plan.collectives} == {"all-reduce"}
+    assert plan.findings == []  # XLA joins such small gradients, and they stay gradients.
 
 
 @pytest.mark.parametrize("flags", [["--on=Z900"], ["--on=H100", "--add-remat=full"]])

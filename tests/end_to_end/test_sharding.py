@@ -147,7 +147,7 @@ def test_a_large_weight_left_replicated_is_found(tmp_path):
 def test_a_layer_in_float32_among_bfloat16_ones_is_found(tmp_path):
     with mesh():
         # Narrower layers take so little of the step that a finding about one may not be listed.
-        model, x = network("data", 512, dtype=jnp.bfloat16), batch("data", width=512)
+        model, x = network("data", 512, dtype=jnp.bfloat16), batch("data", 1536, 512)
         healthy = train(tmp_path / "healthy", model, x)
         model.layers[2].up.dtype = jnp.float32
         finding = planted(train(tmp_path / "wide", model, x))["wide-dtype"]

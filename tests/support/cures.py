@@ -1276,6 +1276,13 @@ def well_written_sharded_table(advice, size):
 
 
 @pair(None)
+def well_written_small_gradients(advice, size):
+    """XLA joins them into one array for their all-reduce."""
+    model = nn.Sequential([nn.Dense(256, dtype=BF16), nn.Dense(256, dtype=BF16)])
+    return linen_run(model, lambda: normal(262144, 256), **EIGHT, spec=split_batch)
+
+
+@pair(None)
 def well_written_data_parallel(advice, size):
     class Net(nn.Module):
         @nn.compact

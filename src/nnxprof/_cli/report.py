@@ -114,6 +114,7 @@ def _memory(capture: Capture, selected: Selected, arguments: argparse.Namespace)
 def _html(capture: Capture, selected: Selected, arguments: argparse.Namespace) -> str:
     from nnxprof.report.dashboard.html import to_html
 
+    _refuse_other_view(arguments)
     return to_html(capture, selected.selection)
 
 
