@@ -281,4 +281,4 @@ class Selected:
             host in (None, each.host) and device in (None, number)
             for number, each in enumerate(self.profile.devices)
         ]
-        return np.array(chosen, bool)[devices]
+        return np.asarray(np.array(chosen, bool)[devices])

@@ -141,7 +141,7 @@ class Steps(Table, frozen=True):
     def on_mean_device(self, values: Floats) -> Floats:
         """A column's mean in each step."""
         firsts, step = group(self.step)
-        return total(step, values, len(firsts)) / np.bincount(step)
+        return np.asarray(total(step, values, len(firsts)) / np.bincount(step))
 
 
 @once
@@ -203,7 +203,7 @@ def step_matrix(selected: Selected, path: str | None = None) -> Floats:
     keep = (selected.step_of(times) != NO_STEP) & in_subtree(profile, path, times.module)
     column = np.searchsorted(steps, selected.step_of(times)[keep])
     ms = time_matrix(times.module[keep] - rows.start, column, times.ms[keep], len(rows), len(steps))
-    return ms / np.bincount(step_table(selected).step)[steps]
+    return np.asarray(ms / np.bincount(step_table(selected).step)[steps])
 
 
 def device_times(selected: Selected) -> Floats:

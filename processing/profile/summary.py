@@ -48,7 +48,7 @@ def summary(selected: Selected) -> Summary:
 def _wall_ms(selected: Selected) -> float:
     """With one program selected, the time that others ran in between is left out."""
     profile, runs, program = selected.profile, selected.runs, selected.selection.program
-    others = profile.runs.start_ms[profile.runs.program != program] if program is not None else []
+    others = profile.runs.start_ms[(profile.runs.program != program) & (program is not None)]
     # A number for each run, which goes up wherever another program ran in between.
     stretches = np.searchsorted(np.sort(others), runs.start_ms)
     host = host_of_devices(profile)[runs.device]

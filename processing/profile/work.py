@@ -94,7 +94,7 @@ def ideal_ms(selected: Selected) -> Floats:
         flops[rows], ms[rows] = flops[rows].sum(), ms[rows].sum()
     ms_per_flop = np.where(flops > 0, ms / flops.clip(1), chip.flop_s * 1e3 if chip else math.nan)
     written = model_flops(selected)
-    return np.where(np.isfinite(written), written, needed) * ms_per_flop
+    return np.asarray(np.where(np.isfinite(written), written, needed) * ms_per_flop)
 
 
 def is_estimate(part: float | None, whole: float | None) -> bool:

@@ -93,7 +93,7 @@ class Operands:
         if op.opcode not in (*_LINEAR, *_OF_CONSTANTS, "compare", "not"):
             return _UNKNOWN
         values = [self.corners(Array(x, roles), length, depth + 1) for x in op.operands]
-        if np.isnan(values).any():
+        if any(np.isnan(x).any() for x in values):
             return _UNKNOWN
         if op.opcode == "compare":
             return _compared(op.attributes["direction"], np.sign(values[0] - values[1]))

@@ -151,7 +151,7 @@ def _inside_calls(thread: Thread, rows: Ints) -> Ints:
     if not len(calls):
         return np.full(len(rows), UNKNOWN)
     call = containing(thread.starts[calls], thread.ends[calls], thread.starts[rows])
-    return np.append(thread.starts[calls], UNKNOWN)[call]
+    return np.asarray(np.append(thread.starts[calls], UNKNOWN)[call])
 
 
 def _regions(thread: Thread, ops: Ints) -> tuple[Ints, Ints]:

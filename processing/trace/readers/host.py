@@ -264,7 +264,8 @@ def _outermost(thread: Thread, rows: Ints) -> Ints:
 
 def _enclosing(thread: Thread, rows: Ints, times: Ints) -> Ints:
     """The innermost of `rows` at each of `times`, or -1."""
-    return np.append(rows, -1)[Nesting(thread.starts[rows], thread.ends[rows]).at(times)]
+    innermost = Nesting(thread.starts[rows], thread.ends[rows]).at(times)
+    return np.asarray(np.append(rows, -1)[innermost])
 
 
 def is_own_frame(name: str) -> bool:

@@ -88,7 +88,7 @@ def stack(start_ms: Floats, end_ms: Floats, label: Ints, most: int) -> list[Lane
     rest = Lane(start_ms[order], end_ms[order], label[order])
     lanes: list[Lane] = []
     while len(rest) and len(lanes) < most:
-        reach = np.concatenate([[-np.inf], np.maximum.accumulate(rest.end_ms)[:-1]])
+        reach: Floats = np.concatenate([[-np.inf], np.maximum.accumulate(rest.end_ms)[:-1]])
         outer = rest.end_ms > reach
         lane = rest.take(outer)
         # Neighbours can overlap a little without nesting.

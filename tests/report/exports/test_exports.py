@@ -204,10 +204,11 @@ def test_a_trace_with_no_ops_exports(export, form):
     assert export(form, traces=[cpu_trace(host=call("step", 0))]).exists()
 
 
-def test_ops_have_no_place_in_an_export(nnxprof_command, tmp_path):
+@pytest.mark.parametrize("name", ["pprof", "html"])
+def test_ops_have_no_place_in_an_export(nnxprof_command, tmp_path, name):
     file = save(tpu_trace(*training()), tmp_path)
 
-    status, _, errors = nnxprof_command("report", file, "--format", "pprof", "--ops")
+    status, _, errors = nnxprof_command("report", file, "--format", name, "--ops")
 
     assert (status, "text, json and csv" in errors) == (2, True)
 
