@@ -35,6 +35,13 @@ def is_stacking(op: Op) -> bool:
     return op.opcode in MOVES and _is_a_scans(op.op_name)
 
 
+def writes_a_stack(op: Op) -> bool:
+    """Whether a scan writes one iteration's result with it."""
+    if op.opcode != "dynamic-update-slice" or not is_stacking(op):
+        return False
+    return op.operands[1].shapes[0].size * op.shapes[0].dims[0] == op.shapes[0].size
+
+
 @lru_cache(maxsize=1 << 12)
 def _is_a_scans(name: str) -> bool:
     return "/while" in name and bool(_IN_A_SCAN.search(name))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from nnxprof.processing.attribution.frames import source_line
-from nnxprof.processing.attribution.stacking import is_stacking
+from nnxprof.processing.attribution.stacking import writes_a_stack
 from nnxprof.processing.base.units import duration
 from nnxprof.processing.findings.check import (
     Check,
@@ -105,15 +105,8 @@ def _is_partial_update(op: Op, flow: Dataflow) -> bool:
 
     if op.opcode in (*_IN_PLACE, "concatenate"):
         sizes = [x.shapes[0].size for x in op.operands if x.shapes[0].dtype == op.shapes[0].dtype]
-        return not _stacks(op) and _SMALL_PART * min(sizes) < op.shapes[0].size
+        return not writes_a_stack(op) and _SMALL_PART * min(sizes) < op.shapes[0].size
     return op.opcode in ("select", "add") and any(map(is_new, op.operands[-2:]))
-
-
-def _stacks(op: Op) -> bool:
-    """Whether a scan writes one iteration's result with it."""
-    if op.opcode != "dynamic-update-slice" or not is_stacking(op):
-        return False
-    return op.operands[1].shapes[0].size * op.shapes[0].dims[0] == op.shapes[0].size
 
 
 def _restacks(op: Op, ops: list[Op], flow: Dataflow) -> bool:

@@ -15,7 +15,7 @@ QUICK = """table_promotes_a_scan prefill cache_has_time_before_heads
     discounted_returns environment_resets linen_layers_without_remat tied_table_and_one_hot
     scan_recomputes_with_room nnx_odd_and_padded contended_scatter well_written_loss_in_chunks
     well_written_transposed_convolution well_written_tensor_parallel
-    fsdp_leaves_out_the_head well_written_sharded_table""".split()  # noqa: SIM905
+    fsdp_leaves_out_the_head well_written_sharded_table scan_stacks_its_activations""".split()  # noqa: SIM905
 # These are about the host, the compiler or the machine.
 OTHERS = """nnx-traversal input-pipeline blocking-read dispatch recompilation slow-compile slow-host
     slow-device transfers"""
@@ -50,6 +50,7 @@ def test_the_cure_removes_its_finding_keeps_the_loss_and_saves_what_it_promised(
         ("cache_has_time_before_heads", "dynamic_update_slice_in_dim"),
         ("discounted_returns", "jax.lax.scan("),
         ("environment_resets", "jax.lax.cond("),
+        ("scan_stacks_its_activations", "jax.lax.scan("),
         ("prefill", 'params["head"]'),
     ],
 )

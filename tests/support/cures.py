@@ -437,6 +437,48 @@ def scan_carries_the_stack(advice, size):
     return Run(jax.jit(step, donate_argnums=1), arguments)
 
 
+def printed_unroll(advice):
+    return int(re.search(r"unroll=(\d+)", advice)[1]) if advice else 1
+
+
+@pair("cache-copies", "unroll=")
+def scan_stacks_its_activations(advice, size):
+    def loss(params, x):
+        return squared(jax.lax.scan(feed_forward, x, params, unroll=printed_unroll(advice))[0])
+
+    width = size(1024, 16)
+    return Run(gradient(loss), lambda: (stacked(6, width), normal(size(32768, 8), width)))
+
+
+@pair("cache-copies", "unroll=")
+def nnx_scan_stacks_a_transformer(advice, size):
+    sizes = size(w.Sizes(32, 1024), w.Sizes().shrink(16))
+
+    def loss(model, tokens):
+        @nnx.scan(in_axes=(nnx.Carry, 0), out_axes=nnx.Carry, unroll=printed_unroll(advice))
+        def layers(x, block):
+            return block(x)
+
+        return squared(layers(model.embed(tokens), model.blocks))
+
+    def arguments():
+        return w.Scanned(sizes, nnx.Rngs(0), 4, attention="cudnn"), w.tokens(sizes)
+
+    return Run(jax.jit(nnx.value_and_grad(loss)), arguments)
+
+
+@pair("cache-copies", "unroll=")
+def linen_scan_stacks_its_activations(advice, size):
+    class Net(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            options = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}, "length": 8}
+            scan = nn.scan(lambda m, x: (m(x), None), **options, unroll=printed_unroll(advice))
+            return scan(LinenBlock(), x)[0]
+
+    return linen_run(Net(), lambda: normal(size(16384, 8), size(2048, 16)), "A100")
+
+
 @pair("cache-copies", "repeated")
 def heads_are_repeated(advice, size):
     def step(q, caches, at):
