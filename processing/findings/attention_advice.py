@@ -22,7 +22,8 @@ _NO_GRADIENT = "No gradient reaches its scores, so put `stop_gradient` on the qu
 _CUDNN_STEPS: dict[ScoreStep, str] = {
     "mask": "Pass the layer's whole mask as `mask=`, true where a query sees a key. cuDNN needs it "
     "broadcast along both sequences, and takes a window that looks ahead only as such a mask. "
-    "Padding at the end is faster as `key_value_seq_lengths=`.",
+    "Padding at the end is faster as `key_value_seq_lengths=`, and a causal window of n keys as "
+    "`is_causal=True, local_window_size=(n - 1, 0)`.",
     "bias": "Pass the bias or mask that the layer adds to its scores as `bias=`, broadcast along "
     "both sequences.",
     "scaled-bias": "Pass the bias or mask that the layer adds to its scores as `bias=`, with the "
@@ -107,8 +108,10 @@ def _cudnn_advice(layer: Layer, trains: bool) -> Iterator[str]:
             "as `key_value_seq_lengths=`, and drop the result's extra position."
         )
     yield from (sentence for step, sentence in _CUDNN_STEPS.items() if step in steps)
-    if layer.is_float32:
+    if layer.is_float32 and layer.is_flaxs:
         yield "The kernel takes no float32, so give the layer `dtype=jnp.bfloat16` first."
+    elif layer.is_float32:
+        yield "The kernel takes no float32, so cast the queries, keys and values to bfloat16."
     if is_uneven:
         size = -(-max(layer.head_size, layer.value_size) // 8) * 8
         yield (
@@ -141,7 +144,7 @@ def _own_call(layer: ScoreSteps, head_size: int, *, says_its_scale: bool) -> Ite
     _, scale, early_scale = layer
     arguments = ["`is_causal=True` in place of the causal mask"] * layer.is_causal
     # The default is 1/sqrt(head size), which the layer may have rounded to 16 bits.
-    is_default = math.isclose((scale or 0) * head_size**0.5, 1, rel_tol=1e-3) and not says_its_scale
+    is_default = math.isclose((scale or 0) * head_size**0.5, 1, rel_tol=4e-3) and not says_its_scale
     if scale is not None and not is_default:
         arguments.append(f"`scale={_number(scale)}`")
     yield f"Use {_CUDNN}, with {' and '.join(arguments)}." if arguments else f"Use {_CUDNN}."
@@ -150,7 +153,8 @@ def _own_call(layer: ScoreSteps, head_size: int, *, says_its_scale: bool) -> Ite
     elif early_scale != 1:
         yield (
             f"The call scales, so drop the factor of {_number(early_scale)}, in all, from the "
-            "queries and keys that it is given, but keep that factor for any other use of them."
+            "queries and keys that it is given, but keep that factor for any other use of them. "
+            "If it is inside a function that the call replaces, there is nothing to drop."
         )
     elif scale == 1:
         yield "Keep any scaling of the queries or keys."

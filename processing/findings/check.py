@@ -17,6 +17,7 @@ from nnxprof.processing.profile.ops import WholeOp, ops_by_row
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.profile.tree import with_descendants
+from nnxprof.processing.program.arguments import argument_name, whole_argument
 from nnxprof.processing.program.model import Op
 
 if TYPE_CHECKING:  # A cached profile has its evidence, and needs none of the readers.
@@ -70,11 +71,20 @@ def trains(ran: Ran) -> bool:
 
 @shared
 def weights_of(ran: Ran) -> set[Op]:
-    """Where the arguments' names tell nothing, the weights are those whose gradients come back."""
-    program = ran.opened.program
-    returned = set(program.entry.root.shapes) if trains(ran) else set()
-    named = set(filter(ran.opened.is_weight, program.arguments))
-    return named or {x for x in program.arguments if x.shapes and x.shapes[0] in returned}
+    """Where the arguments' names tell nothing, the weights are those whose gradients come back.
+
+    In serving they are the largest tree of matrices that do not come back, as a cache would.
+    """
+    arguments = [x for x in ran.opened.program.arguments if x.shapes]
+    returned = set(ran.opened.program.entry.root.shapes)
+    if named := set(filter(ran.opened.is_weight, arguments)):
+        return named
+    if trains(ran):
+        return {x for x in arguments if x.shapes[0] in returned}
+    kept = (x for x in arguments if x.shapes[0].is_float and x.shapes[0] not in returned)
+    trees = grouped(kept, lambda x: whole_argument(argument_name(x)))
+    trees = [tree for tree in trees if sum(len(x.shapes[0].dims) > 1 for x in tree) > 1]
+    return set(max(trees, key=lambda tree: sum(x.shapes[0].bytes for x in tree), default=()))
 
 
 @shared

@@ -28,9 +28,16 @@ from nnxprof.processing.program.model import Op, Shape
 from nnxprof.processing.program.opcodes import REDUCTIONS, is_combined
 
 # What a collective moves. "micro-batch" is a gradient in a loop that holds the forward pass too,
-# and "written" is what the user's own code exchanges, in a `shard_map`.
+# "regathered" is FSDP's traffic in such a loop, and "written" is the user's own, in a `shard_map`.
 Cargo = Literal[
-    "weights", "gradients", "micro-batch", "random", "activations", "unpinned", "written"
+    "weights",
+    "gradients",
+    "micro-batch",
+    "regathered",
+    "random",
+    "activations",
+    "unpinned",
+    "written",
 ]
 
 _NEEDLESS = 0.1  # Of the busy time, for collectives that the sharding can do without,
@@ -45,6 +52,7 @@ _WHAT_MOVES: dict[Cargo, str] = {
     "micro-batch": "The gradients are summed for each micro-batch",
     "activations": "This sharding moves activations",
     "weights": "The sharded weights are gathered",
+    "regathered": "For each micro-batch, the sharded weights and their gradients are moved",
     "gradients": "The gradients are summed",
 }
 _MORE_EXAMPLES = (
@@ -77,6 +85,11 @@ _CURES: dict[Cargo, tuple[str, float]] = {
     "activations": (
         "A larger batch only moves more. Split the weights over half as many devices, and the "
         "batch over twice as many. Keep the weights' axis inside a host.",
+        0.5,
+    ),
+    "regathered": (
+        "Use half as many micro-batches, each twice as large. That keeps the training and doubles "
+        "the activations' memory, for which remat can make room.",
         0.5,
     ),
     "weights": (_MORE_EXAMPLES, 0.5),
@@ -117,7 +130,8 @@ def _cargo(core: Op, start: Op, ran: Ran) -> Cargo:
     # XLA also combines arrays by joining them, and slices them out of the result.
     results = [Value(core, (at,) * is_combined(core))]
     for result in results:
-        results += (x for x in flow.uses(result).results if x.op.opcode.endswith(_AFTER_A_SUM))
+        uses = (x for x in flow.uses(result).results if x.op.opcode.endswith(_AFTER_A_SUM))
+        results += [x for x in uses if x not in results]  # In a loop, an array comes round again.
     source = flow.behind_moves(Value(operand)).op
     if source.opcode == "concatenate":
         source = flow.behind_moves(Value(source.operands[0])).op
@@ -181,7 +195,11 @@ def _by_cargo(
     if any(
         rows[op.name].kind == "all-gather" and op.phase != "optimizer" for op in groups["weights"]
     ):
-        groups["weights"] += groups.pop("gradients", []) + groups.pop("micro-batch", [])
+        moved = [x for y in ("weights", "gradients", "micro-batch") for x in groups.pop(y, [])]
+        is_repeated = any(
+            known.cargo[op.name] == "micro-batch" and rows[op.name].bytes > _SCALARS for op in moved
+        )
+        groups["regathered" if is_repeated else "weights"] = moved
     return groups
 
 

@@ -88,7 +88,9 @@ class _Cures:
         words = "keep the weights" + ", their gradients and their optimizer state" * trains(ran)
         narrow = _Cure("narrow", f"{words} in bfloat16, which changes the rounding", self._narrow)
         if trains(ran):
-            words = 'put each layer under remat, which `add_remat="auto"` can try'
+            words = "put each layer under `jax.checkpoint`"
+            if ran.opened.record and len(ran.opened.record.modules) > 1:
+                words = 'put each layer under remat, which `add_remat="auto"` can try'
             if any(ran.opened.attributor.owner(x.op).phase == "recompute" for x in ran.kernels):
                 words = "put every layer whole under remat, with no `policy`"
             yield _Cure("remat", words, self._rematerialised)

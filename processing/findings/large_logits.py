@@ -128,7 +128,7 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
         made = f"{where.text} computes the logits of all positions, {found.shape}"
         less = f"about {size(max(found.freed_bytes, 0))} less"
         if found.has_a_loss and is_large:
-            again = f", and adds once or twice the head's {duration(ms)}" * trains
+            again = f", and adds one to four times the head's {duration(ms)}" * trains
             message = (
                 f"{made}. To need {less} of {size(held)}, {IN_CHUNKS}. That keeps the loss{again}."
             )

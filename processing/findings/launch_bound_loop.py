@@ -4,12 +4,15 @@ from collections import Counter
 from collections.abc import Iterator
 
 from nnxprof.processing.attribution.frames import source_line
+from nnxprof.processing.attribution.stacking import writes_a_stack
 from nnxprof.processing.base.tables import median
 from nnxprof.processing.base.units import duration
 from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unclaimed
 from nnxprof.processing.profile.model import LoopRow
 from nnxprof.processing.profile.ops import WholeOp, ops_by_row
 from nnxprof.processing.profile.selected import Selected
+from nnxprof.processing.program.dataflow import Value
+from nnxprof.processing.program.model import Op
 from nnxprof.processing.program.opcodes import MOVES
 
 _UNROLL = 16
@@ -18,6 +21,18 @@ _LEAST_SAVED = 0.1  # Of the step.
 _MOST_USED = 0.2  # Of its kernels' time, in their floors.
 _TINY_MS = 5e-3  # A kernel of this length is little but its launch.
 _FUSED = ("elementwise", "copy")  # Unrolled, XLA makes one kernel of such ops' many copies.
+_WIDER = "A wider batch would cost little more."
+_OF_A_SCAN = (
+    f"Give the `scan`, `fori_loop` or `RNN` `unroll={_UNROLL}`, which compiles for longer. {_WIDER}"
+)
+_OF_A_WHILE = (
+    "The host also reads its condition in each iteration. Run several iterations for each test, if "
+    f"extra ones do no harm, or use a `scan` with `unroll={_UNROLL}`. {_WIDER}"
+)
+_OF_A_MAP = (
+    "No iteration depends on another, so use `jax.vmap`. If that needs too much memory, use "
+    f"`jax.lax.map` with a `batch_size=` that is {_UNROLL} times as large."
+)
 
 
 @Evidence
@@ -36,19 +51,38 @@ def _unrolled(ran: Ran) -> list[str]:
     return found
 
 
+@Evidence
+def _mapped(ran: Ran) -> list[str]:
+    """The lines of the loops whose iterations do not depend on each other, as in `lax.map`."""
+    flow, carries = ran.opened.attributor.flow, dict[str, bool]()
+    for loop in (op for op in ran.opened.executions if op.opcode == "while"):
+        root, line = loop.calls[0].root, source_line(loop) or ""
+        changed = (x for x in root.operands if x.opcode != "get-tuple-element" or _is_result(x))
+        state = [flow.origin(Value(x)).op for x in changed]
+        others = [x.shapes[0] for x in state if x.shapes and not writes_a_stack(x)]
+        is_counting = all(x.size == 1 and x.dtype in ("s32", "s64") for x in others)
+        # Of a line's loops the first is the forward one. The backward one carries the gradients.
+        carries.setdefault(line, not is_counting or len(others) == len(state))
+    return [line for line, has_a_carry in carries.items() if not has_a_carry]
+
+
+def _is_result(element: Op) -> bool:
+    return element.operands[0].opcode != "parameter"
+
+
 def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
     """A line's loops, forward and backward, are one finding."""
     if selected.profile.backend != "gpu":
         return
     for number, program in enumerate(selected.profile.programs):
-        unrolled = _unrolled.of(program) or ()
+        unrolled, mapped = _unrolled.of(program) or (), _mapped.of(program) or ()
         for source in dict.fromkeys(x.source for x in program.loops if x.source not in unrolled):
             loops = [x for x in program.loops if x.source == source]
-            yield from _of_one_line(number, loops, selected, unclaimed)
+            yield from _of_one_line(number, loops, source in mapped, selected, unclaimed)
 
 
 def _of_one_line(
-    program: int, loops: list[LoopRow], selected: Selected, unclaimed: Unclaimed
+    program: int, loops: list[LoopRow], is_mapped: bool, selected: Selected, unclaimed: Unclaimed
 ) -> Iterator[Finding]:
     runs = selected.runs.take(selected.runs.program == program)
     ops: dict[int, WholeOp] = {}
@@ -65,6 +99,9 @@ def _of_one_line(
             fused = [x for x in inside if x.kind in _FUSED and x.ms < _TINY_MS * x.executions]
             kept = min(len(inside) - len(fused), len(fused) * 0.75) / max(len(fused), 1)
             saved |= {op.row: (1 - kept) * (1 - 1 / _UNROLL) for op in fused}
+            if is_mapped:
+                gone = 1 - 1 / _UNROLL
+                saved |= {x.row: min(1 - (x.floor_ms or 0) / x.ms, gone) for x in inside}
     if not ops:
         return
     launches = sum(op.executions for op in ops.values())
@@ -80,16 +117,11 @@ def _of_one_line(
     each_ms = (unclaimed.ms(ops.values()) + idle_ms) / selected.per_step(iterations)
     unclaimed.claimed_idle_ms += (idle_ms := idle_ms * (1 - 1 / _UNROLL))
     path, _, source, trips, *_ = loops[0]
-    cure = f"Give the `scan`, `fori_loop` or `RNN` `unroll={_UNROLL}`, which compiles for longer."
-    if trips is None:
-        cure = (
-            "The host also reads its condition in each iteration. Run several iterations for each "
-            f"test, if extra ones do no harm, or use a `scan` with `unroll={_UNROLL}`."
-        )
+    cure = _OF_A_WHILE if trips is None else _OF_A_MAP if is_mapped else _OF_A_SCAN
     message = (
         f"The loop in {path}{f' ({source})' * bool(source)} launches "
         f"{selected.per_step(launches):,.0f} kernels a step that are too small to fill the device, "
-        f"and takes {duration(each_ms)} an iteration. {cure} A wider batch would cost little more."
+        f"and takes {duration(each_ms)} an iteration. {cure}"
     )
     yield Finding(
         "launch-bound-loop", message, unclaimed.claim_parts(saved) + idle_ms, path, source

@@ -67,8 +67,10 @@ def holders(selected: Selected) -> dict[Part, list[Holder]]:
     _, name = np.unique(names, return_inverse=True)
     for part, own in (_by_module(selected) or {}).items():
         ms = total(name, own.clip(0), len(names))
+        # Work that XLA moves out of a module is below 0 there, and no row holds more than the part.
+        most = max(float(own.sum()), 0)
         found[part] = [
-            Holder(names[row], paths[row], selected.per_step(float(ms[number])))
+            Holder(names[row], paths[row], selected.per_step(min(float(ms[number]), most)))
             for number in np.argsort(-ms)[:_NAMED].tolist()
             if ms[number] > _LEAST_NAMED * ms.sum()
             for row in [int(np.argmax(np.where(name == number, own, -np.inf)))]

@@ -21,7 +21,7 @@ def roles(arguments: Sequence[Op]) -> dict[Op, Role]:
     models = model_arguments(map(argument_name, arguments))
     if any(op.op_name for op in arguments):
         # JAX passes the arrays that a function closes over as arguments without a name.
-        models |= {_argument(op.name) for op in arguments if not op.op_name}
+        models |= {whole_argument(op.name) for op in arguments if not op.op_name}
     found: dict[Op, Role] = {}
     for op in arguments:
         found[op] = op.attributes.get("role") or role(argument_name(op), op.shapes, models)
@@ -30,11 +30,11 @@ def roles(arguments: Sequence[Op]) -> dict[Op, Role]:
 
 def model_arguments(names: Iterable[str]) -> set[str]:
     """The arguments that hold a model, judged by their arrays' names: one weight is enough."""
-    return {_argument(name) for name in names if _OF_A_MODEL.search(name)}
+    return {whole_argument(name) for name in names if _OF_A_MODEL.search(name)}
 
 
 def role(name: str, shapes: Sequence[Shape], models: Container[str]) -> Role:
-    if _argument(name) not in models:
+    if whole_argument(name) not in models:
         return "state" if any(shape.dtype.startswith("key") for shape in shapes) else "input"
     is_float = any(shape.is_float for shape in shapes)
     return "weight" if is_float and not _NOT_LEARNED.search(name) else "state"
@@ -53,6 +53,6 @@ def restore_names(program: Program, names: Sequence[str], *, every: bool = False
                 op.op_name = name
 
 
-def _argument(name: str) -> str:
+def whole_argument(name: str) -> str:
     match = _ARGUMENT.match(name)
     return match[0] if match else name

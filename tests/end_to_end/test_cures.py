@@ -15,7 +15,9 @@ QUICK = """table_promotes_a_scan prefill cache_has_time_before_heads
     discounted_returns environment_resets linen_layers_without_remat tied_table_and_one_hot
     scan_recomputes_with_room nnx_odd_and_padded contended_scatter well_written_loss_in_chunks
     well_written_transposed_convolution well_written_tensor_parallel
-    fsdp_leaves_out_the_head well_written_sharded_table scan_stacks_its_activations""".split()  # noqa: SIM905
+    mapped_in_training weights_have_no_telling_name well_written_rollout
+    fsdp_gathers_for_each_micro_batch fsdp_leaves_out_the_head
+    well_written_sharded_table scan_stacks_its_activations""".split()  # noqa: SIM905
 # These are about the host, the compiler or the machine.
 OTHERS = """nnx-traversal input-pipeline blocking-read dispatch recompilation slow-compile slow-host
     slow-device transfers"""

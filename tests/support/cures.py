@@ -651,6 +651,33 @@ def gradients_are_summed_for_each_micro_batch(advice, size):
     return Run(jax.jit(once if advice else accumulate), arguments, **EIGHT, spec=spec)
 
 
+@pair("collectives", "half as many micro-batches")
+def fsdp_gathers_for_each_micro_batch(advice, size):
+    width = size(2048, 16)
+
+    def loss(params, x):
+        def layer(x, each):
+            return pin(x + pin(jax.nn.relu(x @ each["up"])) @ each["down"]), None
+
+        return squared(jax.lax.scan(layer, pin(x), params)[0])
+
+    def step(params, x):
+        def one(total, x):
+            new = jax.value_and_grad(loss)(params, x)
+            return jax.tree.map(lambda a, b: a + b / len(batches), total, new), None
+
+        batches = x.reshape(-1, 2 if advice else 4, width).swapaxes(0, 1)
+        return jax.lax.scan(one, jax.tree.map(jnp.zeros_like, (F32(0), params)), batches)[0]
+
+    def spec(name, shape):
+        return P("data") if name == "[1]" else P(None, "data")
+
+    def arguments():
+        return stacked(4, width), normal(size(32768, 32), width)
+
+    return Run(jax.jit(step), arguments, **EIGHT, spec=spec)
+
+
 @pair("collectives", "threefry")
 def dropout_bits_are_made_on_one_device(advice, size):
     width = size(1024, 16)
@@ -915,6 +942,18 @@ def discounted_returns(advice, size):
     return Run(jax.jit(step), lambda: (normal(size(2048, 32), 256, dtype=F32),) * 2, "A100")
 
 
+@pair("launch-bound-loop", "jax.vmap", examples_are_mapped={}, mapped_in_training={"trains": True})
+def map_over_examples(advice, size, trains=False):
+    def loss(params, x):
+        def one(x):
+            return squared(feed_forward(x, jax.tree.map(lambda z: z[0], params))[0])
+
+        return (jax.vmap(one)(x) if advice else jax.lax.map(one, x)).mean()
+
+    step = gradient(loss) if trains else jax.jit(loss)
+    return Run(step, lambda: (stacked(1, 128), normal(size(1024, 8), 128)))
+
+
 # both-branches
 
 
@@ -1175,6 +1214,21 @@ def linen_serving(advice, size):
     return Run(jax.jit(model.apply), lambda: (cast(model.init(KEY(), x()), dtype), x()))
 
 
+@pair("weight-casts", "Cast them once")
+def weights_have_no_telling_name(advice, size):
+    def step(p, x):
+        for layer in p:
+            x, _ = feed_forward(x, cast(layer, BF16))
+        return x
+
+    def arguments():
+        width, dtype = size(4096, 16), BF16 if advice else F32
+        layer = {"up": matrix(width, 4 * width), "down": matrix(4 * width, width)}
+        return cast([layer] * 2, dtype), normal(8, width)
+
+    return Run(jax.jit(step), arguments)
+
+
 @pair("extra-flops", "Shard")
 def replicas_repeat_the_work(advice, size):
     def spec(name, shape):
@@ -1299,6 +1353,21 @@ def well_written_loss_in_chunks(advice, size):
 @pair(None)
 def well_written_decoding(advice, size):
     return decoding(size)
+
+
+@pair(None)
+def well_written_rollout(advice, size):
+    """Its state is updated in part and then stacked, but it never came out of a stack."""
+
+    def rollout(params, state, clocks):
+        def one(state, clock):
+            state = jnp.tanh(state @ params["up"][0, :, :512])
+            return (for_those_that_need_it(jnp.sin, clock == 0, state, 1024),) * 2
+
+        return jax.lax.scan(one, state, clocks)
+
+    arguments = lambda: (stacked(1, 512), normal(65536, 512), ids(16, 65536, below=99))  # noqa: E731
+    return Run(jax.jit(rollout), arguments)
 
 
 @pair(None)

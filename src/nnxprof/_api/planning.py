@@ -125,8 +125,10 @@ def plan_request(request: Request, add_remat: object) -> Profile:
             return Trial(planned, _XLAS_MARGIN * (temporary + headroom) - headroom, ms)
 
         chosen = _with_auto_remat(unaided({}), unaided)
+        if not chosen.plan.added_remat:
+            return first.plan
         if chosen.excess_bytes > 0:  # In a run, XLA would step in.
-            chosen = trial(chosen.plan.added_remat or {})
+            chosen = trial(chosen.plan.added_remat)
         return best([first, chosen]).plan
 
 
