@@ -198,7 +198,7 @@ def opaque_inputs(leaves: list[Any]) -> list[Notice]:
 def opaque_results(result: Any) -> list[Notice]:
     leaves = (x for x in jax.tree.leaves(result) if not isinstance(x, _HOLD_NO_ARRAYS))
     # An Equinox model has its activation functions among its leaves.
-    empty = (x for x in leaves if not inspect.isroutine(x) and next(arrays_in(x), None) is None)
+    empty = (x for x in leaves if not callable(x) and next(arrays_in(x), None) is None)
     kinds = dict.fromkeys(type(leaf).__name__ for leaf in empty)
     return [
         Notice(

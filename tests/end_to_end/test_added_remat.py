@@ -178,6 +178,7 @@ def test_auto_adds_no_more_than_is_needed(tmp_path):
     assert between.fits
     assert between.wall_ms < everywhere.wall_ms
     assert between.wall_ms <= nnxprof.load(tmp_path / "left-to-xla").wall_ms
+    assert between.added_remat or between.wall_ms == nnxprof.load(tmp_path / "left-to-xla").wall_ms
     assert short.fits
     assert short.added_remat
     assert (hopeless.fits, hopeless.findings[0].code) == (False, "does-not-fit")

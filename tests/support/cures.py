@@ -1021,7 +1021,7 @@ def scanned_training(size, layers, tokens, wrap=lambda layer: layer):
     return Run(gradient(loss), arguments, environment=NEARLY_ALL)
 
 
-@pair("does-not-fit", "remat")
+@pair("does-not-fit", "under `jax.checkpoint`")  # It has no module for `add_remat=` to wrap.
 def scan_without_remat(advice, size):
     return scanned_training(size, 24, 65536, jax.checkpoint if advice else lambda layer: layer)
 

@@ -282,3 +282,11 @@ def closed_over():
 def test_misuse_names_the_next_step(call, advice):
     with pytest.raises(nnxprof.NnxprofError, match=advice):
         call()
+
+
+def test_the_functions_in_a_returned_model_are_not_taken_for_hidden_arrays():
+    model = eqx.nn.MLP(8, 8, 8, 1, jax.nn.relu, jax.nn.gelu, key=jax.random.key(0))
+
+    info = nnxprof.inspect(lambda model, x: (jax.vmap(model)(x), model), model, X)
+
+    assert list(info.warnings) == []
