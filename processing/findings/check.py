@@ -70,6 +70,13 @@ def trains(ran: Ran) -> bool:
 
 
 @shared
+def has_remat(ran: Ran) -> bool:
+    """Under a policy, all that is recomputed may be inside the backward pass's kernels."""
+    parts = (part for kernel in ran.kernels for part in kernel.parts)
+    return any("rematted_computation" in part.op_name for part in parts)
+
+
+@shared
 def weights_of(ran: Ran) -> set[Op]:
     """Where the arguments' names tell nothing, the weights are those whose gradients come back.
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator
 from functools import cache, partial, reduce
 from typing import TYPE_CHECKING, NamedTuple
 
-from nnxprof.processing.base.paths import lineage, parts_of, pattern_of
+from nnxprof.processing.base.paths import is_special, lineage, parts_of, pattern_of
 from nnxprof.processing.base.units import size
 from nnxprof.processing.findings.check import (
     Check,
@@ -18,6 +18,7 @@ from nnxprof.processing.findings.check import (
     Finding,
     Ran,
     Unclaimed,
+    has_remat,
     trains,
     weights_of,
 )
@@ -89,9 +90,9 @@ class _Cures:
         narrow = _Cure("narrow", f"{words} in bfloat16, which changes the rounding", self._narrow)
         if trains(ran):
             words = "put each layer under `jax.checkpoint`"
-            if ran.opened.record and len(ran.opened.record.modules) > 1:
+            if not all(is_special(x.path) for x in self._peak.buffers):
                 words = 'put each layer under remat, which `add_remat="auto"` can try'
-            if any(ran.opened.attributor.owner(x.op).phase == "recompute" for x in ran.kernels):
+            if has_remat(ran):
                 words = "put every layer whole under remat, with no `policy`"
             yield _Cure("remat", words, self._rematerialised)
             for parts in divisions:

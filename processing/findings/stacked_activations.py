@@ -9,7 +9,16 @@ from collections.abc import Iterator
 from nnxprof.processing.attribution.frames import source_line
 from nnxprof.processing.attribution.stacking import writes_a_stack
 from nnxprof.processing.base.units import duration
-from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unclaimed, place_of
+from nnxprof.processing.findings.check import (
+    Check,
+    Evidence,
+    Finding,
+    Ran,
+    Unclaimed,
+    has_remat,
+    place_of,
+    trains,
+)
 from nnxprof.processing.profile.selected import Selected
 
 _LEAST = 0.1  # Of the busy time.
@@ -20,9 +29,8 @@ _MOST_LAYERS = 100  # More would take too long to compile.
 def _stacking(ran: Ran) -> dict[str, tuple[int, str | None]]:
     """The kernels that fill or write a stack, each with the layers and the line of its scan."""
     owner = ran.opened.attributor.owner
-    phases = {owner(x.op).phase for x in ran.kernels}
     # Under `prevent_cse=False`, as is usual in a scan, unrolling would undo a remat.
-    if "backward" not in phases or "recompute" in phases:
+    if not trains(ran) or has_remat(ran):
         return {}
     scans = {
         op.shapes[0]: (op.shapes[0].dims[0], source_line(op))
@@ -35,7 +43,10 @@ def _stacking(ran: Ran) -> dict[str, tuple[int, str | None]]:
 
 
 def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
-    stacking = unclaimed.having(_stacking) if selected.profile.backend == "gpu" else {}
+    plan = selected.profile.plan
+    if selected.profile.backend != "gpu" or (plan and not plan.fits):  # Then remat comes first.
+        return
+    stacking = unclaimed.having(_stacking)
     ops = [op for row in stacking if (op := unclaimed.ops[row]).phase != "backward"]
     if (ms := unclaimed.ms(ops)) > _LEAST * unclaimed.busy_ms:
         layers, source = stacking[max(ops, key=lambda op: op.ms).row]

@@ -66,11 +66,9 @@ def holders(selected: Selected) -> dict[Part, list[Holder]]:
     names = [lineage(path)[0] if is_special(path) else pattern_of(path) for path in paths]
     _, name = np.unique(names, return_inverse=True)
     for part, own in (_by_module(selected) or {}).items():
-        ms = total(name, own.clip(0), len(names))
-        # Work that XLA moves out of a module is below 0 there, and no row holds more than the part.
-        most = max(float(own.sum()), 0)
+        ms = total(name, own, len(names)).clip(0)
         found[part] = [
-            Holder(names[row], paths[row], selected.per_step(min(float(ms[number]), most)))
+            Holder(names[row], paths[row], selected.per_step(float(ms[number])))
             for number in np.argsort(-ms)[:_NAMED].tolist()
             if ms[number] > _LEAST_NAMED * ms.sum()
             for row in [int(np.argmax(np.where(name == number, own, -np.inf)))]

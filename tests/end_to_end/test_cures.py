@@ -7,6 +7,7 @@ import pytest
 
 import nnxprof
 from nnxprof.processing.findings.find import CHECKS
+from nnxprof.processing.profile.steps import holders
 from support import compilers, cures
 from support.folders import ROOT
 
@@ -64,6 +65,14 @@ def test_the_copies_of_a_cache_are_not_charged_to_a_projection(folder):
     plan = nnxprof.load(folder / "cache_has_time_before_heads/before")
 
     assert plan.modules["Decoder"].self_ms > 0.9 * plan.wall_ms
+
+
+def test_plain_functions_hold_no_more_of_a_part_of_the_step_than_there_is(folder):
+    plan = nnxprof.load(folder / "scan_recomputes_with_room/before")
+    held = {part: sum(x.ms for x in rows) for part, rows in holders(plan._selected).items()}
+
+    assert held["ideal"] > 0
+    assert held == pytest.approx({part: plan.step.parts[part] for part in held}, abs=0.05)
 
 
 def test_a_parents_own_bytes_are_marked(folder):

@@ -1026,13 +1026,13 @@ def scan_without_remat(advice, size):
     return scanned_training(size, 24, 65536, jax.checkpoint if advice else lambda layer: layer)
 
 
-@pair("does-not-fit", "remat")
+@pair("does-not-fit", "no `policy`")
 def remat_keeps_its_matmuls(advice, size):
     policy = None if advice else jax.checkpoint_policies.dots_saveable
     return scanned_training(size, 24, 262144, partial(jax.checkpoint, policy=policy))
 
 
-@pair("does-not-fit", "remat")
+@pair("does-not-fit", "add_remat=")
 def linen_layers_without_remat(advice, size):
     block = nn.remat(LinenBlock) if advice else LinenBlock
     model = nn.Sequential([block() for _ in range(size(12, 2))])
