@@ -23,7 +23,7 @@ _CUDNN_STEPS: dict[ScoreStep, str] = {
     "mask": "Pass the layer's whole mask as `mask=`, true where a query sees a key. cuDNN needs it "
     "broadcast along both sequences, and takes a window that looks ahead only as such a mask. "
     "Padding at the end is faster as `key_value_seq_lengths=`, and a causal window of n keys as "
-    "`is_causal=True, local_window_size=(n - 1, 0)`.",
+    "`local_window_size=(n - 1, 0)` with `is_causal` on.",
     "bias": "Pass the bias or mask that the layer adds to its scores as `bias=`, broadcast along "
     "both sequences.",
     "scaled-bias": "Pass the bias or mask that the layer adds to its scores as `bias=`, with the "
