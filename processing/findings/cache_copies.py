@@ -85,9 +85,10 @@ def _follow(start: Op, flow: Dataflow) -> Cache | None:
             is_same = user.opcode in (*MOVES, "scatter", "select") or _is_partial_update(user, flow)
             if is_same and user not in ops and user.shapes[0].size >= least:
                 ops.append(user)
-    before = [x.op for whole in start.operands[:1] for x in flow.moves_behind(Value(whole))]
-    if any(map(writes_a_stack, ops)) and all(x.opcode != "dynamic-slice" for x in before + ops):
-        return None  # It came out of no stack, so the user wants each of its values from the scan.
+    if any(map(writes_a_stack, ops)):
+        before = [x.op for whole in start.operands[:1] for x in flow.moves_behind(Value(whole))]
+        if all(x.opcode != "dynamic-slice" for x in before + ops):
+            return None  # It came out of no stack, so the user wants each value from the scan.
     update = next(
         (x for x in ops if _is_partial_update(x, flow) and not _restacks(x, ops, flow)), None
     )

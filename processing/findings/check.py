@@ -12,6 +12,7 @@ import msgspec
 from nnxprof.processing.base.paths import common_ancestor, is_special, pattern_of
 from nnxprof.processing.base.tables import Floats
 from nnxprof.processing.base.units import plural
+from nnxprof.processing.format.scope_syntax import parse
 from nnxprof.processing.profile.model import Profile, ProgramRow
 from nnxprof.processing.profile.ops import WholeOp, ops_by_row
 from nnxprof.processing.profile.selected import Selected
@@ -72,8 +73,8 @@ def trains(ran: Ran) -> bool:
 @shared
 def has_remat(ran: Ran) -> bool:
     """Under a policy, all that is recomputed may be inside the backward pass's kernels."""
-    parts = (part for kernel in ran.kernels for part in kernel.parts)
-    return any("rematted_computation" in part.op_name for part in parts)
+    op_names = {part.op_name for kernel in ran.kernels for part in kernel.parts}
+    return any(name.rematerialised for op_name in op_names for name in parse(op_name))
 
 
 @shared

@@ -195,10 +195,8 @@ def _by_cargo(
     if any(
         rows[op.name].kind == "all-gather" and op.phase != "optimizer" for op in groups["weights"]
     ):
-        moved = [x for y in ("weights", "gradients", "micro-batch") for x in groups.pop(y, [])]
-        is_repeated = any(
-            known.cargo[op.name] == "micro-batch" and rows[op.name].bytes > _SCALARS for op in moved
-        )
+        is_repeated = any(rows[op.name].bytes > _SCALARS for op in groups["micro-batch"])
+        moved = groups.pop("weights") + groups.pop("gradients", []) + groups.pop("micro-batch")
         groups["regathered" if is_repeated else "weights"] = moved
     return groups
 

@@ -16,6 +16,7 @@ from nnxprof.processing.program.model import Op
 from nnxprof.processing.program.opcodes import MOVES
 
 _UNROLL = 16
+_GONE = 1 - 1 / _UNROLL  # The part of its iterations that a cured loop no longer has.
 _LEAST_ITERATIONS = 2 * _UNROLL
 _LEAST_SAVED = 0.1  # Of the step.
 _MOST_USED = 0.2  # Of its kernels' time, in their floors.
@@ -81,6 +82,17 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
             yield from _of_one_line(number, loops, source in mapped, selected, unclaimed)
 
 
+def _saved_by_unrolling(inside: list[WholeOp]) -> dict[int, float]:
+    """Of the kernels that are left, each other kind still needs one fused kernel after it."""
+    fused = [x for x in inside if x.kind in _FUSED and x.ms < _TINY_MS * x.executions]
+    kept = min(len(inside) - len(fused), len(fused) * 0.75) / max(len(fused), 1)
+    return {op.row: (1 - kept) * _GONE for op in fused}
+
+
+def _saved_by_vmap(inside: list[WholeOp]) -> dict[int, float]:
+    return {op.row: min(1 - (op.floor_ms or 0) / op.ms, _GONE) for op in inside}
+
+
 def _of_one_line(
     program: int, loops: list[LoopRow], is_mapped: bool, selected: Selected, unclaimed: Unclaimed
 ) -> Iterator[Finding]:
@@ -95,13 +107,7 @@ def _of_one_line(
         if is_small and (loop.trips or count / max(len(runs), 1)) >= _LEAST_ITERATIONS:
             iterations += count
             ops |= {op.row: op for op in inside}
-            # Of the kernels that are left, each other kind still needs one fused kernel after it.
-            fused = [x for x in inside if x.kind in _FUSED and x.ms < _TINY_MS * x.executions]
-            kept = min(len(inside) - len(fused), len(fused) * 0.75) / max(len(fused), 1)
-            saved |= {op.row: (1 - kept) * (1 - 1 / _UNROLL) for op in fused}
-            if is_mapped:
-                gone = 1 - 1 / _UNROLL
-                saved |= {x.row: min(1 - (x.floor_ms or 0) / x.ms, gone) for x in inside}
+            saved |= _saved_by_vmap(inside) if is_mapped else _saved_by_unrolling(inside)
     if not ops:
         return
     launches = sum(op.executions for op in ops.values())
@@ -115,7 +121,7 @@ def _of_one_line(
     if fusing_ms + idle_ms < _LEAST_SAVED * step_ms or launches > _UNROLL * 4 * iterations:
         return
     each_ms = (unclaimed.ms(ops.values()) + idle_ms) / selected.per_step(iterations)
-    unclaimed.claimed_idle_ms += (idle_ms := idle_ms * (1 - 1 / _UNROLL))
+    unclaimed.claimed_idle_ms += (idle_ms := idle_ms * _GONE)
     path, _, source, trips, *_ = loops[0]
     cure = _OF_A_WHILE if trips is None else _OF_A_MAP if is_mapped else _OF_A_SCAN
     message = (

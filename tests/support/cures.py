@@ -651,15 +651,16 @@ def gradients_are_summed_for_each_micro_batch(advice, size):
     return Run(jax.jit(once if advice else accumulate), arguments, **EIGHT, spec=spec)
 
 
+def pinned_layer(x, each):
+    return pin(x + pin(jax.nn.relu(x @ each["up"])) @ each["down"]), None
+
+
 @pair("collectives", "half as many micro-batches")
 def fsdp_gathers_for_each_micro_batch(advice, size):
     width = size(2048, 16)
 
     def loss(params, x):
-        def layer(x, each):
-            return pin(x + pin(jax.nn.relu(x @ each["up"])) @ each["down"]), None
-
-        return squared(jax.lax.scan(layer, pin(x), params)[0])
+        return squared(jax.lax.scan(pinned_layer, pin(x), params)[0])
 
     def step(params, x):
         def one(total, x):
@@ -716,10 +717,7 @@ def serving_gathers_its_weights(advice, size):
 @pair("collectives", "jax_optimization_level")
 def gathers_wait_for_each_layer(advice, size):
     def loss(params, x):
-        def layer(x, each):
-            return pin(x + pin(jax.nn.relu(x @ each["up"])) @ each["down"]), None
-
-        return squared(jax.lax.scan(layer, x, params)[0])
+        return squared(jax.lax.scan(pinned_layer, x, params)[0])
 
     def spec(name, shape):
         return P("data") if name == "[1]" else P(None, "data")
