@@ -29,7 +29,7 @@ CASES = {
 
 def arguments_for(case: str) -> tuple:
     import jax
-    from planning_tutorial import Config, arguments
+    from searching import Config, arguments
 
     import nnxprof
 
@@ -41,7 +41,7 @@ def arguments_for(case: str) -> tuple:
 
 def measure(case: str, how: str) -> dict[str, float]:
     import jax
-    from planning_tutorial import train_step
+    from searching import train_step
 
     import nnxprof
     from nnxprof.capture.internals.hooks import installed

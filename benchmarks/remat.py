@@ -16,9 +16,9 @@ from support import compilers  # noqa: E402
 LAYERS = 6
 
 
-def tutorial() -> tuple:
+def llama() -> tuple:
     import jax
-    from planning_tutorial import Config, arguments, train_step
+    from searching import Config, arguments, train_step
 
     mesh = jax.sharding.AbstractMesh((8,), ("data",), (jax.sharding.AxisType.Auto,))
     call = train_step, *arguments(Config(), mesh, 16, fsdp=True)
@@ -82,7 +82,7 @@ def compare(name: str) -> None:
     call, on, choices = MODELS[name]()
     plan = partial(nnxprof.plan, *call, on=on)
     os.environ["XLA_CLIENT_MEM_FRACTION"] = "0.75"
-    if name != "tutorial":
+    if name != "llama":
         most, least = (plan(add_remat=x).memory().total_bytes for x in (None, choices[0]))
         limit = least + 0.4 * (most - least)
         os.environ["XLA_CLIENT_MEM_FRACTION"] = str(limit / find_target(on).memory_bytes)
@@ -95,7 +95,7 @@ def compare(name: str) -> None:
     print(f"  the best of the others: {best.added_remat}")
 
 
-MODELS = {"tutorial": tutorial, "transformer": transformer, "convolutions": convolutions}
+MODELS = {"llama": llama, "transformer": transformer, "convolutions": convolutions}
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--compare"]:

@@ -47,7 +47,8 @@ def plan(run):
     """It needs `make compilers`. The trace viewer has no use for it, so it can be compressed."""
     os.environ["JAX_HLO_SOURCE_FILE_CANONICALIZATION_REGEX"] = FOLDERS
     with tempfile.TemporaryDirectory() as logdir:
-        compilers.run(EXAMPLES / "planning_tutorial.py", logdir)
+        plan = f"runpy.run_path({str(EXAMPLES / 'searching.py')!r})['plan'](16, remat='auto')"
+        compilers.run("-c", f"import runpy; {plan}.save({logdir!r})")
         (file,) = Path(logdir).rglob("*.xplane.pb")
         packed = gzip.compress(check_for_paths(file.read_bytes()), mtime=0)
     shutil.rmtree(run, ignore_errors=True)

@@ -24,6 +24,7 @@ from nnxprof.capture.naming.framework import (
 class Equinox(Framework):
     holds_state = True
     has_tags = False
+    layers_have_dtypes = False
     remat = RematFunction("equinox", "eqx", "filter_checkpoint", takes_module=False)
 
     def base_class(self) -> type | None:

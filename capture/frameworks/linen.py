@@ -11,6 +11,7 @@ from flax import linen
 
 from nnxprof.capture.internals import private_flax, private_jax
 from nnxprof.capture.internals.hooks import Hook
+from nnxprof.capture.naming.changing import Invocation, changing
 from nnxprof.capture.naming.framework import (
     Framework,
     Invoke,
@@ -22,7 +23,6 @@ from nnxprof.capture.naming.framework import (
 )
 from nnxprof.capture.naming.instances import ModelFingerprint
 from nnxprof.capture.naming.registry import ModuleRegistry
-from nnxprof.capture.naming.remat import remat_for
 from nnxprof.capture.naming.stack import (
     Call,
     active_registry,
@@ -87,17 +87,25 @@ def _call_method(
     if registry is None or method in ("setup", "<lambda>") or module.scope is None:
         return proceed(module, function, args, kwargs)
     call, is_new = _locate(registry, module, method, (args, kwargs))
+    named = functools.partial(_named, proceed, call, is_new, method, function)
+    if not changing.around_calls:
+        return named(args, kwargs)
     is_layers_own = method == "__call__" and not private_flax.is_lifted(function)
-    is_inside = any(x.is_rematerialised and x.node is call.node for x in thread_state.calls)
-    if remat := remat_for(call, can_wrap=is_layers_own and not is_inside):
-        invoke = functools.partial(private_flax.call_linen_method, function)
-        return remat.run(call, method, invoke, args, kwargs)
+    invoke = functools.partial(private_flax.call_linen_method, function) if is_layers_own else None
+    return changing.around_calls(
+        Invocation(call, LINEN, method, function, invoke), named, args, kwargs
+    )
+
+
+def _named(
+    proceed: Any, call: Call, is_new: bool, method: str, function: Any, args: Any, kwargs: Any
+) -> Any:
     first = is_new and note_call(call, method, function, (args, kwargs))
     if not is_new and call.row.path in call.model.calls:
         # `WeightNorm` and its like lift a function of no arguments over the layer that it calls.
         first = note_inputs(call, method, function, (args, kwargs))
     with entered(call):
-        result = proceed(module, function, args, kwargs)
+        result = proceed(call.module, function, args, kwargs)
         if first:
             with contextlib.suppress(Exception):  # A user's pytree may refuse to be flattened.
                 _describe(call, result)

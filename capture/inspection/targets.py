@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from jax.tree_util import keystr
 
-from nnxprof.capture.internals import releases
+from nnxprof.capture.internals import private_flax, releases
 from nnxprof.capture.internals.features import linen, linen_meta, nnx
 from nnxprof.capture.jaxprs.primitives import shape_of
 from nnxprof.capture.jaxprs.read import Argument
@@ -50,6 +50,9 @@ class Inputs:
         self.has_model = model is not None
         if model:
             labels[0] = model
+        self.positional = dict(
+            zip(labels, map(_holds_nnx, args), strict=True)
+        )  # Whether each does.
         entries, self._structure = jax.tree.flatten_with_path((args, kwargs), is_leaf=_is_nnx)
         leaves = [leaf for _, leaf in entries]
         names = [
@@ -149,6 +152,10 @@ def _is_nnx(value: Any) -> bool:
     return isinstance(value, nnx.Pytree | nnx.Variable)
 
 
+def _holds_nnx(value: Any) -> bool:
+    return any(map(_is_nnx, jax.tree.leaves(value, is_leaf=_is_nnx)))
+
+
 def _is_array(value: Any) -> bool:
     is_array = isinstance(value, jax.Array | jax.ShapeDtypeStruct | np.ndarray | np.generic)
     return (
@@ -215,6 +222,8 @@ class CallTarget:
     name: str
     function: Callable[..., Any]
     inputs: Inputs
+    donated: tuple[str, ...] = ()  # Whole arguments, for a function that is not jitted.
+    is_filter_jit: bool = False
 
     def call(self, arrays: Sequence[Any]) -> tuple[Any, list[Any]]:
         """The result for these values of `inputs.arrays`, and the state that the call changed."""
@@ -238,6 +247,11 @@ def as_target(
     _check(model, method, variables)
     # Equinox's models are pytrees, whose arrays are arguments like any others.
     is_pytree = not jax.tree_util.all_leaves([model])
+    if private_flax.is_filter_jit(model) and method is None:
+        # It would take abstract arrays for static values, so it is traced under a jit of ours.
+        call = functools.wraps(model.__wrapped__)(lambda *a, **k: model(*a, **k))
+        inputs = Inputs(call, args, kwargs)
+        return CallTarget(type(model).__name__, call, inputs, is_filter_jit=True)
     if isinstance(model, nnx.Module) or is_pytree or method is not None:
         function = _method(model, method)
         inputs = Inputs(function, (model, *args), kwargs, "model")

@@ -24,6 +24,7 @@ from nnxprof.capture.scopes import naming
 from nnxprof.processing.base.errors import NnxprofError, Notice
 from nnxprof.processing.by_module.memory.assignment import as_assigned_hlo
 from nnxprof.processing.format.record import ModuleRecord, ProgramRecord
+from nnxprof.processing.program.arguments import whole_argument
 from nnxprof.processing.program.hlo.read import as_hlo_proto, read_hlo
 from nnxprof.processing.program.model import Program
 from nnxprof.processing.program.stablehlo import read_stablehlo
@@ -118,6 +119,7 @@ class Traced:
     modules: Mapping[str, ModuleRecord]
     warnings: tuple[Notice, ...]
     settings: _Settings
+    donated: tuple[str, ...]  # See `CallTarget`.
 
     @cached_property
     def jaxpr(self) -> Program:
@@ -191,7 +193,13 @@ class Traced:
             for atom, gone in zip(eqn.invars, eqn.params.get("donated_invars", ()), strict=False)
             if gone
         }
-        return tuple(number for number, atom in enumerate(jaxpr.invars) if id(atom) in donated)
+        return tuple(
+            number
+            for number, (atom, argument) in enumerate(
+                zip(jaxpr.invars, self.arguments, strict=True)
+            )
+            if id(atom) in donated or whole_argument(argument.name) in self.donated
+        )
 
 
 def _parameter_names(arguments: list[Argument]) -> list[str]:
@@ -245,4 +253,5 @@ def trace_target(target: CallTarget) -> Traced:
         notes.modules(),
         (*notes.take_warnings(), *warnings),
         _Settings(),
+        target.donated,
     )

@@ -9,9 +9,10 @@ import inspect
 import operator
 import os
 import pkgutil
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
-from types import FunctionType, MethodType, TracebackType
+from types import FunctionType, MethodType, ModuleType, TracebackType
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 from nnxprof import capture
@@ -51,6 +52,15 @@ class Patches:
             if vars(owner).get(name) is replacement:
                 setattr(owner, name, original)
             self._made.pop()
+
+
+def wherever_imported(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[Hook]:
+    """Hooks for a public function, also in the modules that have imported it by its name."""
+    original = getattr(owner, name)
+    for module_name, module in list(sys.modules.items()):
+        is_public = issubclass(type(module), ModuleType) and not module_name.startswith("jax._src")
+        if is_public and _own(module, "__dict__").get(name) is original:  # It wakes no lazy module.
+            yield module, name, wrap
 
 
 def finish_despite_interrupts(clean_up: Callable[[], None]) -> None:

@@ -1,5 +1,7 @@
 """The private names of JAX that only plans use. A plan is refused if one is missing."""
 
+import copy
+import dataclasses
 import functools
 import importlib
 import sys
@@ -15,7 +17,14 @@ import jax
 from nnxprof.capture.internals import private_jax
 from nnxprof.capture.internals.features import Features, last_part, optional_module
 from nnxprof.capture.internals.hooks import Hook, Patches, inside, shielded
-from nnxprof.capture.internals.private_jax import ad, distributed, mlir, pjit, xla_client
+from nnxprof.capture.internals.private_jax import (
+    ad,
+    ad_checkpoint,
+    distributed,
+    mlir,
+    pjit,
+    xla_client,
+)
 from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.base.protos import declare
 
@@ -38,7 +47,8 @@ NEEDED = """ad.linearize attention.check_cudnn_version attention.check_compute_c
     pjit.jit_trace/jit_func pjit.jit_trace/args pjit.jit_trace/kwargs pjit.jit_trace/consts
     compiler.backend_compile_and_load xla_client.generate_pjrt_gpu_plugin_options
     xla_client.CompileOptions.ParseFromString pjit.canonicalize_sharding pjit._get_new_mesh
-    attention._custom_name_maps
+    attention._custom_name_maps ad_checkpoint.checkpoint/fun_remat
+    ad_checkpoint.remat_p.bind pjit.PjitInfo.donate_argnums pjit._cpp_pjit pjit._get_fastpath_data
     config.enable_remat_opt_pass"""
 
 OLDEST_JAX = (0, 10, 2)
@@ -199,6 +209,77 @@ def arguments_hook(watch: Callable[[list[Given]], None]) -> Hook:
         return lower(arguments, **params)
 
     return pjit, "_resolve_and_lower", _unshielded(hooked)
+
+
+Replacing = Callable[[Callable[..., Any]], Callable[[Any], Any]]  # Makes a `Hook`'s third part.
+
+
+def remat_policy_hook(replacing: Replacing, choose: Callable[[Any], Any]) -> Hook:
+    """`choose` replaces the policy in each call of a remat, which may have been made earlier."""
+
+    def bind(proceed: Any, *args: Any, **params: Any) -> Any:
+        if sys._getframe(2).f_code.co_name == "fun_remat":
+            params["policy"] = choose(params["policy"])
+        return proceed(*args, **params)
+
+    return ad_checkpoint.remat_p, "bind", replacing(bind)
+
+
+def resharding_hook(replacing: Replacing, choose: Callable[[Any, Any], Any]) -> Hook:
+    """`choose(aval, sharding)` gives an argument of a lowered function another sharding, or None.
+
+    A result whose stated sharding and type were those of such an argument follows it.
+    """
+
+    def lower(proceed: Any, arguments: Any, **params: Any) -> Any:
+        arguments, stated, moved = list(arguments), list(params["in_shardings"]), {}
+        for number, argument in enumerate(arguments):
+            is_stated = isinstance(stated[number], jax.sharding.Sharding)
+            old = stated[number] if is_stated else argument.sharding
+            if new := choose(argument.aval, old):
+                arguments[number] = argument.replace(sharding=new, committed=True)
+                stated[number] = new if is_stated else stated[number]
+                moved[argument.shape, getattr(old, "spec", None)] = new
+        results = zip(params["jaxpr"].out_avals, params["out_shardings"], strict=True)
+        params["out_shardings"] = tuple(
+            moved.get((aval.shape, old.spec), old) if hasattr(old, "spec") else old
+            for aval, old in results
+        )
+        return proceed(arguments, **params | {"in_shardings": tuple(stated)})
+
+    return pjit, "_resolve_and_lower", replacing(lower)
+
+
+def states_shardings(function: Any) -> bool:
+    """Whether it is jitted with `in_shardings=`."""
+    info = getattr(getattr(function, "jitted_fn", function), "_jit_info", None)
+    return bool(info and info.user_specified_in_shardings)
+
+
+def donated_by(jitted: Any) -> tuple[int, ...]:
+    return tuple(getattr(jitted, "jitted_fn", jitted)._jit_info.donate_argnums)
+
+
+def donating(jitted: Any, numbers: Sequence[int]) -> Any:
+    """A copy of a function of `jax.jit` or `nnx.jit`, with these `donate_argnums`."""
+    inner = getattr(jitted, "jitted_fn", jitted)
+    function, info = inner._fun, inner._jit_info._replace(donate_argnums=tuple(numbers))
+    if inner is jitted:
+        return pjit._cpp_pjit(function, info)
+    outer = copy.copy(jitted)
+    fields = {"donate_argnums": frozenset(numbers), "ctxtag": outer}
+    known = {x.name: fields[x.name] for x in dataclasses.fields(function) if x.name in fields}
+    outer.jitted_fn = pjit._cpp_pjit(dataclasses.replace(function, **known), info)
+    return outer
+
+
+def slow_calls_hook(applies: Callable[[], bool]) -> Hook:
+    """While `applies()`, JAX's C++ code remembers no function, so `stage_hooks` see each call."""
+
+    def remembered(proceed: Any, *args: Any, **kwargs: Any) -> Any:
+        return None if applies() else proceed(*args, **kwargs)
+
+    return pjit, "_get_fastpath_data", shielded(remembered)
 
 
 def refusing_leaks_hook() -> Hook:

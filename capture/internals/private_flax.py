@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
+from types import FunctionType
 from typing import Any
 
 import jax
@@ -126,6 +127,12 @@ def as_the_user_called(call: private_compiling.JitCall) -> private_compiling.Jit
     """With the modules themselves, if `nnx.jit` took them apart for this call."""
     known = _nnx_jit_variables(call)
     return call._replace(args=known["args"], kwargs=known["kwargs"]) if known else call
+
+
+def is_filter_jit(function: Any) -> bool:
+    """Whether it is Equinox's `filter_jit` of a function, rather than of a model."""
+    is_jit = type(function).__module__ == "equinox._jit"
+    return is_jit and isinstance(getattr(function, "__wrapped__", None), FunctionType)
 
 
 def users_jit(call: private_compiling.JitCall) -> Any:

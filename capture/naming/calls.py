@@ -12,6 +12,7 @@ from jax import named_scope
 
 from nnxprof.capture.internals import private_jax
 from nnxprof.capture.naming import callers
+from nnxprof.capture.naming.changing import Invocation, changing
 from nnxprof.capture.naming.context import NAMING
 from nnxprof.capture.naming.copies import Lineage, stack_of
 from nnxprof.capture.naming.framework import (
@@ -23,7 +24,6 @@ from nnxprof.capture.naming.framework import (
 )
 from nnxprof.capture.naming.instances import Instances, ModelFingerprint
 from nnxprof.capture.naming.registry import ModelRecords, ModuleRegistry
-from nnxprof.capture.naming.remat import remat_for
 from nnxprof.capture.naming.stack import (
     Call,
     Model,
@@ -67,8 +67,17 @@ def call_method(
     ):
         return method(*args, **kwargs)  # One of its own methods, or its base class's.
     call, is_new = _locate(framework, registry, module, name, (args, kwargs))
-    if is_new and (remat := remat_for(call)):
-        return remat.run(call, name, functools.partial(_invoke, name), args, kwargs)
+    if is_new and changing.around_calls:
+        called = Invocation(call, framework, name, method, functools.partial(_invoke, name))
+        proceed = functools.partial(_named, call, is_new, name, jitted, method)
+        return changing.around_calls(called, proceed, args, kwargs)
+    return _named(call, is_new, name, jitted, method, args, kwargs)
+
+
+def _named(
+    call: Call, is_new: bool, name: str, jitted: bool, method: Any, args: Any, kwargs: Any
+) -> Any:
+    registry = call.model.registry
     first = is_new and note_call(call, name, method, (args, kwargs))
     # A jitted method has one executable for all equal modules, unless its context differs.
     call.jitted = jitted and not call.staged

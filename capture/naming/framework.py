@@ -46,6 +46,7 @@ class Framework(Protocol):
     holds_state: bool
     remat: RematFunction
     has_tags: bool = True  # See `tag`. With none, a copy is known by its weights; see `copies.py`.
+    layers_have_dtypes: bool = True  # In which they compute, whatever their weights have.
 
     def base_class(self) -> type | None:
         """The class whose subclasses have their methods wrapped. None if it is not imported."""

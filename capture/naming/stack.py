@@ -24,7 +24,7 @@ from nnxprof.capture.naming.tree import Tree, TreeNode
 from nnxprof.processing.format.record import EAGER_ON_DEVICE, EAGER_STAT
 from nnxprof.processing.format.scope_syntax import root_scope
 
-_DEEP, _DEEPEST, _FRAMES_PER_CALL = 32, 1000, 8
+_DEEP, _DEEPEST, _FRAMES_PER_CALL = 32, 1000, 9
 
 
 @dataclass(eq=False)
@@ -71,7 +71,7 @@ class Call:
     # The sizes, by id, of the weights of modules that it has called and does not hold.
     borrowed: dict[int, int] = field(default_factory=dict)
     framework: Framework | None = None
-    is_rematerialised: bool = False  # By a plan; see `remat.py`.
+    is_rematerialised: bool = False  # By a plan; see `changes/remat.py`.
     device: int | None = None  # Outside jit, the one that holds its inputs.
 
 

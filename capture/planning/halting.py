@@ -10,6 +10,7 @@ import ctypes
 import functools
 import gc
 import io
+import itertools
 import logging
 import os
 import shutil
@@ -27,12 +28,16 @@ import psutil
 
 from nnxprof.capture import say
 from nnxprof.capture.internals.hooks import Patches
+from nnxprof.processing.attribution.frames import users_line
+from nnxprof.processing.program.model import Frame
 
 _PR_SET_CHILD_SUBREAPER = 36
 # A thread goes on to the end of a call into these, since they hold locks that planning needs.
 _HOLD_LOCKS = ("importlib", "jax", "jaxlib", "logging", "nnxprof")
 _FUNCTIONS_WITH_LOCKS = ("Thread.start", "Thread._delete", "ThreadPoolExecutor.submit")
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+_PATIENCE_S = 30
+_NOT_THE_SCRIPTS = {"nnxprof", *sys.stdlib_module_names}
 _set_handler = signal.signal
 
 
@@ -44,6 +49,7 @@ class Halt:
         self._first = threading.Lock()
         self._planner: int | None = None
         self._scratch: str | None = None
+        self._may_interrupt = False
         self._outputs = os.dup(1), os.dup(2)  # The script may send its own to a child, such as tee.
         self._free: set[threading.Thread] = set()
         self._their_handlers = {
@@ -53,6 +59,7 @@ class Halt:
         }
         # A process that leaves its parent, as a daemon does, then stays among our descendants.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        threading.Thread(target=self._tell_of_waiting, name="nnxprof-set-up", daemon=True).start()
         threading.setprofile(self._park)
         _set_handler(signal.SIGRTMAX, self._on_main_thread)
         for number in self._their_handlers:
@@ -69,6 +76,21 @@ class Halt:
             after_in_child=lambda: mask(signal.SIG_UNBLOCK),
         )
 
+    def _tell_of_waiting(self) -> None:
+        """The script may evaluate its model op by op, or in a program that it has compiled."""
+        for turn in itertools.count(1):
+            time.sleep(_PATIENCE_S)
+            frame = sys._current_frames().get(threading.main_thread().ident or 0)
+            if self._planner is not None or frame is None:
+                return
+            theirs = (x for x in walk_stack(frame) if _package_of(x[0]) not in _NOT_THE_SCRIPTS)
+            stack = tuple(Frame(x.f_code.co_filename, line) for x, line in theirs)
+            place = users_line(stack) if stack else "its set-up"
+            say(
+                f"after {turn * _PATIENCE_S} s the script has not reached its step, and is running "
+                f"{place} on the CPU. If that evaluates the model, turn it off or skip it."
+            )
+
     def stop_the_script(self) -> None:
         """After this, only the calling thread runs, and those that it starts."""
         self._first.acquire()  # Of two threads that reach a step, the second stays here.
@@ -77,6 +99,10 @@ class Halt:
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGRTMAX)
         self._wind_up()
         tempfile.tempdir = self._scratch = tempfile.mkdtemp(prefix="nnxprof-")
+
+    def let_one_interrupt_through(self) -> None:
+        """The next Ctrl-C raises `KeyboardInterrupt` in the plan, if that is on the main thread."""
+        self._may_interrupt = threading.current_thread() is threading.main_thread()
 
     def exit(self, status: int) -> NoReturn:
         self._kill_the_others()
@@ -155,6 +181,9 @@ class Halt:
 
     def _on_ending(self, number: int, frame: FrameType | None) -> None:
         """A second signal does not wait for a checkpoint."""
+        if number == signal.SIGINT and self._may_interrupt:
+            self._may_interrupt = False
+            raise KeyboardInterrupt
         is_first, self._planner = self._planner is None, threading.get_ident()
         try:
             if is_first:

@@ -2,20 +2,24 @@
 
 import functools
 import hashlib
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 
+from nnxprof.capture.changes.change import Change, Planned, Tracing
+from nnxprof.capture.changes.remat import Remat
 from nnxprof.capture.inspection.targets import CallTarget
 from nnxprof.capture.inspection.tracing import dumping, trace_target
 from nnxprof.capture.internals import private_aot, private_jax
 from nnxprof.capture.internals.hooks import installed
 from nnxprof.capture.jaxprs.describe import describe
 from nnxprof.capture.jaxprs.primitives import shape_of
-from nnxprof.capture.naming.remat import Policy, Remat, adding
 from nnxprof.capture.planning.devices import (
     Placement,
     compiling_devices,
@@ -26,20 +30,22 @@ from nnxprof.capture.planning.devices import (
 )
 from nnxprof.capture.planning.pool import Pool, pool_on
 from nnxprof.capture.planning.target_answers import as_if_on
+from nnxprof.capture.recording.folders import ScratchFolder
 from nnxprof.capture.recording.session import versions
 from nnxprof.capture.scopes import naming
 from nnxprof.processing.base.errors import NnxprofError, Notice
 from nnxprof.processing.base.text import listed
 from nnxprof.processing.format.record import (
+    PLAN_FILE_NAME,
     ModuleRecord,
     PlanRecord,
     ProgramRecord,
     Record,
-    RematSite,
     UnreadRecord,
     encode_plan,
 )
 from nnxprof.processing.hardware.targets import Target
+from nnxprof.processing.loading.capture import Capture, open_capture
 from nnxprof.processing.planning.schedule import estimated_cycles
 from nnxprof.processing.program.hlo.read import as_hlo_proto, read_hlo
 from nnxprof.processing.program.opcodes import PLUMBING
@@ -69,11 +75,11 @@ class Request(NamedTuple):
 
 
 def compile_plan(
-    request: Request, add_remat: Mapping[str, Policy], on_stage: Callable[[str], None]
-) -> tuple[bytes, tuple[RematSite, ...]]:
-    """The file, and its remat's edits with the user's strings, which the file leaves out."""
+    request: Request, changes: Sequence[Change], on_stage: Callable[[str], None]
+) -> Planned:
     call, given, target, counts, held, known_warnings = request
-    remat = Remat(add_remat)
+    tracing = Tracing(changes)
+    remat = next((x for x in tracing.changes if isinstance(x, Remat)), Remat({}))
     target_devices(target)  # A missing compiler is the first thing to hear of.
     pool = pool_on(target)
     disguise = private_aot.attention_names_hook(lambda name: name.replace(_ATTENTION, _DISGUISED))
@@ -83,14 +89,14 @@ def compile_plan(
         with placement.in_force():
             called = call()
             try:
-                with adding(remat):
-                    lowering = lower(called, placement)
+                with tracing.in_force():
+                    lowering = lower(tracing.on_step(called), placement)
             except Exception as error:
-                if not remat.policies:
+                if not remat.policies or changes[-1].code != "remat":
                     raise
                 lower(call(), placement)  # It raises if the fault is the step's own.
                 raise _fails_with_remat(remat) from error
-            remat_sites = remat.sites()
+            made = tracing.finish()
             on_stage(f"Compiling {called.name}")
             uses_cudnn = private_aot.CUDNN_QUERY in asked
             options = _SKIP_UNKNOWN_CALLS if uses_cudnn else {}
@@ -111,8 +117,9 @@ def compile_plan(
         compiled.cycles,
         (*lowering.unread, *(unread_record(name, x.aval, x.sharding) for name, x in held.items())),
         remat.policies,
-        tuple(site.without_strings() for site in remat_sites),
+        remat.sites,
         usable_set_by=pool.set_by,
+        changes=made,
     )
     programs = {"": lowering.program}
     record = Record(
@@ -125,7 +132,31 @@ def compile_plan(
         plan=plan,
     )
     hlo_proto = compiled.hlo_proto.replace(_DISGUISED.encode(), _ATTENTION.encode())
-    return encode_plan(f"jit_{called.name}", hlo_proto, record), remat_sites
+    return opened(f"jit_{called.name}", hlo_proto, record, changes)
+
+
+def opened(name: str, hlo_proto: bytes, record: Record, changes: Sequence[Change]) -> Planned:
+    """Its edits keep the user's strings, which its file leaves out."""
+    assert record.plan
+    stored = record.replace(plan=record.plan.without_strings())
+    capture = read_plan(encode_plan(name, hlo_proto, stored))
+    assert capture.profile.plan
+    edits = {"remat_sites": record.plan.remat_edits, "changes": record.plan.changes}
+    profile = replace(capture.profile, plan=capture.profile.plan.replace(**edits))
+    whole = replace(capture, profile=profile)
+    weakref.finalize(whole, id, capture)
+    return Planned(whole, record, name, hlo_proto, tuple(changes))
+
+
+def read_plan(data: bytes) -> Capture:
+    # Read back as any capture is, so that a saved plan's figures cannot differ from this one's.
+    scratch = ScratchFolder()
+    file = Path(scratch.path, "plan", PLAN_FILE_NAME)
+    file.parent.mkdir()
+    file.write_bytes(data)
+    capture = open_capture(file, use_disk_cache=False)
+    weakref.finalize(capture, id, scratch)  # This keeps the folder for as long as the capture.
+    return capture
 
 
 def _fails_with_remat(remat: Remat) -> NnxprofError:
@@ -173,7 +204,8 @@ def _compile(
             # A run's autotuner would pass over such a kernel, and take cuBLAS's.
             if "Couldn't find output tile sizes" in str(error) and _TRITON not in options:
                 return _compile(lowered, options | {_TRITON: False}, name, target, pool)
-            reason = str(error).strip().splitlines()[0][:600].rstrip(".")
+            lines = str(error).strip().splitlines()  # A partitioner's error is Python's own.
+            reason = lines[-1 if "Traceback" in lines[0] else 0][:600].rstrip(".")
             raise NnxprofError(
                 f"XLA cannot compile {name} for {target.title}: {reason}. If a real device "
                 "would compile it, the cause is a kernel that needs one. Plan without that, "
@@ -232,12 +264,8 @@ def lower(called: CallTarget, placement: Placement) -> Lowering:
 
 def _as_jitted(called: CallTarget, devices: int) -> Lowering:
     """Inside another jit it would lose its options, and XLA would assign other buffers."""
-    seen = []
-
-    def watch(program: private_jax.Lowered) -> tuple[Sequence[str], str]:
-        seen.append(program)
-        return program.names, ""
-
+    seen: list[private_jax.Lowered] = []
+    watch = functools.partial(_watch, seen)
     args, kwargs, _ = called.inputs.rebuild(called.inputs.arrays)
     calls: list[list[private_aot.Given]] = []
     hooks = [private_jax.lowering_hook(watch), private_aot.arguments_hook(calls.append)]
@@ -250,6 +278,11 @@ def _as_jitted(called: CallTarget, devices: int) -> Lowering:
     step = seen[-1]._replace(devices=devices)
     program = describe(step, modules)
     return Lowering(lowered, modules, warnings, program, _sizes(step.jaxpr, step.names), unread)
+
+
+def _watch(seen: list[private_jax.Lowered], lowered: private_jax.Lowered) -> tuple[Any, str]:
+    seen.append(lowered)
+    return lowered.names, ""
 
 
 def _unread(arguments: Sequence[private_aot.Given], read: Sequence[str]) -> Iterator[UnreadRecord]:
@@ -270,10 +303,13 @@ def unread_record(name: str, aval: Any, sharding: Any) -> UnreadRecord:
 def _under_our_jit(called: CallTarget, devices: int) -> Lowering:
     traced = trace_target(called)
     jaxpr, names = traced.closed_jaxpr.jaxpr, [argument.name for argument in traced.arguments]
-    shardings = [array.sharding for array in traced.arrays]
+    calls: list[private_jax.Lowered] = []
+    with installed([private_jax.lowering_hook(functools.partial(_watch, calls))]):
+        lowered = traced.lowered
+    shardings = calls[-1].shardings if calls else ()  # A change may have replaced some.
     roles = [argument.role for argument in traced.arguments]
     program = describe(private_jax.Lowered(jaxpr, names, shardings, devices), traced.modules, roles)
-    return Lowering(traced.lowered, traced.modules, traced.warnings, program, _sizes(jaxpr, names))
+    return Lowering(lowered, traced.modules, traced.warnings, program, _sizes(jaxpr, names))
 
 
 def _sizes(jaxpr: Any, names: Sequence[str]) -> dict[str, int]:

@@ -1,8 +1,9 @@
 """Finds a script's training step before it is compiled, and what else the script holds."""
 
 import functools
+import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from traceback import walk_stack
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import numpy as np
 
+from nnxprof.capture import say
 from nnxprof.capture.inspection.targets import as_target
 from nnxprof.capture.internals import private_aot, private_compiling, private_flax, private_jax
 from nnxprof.capture.internals.hooks import Hook, Patches, around_user_code
@@ -19,12 +21,16 @@ from nnxprof.capture.jaxprs.describe import describe, trains
 from nnxprof.capture.planning.plan import Request
 from nnxprof.capture.planning.target_answers import has_script_asked, set_up_as_if_on
 from nnxprof.processing.base.errors import NnxprofError, Notice
-from nnxprof.processing.base.text import listed
+from nnxprof.processing.base.text import listed, printable
+from nnxprof.processing.base.units import count
 from nnxprof.processing.hardware.targets import Target
 
 _UNNAMED = "unnamed"  # An array in no variable, such as a queue's.
 _NOTABLE_BYTES = 1 << 20
 _TABLES = {"flax.linen.summary", "flax.nnx.summary"}  # `tabulate` lowers gradients to count FLOPs.
+_LEAST_FLOPS = 1e8  # Of a function whose calls are counted.
+_CORE_FLOPS_PER_S = 5e10
+_NOTABLE_S, _LONGEST_S = 1, 180  # Of all the calls of one function.
 _LIBRARIES = ("equinox", "flax", "jax", "nnxprof")
 
 
@@ -39,17 +45,19 @@ class Step(NamedTuple):
 _End = Callable[[Callable[[], Step]], NoReturn]
 
 
-def watch_for_step(target: Target, end: _End) -> None:
-    """At the script's first gradient, calls `end` with a function that returns the step or raises.
+def watch_for_step(target: Target, name: str | None, end: _End, seen: list[str]) -> None:
+    """At the script's step, calls `end` with a function that returns the step or raises.
 
-    `end` runs inside the script's call, where the script's mesh and other settings are in force.
+    The step is the jitted function of that name, or else the first with a gradient. `end` runs
+    inside the script's call, where the script's mesh and other settings are in force. `seen` gets
+    the names of the script's other jitted functions.
     """
     try:
         private_aot.require_features()
     except NnxprofError as error:
         end(functools.partial(_raise, error))
     set_up_as_if_on(target)
-    Patches().install(_StepCatcher(end).hooks())
+    Patches().install(_StepCatcher(name, end, seen).hooks())
 
 
 def request_for(step: Step, target: Target, counts: Mapping[str, int]) -> Request:
@@ -92,8 +100,10 @@ def _about_hosts(target: Target) -> Iterator[str]:
 
 
 class _StepCatcher:
-    def __init__(self, end: _End) -> None:
-        self._end, self._has_ended = end, False
+    def __init__(self, name: str | None, end: _End, seen: list[str]) -> None:
+        self._name, self._end, self._has_ended, self._seen = name, end, False, seen
+        self._flops: dict[str, float] = {}  # Of one call, for the functions that run on the CPU.
+        self._spent_s = defaultdict[str, float](float)  # By estimate.
         self._gradients = 0  # That have been traced.
         self._traced: JitCall | None = None  # The last `.trace(...)`, which is lowered later.
 
@@ -103,6 +113,7 @@ class _StepCatcher:
             private_jax.lowering_hook(self._on_lowering),
             *private_aot.stage_hooks(self._around_tracing, self._around_lowering),
             private_aot.staying_alone_hook(),
+            private_aot.slow_calls_hook(lambda: bool(self._flops)),
         ]
 
     def _finish(self, find_step: Callable[[], Step]) -> None:
@@ -117,28 +128,60 @@ class _StepCatcher:
             return
         self._gradients += 1
         # A model may differentiate inside itself, and so while Linen initialises it.
-        if not private_jax.is_staging() and "flax.linen.module" not in callers:
+        if not (self._name or private_jax.is_staging() or "flax.linen.module" in callers):
             self._finish(_refuse_without_jit)
 
     def _on_lowering(self, lowered: private_jax.Lowered) -> tuple[Sequence[str], str]:
-        may_train = self._gradients and not self._has_ended and not _calling_modules() & _TABLES
-        if may_train and trains(describe(lowered._replace(shardings=()), {})):
-            call = private_compiling.jit_call(lowered.jaxpr.debug_info.func_name) or self._traced
-            self._finish(functools.partial(_step_of, call))
+        name = lowered.jaxpr.debug_info.func_name
+        if self._has_ended or _calling_modules() & _TABLES:
+            return lowered.names, ""
+        call = private_compiling.jit_call(name)
+        is_users = bool(call and not call.is_jaxs and not call.is_one_op)
+        program = (
+            describe(lowered._replace(shardings=()), {}) if is_users or self._gradients else None
+        )
+        if name == self._name if self._name else self._gradients and program and trains(program):
+            self._finish(functools.partial(_step_of, call or self._traced))
+        elif call and program and is_users:
+            self._seen.append(name)
+            flops = sum(x for phases in program.flops.values() for x in phases.values())
+            if flops > _LEAST_FLOPS and not call.is_ahead_of_time:
+                self._flops[name] = flops
+                self._count_call(name)
         return lowered.names, ""
+
+    def _count_call(self, name: str) -> None:
+        """An evaluation that takes a GPU seconds would take the CPU hours."""
+        before, flops = self._spent_s[name], self._flops[name]
+        self._spent_s[name] += flops / (_CORE_FLOPS_PER_S * (os.cpu_count() or 1))
+        running = f"{name} on the CPU, with {count(flops)} FLOPs a call"
+        way_past = (
+            "To get past it, turn it off with the script's own options, or skip that call. To plan "
+            f"it in place of the step, give `--function {name}`."
+        )
+        if self._spent_s[name] > _LONGEST_S:
+            message = f"Before its step the script runs {running}, which takes too long. {way_past}"
+            self._finish(functools.partial(_raise, NnxprofError(message)))
+        elif before <= _NOTABLE_S < self._spent_s[name]:
+            say(printable(f"before its step, the script is running {running}. {way_past}"))
+
+    def _may_be_step(self, name: str, gradients_before: int) -> bool:
+        return name == self._name if self._name else self._gradients > gradients_before
 
     @around_user_code
     def _around_tracing(self, name: str) -> Iterator[None]:
         """A step that only the target can trace is planned all the same."""
         gradients, is_outermost = self._gradients, not private_jax.is_staging()
+        if is_outermost and name in self._flops and not self._has_ended:
+            self._count_call(name)
         try:
             yield
         except Exception:
             call = private_compiling.jit_call(name, ("cache_miss", "jit_trace"))
-            if is_outermost and self._gradients > gradients and call:
+            if is_outermost and self._may_be_step(name, gradients) and call:
                 self._finish(functools.partial(_step_of, call))
             raise
-        if is_outermost and self._gradients > gradients:
+        if is_outermost and self._may_be_step(name, gradients):
             self._traced = private_compiling.jit_call(name, ["jit_trace"])
 
     @around_user_code
@@ -169,7 +212,7 @@ def _refuse_without_jit() -> NoReturn:
 def _refuse_on_cpu(name: str, error: Exception) -> NoReturn:
     reason = str(error).strip().partition("\n")[0].rstrip(".")
     raise NnxprofError(
-        f"Before its training step the script calls {name}, which cannot be compiled for the CPU: "
+        f"Before its step the script calls {name}, which cannot be compiled for the CPU: "
         f"{reason}. If it initialises the model, jit that, so that the unused result is dropped. "
         "Otherwise skip the call, or give the step to `nnxprof.plan`."
     )
@@ -184,6 +227,10 @@ def _step_of(call: JitCall | None) -> Step:
     if call.is_jaxs:  # `pmap` makes a mesh of its own, and moves its arguments onto that.
         call = call._replace(args=jax.tree.map(_without_sharding, call.args))
     function, call = private_flax.users_jit(call), private_flax.as_the_user_called(call)
+    if private_flax.is_filter_jit(
+        jit := call.variables_of_caller("equinox._jit").get("jit_wrapper")
+    ):
+        function, call = jit, private_compiling.before_filtering(call)
     return Step(function, call.args, call.kwargs, held, call.source)
 
 

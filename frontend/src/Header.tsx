@@ -97,6 +97,10 @@ export function Summary() {
 
 const NOTES_AT_FIRST = 2;
 
+function withCode(message: string) {
+  return message.split(/`([^`]+)`/).map((part, i) => (i % 2 ? <code>{part}</code> : part));
+}
+
 /** Whether a plan fits and what it added, warnings on how far to trust the numbers, and findings. */
 export function Notes() {
   const { overview, modules, select } = useShown();
@@ -111,12 +115,13 @@ export function Notes() {
     ...overview.warnings.map((note) => ({ ...note, kind: "Warning", path: null })),
     ...findings.filter((note) => note.code !== "does-not-fit"),
   ];
-  if (!notes.length) return null;
+  const changes = overview.plan?.changes ?? [];
+  if (!notes.length && !changes.length) return null;
   if (hidden) {
     return (
       <div class="notes">
         <button class="link" aria-expanded={false} onClick={() => setHidden(false)}>
-          Show {plural(notes.length, "note")}
+          Show {plural(notes.length + changes.length, "note")}
         </button>
       </div>
     );
@@ -124,13 +129,24 @@ export function Notes() {
   return (
     <div class="notes">
       <ul aria-label="Warnings and findings">
+        {changes.map(({ code, message, edits }, index) => (
+          <li>
+            <span class="badge change">
+              {index + 1}. {code}
+            </span>
+            <details>
+              <summary>{withCode(message)}</summary>
+              <pre>{edits.join("\n")}</pre>
+            </details>
+          </li>
+        ))}
         {notes.slice(0, all ? undefined : NOTES_AT_FIRST).map(({ kind, message, path }) => (
           <li>
             <span class={`badge ${kind.toLowerCase()}`}>
               {kind === "Finding" ? kind + ignored : kind}
             </span>
             <span>
-              {message.split(/`([^`]+)`/).map((part, i) => (i % 2 ? <code>{part}</code> : part))}{" "}
+              {withCode(message)}{" "}
               {path && (
                 <button class="link" onClick={() => select(path)}>
                   Select it

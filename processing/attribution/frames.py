@@ -82,11 +82,11 @@ def jitted_callee(op_name: str) -> str | None:
 def source_line(op: Op) -> str | None:
     """Where the user's own code made `op`, else where a library did: `model.py:41`."""
     stack = op.stack or (op.calls[0].root.stack if op.opcode == "fusion" and op.calls else ())
-    return _users_line(tuple(stack)) if stack else None
+    return users_line(tuple(stack)) if stack else None
 
 
 @lru_cache(maxsize=1 << 12)
-def _users_line(stack: tuple[Frame, ...]) -> str:
+def users_line(stack: tuple[Frame, ...]) -> str:
     return line_of(next((x for x in stack if not _INSTALLED.search(x.file)), stack[0]))
 
 

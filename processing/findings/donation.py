@@ -18,8 +18,9 @@ from nnxprof.processing.findings.check import (
 from nnxprof.processing.profile.model import NO_PROGRAM
 from nnxprof.processing.profile.programs import main_program
 from nnxprof.processing.profile.selected import Selected
+from nnxprof.processing.program.arguments import whole_argument
 from nnxprof.processing.program.dataflow import Value
-from nnxprof.processing.program.model import Shape
+from nnxprof.processing.program.model import Op, Shape
 
 if TYPE_CHECKING:
     from nnxprof.processing.by_module.memory.peak import Life
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 _LEAST_BYTES, _ALWAYS_BYTES = 32 << 20, 512 << 20
 _LEAST_MEMORY = 0.1
 _LEAST_TIME = 0.05
+_SEARCHED = 200  # Arrays, from any one output.
 _LEAST_UNUSABLE_BYTES, _LEAST_UNUSABLE = 1 << 20, 0.02
 
 
@@ -54,6 +56,31 @@ def undonated(ran: Ran) -> list["Life"]:
         for x in outputs
         if x.shape in carried or (x.held.value and peak.renews_state(x.held.value))
     ]
+
+
+@Evidence
+def renewed(ran: Ran) -> dict[str, tuple[int, int]]:
+    """For each whole argument of a plan, the bytes that such outputs replace, and all it has."""
+    if not ran.opened.plan or not (peak := ran.opened.peak):
+        return {}
+    outputs = (x.held.value for x in undonated(ran) if x.held.value)
+    replaced, found = {_replaced_by(x, ran) for x in outputs}, dict[str, tuple[int, int]]()
+    for value, (name, _) in peak.arguments.labels.items():
+        size, (part, whole) = value.op.shapes[0].bytes, found.get(whole_argument(name), (0, 0))
+        found[whole_argument(name)] = part + size * (value.op in replaced), whole + size
+    return found
+
+
+def _replaced_by(output: Value, ran: Ran) -> Op | None:
+    """The nearest argument of its shape that it is made from. Another may have that shape too."""
+    flow, arguments = ran.opened.attributor.flow, set(ran.opened.program.arguments)
+    values = [flow.origin(output)]
+    for value in values:
+        if value.op in arguments and value.shape == output.shape:
+            return value.op
+        sources = (flow.origin(Value(x)) for x in value.op.operands if len(values) < _SEARCHED)
+        values += [x for x in sources if x not in values]
+    return None
 
 
 @Evidence

@@ -15,24 +15,24 @@ from nnxprof.processing.program.dataflow import Value
 from nnxprof.processing.program.model import Op
 from nnxprof.processing.program.opcodes import MOVES
 
-_UNROLL = 16
-_GONE = 1 - 1 / _UNROLL  # The part of its iterations that a cured loop no longer has.
-_LEAST_ITERATIONS = 2 * _UNROLL
+UNROLL = 16
+_GONE = 1 - 1 / UNROLL  # The part of its iterations that a cured loop no longer has.
+_LEAST_ITERATIONS = 2 * UNROLL
 _LEAST_SAVED = 0.1  # Of the step.
 _MOST_USED = 0.2  # Of its kernels' time, in their floors.
 _TINY_MS = 5e-3  # A kernel of this length is little but its launch.
 _FUSED = ("elementwise", "copy")  # Unrolled, XLA makes one kernel of such ops' many copies.
 _WIDER = "A wider batch would cost little more."
 _OF_A_SCAN = (
-    f"Give the `scan`, `fori_loop` or `RNN` `unroll={_UNROLL}`, which compiles for longer. {_WIDER}"
+    f"Give the `scan`, `fori_loop` or `RNN` `unroll={UNROLL}`, which compiles for longer. {_WIDER}"
 )
 _OF_A_WHILE = (
     "The host also reads its condition in each iteration. Run several iterations for each test, if "
-    f"extra ones do no harm, or use a `scan` with `unroll={_UNROLL}`. {_WIDER}"
+    f"extra ones do no harm, or use a `scan` with `unroll={UNROLL}`. {_WIDER}"
 )
 _OF_A_MAP = (
     "No iteration depends on another, so use `jax.vmap`. If that needs too much memory, use "
-    f"`jax.lax.map` with a `batch_size=` that is {_UNROLL} times as large."
+    f"`jax.lax.map` with a `batch_size=` that is {UNROLL} times as large."
 )
 
 
@@ -47,7 +47,7 @@ def _unrolled(ran: Ran) -> list[str]:
             for x in parts
             if x.shapes and x.shapes[0].is_float and x.opcode not in MOVES
         )
-        if copies and median(list(copies.values())) >= _UNROLL / 2:
+        if copies and median(list(copies.values())) >= UNROLL / 2:
             found.append(source_line(loop) or "")
     return found
 
@@ -118,7 +118,7 @@ def _of_one_line(
     idle_ms = gaps_ms * launches / every
     fusing_ms = sum(unclaimed.ms([ops[row]]) * part for row, part in saved.items())
     step_ms = unclaimed.busy_ms + gaps_ms
-    if fusing_ms + idle_ms < _LEAST_SAVED * step_ms or launches > _UNROLL * 4 * iterations:
+    if fusing_ms + idle_ms < _LEAST_SAVED * step_ms or launches > UNROLL * 4 * iterations:
         return
     each_ms = (unclaimed.ms(ops.values()) + idle_ms) / selected.per_step(iterations)
     unclaimed.claimed_idle_ms += (idle_ms := idle_ms * _GONE)

@@ -11,6 +11,7 @@ from nnxprof.processing.findings.check import (
     Finding,
     Ran,
     Unclaimed,
+    has_remat,
     micro_batch_around,
     place_of,
 )
@@ -34,7 +35,12 @@ class _Kept(NamedTuple):
 
 
 @Evidence
-def _kept(ran: Ran) -> _Kept | None:
+def uses_remat(ran: Ran) -> bool:
+    return bool(ran.opened.plan) and has_remat(ran)
+
+
+@Evidence
+def kept_by_policy(ran: Ran) -> _Kept | None:
     """Attention's scores, and the logits of a loss in chunks, are too large to keep."""
     opened, attributor = ran.opened, ran.opened.attributor
     matmuls = [x for x in ran.kernels if x.kind in ("matmul", "convolution")]
@@ -67,7 +73,7 @@ def _is_a_chunks_head(kernel: "Kernel", ran: Ran) -> bool:
 
 def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
     profile, number = selected.profile, main_program(selected)
-    if number == NO_PROGRAM or not (kept := _kept.of(profile.programs[number])):
+    if number == NO_PROGRAM or not (kept := kept_by_policy.of(profile.programs[number])):
         return
     chip, held = selected_chip(selected), profile.programs[number].peak_bytes
     room = None

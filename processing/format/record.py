@@ -134,8 +134,7 @@ class RematSite(Frozen, frozen=True):
 
     def without_strings(self) -> "RematSite":
         """For a file, as a string in the user's source may be a secret."""
-        has_strings = "'" in self.old or '"' in self.old
-        return RematSite(self.source, self.wrapped, "private") if has_strings else self
+        return RematSite(self.source, self.wrapped, "private") if _has_strings(self.old) else self
 
 
 class RematCall(Frozen, frozen=True):
@@ -149,6 +148,48 @@ class RematCall(Frozen, frozen=True):
         policies = re.findall(r", policy=(jax\.checkpoint_policies\.\w+|your_policy)\)", self.code)
         how = self.code.partition("(")[0], "".join(policies[:1])
         return RematSite(self.source, dict.fromkeys(self.paths, how))
+
+
+class EditRecord(Frozen, frozen=True):
+    """What to change in one statement of the user's."""
+
+    source: str | None  # "model.py:41"
+    words: str  # "give the `Dense` `dtype=jnp.bfloat16`"
+    # The statement as the earlier changes leave it, and as it should be. See `RematSite`.
+    old: str = ""
+    new: str = ""
+    needs: tuple[str, ...] = ()  # Imports that its file lacks, and functions to define there.
+
+    def without_strings(self) -> "EditRecord":
+        return self.replace(old="", new="") if _has_strings(self.old) else self
+
+
+def _has_strings(code: str) -> bool:
+    """An earlier edit may have brought in one of ours."""
+    return bool(re.search("['\"]", code.replace('implementation="cudnn"', "")))
+
+
+class Cost(Frozen, frozen=True):
+    """Of a planned step, on one device."""
+
+    ms: _Amount
+    bytes: _Count
+    fits: bool
+
+
+class ChangeRecord(Frozen, frozen=True):
+    """A change that `nnxprof.tune` made to a plan."""
+
+    code: str
+    summary: str  # "Compute in bfloat16"
+    exact: bool
+    path: str | None = None
+    edits: tuple[EditRecord, ...] = ()  # Those of added remat are the plan's `remat_edits`.
+    # Before and after it, as they were predicted then. Only a tuning's best plan has them.
+    gain: tuple[Cost, Cost] | None = None
+
+    def without_strings(self) -> "ChangeRecord":
+        return self.replace(edits=tuple(edit.without_strings() for edit in self.edits))
 
 
 PoolSetting = Literal[
@@ -175,6 +216,13 @@ class PlanRecord(Frozen, frozen=True):
     remat_edits: tuple[RematSite, ...] = ()
     remat_sites: tuple[RematCall, ...] = ()  # It is read, and no longer written.
     usable_set_by: PoolSetting | None = None  # With which the user chose `usable_bytes`.
+    changes: tuple[ChangeRecord, ...] = ()  # In the order in which to make them.
+
+    def without_strings(self) -> "PlanRecord":
+        return self.replace(
+            remat_edits=tuple(site.without_strings() for site in self.remat_edits),
+            changes=tuple(change.without_strings() for change in self.changes),
+        )
 
 
 CauseKind = Literal[

@@ -61,6 +61,7 @@ def _memory(record: PlanRecord, target: Target, opened: OpenedProgram) -> Plan:
         else 0,
         added_remat=record.added_remat,
         remat_sites=record.remat_edits or tuple(x.in_words() for x in record.remat_sites),
+        changes=record.changes,
     )
 
 

@@ -48,8 +48,9 @@ def fastest_fitting(
     as_written: Trial[_Plan],
     blocks: Sequence[Part],
     plan_with: Callable[[Mapping[str, str]], Trial[_Plan]],
+    most_plans: int,
 ) -> Trial[_Plan]:
-    """If nothing fits, it is the plan that needs least memory."""
+    """If nothing fits, it is the plan that needs least memory. It may always make two plans."""
     trials: dict[Choice, Trial[_Plan]] = {((),) * len(blocks): as_written}
 
     def attempt(choice: Choice) -> bool:
@@ -68,7 +69,7 @@ def fastest_fitting(
         return best(list(trials.values()))
     for policy in policies_for(blocks):
         attempt(((("", policy),),) * len(blocks))
-    while (left := _COMPILATIONS - len(trials)) > 0:
+    while (left := min(_COMPILATIONS, most_plans + 1) - len(trials)) > 0:
         tried = [_Point(choice, x.excess_bytes, x.ms) for choice, x in trials.items()]
         untried = [x for recipe in parts if (x := (recipe,) * len(blocks)) not in trials]
         guessed = _guessed(untried if left > _FOR_MIXES or len(blocks) < 2 else [], tried, blocks)

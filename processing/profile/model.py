@@ -18,7 +18,12 @@ from typing import Any, Literal, NamedTuple
 from nnxprof.processing.base.errors import Notice
 from nnxprof.processing.base.paths import Phase
 from nnxprof.processing.base.tables import Bools, Floats, Frozen, Ints, Table
-from nnxprof.processing.format.record import CompilationRecord, ModuleRecord, RematSite
+from nnxprof.processing.format.record import (
+    ChangeRecord,
+    CompilationRecord,
+    ModuleRecord,
+    RematSite,
+)
 from nnxprof.processing.hardware.chips import Chip, Peaks
 
 # What an op keeps busy, as held in the `kind` columns.
@@ -288,6 +293,7 @@ class Plan(Frozen, frozen=True):
     doubt_bytes: int  # How much more a real run may need.
     added_remat: Mapping[str, str]
     remat_sites: tuple[RematSite, ...]
+    changes: tuple[ChangeRecord, ...]
 
     @property
     def headroom_bytes(self) -> int:

@@ -3,10 +3,12 @@
 import json
 from typing import Any
 
+from msgspec import to_builtins
+
 from nnxprof.processing.base.paths import PHASES
 from nnxprof.processing.base.text import shortened
 from nnxprof.processing.findings.find import findings
-from nnxprof.processing.profile.model import NO_PROGRAM, Profile
+from nnxprof.processing.profile.model import NO_PROGRAM, Plan, Profile
 from nnxprof.processing.profile.modules import Module, module_stats, per_step
 from nnxprof.processing.profile.ops import loops, op_stats, what_it_computes, whole_ops
 from nnxprof.processing.profile.programs import (
@@ -20,6 +22,7 @@ from nnxprof.processing.profile.sharding import collectives
 from nnxprof.processing.profile.steps import device_times, mean_step, step_times
 from nnxprof.processing.profile.summary import summary, throughput
 from nnxprof.report.data.encoding import json_data
+from nnxprof.report.wording.plans import edits_of, summary_of
 
 SCHEMA = 1
 _MOST_BYTES = 9_900  # Of the summary.
@@ -61,7 +64,23 @@ def plan_data(profile: Profile) -> dict[str, Any]:
         "headroom_bytes": plan.headroom_bytes if plan else None,
         "usable_bytes": plan.usable_bytes if plan else None,
         "added_remat": dict(plan.added_remat) if plan else None,
+        "changes": _changes_data(plan) if plan else None,
     }
+
+
+def _changes_data(plan: Plan) -> list[dict[str, Any]]:
+    """Those that `nnxprof.tune` made, in order."""
+    return [
+        {
+            "code": change.code,
+            "summary": summary_of(change, plan),
+            "exact": change.exact,
+            "path": change.path,
+            **dict(zip(("before", "after"), to_builtins(change.gain or (None, None)), strict=True)),
+            "edits": to_builtins(edits_of(change, plan)),
+        }
+        for change in plan.changes
+    ]
 
 
 def marked_rows(rows: list[dict[str, Any]], profile: Profile) -> list[dict[str, Any]]:
@@ -161,7 +180,7 @@ def _totals(selected: Selected) -> dict[str, float]:
 
 
 def summary_json(selected: Selected) -> str:
-    """Under 10 kB. Its lists and texts are cut until it is."""
+    """Under 10 kB, beside a tuning's edits. Its other lists and texts are cut until it is."""
     in_steps, profile = selected.in_steps, selected.profile
     rows = sorted(module_stats(in_steps), key=lambda row: -row.self_ms)[:_MOST_ROWS]
     modules = [per_step(row, in_steps) for row in rows]
@@ -183,10 +202,13 @@ def summary_json(selected: Selected) -> str:
         ],
     }
     head = {"schema": SCHEMA, "predicted": bool(profile.plan), "scalars": _totals(selected)}
+    if profile.plan:
+        head |= {"fits": profile.plan.fits, "changes": _changes_data(profile.plan)}
+    room = _MOST_BYTES + len(json.dumps(head.get("changes", []))) - len("[]")
     count, width = _MOST_ROWS, _LONGEST_TEXT
     while True:
         cut = {name: [_cut(row, width) for row in each[:count]] for name, each in lists.items()}
-        if len(text := json.dumps(head | cut)) <= _MOST_BYTES or not count:
+        if len(text := json.dumps(head | cut)) <= room or not count:
             return text
         count, width = count - 1, max(width * 3 // 4, 60)
 

@@ -16,6 +16,7 @@ from nnxprof.processing.profile.selected import Selected
 from nnxprof.report.terminal.comparison import comparison_cells, comparison_legend, timed_rows
 from nnxprof.report.terminal.heading import heading, part_cells
 from nnxprof.report.terminal.profile import legend, module_cells, shown_rows
+from nnxprof.report.terminal.tuning import edit_lines, title_of
 from nnxprof.report.wording.plans import added_remat
 from nnxprof.report.wording.steps import unfiltered
 from nnxprof.report.wording.verdicts import comparison_facts, headline, shows_net
@@ -47,6 +48,10 @@ def export(capture: Capture, selected: Selected, depth: int | None) -> str:
         blocks.append("No op ran in this selection.")
     if remat := profile.plan and added_remat(profile.plan):
         blocks += [f"**Remat:** {prose(remat[0])}", *map(prose, remat[1:])]
+    if plan := profile.plan:
+        for change in plan.changes:
+            code = "\n".join(f"    {line.text}" for line in edit_lines(change, plan))
+            blocks += [f"**{text(change.code)}:** {prose(title_of(change, plan))}", code]
     label = f"Finding{unfiltered(selected, 'step', 'phase')}"
     blocks += [f"**{label}:** {prose(x.message)}" for x in findings(selected)]
     blocks += [f"**Warning:** {prose(x.message)}" for x in profile.warnings]

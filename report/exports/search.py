@@ -48,6 +48,11 @@ class Outcome(NamedTuple):
         found = throughput(self.selected)
         return found.tokens_per_s if unit == "tokens" else found.examples_per_s
 
+    @property
+    def devices(self) -> int:
+        """Of the target. Those that a plan leaves idle are paid for all the same."""
+        return self.plan.devices if self.plan else 0
+
     def brief(self) -> str:
         if self.plan:
             return f"{fit(self.plan)}, {units.duration(self.step_ms)}"
@@ -62,15 +67,20 @@ def common_unit(outcomes: Sequence[Outcome]) -> str:
 
 
 def ranked(outcomes: Sequence[Outcome]) -> list[int]:
-    """Their positions, best first. Of those that do not fit, the nearest comes first."""
+    """Their positions, best first, by each device's throughput or else by how nearly they fit."""
     unit = common_unit(outcomes)
 
     def rank(number: int) -> tuple[int, float]:
         if not (plan := outcomes[number].plan):
             return 2, 0
-        return (0, -(outcomes[number].rate(unit) or 0)) if plan.fits else (1, -plan.headroom_bytes)
+        rate = (outcomes[number].rate(unit) or 0) / outcomes[number].devices
+        return (0, -rate) if plan.fits else (1, -plan.headroom_bytes)
 
     return sorted(range(len(outcomes)), key=rank)
+
+
+def _differ_in_devices(outcomes: Sequence[Outcome]) -> bool:
+    return len({x.devices for x in outcomes if x.plan}) > 1
 
 
 def label(settings: Mapping[str, Any]) -> str:
@@ -108,11 +118,12 @@ def _is_plain(value: Any) -> bool:
 
 def search_cells(outcomes: Sequence[Outcome]) -> Cells:
     unit, names = common_unit(outcomes), list(outcomes[0].settings if outcomes else ())
-    rows = []
+    rows, each = [], [f"{unit}/s/device"] * _differ_in_devices(outcomes)
     for outcome in outcomes:
-        figures, note = ["-"] * 4, outcome.brief()
+        figures, note = ["-"] * (4 + len(each)), outcome.brief()
         if outcome.selected and (plan := outcome.plan):
             figures = [
+                *(units.count((outcome.rate(unit) or 0) / outcome.devices) for _ in each),
                 units.count(outcome.rate(unit)),
                 units.figure(outcome.step_ms),
                 units.percent(throughput(outcome.selected).mfu),
@@ -121,13 +132,14 @@ def search_cells(outcomes: Sequence[Outcome]) -> Cells:
             added = listed([f"{path} {policy}" for path, policy in plan.added_remat.items()], 2)
             note = verdict(plan) + (f"; remat: {added}" if added else "")
         rows.append((*map(_text, outcome.settings.values()), *figures, note))
-    titles = [*names, f"{unit}/s", "step ms", "MFU", "memory", ""]
+    titles = [*names, *each, f"{unit}/s", "step ms", "MFU", "memory", ""]
     return titles, rows, {len(titles) - 1}
 
 
 def search_heading(outcomes: Sequence[Outcome], unfinished: int) -> str:
     fitting = [x for x in outcomes if x.plan and x.plan.fits]
-    best = f"The best is {label(fitting[0].settings)}." if fitting else ""
+    measure = " for each device" * _differ_in_devices(outcomes)
+    best = f"The best{measure} is {label(fitting[0].settings)}." if fitting else ""
     left = f"Stopped with {unfinished:,} left." if unfinished else ""
     count = f"Predicted: {len(fitting):,} of {units.plural(len(outcomes), 'candidate')} fit."
     return printable(" ".join(filter(None, (count, best, left))))

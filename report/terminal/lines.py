@@ -10,6 +10,7 @@ from nnxprof.processing.base.text import aligned, printable
 from nnxprof.processing.base.units import UNKNOWN
 
 Cells = tuple[list[str], list[tuple[str, ...]], set[int]]  # The arguments of `table`.
+_CSS = {"bold": "font-weight:bold", "green": "color:#2a9d4a", "red": "color:#d03b3b"}
 
 
 class Text(NamedTuple):
@@ -52,6 +53,17 @@ def indented(path: str) -> str:
 
 def plain(lines: Sequence[Text]) -> str:
     return "\n".join(line.plain for line in lines)
+
+
+def as_html(lines: Sequence[Text]) -> str:
+    """For a notebook."""
+    import html
+
+    def span(text: str, style: str) -> str:
+        return f'<span style="{_CSS.get(style, "")}">{html.escape(text)}</span>'
+
+    rows = (span(x.label, x.style) + span(x.text, "" if x.label else x.style) for x in lines)
+    return '<pre style="white-space:pre-wrap">' + "\n".join(rows) + "</pre>"
 
 
 def styled(lines: Sequence[Text]) -> str:

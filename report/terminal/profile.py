@@ -75,6 +75,10 @@ def report_lines(selected: Selected, depth: int | None = None, layout: Layout = 
     if remat := profile.plan and added_remat(profile.plan):
         lines += [Text(), Text(printable(remat[0]), "green", "Remat: ")]
         lines += [Text(printable(sentence)) for sentence in remat[1:]]
+    if profile.plan and profile.plan.changes:
+        from nnxprof.report.terminal.tuning import change_lines
+
+        lines += [Text(), Text("This plan has these changes:", "bold"), *change_lines(profile.plan)]
     label = f"Finding{unfiltered(selected, 'step', 'phase')}: "
     for finding in findings(selected):
         lines += [Text(), Text(printable(finding.message), "cyan", label)]

@@ -1,11 +1,11 @@
 """What is said of a plan: that it is one, whether it fits, and the remat that it adds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from nnxprof.processing.base.paths import next_layers, pattern_of
 from nnxprof.processing.base.units import size
-from nnxprof.processing.format.record import RematDoubt, RematSite
+from nnxprof.processing.format.record import ChangeRecord, EditRecord, RematDoubt
 from nnxprof.processing.profile.model import Plan
 
 _Value = TypeVar("_Value")
@@ -66,28 +66,51 @@ def _share(plan: Plan, backend: str) -> str:
 
 def added_remat(plan: Plan) -> list[str]:
     """What `add_remat=` added, and then what to change at each line."""
-    if not plan.added_remat:
+    if not plan.added_remat or any(map(adds_remat, plan.changes)):
         return []
-    added = "; ".join(f"{layers} ({policy})" for policy, layers in _grouped(plan.added_remat))
+    edits = map(_sentence, _remat_edits(plan))
+    return [f"This plan adds remat to {_added(plan)}.", *edits, *how_to_wrap(plan)]
+
+
+def summary_of(change: ChangeRecord, plan: Plan) -> str:
+    return f"{change.summary} to {_added(plan)}" if adds_remat(change) else change.summary
+
+
+def edits_of(change: ChangeRecord, plan: Plan) -> Sequence[EditRecord]:
+    return list(_remat_edits(plan)) if adds_remat(change) else change.edits
+
+
+def adds_remat(change: ChangeRecord) -> bool:
+    return change.code == "remat" and not change.edits
+
+
+def _added(plan: Plan) -> str:
+    return "; ".join(f"{layers} ({policy})" for policy, layers in _grouped(plan.added_remat))
+
+
+def how_to_wrap(plan: Plan) -> list[str]:
+    """For the added remat that has only words."""
     in_words = (site for site in plan.remat_sites if not site.new)
     functions = {function for site in in_words for function, _ in site.wrapped.values()}
-    return [
-        f"This plan adds remat to {added}.",
-        *map(_edit, plan.remat_sites),
-        *(f"{text} {_SORTED}" for function, text in _HOW_TO_WRAP.items() if function in functions),
-    ]
+    return [f"{text} {_SORTED}" for name, text in _HOW_TO_WRAP.items() if name in functions]
 
 
-def _edit(site: RematSite) -> str:
-    where = f"At {site.source}" if site.source else "At the call"
-    if site.new:
-        imports = "".join(f"add `{x}` to the imports, and " for x in site.imports)
-        return f"{where}, {imports}in place of `{site.old}`, write `{site.new}`"
-    wraps = ", and ".join(
-        f"{layers} in `{function}` with {_POLICIES.get(policy, f'`policy={policy}`')}"
-        for (function, policy), layers in _grouped(site.wrapped)
-    )
-    return f"{where}, wrap {wraps}.{_DOUBTS.get(site.doubt, '')}"
+def _remat_edits(plan: Plan) -> Iterator[EditRecord]:
+    for site in plan.remat_sites:
+        wraps = ", and ".join(
+            f"{layers} in `{function}` with {_POLICIES.get(policy, f'`policy={policy}`')}"
+            for (function, policy), layers in _grouped(site.wrapped)
+        )
+        words = f"wrap {wraps}.{_DOUBTS.get(site.doubt, '')}"
+        yield EditRecord(site.source, words.removesuffix("."), site.old, site.new, site.imports)
+
+
+def _sentence(edit: EditRecord) -> str:
+    where = f"At {edit.source}" if edit.source else "At the call"
+    if not edit.new:
+        return f"{where}, {edit.words}."
+    imports = "".join(f"add `{x}` to the imports, and " for x in edit.needs)
+    return f"{where}, {imports}in place of `{edit.old}`, write `{edit.new}`"
 
 
 def _grouped(by_path: Mapping[str, _Value]) -> list[tuple[_Value, str]]:

@@ -23,6 +23,7 @@ from ._api.recording import (
     scopes as scopes,
     trace as trace,
 )
+from ._api.tuning import Trial as Trial, Tuning as Tuning, tune as tune
 from .processing.base.errors import NnxprofError as NnxprofError, Notice as Notice
 from .processing.by_module.graph import Edge as Edge, Node as Node
 from .processing.by_module.memory.peak import Buffer as Buffer, Moment as Moment

@@ -11,8 +11,9 @@ import pytest
 from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
 import nnxprof
-from nnxprof.capture.naming import call_sites
-from nnxprof.capture.naming.remat import Remat, adding
+from nnxprof.capture.changes import call_sites
+from nnxprof.capture.changes.change import Tracing
+from nnxprof.capture.changes.remat import Remat
 from nnxprof.capture.scopes import naming
 from nnxprof.report.wording.plans import added_remat
 from support import compilers
@@ -59,11 +60,13 @@ print(json.dumps(found))
 def traced(model, add_remat=None):
     """The step's jaxpr, its arguments, and what a plan would print. Nothing is compiled."""
     arrays, structure = jax.tree.flatten(model.arguments())
-    step, remat = model.step.__wrapped__, Remat(add_remat or {})
-    with naming() as registry, adding(remat):
+    step, tracing = model.step.__wrapped__, Tracing([Remat(add_remat or {})])
+    (remat,) = tracing.changes
+    with naming() as registry, tracing.in_force():
         jaxpr = jax.make_jaxpr(lambda *arrays: step(*structure.unflatten(arrays)))(*arrays)
     warnings = registry.take_warnings()
-    plan = SimpleNamespace(remat_sites=remat.sites(), added_remat=remat.policies)
+    tracing.finish()
+    plan = SimpleNamespace(remat_sites=remat.sites, added_remat=remat.policies, changes=())
     assert warnings == []
     return SimpleNamespace(
         ops=Counter(ops_of(jaxpr.jaxpr)),

@@ -147,6 +147,7 @@ export interface PlanSummary {
   usable_bytes: number;
   limit: string;
   remat: string[];
+  changes: ChangeSummary[];
 }
 export interface Notice {
   code: string;
@@ -362,6 +363,11 @@ export interface ModuleChange {
   verdict_text: string;
   changed: boolean;
   sharding: string;
+}
+export interface ChangeSummary {
+  code: string;
+  message: string;
+  edits: string[];
 }
 export interface Weight {
   name: string;

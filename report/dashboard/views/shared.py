@@ -6,11 +6,13 @@ from typing import NamedTuple, TypeVar
 from nnxprof.processing.base.errors import NnxprofError, Notice
 from nnxprof.processing.base.paths import PHASES, Phase
 from nnxprof.processing.base.tables import distinct
+from nnxprof.processing.format.record import ChangeRecord
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.profile.model import Plan
 from nnxprof.processing.profile.programs import program_runs, programs_apart
 from nnxprof.processing.profile.selected import Selected, device_names
 from nnxprof.processing.profile.summary import device_model
+from nnxprof.report.terminal.tuning import edit_lines, title_of
 from nnxprof.report.wording.plans import added_remat, limit, predicted_for, verdict
 
 Query = Mapping[str, str]
@@ -41,6 +43,13 @@ class Listing(NamedTuple):
     problems: list[str]  # Of the logdirs that could not be read.
 
 
+class ChangeSummary:
+    def __init__(self, change: ChangeRecord, plan: Plan) -> None:
+        self.code: str = change.code
+        self.message: str = title_of(change, plan)
+        self.edits: list[str] = [line.text for line in edit_lines(change, plan)]
+
+
 class PlanSummary:
     def __init__(self, plan: Plan, backend: str) -> None:
         self.title: str = predicted_for(plan)
@@ -50,6 +59,7 @@ class PlanSummary:
         self.usable_bytes: int = plan.usable_bytes
         self.limit: str = limit(plan, backend)
         self.remat: list[str] = added_remat(plan)  # What was added, and the code to write.
+        self.changes: list[ChangeSummary] = [ChangeSummary(x, plan) for x in plan.changes]
 
 
 class Overview:

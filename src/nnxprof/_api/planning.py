@@ -3,32 +3,27 @@
 import numbers
 import os
 import uuid
-import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Executor, as_completed
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
 from nnxprof._api.profile import Profile
 from nnxprof.capture import say
+from nnxprof.capture.changes.change import Change
+from nnxprof.capture.changes.remat import Policy, Remat
 from nnxprof.capture.inspection.targets import Method, as_target
-from nnxprof.capture.internals import private_aot, private_jax
-from nnxprof.capture.naming.remat import Policy
+from nnxprof.capture.internals import private_jax
 from nnxprof.capture.planning.devices import target_devices
-from nnxprof.capture.planning.plan import Request, compile_plan, forget_programs, within_search
-from nnxprof.capture.recording.folders import ScratchFolder
+from nnxprof.capture.planning.plan import Request, forget_programs, read_plan, within_search
+from nnxprof.capture.planning.tuning import Planner
 from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.base.text import printable
-from nnxprof.processing.format.record import PLAN_FILE_NAME, RematSite
 from nnxprof.processing.hardware.targets import find_target
-from nnxprof.processing.loading.capture import open_capture
-from nnxprof.processing.loading.details import program_memory
 from nnxprof.processing.planning.largest import greatest_fitting
-from nnxprof.processing.planning.remat_recipes import blocks_of
-from nnxprof.processing.planning.remat_search import Trial, best, fastest_fitting
 from nnxprof.report.exports.search import (
     Outcome,
     folder_names,
@@ -43,9 +38,6 @@ from nnxprof.report.terminal.progress import elapsed_time
 private_jax.hide_from_tracebacks(__file__)
 
 Settings = dict[str, Any]
-
-# Of the room for temporary arrays. XLA begins to recompute them once less than this is free.
-_XLAS_MARGIN = 0.05
 
 
 def plan(
@@ -76,13 +68,19 @@ def plan(
         tokens_per_step: Of all devices. It gives the plan its `tokens_per_s`.
         examples_per_step: Likewise, for `examples_per_s`.
     """
-    request = Request(
+    counts = step_counts(tokens_per_step, examples_per_step)
+    return plan_request(request_of(step, args, kwargs, method, variables, on, counts), add_remat)
+
+
+def request_of(
+    step: Any, args: Any, kwargs: Any, method: Method, variables: Any, on: str, counts: Any
+) -> Request:
+    return Request(
         lambda: as_target(step, args, kwargs, method, variables),
         (step, args, kwargs, variables),
         find_target(on),
-        step_counts(tokens_per_step, examples_per_step),
+        counts,
     )
-    return plan_request(request, add_remat)
 
 
 def step_counts(tokens: object, examples: object) -> dict[str, int]:
@@ -98,60 +96,22 @@ def step_counts(tokens: object, examples: object) -> dict[str, int]:
 
 
 def plan_request(request: Request, add_remat: object) -> Profile:
+    given = given_remat(add_remat)
+    with elapsed_time(f"for {request.target.title}") as on_stage:
+        planner = Planner(request, on_stage)
+        planned = planner.plan(given)
+        if add_remat == "auto":
+            planned = planner.with_auto_remat(planned, is_given=True)
+        return Profile(planned.capture)
+
+
+def given_remat(add_remat: object) -> list[Change]:
     if not (add_remat is None or isinstance(add_remat, Mapping) or add_remat == "auto"):
         raise NnxprofError(
             f'add_remat={add_remat!r} is not usable. Give "auto", or policies by path, as in '
             '{"LM/blocks.*": "full"}.'
         )
-    with elapsed_time(f"for {request.target.title}") as on_stage:
-
-        def trial(policies: Mapping[str, Policy]) -> Trial[Profile]:
-            planned = opened_plan(*compile_plan(request, policies, on_stage))
-            excess = -(planned.headroom_bytes or 0)
-            return Trial(planned, excess if planned.fits else max(excess, 1), planned.wall_ms)
-
-        first = trial(add_remat if isinstance(add_remat, Mapping) else {})
-        is_aided = any(warning.code == "compiler-remat" for warning in first.plan.warnings)
-        if add_remat != "auto" or (first.plan.fits and not is_aided):
-            return first.plan
-        if not request.target.gpu:
-            return _with_auto_remat(first, trial).plan
-
-        def unaided(policies: Mapping[str, Policy]) -> Trial[Profile]:
-            """XLA's own remat would hide how much each choice frees."""
-            with private_aot.without_compilers_remat():
-                planned, _, ms = trial(policies)
-            headroom, temporary = planned.headroom_bytes or 0, planned.memory().temp_bytes
-            return Trial(planned, _XLAS_MARGIN * (temporary + headroom) - headroom, ms)
-
-        chosen = _with_auto_remat(unaided({}), unaided)
-        if not chosen.plan.added_remat:
-            return first.plan
-        if chosen.excess_bytes > 0:  # In a run, XLA would step in.
-            chosen = trial(chosen.plan.added_remat)
-        return best([first, chosen]).plan
-
-
-def _with_auto_remat(
-    as_written: Trial[Profile], trial: Callable[[Mapping[str, str]], Trial[Profile]]
-) -> Trial[Profile]:
-    capture = as_written.plan._capture
-    blocks = blocks_of(capture.everything, program_memory(capture, capture.everything))
-    return fastest_fitting(as_written, blocks, trial)
-
-
-def opened_plan(data: bytes, remat_sites: tuple[RematSite, ...] = ()) -> Profile:
-    # Read back as any capture is, so that a saved plan's figures cannot differ from this one's.
-    scratch = ScratchFolder()
-    file = Path(scratch.path, "plan", PLAN_FILE_NAME)
-    file.parent.mkdir()
-    file.write_bytes(data)
-    capture = open_capture(file, use_disk_cache=False)
-    if remat_sites and (stored := capture.profile.plan):
-        whole = stored.replace(remat_sites=remat_sites)
-        capture = replace(capture, profile=replace(capture.profile, plan=whole))
-    weakref.finalize(capture, id, scratch)  # This keeps the folder for as long as the capture.
-    return Profile(capture)
+    return [Remat(add_remat)] if add_remat and isinstance(add_remat, Mapping) else []
 
 
 def largest(plan_of: Callable[[int], Profile], /, *, multiple_of: int = 1) -> int | None:
@@ -222,7 +182,7 @@ class Search:
 
     @property
     def best(self) -> Candidate | None:
-        """The fastest that fits, if any does."""
+        """Of those that fit, the one with most throughput for each device."""
         return next((x for x in self.candidates if x.plan and x.plan.fits), None)
 
     def save(self, log_dir: str | os.PathLike[str]) -> str:
@@ -255,6 +215,11 @@ def search(
         executor: Plans the candidates, as a pool of spawned processes or Dask's executor does.
         settings: For each of the function's keywords, a list of the values to try.
     """
+    if executor is not None and not isinstance(executor, Executor):
+        raise NnxprofError(
+            f"executor={executor!r} is not usable. Give a `concurrent.futures.Executor`, such as "
+            "a pool of spawned processes or Dask's `client.get_executor()`, or leave it out."
+        )
     combinations = _combinations(candidate, settings)
     found: dict[int, Candidate] = {}
     try:
@@ -326,4 +291,4 @@ def _described(error: BaseException) -> str:
 def _opened(settings: Settings, result: bytes | str) -> Candidate:
     if isinstance(result, str):
         return Candidate(settings, None, result)
-    return Candidate(settings, opened_plan(result), None)
+    return Candidate(settings, Profile(read_plan(result)), None)

@@ -136,7 +136,7 @@ def _export(capture: Capture, selected: Selected, arguments: argparse.Namespace)
 
 
 # Each imports what it alone needs, since start-up is most of the time of a cached report.
-_FORMATS: dict[str, _Render] = {
+FORMATS: dict[str, _Render] = {
     "text": _text,
     "json": _json,
     "summary": _summary,
@@ -148,7 +148,7 @@ _FORMATS: dict[str, _Render] = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help=PATH_HELP)
-    parser.add_argument("--format", choices=_FORMATS, default="text")
+    parser.add_argument("--format", choices=FORMATS, default="text")
     add_output(parser)
     parser.add_argument("--depth", type=whole_number, metavar="N", help="levels below each root")
     view = parser.add_mutually_exclusive_group()
@@ -202,14 +202,24 @@ def run(arguments: argparse.Namespace) -> int:
             peak_flops=arguments.peak_flops,
             peak_bandwidth=arguments.peak_bandwidth,
         )
+    _show(capture, arguments)
+    return 0
+
+
+def show(capture: Capture, format: str, output: str | None) -> None:
+    """As this command would, with no other option."""
+    add_arguments(parser := argparse.ArgumentParser())
+    _show(capture, parser.parse_args([""], argparse.Namespace(format=format, output=output)))
+
+
+def _show(capture: Capture, arguments: argparse.Namespace) -> None:
     parts = ("program", "step", "phase", "host", "device")
     selected = capture.everything.select(**{part: getattr(arguments, part) for part in parts})
-    render = _memory if arguments.memory else _FORMATS[arguments.format]
+    render = _memory if arguments.memory else FORMATS[arguments.format]
     write(render(capture, selected, arguments), arguments.output)
-    is_table = arguments.format == "text" and not is_other_view
+    is_table = arguments.format == "text" and not _other_view(arguments)
     if arguments.format not in ("json", "summary", "markdown") and not is_table:
         warn(capture.profile.warnings)  # These formats have no place for them.
-    return 0
 
 
 @contextmanager

@@ -1,30 +1,33 @@
-"""Runs chosen modules' calls under `jax.checkpoint`, and gives the edits that would do the same.
-
-Only a plan does this, never a real run.
-"""
+"""`remat`: runs chosen modules' calls under `jax.checkpoint`, or gives a remat another policy."""
 
 import ast
 import functools
 import inspect
-import os
 import re
 import sys
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
-from itertools import count
-from typing import Any
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from itertools import count, takewhile
+from typing import Any, Self
 
 import jax
 
-from nnxprof.capture.naming.call_sites import CallCounts, CallSite, Kind, SourceFile, Span, owner_of
-from nnxprof.capture.naming.callers import users_frame
+from nnxprof.capture.changes.call_sites import CallCounts, CallSite, Kind, owner_of
+from nnxprof.capture.changes.change import Change, Planned, on_this_thread
+from nnxprof.capture.changes.source import Patch, Render, SourceFile, Unsure, with_keywords
+from nnxprof.capture.internals import private_aot, private_jax
+from nnxprof.capture.internals.hooks import Hook
+from nnxprof.capture.naming.callers import is_library, users_frame
+from nnxprof.capture.naming.changing import Invocation, Proceed
 from nnxprof.capture.naming.framework import Framework, Invoke
-from nnxprof.capture.naming.stack import Call
+from nnxprof.capture.naming.stack import thread_state
 from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.base.paths import known_path, pattern_of
-from nnxprof.processing.format.record import RematSite
+from nnxprof.processing.findings.recompute import kept_by_policy, uses_remat
+from nnxprof.processing.format.record import ChangeRecord, RematSite
+from nnxprof.processing.profile.modules import module_stats
 
 Policy = str | Callable[..., Any]
 
@@ -35,25 +38,88 @@ _INERT = (ast.Name, ast.Constant, ast.Tuple, ast.List, ast.Dict, ast.Starred, as
 _EFFECTS = (ast.Call, ast.Await, ast.Yield, ast.YieldFrom)
 
 
-class Remat:
-    """What is to be rematerialised in one tracing, and what has been."""
+_REMATS = ("checkpoint", "filter_checkpoint", "remat")
+_LEAST_RECOMPUTED = 0.03  # Of the step.
 
-    def __init__(self, wanted: Mapping[str, Policy]) -> None:
-        for path, policy in wanted.items():
+
+@dataclass(eq=False)
+class RematPolicy(Change):
+    """Another policy for the remat that the step has."""
+
+    code = "remat"
+    answers = ("recompute",)
+    if_unused = "The step has no remat with another policy."
+
+    policy: str
+
+    @classmethod
+    def is_worth_trying(cls, plan: Planned) -> bool:
+        roots = module_stats(plan.capture.everything, 0)
+        ms = sum(row.phases.get("recompute", 0) for row in roots)
+        return plan.lacks_memory or ms > _LEAST_RECOMPUTED * sum(row.total_ms for row in roots)
+
+    @classmethod
+    def ways(cls, plan: Planned) -> Iterator[Self]:
+        if not uses_remat.of(plan.program) or plan.memory.added_remat:
+            return
+        if plan.lacks_memory:
+            yield cls("nothing_saveable")
+            return
+        # With no remat at all, Linen would give the parameters other names.
+        yield cls("everything_saveable")
+        if kept := kept_by_policy.of(plan.program):
+            yield cls(kept.policy)
+
+    def summary(self) -> str:
+        kept = {
+            "nothing_saveable": "nothing",
+            "everything_saveable": "everything, which turns it off",
+        }
+        return f"Have remat keep {kept.get(self.policy, 'the results of its matmuls')}"
+
+    def hooks(self) -> list[Hook]:
+        return [private_aot.remat_policy_hook(on_this_thread, self._policy_for)]
+
+    def _policy_for(self, policy: Any) -> Any:
+        codes = (frame.f_code for frame in private_jax.calling_frames())
+        is_added = Remat._run.__code__ in takewhile(lambda x: is_library(x.co_filename), codes)
+        chosen, code = _as_jaxs(self.policy), _as_code(self.policy)
+        if is_added or chosen is (policy or jax.checkpoint_policies.nothing_saveable):
+            return policy
+        site = self.sources.here()
+        makers = site.makers(_REMATS)
+        if not makers and site.node and site.node.args:  # As in `scan(layer, ...)`.
+            makers = site.file.makers(site.node.args[0], _REMATS)
+        patch = functools.partial(with_keywords, policy=code)
+        self.note(site, f"give the remat `policy={code}`", makers, patch, code=code)
+        return chosen
+
+
+@dataclass(eq=False)
+class Remat(Change):
+    """Adds remat to modules' calls."""
+
+    code = "remat"
+
+    wanted: Mapping[str, Policy]
+    is_given: bool = True  # By the user, in `add_remat=`, and so no part of a tuning's list.
+
+    def __post_init__(self) -> None:
+        for path, policy in self.wanted.items():
             is_named = isinstance(policy, str) and policy in ("full", "dots", *_READY_MADE)
             if not isinstance(path, str) or not (is_named or callable(policy)):
                 raise NnxprofError(
                     f'add_remat has {path!r}: {policy!r}. Map each module\'s path to "full", '
                     '"dots" or a policy from `jax.checkpoint_policies`.'
                 )
-        self._wanted = {path.strip("/"): policy for path, policy in wanted.items()}
+        self._wanted = {path.strip("/"): policy for path, policy in self.wanted.items()}
         self._called: dict[str, None] = {}
         self._added: dict[str, str] = {}  # For each wrapped module, the wanted path that chose it.
-        self._files = functools.cache(SourceFile)
         self._sites: dict[tuple[str, Any], CallSite] = {}  # By file and position.
         self.counts = CallCounts()
-        self._is_entering = False
+        self.is_entering = False
         self._failure: tuple[str, Exception] | None = None
+        self.sites: tuple[RematSite, ...] = ()  # What to change, once it has finished.
 
     @property
     def policies(self) -> dict[str, str]:
@@ -66,29 +132,44 @@ class Remat:
             policies |= dict.fromkeys([wanted] if is_whole else paths, _name_of(policy))
         return policies
 
-    @property
-    def is_wanted(self) -> bool:
-        return bool(self._wanted)
+    @classmethod
+    def is_worth_trying(cls, plan: Planned) -> bool:
+        return plan.lacks_memory
 
-    def wants(self, call: Call, can_wrap: bool) -> bool:
-        """Whether `run` is to make this call. It then comes by again, from inside the remat."""
-        self._called[_path_of(call)] = None
-        if not can_wrap:
-            return False
-        call.is_rematerialised, self._is_entering = self._is_entering, False
-        is_chosen = any(_matches(wanted, _path_of(call)) for wanted in self._wanted)
-        return is_chosen and not call.is_rematerialised
+    @classmethod
+    def ways(cls, plan: Planned) -> Iterator[Self]:
+        """Its modules and policies are left to `Planner.with_auto_remat`."""
+        trains = plan.capture.everything.has_phase("backward")
+        if trains and plan.lacks_memory and not plan.memory.added_remat:
+            yield cls({})
 
-    def run(self, call: Call, method: str, invoke: Invoke, args: Any, kwargs: Any) -> Any:
-        path, framework = _path_of(call), call.framework
-        assert framework
+    def summary(self) -> str:
+        return "Add remat"
+
+    def in_force(self) -> AbstractContextManager[object]:
+        return self.counts.counting()
+
+    def on_call(self, called: Invocation, proceed: Proceed, args: Any, kwargs: Any) -> Any:
+        """A chosen call comes by again, from inside the remat."""
+        call, self._called[called.path] = called.call, None
+        # A Linen module's call of its own `__call__` is no new call.
+        is_inside = any(x.is_rematerialised and x.node is call.node for x in thread_state.calls)
+        if called.invoke is None or (is_inside and not called.framework.holds_state):
+            return proceed(args, kwargs)
+        call.is_rematerialised, self.is_entering = self.is_entering, False
+        if call.is_rematerialised or not any(_matches(x, called.path) for x in self._wanted):
+            return proceed(args, kwargs)
+        return self._run(called, called.invoke, args, kwargs)
+
+    def _run(self, called: Invocation, invoke: Invoke, args: Any, kwargs: Any) -> Any:
+        (call, framework, method, *_), path = called, called.path
         # A path with fewer stars outranks one with more.
         wanted = min((x for x in self._wanted if _matches(x, path)), key=lambda x: x.count("*"))
         policy = self._wanted[wanted]
         try:
             site = self._site(framework, call.module, method, args, kwargs)
             site.policies[path] = _as_code(policy)
-            self._is_entering = True
+            self.is_entering = True
             checked = functools.partial(self._checked, framework, invoke, (args, kwargs))
             result = framework.rematerialised(call.module, checked, args, kwargs, _as_jaxs(policy))
             site.results |= site.kinds(result)
@@ -96,7 +177,7 @@ class Remat:
             self._failure = self._failure or (path, error)
             raise
         finally:
-            self._is_entering = False
+            self.is_entering = False
         self._added[path] = wanted
         return result
 
@@ -121,8 +202,8 @@ class Remat:
             raise ValueError("It is given one array twice, and may find that out with `is`.")
         return result
 
-    def sites(self) -> tuple[RematSite, ...]:
-        """What to change, once the tracing has ended. It raises if any remat was not added."""
+    def finish(self, earlier: dict[SourceFile, list[Patch]]) -> ChangeRecord | None:
+        """Its edits are in `sites`. It raises if any remat was not added."""
         if self._failure:
             path, error = self._failure
             raise NnxprofError(
@@ -145,7 +226,8 @@ class Remat:
                 len(policies) > 1 or self.counts.at(file, position) != site.calls
             ):
                 site.doubt = "shared"
-        return tuple(edits_of(self._sites.values()))
+        self.sites = tuple(_edits(self._sites.values(), earlier))
+        return None if self.is_given else ChangeRecord(self.code, self.summary(), self.exact)
 
     def _site(
         self, framework: Framework, module: Any, method: str, args: Any, kwargs: Any
@@ -153,41 +235,15 @@ class Remat:
         """Notes the call at the user's expression. A fault here costs only the edit's code."""
         frame, is_direct = users_frame()
         if frame is None:
-            return self._sites.setdefault(("", None), CallSite(self._files(""), 0, framework))
+            return self._sites.setdefault(("", None), CallSite(self.sources.file(""), 0, framework))
         file, position = frame.f_code.co_filename, inspect.getframeinfo(frame, 0).positions
-        new = CallSite(self._files(file), frame.f_lineno, framework)
+        new = CallSite(self.sources.file(file), frame.f_lineno, framework)
         site = self._sites.setdefault((file, position), new)
         try:
             site.note(frame, position, is_direct, module, method, (args, kwargs))
         except Exception:
             site.node = None
         return site
-
-
-class _Thread(threading.local):
-    remat: Remat | None = None
-
-
-_thread = _Thread()
-
-
-@contextmanager
-def adding(remat: Remat) -> Iterator[None]:
-    outer, _thread.remat = _thread.remat, remat if remat.is_wanted else None
-    try:
-        with remat.counts.counting() if remat.is_wanted else nullcontext():
-            yield
-    finally:
-        _thread.remat = outer
-
-
-def remat_for(call: Call, *, can_wrap: bool = True) -> Remat | None:
-    remat = _thread.remat
-    return remat if remat and remat.wants(call, can_wrap) else None
-
-
-def _path_of(call: Call) -> str:
-    return call.model.records.name + call.row.path
 
 
 def _matches(pattern: str, path: str) -> bool:
@@ -214,26 +270,25 @@ def _as_code(policy: Policy) -> str:
     return "" if name == "full" else home + name
 
 
-class _Unsure(Exception):
-    """The code would not be known to give the planned program."""
-
-
-def edits_of(sites: Iterable[CallSite]) -> Iterator[RematSite]:
+def _edits(
+    sites: Iterable[CallSite], earlier: dict[SourceFile, list[Patch]]
+) -> Iterator[RematSite]:
     """One for each statement, in the order of their lines."""
     by_line: dict[tuple[str, int], list[CallSite]] = defaultdict(list)
     for site in sites:
         line = site.file.statement_at(site.line)[0] if site.node else site.line
         by_line[site.file.path, line].append(site)
-    for (path, line), here in sorted(by_line.items()):
+    for (_, line), here in sorted(by_line.items()):
         wrapped = {
             module: (site.framework.remat.usual_name, policy)
             for site in here
             for module, policy in site.policies.items()
         }
         doubt = next((site.doubt for site in here if site.doubt), None)
-        words = RematSite(f"{os.path.basename(path)}:{line}" if line else None, wrapped, doubt)
+        file = here[0].file
+        words, before = RematSite(file.place(line), wrapped, doubt), earlier.setdefault(file, [])
         try:
-            yield words if doubt else _Rewriter(here[0].file).with_code(words, line, here)
+            yield words if doubt else _Rewriter(file).with_code(words, line, here, before)
         except Exception:  # Whatever went wrong, the words hold.
             yield words
 
@@ -259,51 +314,29 @@ class _Rewriter:
         self._file = file
         self._imports: dict[str, None] = {}
 
-    def with_code(self, words: RematSite, line: int, sites: Sequence[CallSite]) -> RematSite:
-        _, span = self._file.statement_at(line)
-        outermost_first = sorted(sites, key=self._order)
-        old = self._file.on_one_line(span, self._text(span, []))
-        new = self._file.on_one_line(span, self._text(span, outermost_first))
-        if not old or not new or "`" in old or not old.isprintable():
-            raise _Unsure
+    def with_code(
+        self, words: RematSite, line: int, sites: Sequence[CallSite], earlier: list[Patch]
+    ) -> RematSite:
+        patches = [Patch(_replaced(x), functools.partial(self._wrapped, x), 2) for x in sites]
+        old, new = (self._file.patched(line, x) for x in (earlier, earlier + patches))
+        earlier += patches
         return words.replace(old=old, new=new, imports=tuple(self._imports))
 
-    def _order(self, site: CallSite) -> tuple[int, int]:
-        start, end = self._replaced(site)
-        return start, -end
-
-    def _replaced(self, site: CallSite) -> Span:
-        node = site.node if site.framework.remat.takes_module else site.callee
-        if node is None or site.node is None:
-            raise _Unsure
-        return self._file.span_of(node)
-
-    def _text(self, span: Span, sites: Sequence[CallSite]) -> str:
-        """The source in `span`, with remat on those of `sites` that are in it."""
-        (position, end), pieces = span, []
-        for number, site in enumerate(sites):
-            start, stop = self._replaced(site)
-            if position <= start and stop <= end:
-                pieces.append(self._file.data[position:start].decode())
-                pieces.append(self._wrapped(site, sites[number + 1 :]))
-                position = stop
-        return "".join(pieces) + self._file.data[position:end].decode()
-
-    def _wrapped(self, site: CallSite, inner: Sequence[CallSite]) -> str:
+    def _wrapped(self, site: CallSite, render: Render) -> str:
         remat, (policy,) = site.framework.remat, set(site.policies.values())
         function = f"{self._name(site, remat.library, remat.alias)}.{remat.function}"
         if policy:
             policy = f", policy={self._name(site, 'jax', 'jax')}{policy.removeprefix('jax')}"
         if not remat.takes_module:  # It traces every array, and leaves the rest as it is.
             if {"concrete", "unsorted"} & site.results.union(*site.arguments.values()):
-                raise _Unsure
-            return f"{function}({self._text(self._replaced(site), inner)}{policy})"
+                raise Unsure
+            return f"{function}({render(_replaced(site))}{policy})"
         if not site.results <= {"traced", "state"}:
-            raise _Unsure
-        as_lambda, given = self._lambda(site, inner)
+            raise Unsure
+        as_lambda, given = self._lambda(site, render)
         return f"{function}({as_lambda}{policy})({given})"
 
-    def _lambda(self, site: CallSite, inner: Sequence[CallSite]) -> tuple[str, str]:
+    def _lambda(self, site: CallSite, render: Render) -> tuple[str, str]:
         """A function that makes the call, and the arguments to give it."""
         assert site.node
         assert site.callee
@@ -311,22 +344,22 @@ class _Rewriter:
         module = next(x for x in ("m" + "_" * n for n in count()) if x not in taken)
         unused = (x for x in map("arg{}".format, count()) if x not in taken)
         owner = owner_of(site.callee, site.method)
-        passed, inside = {module: self._text(self._file.span_of(owner), inner)}, []
+        passed, inside = {module: render(owner)}, []
         if site.modules == {"read-only"}:
             library = self._name(site, site.framework.remat.library, site.framework.remat.alias)
             passed[module] = f"{library}.clone({passed[module]})"
         elif "read-only" in site.modules:
-            raise _Unsure
+            raise Unsure
         nodes: list[ast.expr | ast.keyword] = [*site.node.args, *site.node.keywords]
         has_read = False
         for node in sorted(nodes, key=self._file.span_of):
-            text = self._text(self._file.span_of(node), inner)
+            text = render(node)
             if not _is_passed(node, site.arguments[node]):
                 has_read |= not _is_inert(node)
                 inside.append(text)
                 continue
             if has_read and _has_effects(node):
-                raise _Unsure  # It would run before an earlier argument is read.
+                raise Unsure  # It would run before an earlier argument is read.
             value = node.value if isinstance(node, ast.keyword) else node
             name = value.id if isinstance(value, ast.Name) else next(unused)
             if isinstance(node, ast.Starred):
@@ -335,7 +368,7 @@ class _Rewriter:
                 prefix, passed[name] = "**", f"{{{text}}}"
             else:
                 prefix = f"{node.arg}=" if isinstance(node, ast.keyword) else ""
-                passed[name] = self._text(self._file.span_of(value), inner)
+                passed[name] = render(value)
             inside.append(prefix + name)
         method = "" if site.method == "__call__" else f".{site.method}"
         call = f"{module}{method}({', '.join(inside)})"
@@ -354,22 +387,29 @@ class _Rewriter:
             if value is sys.modules[library] and name not in assigned:
                 return name
         if alias in assigned or alias in site.names:
-            raise _Unsure
+            raise Unsure
         package, _, name = library.rpartition(".")
         statement = f"from {package} import {name}" if package else f"import {name}"
         self._imports[statement if name == alias else f"{statement} as {alias}"] = None
         return alias
 
 
+def _replaced(site: CallSite) -> ast.expr:
+    node = site.node if site.framework.remat.takes_module else site.callee
+    if node is None or site.node is None:
+        raise Unsure
+    return node
+
+
 def _is_passed(node: ast.AST, kinds: set[Kind]) -> bool:
     """Whether an argument goes through the remat. Otherwise it is evaluated in the lambda."""
     if any(isinstance(x, ast.NamedExpr) for x in ast.walk(node)):
-        raise _Unsure  # It could rebind a name that the lambda reads later.
+        raise Unsure  # It could rebind a name that the lambda reads later.
     is_computed = _has_effects(node) or ("traced" in kinds and not _is_inert(node))
     if not is_computed and kinds.isdisjoint({"state", "read-only"}):
         return False
     if not kinds <= {"traced", "state"}:
-        raise _Unsure  # The remat would trace its flags, or refuse its strings.
+        raise Unsure  # The remat would trace its flags, or refuse its strings.
     return True
 
 

@@ -1,0 +1,161 @@
+"""`donate` and `unroll`: other options for the step's `jit` and its scans."""
+
+import ast
+import functools
+import inspect
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import jax
+
+from nnxprof.capture.changes.change import Change, Planned, on_this_thread
+from nnxprof.capture.changes.source import Site, name_of, with_keywords
+from nnxprof.capture.inspection.targets import CallTarget
+from nnxprof.capture.internals import private_aot
+from nnxprof.capture.internals.hooks import Hook, wherever_imported
+from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.findings.donation import renewed
+from nnxprof.processing.findings.launch_bound_loop import UNROLL
+from nnxprof.processing.program.arguments import whole_argument
+
+_LEAST_DONATED = 0.02  # Of the memory.
+_WHOLE = 0.9  # Of an argument's bytes. Counters and the like are not known to be replaced.
+_JITS = ("jit", "filter_jit", "pjit")
+
+
+@dataclass(eq=False)
+class Donate(Change):
+    code = "donate"
+    answers = ("no-donation",)
+
+    renewed: Mapping[str, tuple[int, int]]  # See the evidence of this name.
+    _names: list[str] = field(default_factory=list, init=False)
+
+    @classmethod
+    def is_worth_trying(cls, plan: Planned) -> bool:
+        twice = sum(part for part, _ in (renewed.of(plan.program) or {}).values())
+        return twice > _LEAST_DONATED * plan.memory.needed_bytes or super().is_worth_trying(plan)
+
+    @classmethod
+    def ways(cls, plan: Planned) -> Iterator[Self]:
+        found = renewed.of(plan.program) or {}
+        if any(part for part, _ in found.values()):
+            yield cls(found)
+
+    def leads_to(self, before: Planned, after: Planned) -> tuple[str, ...]:
+        """While the activations are large, they use the outputs' space, and donation frees none."""
+        making_room = ("bfloat16", "fused-attention", "shard-weights", "pin-activations", "remat")
+        return making_room if after.lacks_memory else ()
+
+    def summary(self) -> str:
+        names = " and ".join(f"`{name}`" for name in self._names) or "all the arguments"
+        return f"Donate {names}. The step then deletes the arrays that it is given there"
+
+    def on_step(self, step: CallTarget) -> CallTarget:
+        function, positional = step.function, step.inputs.positional
+        if step.is_filter_jit:
+            return self._of_equinox(step)
+        # `nnx.jit` puts back whatever it is donated, even if the step has not changed it.
+        returns_modules = hasattr(function, "jitted_fn") or not hasattr(function, "lower")
+        for name, is_nnx in positional.items():
+            part, whole = self.renewed.get(name, (0, 0))
+            if part > (0 if is_nnx and returns_modules else _WHOLE * whole):
+                self._names.append(name)
+        if not self._names or getattr(function, "partial_args", None):
+            raise _nothing_to_donate(step)
+        numbers = [n for n, name in enumerate(positional) if name in self._names]
+        if not hasattr(function, "lower"):
+            jit = "nnx.jit" if any(positional.values()) else "jax.jit"
+            site, _ = self.sources.of_function(function)
+            self.note(site, f"jit {step.name} with `{jit}(donate_argnums={tuple(numbers)})`", [])
+            return replace(step, donated=tuple(self._names))
+        numbers = sorted({*numbers, *private_aot.donated_by(function)})
+        self._note(step, "donate_argnums", str(tuple(numbers)))
+        return replace(step, function=private_aot.donating(function, numbers))
+
+    def _of_equinox(self, step: CallTarget) -> CallTarget:
+        """`filter_jit` donates all its arguments, so each must come back or be a batch."""
+        weights = {whole_argument(x.name) for x in step.inputs.arguments if x.role == "weight"}
+        if any(part < _WHOLE * whole for x, (part, whole) in self.renewed.items() if x in weights):
+            raise _nothing_to_donate(step)
+        self._note(step, "donate", '"all"')
+        return replace(step, donated=tuple(x for x, (part, _) in self.renewed.items() if part))
+
+    def _note(self, step: CallTarget, keyword: str, value: str) -> None:
+        site, definition = self.sources.of_function(step.function)
+        jits = _jits_of(site, definition)
+        if not jits and (elsewhere := _jits_of(caller := self.sources.caller(), definition)):
+            site, jits = caller, elsewhere
+        words = f"give the step's jit `{keyword}={value}`"
+        known = jits if len(jits) == 1 else []
+        self.note(site, words, known, lambda jit: with_keywords(jit, **{keyword: value}))
+
+
+def _nothing_to_donate(step: CallTarget) -> NnxprofError:
+    return NnxprofError(
+        f"{step.name} replaces only a part of what it could donate. Pass the state that it "
+        "replaces by position, as an argument of its own."
+    )
+
+
+def _jits_of(site: Site, function: ast.FunctionDef | None) -> list[ast.expr]:
+    """Its decorator, or else the calls of `jit` that name it or hold it as a lambda."""
+
+    def is_it(node: ast.AST) -> bool:
+        if function:
+            return name_of(node) == function.name
+        return isinstance(node, ast.Lambda) and node.lineno == site.line
+
+    for decorator in function.decorator_list if function else ():
+        if decorator in site.file.decorators and (found := site.file.makers(decorator, _JITS)):
+            return found
+    return [x for x in site.file.calls_of(_JITS) if x.args and any(map(is_it, ast.walk(x.args[0])))]
+
+
+@dataclass(eq=False)
+class Unroll(Change):
+    code = "unroll"
+    answers = ("launch-bound-loop", "cache-copies")
+    if_unused = "The loop is no `scan` or `fori_loop` of a known length."
+
+    times: Mapping[str, int]  # By the loop's line.
+
+    @classmethod
+    def is_worth_trying(cls, plan: Planned) -> bool:
+        return bool(cls._found(plan))
+
+    @classmethod
+    def _found(cls, plan: Planned) -> dict[str, int]:
+        """The stacks that a scan over layers writes go only if it is unrolled whole."""
+        trips = {x.source: x.trips for x in plan.program.loops if x.source and x.trips}
+        return {
+            x.source: UNROLL if x.code == "launch-bound-loop" else trips[x.source]
+            for x in plan.found(*cls.answers)
+            if x.source and x.source in trips and "`unroll=" in x.message
+        }
+
+    @classmethod
+    def ways(cls, plan: Planned) -> Iterator[Self]:
+        loops = [x for x in plan.program.loops if x.source and x.trips]
+        times = cls._found(plan) or {x.source or "": min(x.trips or 1, UNROLL) for x in loops}
+        if times:
+            yield cls(times, path=next(x.path for x in loops if x.source in times))
+
+    def summary(self) -> str:
+        return f"Unroll the loop{'s' * (len(self.times) > 1)}, which compiles for longer"
+
+    def hooks(self) -> list[Hook]:
+        ours = on_this_thread(self._loop)
+        return [x for name in ("scan", "fori_loop") for x in wherever_imported(jax.lax, name, ours)]
+
+    def _loop(self, loop: Any, *args: Any, **kwargs: Any) -> Any:
+        if (line := self.sources.line_of_ops()) not in self.times:
+            return loop(*args, **kwargs)
+        site, times = self.sources.here(), str(self.times[line])
+        words = f"give the `scan`, `fori_loop` or `RNN` `unroll={times}`"
+        makers = site.makers(("scan", "fori_loop", "RNN"))
+        self.note(site, words, makers, functools.partial(with_keywords, unroll=times))
+        given = inspect.signature(loop).bind(*args, **kwargs)
+        given.arguments["unroll"] = self.times[line]
+        return loop(*given.args, **given.kwargs)

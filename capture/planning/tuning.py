@@ -1,0 +1,217 @@
+"""Tries changes with the compiler, one on top of another, and keeps those that pay."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from nnxprof.capture.changes.change import Change, Planned
+from nnxprof.capture.changes.layers import Bfloat16, FusedAttention
+from nnxprof.capture.changes.remat import Remat, RematPolicy
+from nnxprof.capture.changes.sharding import PinActivations, ShardWeights
+from nnxprof.capture.changes.transforms import Donate, Unroll
+from nnxprof.capture.internals import private_aot
+from nnxprof.capture.planning.plan import Request, compile_plan, opened
+from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.format.record import ChangeRecord, Cost
+from nnxprof.processing.loading.details import program_memory
+from nnxprof.processing.planning import remat_search
+from nnxprof.processing.planning.remat_recipes import blocks_of
+
+# A change may show the need for an earlier one, so they come round twice. Remat comes last, since
+# it spends whatever memory the others leave.
+_FIRST: tuple[type[Change], ...] = (
+    Donate,
+    PinActivations,
+    Bfloat16,
+    FusedAttention,
+    ShardWeights,
+    Unroll,
+)
+_ORDER: tuple[type[Change], ...] = (*_FIRST, *_FIRST, RematPolicy, Remat)
+CODES = tuple(dict.fromkeys(kind.code for kind in _ORDER))
+
+_MOST_COMPILATIONS = 12
+_EQUAL = 0.01  # Of the step or the memory.
+# Of the room for temporary arrays. XLA begins to recompute them once less than this is free.
+_XLAS_MARGIN = 0.05
+
+
+class Planner:
+    """Plans one call under any changes."""
+
+    def __init__(self, request: Request, on_stage: Callable[[str], None]) -> None:
+        self._request, self._on_stage = request, on_stage
+        self.compilations = 0
+
+    def plan(self, changes: Sequence[Change]) -> Planned:
+        def on_stage(name: str) -> None:
+            self.compilations += name.startswith("Compiling")
+            self._on_stage(name)
+
+        return compile_plan(self._request, changes, on_stage)
+
+    def with_auto_remat(self, first: Planned, *, is_given: bool) -> Planned:
+        """The fastest choice that fits, or else the smallest. It may be `first` itself."""
+
+        def scored(planned: Planned) -> remat_search.Trial[Planned]:
+            excess = -planned.memory.headroom_bytes
+            return remat_search.Trial(
+                planned, excess if planned.memory.fits else max(excess, 1), planned.ms
+            )
+
+        def trial(policies: Mapping[str, str]) -> remat_search.Trial[Planned]:
+            return scored(
+                self.plan([*first.changes, *[Remat(policies, is_given)] * bool(policies)])
+            )
+
+        def unaided(policies: Mapping[str, str]) -> remat_search.Trial[Planned]:
+            """XLA's own remat would hide how much each choice frees."""
+            with private_aot.without_compilers_remat():
+                planned = trial(policies).plan if policies or first.is_aided else first
+            memory = program_memory(planned.capture, planned.capture.everything)
+            headroom = planned.memory.headroom_bytes
+            excess = _XLAS_MARGIN * (memory.totals.temp_bytes + headroom) - headroom
+            return remat_search.Trial(planned, excess, planned.ms)
+
+        if not first.lacks_memory:
+            return first
+        on_gpu = bool(self._request.target.gpu)
+        start = unaided({}) if on_gpu else scored(first)
+        capture = start.plan.capture
+        blocks = blocks_of(capture.everything, program_memory(capture, capture.everything))
+        left = _MOST_COMPILATIONS - self.compilations - 1
+        chosen = remat_search.fastest_fitting(start, blocks, unaided if on_gpu else trial, left)
+        if not chosen.plan.memory.added_remat:
+            return first
+        if on_gpu and chosen.excess_bytes > 0:  # In a run, XLA would step in.
+            chosen = trial(chosen.plan.memory.added_remat)
+        return remat_search.best([scored(first), chosen]).plan
+
+
+def cost_of(plan: Planned) -> Cost:
+    return Cost(plan.ms, plan.memory.needed_bytes, plan.memory.fits)
+
+
+def beats(new: Cost, old: Cost) -> bool:
+    """One that fits wins, then the faster, and at equal speed the smaller.
+
+    If neither fits, memory comes before speed.
+    """
+    if new.fits != old.fits:
+        return new.fits
+    pairs = [(new.ms, old.ms), (new.bytes, old.bytes)]
+    differing = (x for x in pairs[:: 1 if new.fits else -1] if abs(x[0] - x[1]) > _EQUAL * x[1])
+    return next((mine < theirs for mine, theirs in differing), False)
+
+
+@dataclass(eq=False)
+class Attempt:
+    change: Change
+    base: Planned  # What it was tried on.
+    plan: Planned | None = None
+    error: str | None = None
+
+    @property
+    def gain(self) -> tuple[Cost, Cost] | None:
+        return (cost_of(self.base), cost_of(self.plan)) if self.plan else None
+
+    @property
+    def record(self) -> ChangeRecord | None:
+        return self.plan.memory.changes[-1].replace(gain=self.gain) if self.plan else None
+
+
+class _Path(NamedTuple):
+    """A plan, and the attempts that led to it."""
+
+    plan: Planned
+    attempts: tuple[Attempt, ...] = ()
+
+    def beats(self, other: "_Path") -> bool:
+        return beats(cost_of(self.plan), cost_of(other.plan))
+
+
+class Tuner:
+    """At any moment, `attempts` and `kept` are a whole result, so it may be interrupted."""
+
+    def __init__(
+        self,
+        planner: Planner,
+        first: Planned,
+        only: Collection[str] | None,
+        on_attempt: Callable[[Attempt], None],
+    ) -> None:
+        self._planner, self._only, self._on_attempt = planner, only, on_attempt
+        self._best = _Path(first)
+        self.attempts: list[Attempt] = []
+
+    @property
+    def kept(self) -> tuple[Attempt, ...]:
+        return self._best.attempts
+
+    def best(self) -> Planned:
+        """With each kept change's gain in its record."""
+        plan = self._best.plan
+        if not self.kept or not plan.record.plan:
+            return plan
+        gains = zip(plan.memory.changes, self.kept, strict=True)
+        changes = tuple(change.replace(gain=attempt.gain) for change, attempt in gains)
+        record = plan.record.replace(plan=plan.record.plan.replace(changes=changes))
+        return opened(plan.program_name, plan.hlo_proto, record, plan.changes)
+
+    def run(self) -> None:
+        for path in self._improvements(self._best, self._only or CODES):
+            self._best = path
+
+    def _improvements(self, path: _Path, codes: Collection[str]) -> Iterator[_Path]:
+        """Each is better than the one before."""
+        for kind in (x for x in _ORDER if x.code in codes):
+            start = path
+            if self._is_next(kind, start):
+                for attempt in self._attempts(kind, start.plan):
+                    if (found := self._with_followers(start, attempt, codes)).beats(path):
+                        yield (path := found)
+
+    def _is_next(self, kind: type[Change], path: _Path) -> bool:
+        """Each is tried once on the way to a plan, and again if it failed for want of another."""
+        plans = [path.plan]  # On which an attempt would have come out as it would now.
+        for step in reversed(path.attempts):
+            if step.change.code in kind.needs and not any(x.plan for x in self._of(kind)):
+                break
+            plans.append(step.base)
+        is_tried = any(x.base in plans for x in self._of(kind))
+        return not is_tried and (bool(self._only) or kind.is_worth_trying(path.plan))
+
+    def _of(self, kind: type[Change]) -> list[Attempt]:
+        return [x for x in self.attempts if type(x.change) is kind]
+
+    def _with_followers(self, start: _Path, attempt: Attempt, codes: Collection[str]) -> _Path:
+        """A change that does not pay alone is tried with those that it leads to."""
+        if not attempt.plan:
+            return start
+        path = _Path(attempt.plan, (*start.attempts, attempt))
+        followers = [x for x in attempt.change.leads_to(start.plan, attempt.plan) if x in codes]
+        if not path.beats(start):
+            for path in self._improvements(path, followers):  # noqa: B020
+                if path.beats(start):
+                    break
+        return path
+
+    def _attempts(self, kind: type[Change], base: Planned) -> Iterator[Attempt]:
+        for change in kind.ways(base):
+            if self._planner.compilations >= _MOST_COMPILATIONS:
+                return
+            attempt = Attempt(change, base)
+            try:
+                if kind is not Remat:
+                    attempt.plan = self._planner.plan([*base.changes, change])
+                elif (chosen := self._planner.with_auto_remat(base, is_given=False)) is not base:
+                    attempt.plan = chosen
+                else:
+                    attempt.error = "No remat on the modules did better than the step as it is."
+            except NnxprofError as error:
+                attempt.error = str(error)
+            except Exception as error:  # The user's code may refuse what the change gives it.
+                attempt.error = f"{type(error).__name__}: {error}"
+            self.attempts.append(attempt)
+            self._on_attempt(attempt)
+            yield attempt
