@@ -5,13 +5,15 @@
 Each of the corpus's models is recorded cold (compiling inside the capture), warm, and on GPU with
 CUDA graphs off. The share of each part of a model is compared with that part timed alone. On a GPU,
 each finding is recorded before and after its cure, beside a model of 1.3 billion parameters and the
-profiler's rarer modes. A sharded model uses all the devices, if their number divides 8.
+profiler's rarer modes. A first draft is run before and after its tuning. A sharded model uses all
+the devices, if their number divides 8.
 
 The checks run in order of their worth, and none starts after `--minutes`. One that fails is
 reported, and the others go on.
 """
 
 import argparse
+import contextlib
 import functools
 import os
 import statistics
@@ -33,7 +35,7 @@ import nnxprof
 from nnxprof.memory import profile_context
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from support import cures, workloads
+from support import cures, drafts, workloads
 from support.scrubbing import FOLDERS, fit_to_commit
 from support.traces import moved
 
@@ -45,6 +47,7 @@ LONGEST_CHECK_S = 30
 PAIRS = """flax_defaults table_promotes_a_scan prefill nnx_head_and_optax linen_gru
     cache_has_time_before_heads discounted_returns environment_resets scan_recomputes_with_room
     sampler_sorts_the_vocabulary contended_scatter""".split()  # noqa: SIM905
+GPUS = ("GB200", "B200", "H200", "H100", "A100", "L40S", "L4", "A10G")
 MODES = {
     "lost-events": {"gpu_max_activity_api_events": 200},
     "whole-graphs": {"gpu_enable_cupti_activity_graph_trace": True},
@@ -217,6 +220,29 @@ def print_saving(name: str, code: str, before: nnxprof.Profile, after: nnxprof.P
     )
 
 
+def check_tuning(name: str, out: Path) -> None:
+    """Runs a first draft, and then that draft with the edits that `nnxprof.tune` prints."""
+    kind, on_gpu = jax.devices()[0].device_kind, jax.default_backend() == "gpu"
+    draft = drafts.DRAFTS[name]._replace(on=next((x for x in GPUS if x in kind), "H100"))
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            tuned = drafts.planned(draft, draft.source, folder, function=nnxprof.tune)
+            source, _ = drafts.followed(draft.source, str(tuned))
+            print(f"{name:<12}{str(tuned).splitlines()[0]}")
+        except nnxprof.NnxprofError as error:
+            print(f"{name:<12}is rewritten by hand, as it cannot be tuned here: {error}")
+            source = drafts.rewritten(draft)
+        measured = []
+        for text, when in (draft.source, "draft"), (source, "tuned"):
+            module = drafts.imported(text, folder, cures.large if on_gpu else cures.small)
+            with contextlib.nullcontext() if on_gpu else cures.without_cudnn():
+                work = functools.partial(module.step, *module.arguments())
+                measured.append(record(work, out / f"{name}.{when}.xplane.pb.gz", STEPS))
+    times = " → ".join(f"{x.busy_ms / STEPS:.3f}" for x in measured)
+    sizes = " → ".join(f"{x.memory().total_bytes / 2**30:.2f}" for x in measured)
+    print(f"{name:<12}measured on {kind}: busy {times} ms a step, {sizes} GiB")
+
+
 def check_large(out: Path) -> None:
     """Also what the allocator holds beside the program, which a plan must allow for."""
     profile = record_warm(workloads.LARGE, out / "large.warm.xplane.pb.gz", workloads.LARGE_SIZES)
@@ -239,6 +265,8 @@ def checks_of(stage: str, out: Path, names: list[str]) -> Iterator[Callable[[], 
         if on_gpu:
             yield functools.partial(check_large, out)
             yield from (functools.partial(check_cure, code, out) for code in workloads.CURES)
+    elif stage == "tuning":
+        yield functools.partial(check_tuning, "transformer", out)
     elif stage == "cures":
         pairs = PAIRS if on_gpu else ["cache_has_time_before_heads"]
         yield from (functools.partial(check_pair, name, out) for name in pairs)
@@ -285,6 +313,7 @@ def main() -> int:
         load = f"--xla_gpu_load_autotune_results_from={tuned}"
         stages = {
             "default": f"--xla_gpu_dump_autotune_results_to={tuned}",
+            "tuning": "",
             "cures": "",
             "graphs-off": f"{load} --xla_gpu_enable_command_buffer=",
             "rest": load,

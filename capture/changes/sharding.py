@@ -3,14 +3,14 @@
 import functools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import jax
 
 from nnxprof.capture.changes.change import Change, Planned, defined, on_this_thread
-from nnxprof.capture.changes.source import name_of, with_keywords, wrapped
+from nnxprof.capture.changes.source import Site, with_keywords, wrapped
 from nnxprof.capture.inspection.targets import CallTarget
 from nnxprof.capture.internals import private_aot, private_jax
 from nnxprof.capture.internals.hooks import Hook, wherever_imported
@@ -126,7 +126,6 @@ class PinActivations(_OverTheBatch):
     _batch: int | None = field(default=0, init=False)  # None under a `vmap` over the batch.
     _is_mapped: bool = field(default=False, init=False)  # By one that has been given the axes.
     _pins: int = field(default=0, init=False)
-    _open: list[object] = field(default_factory=list, init=False)  # The calls in progress.
 
     def summary(self) -> str:
         return f"Hold the layers' results to the batch's sharding. {_WITH_THE_MESH}"
@@ -145,6 +144,10 @@ class PinActivations(_OverTheBatch):
 
         @functools.wraps(as_written)
         def mapped(*given: Any, **named: Any) -> Any:
+            framework = thread_state.calls[-1].framework if thread_state.calls else None
+            if framework and framework.is_module(type(function)):  # As Equinox's layers are called.
+                weights = weights_of(framework, function)
+                return self._pinned(as_written(*given, **named), self.sources.here(), weights)
             sizes = {x.shape[0] for x in jax.tree.leaves(given) if getattr(x, "ndim", 0)}
             is_over_batch = any(x % self._devices == 0 for x in sizes & self._sizes)
             is_outermost = not thread_state.calls and not self._is_mapped
@@ -171,25 +174,19 @@ class PinActivations(_OverTheBatch):
             arrays = [x for x in jax.tree.leaves((args, kwargs)) if getattr(x, "ndim", 0)]
             is_mapped = any(private_jax.unbatched_shape(x) != x.shape for x in arrays)
             self._batch = None if is_mapped else arrays[0].shape[0] if arrays else 0
-        # Equinox's layers take one token, and are called as `jax.vmap(layer)(x)`.
-        callee = getattr(site.node and site.node.func, "func", None)
-        is_per_token = self._batch is None and callee is not None and name_of(callee) in _MAPS
-        is_own = site.is_direct or (is_per_token and site.node not in self._open)
-        self._open.append(site.node)
-        try:
-            result = proceed(args, kwargs)
-        finally:
-            self._open.pop()
-        if not is_own or call.node.parent is None:
+        result = proceed(args, kwargs)
+        if call.node.parent is None:
             return result
-        has_matrix = any(x.ndim > 1 for x in weights_of(called.framework, call.module))
-        if not self._has_batch(result):
-            self.note(site, "", [site.node], path=called.path)
-        elif has_matrix:
+        return self._pinned(result, site, weights_of(called.framework, call.module), called.path)
+
+    def _pinned(self, result: Any, site: Site, weights: Sequence[Any], path: str = "") -> Any:
+        if site.is_direct and not self._has_batch(result):
+            self.note(site, "", [site.node], path=path)
+        elif site.is_direct and any(x.ndim > 1 for x in weights):
             code = _PIN.format(spec=self._spec())
             words = "put `pin_to_batch(...)` around the module's call"
             patch = functools.partial(wrapped, template="pin_to_batch({})")
-            self.note(site, words, [site.node], patch, definitions=[code], path=called.path)
+            self.note(site, words, [site.node], patch, definitions=[code], path=path)
             result, self._pins = defined(code)(result), self._pins + 1
         return result
 

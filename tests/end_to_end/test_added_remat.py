@@ -68,7 +68,7 @@ scanned("auto").save(f"{sys.argv[1]}/short")
 """
 
 SEARCH = """
-import concurrent.futures, multiprocessing, sys, nnxprof
+import concurrent.futures, multiprocessing, sys, nnxprof, numpy
 from nnxprof.capture.planning import plan as planning
 from support.remat_models import candidate
 
@@ -84,6 +84,11 @@ print(found)
 
 stopped = nnxprof.search(candidate, rows=[64, 0, 128], note=["a"])
 assert [x.settings["rows"] for x in stopped.candidates] == [64] and "2 left" in str(stopped)
+by_count = nnxprof.search(
+    lambda on: nnxprof.plan(lambda x: x * 2, numpy.ones(8), on=on), on=["8xH100", "2xH100"]
+)
+assert by_count.best.settings == {"on": "2xH100"} and "steps/s/device  steps/s" in str(by_count)
+assert "/device" not in str(found)
 spawn = multiprocessing.get_context("spawn")
 with concurrent.futures.ProcessPoolExecutor(1, mp_context=spawn) as pool:
     pooled = nnxprof.search(candidate, executor=pool, rows=[4096, -1], note=["a"])

@@ -356,7 +356,7 @@ def rewritten(draft):
 def followed(source, text):
     """The source with the printed edits, and the lines that are to run before the first step."""
     lines, top, before = (HEAD + source).split("\n"), [], []
-    printed = iter(line[3:] if line.startswith("   ") else line for line in text.split("\n"))
+    printed = iter(line.removeprefix("   ") for line in text.split("\n"))
     for line in printed:
         if found := re.fullmatch(r"\S+\.py:(\d+)", line):
             number, old, new = int(found[1]) - 1, next(printed)[2:], next(printed)[2:]
@@ -440,17 +440,46 @@ def scored(name, folder):
     draft, began = DRAFTS[name], time.monotonic()
     tuned = planned(draft, draft.source, folder, function=nnxprof.tune)
     seconds = time.monotonic() - began
-    tuned.save(Path(folder, name))
     source, before = followed(draft.source, str(tuned))
+    kept = [x for x in tuned.trials if x.kept]
+    exact = [x.code for x in kept if x.exact]
+    as_written = results(draft, draft.source, folder)
+
+    def apart(text):
+        """The largest difference in any result, as a part of the largest of the results."""
+        source, before = followed(draft.source, text)
+        pairs = list(zip(as_written, results(draft, source, folder, before), strict=True))
+        return float(max(abs(a - b).max() for a, b in pairs) / max(abs(a).max() for a, _ in pairs))
+
+    # Each edit is printed on top of the earlier ones, so the exact ones need a tuning of their own.
+    only_exact = tuned
+    if exact and not all(x.exact for x in kept[: len(exact)]):
+        only_exact = planned(draft, draft.source, folder, function=nnxprof.tune, only=exact)
     return {
         "text": str(tuned),
         "seconds": seconds,
-        "trials": [(x.code, x.kept, x.exact, x.edit, x.error) for x in tuned.trials],
+        "kept": [x.code for x in kept],
+        "trials": len(tuned.trials),
         "before": figures(tuned.before),
         "best": figures(tuned.best),
         "followed": figures(planned(draft, source, folder, before)),
         "by_hand": figures(planned(draft, rewritten(draft), folder)) if draft.by_hand else None,
+        "exact_apart": apart("\n".join(x.edit for x in only_exact.trials if x.kept and x.exact)),
+        "all_apart": apart(str(tuned)),
     }
+
+
+def faults(score):
+    best, followed, by_hand = score["best"], score["followed"], score["by_hand"]
+    checks = {
+        "does not fit": best["fits"] and followed["fits"],
+        "slower than by hand": not by_hand or best["ms"] < 1.1 * by_hand["ms"],
+        "the edits give another time": abs(followed["ms"] / best["ms"] - 1) < 0.02,
+        "the edits give other memory": abs(followed["bytes"] / best["bytes"] - 1) < 0.02,
+        "an exact change is not": score["exact_apart"] < 1e-4,
+        "more than the rounding changes": score["all_apart"] < 0.03,
+    }
+    return [fault for fault, holds in checks.items() if not holds]
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """`nnxprof.tune`, which tries changes with the compiler and lists those that worked."""
 
 import os
+import time
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -63,8 +64,9 @@ class Tuning:
     def save(self, log_dir: str | os.PathLike[str]) -> str:
         """Saves the runs `before` and `best`, and returns the logdir. The tab opens on the best."""
         logdir = os.fspath(log_dir)
-        for name, plan in {"before": self.before, "best": self.best}.items():
-            plan.save(f"{logdir.rstrip('/')}/{name}")
+        self.before.save(f"{logdir.rstrip('/')}/before")
+        time.sleep(0.002)  # The newest opens first, and captures are dated to the millisecond.
+        self.best.save(f"{logdir.rstrip('/')}/best")
         return logdir
 
     def _lines(self) -> list[Text]:

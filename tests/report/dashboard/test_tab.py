@@ -289,3 +289,23 @@ def test_a_default_gpu_capture_has_its_modules_in_the_standard_trace_viewer(page
         page.close()
 
     assert "Transformer > blocks.1 > mlp > up" in chains
+
+
+def test_a_tuning_opens_on_its_best_plan_with_its_edits_and_compares_with_the_first(page):
+    logdir = ROOT / "tests/fixtures/tuned"
+    with tensorboard("--logdir", logdir) as address:
+        frame = open_tab(page, address)
+        notes, edit = (
+            frame.locator(".notes"),
+            frame.get_by_text("+ @nnx.jit(donate_argnums=(0, 1))"),
+        )
+
+        expect(notes.locator(".badge.change")).to_have_text(
+            ["1. donate", "2. bfloat16", "3. fused-attention"]
+        )
+        expect(edit).to_be_hidden()
+        notes.locator("summary").first.click()
+        expect(edit).to_be_visible()
+        tab(frame, "Compare").click()
+        expect(frame.get_by_label("Before")).to_have_value(re.compile("^before/"))
+        expect(frame.locator(".view")).to_contain_text("faster")
