@@ -64,5 +64,5 @@ def test_the_reference_has_the_public_names_as_the_code_has_them():
         listed = set(re.findall(r"`(\w+)", members))
         assert listed >= {x for x in vars(getattr(nnxprof, name)) if not x.startswith("_")}
         assert all(member in inspect.getsource(getattr(nnxprof, name)) for member in listed)
-    assert len(rows) == 6
+    assert len(rows) == 7
     assert {x.split()[1] for x in quoted if x.startswith("nnxprof ")} == set(_COMMANDS)

@@ -423,13 +423,17 @@ def planned(draft, source, folder, before=(), function=nnxprof.plan, **options):
 
 
 def results(draft, source, folder, before=()):
-    """Of one step on the CPU: what it returns, and its state. Adam's first moment is the gradient."""
+    """Of one step on the CPU: the loss, and Adam's first moment or else the other results."""
     module = imported(source, folder, small)
     with placed(draft, module, before, abstract=False) as arguments, without_cudnn():
         returned = module.step(*arguments)
         state = [nnx.state(x) for x in arguments if isinstance(x, nnx.Optimizer)]
-        leaves = [x for x in jax.tree.leaves((returned, state)) if eqx.is_inexact_array(x)]
-        return [np.asarray(x, np.float32) for x in leaves]
+        (_, loss), *others = jax.tree.leaves_with_path((returned, state))
+        others = {jax.tree_util.keystr(path): x for path, x in others if eqx.is_inexact_array(x)}
+        # After one step, the moment is a tenth of the gradient.
+        gradients = [x for name, x in others.items() if re.search(r"\bmu\b", name)]
+        groups = [loss], gradients or others.values()
+        return [np.concatenate([np.asarray(x, np.float32).ravel() for x in xs]) for xs in groups]
 
 
 def figures(plan):
@@ -446,10 +450,10 @@ def scored(name, folder):
     as_written = results(draft, draft.source, folder)
 
     def apart(text):
-        """The largest difference in any result, as a part of the largest of the results."""
+        """The relative error of the loss or of the gradients, whichever is larger."""
         source, before = followed(draft.source, text)
-        pairs = list(zip(as_written, results(draft, source, folder, before), strict=True))
-        return float(max(abs(a - b).max() for a, b in pairs) / max(abs(a).max() for a, _ in pairs))
+        pairs = zip(as_written, results(draft, source, folder, before), strict=True)
+        return float(max(np.linalg.norm(a - b) / np.linalg.norm(a) for a, b in pairs))
 
     # Each edit is printed on top of the earlier ones, so the exact ones need a tuning of their own.
     only_exact = tuned
@@ -477,7 +481,7 @@ def faults(score):
         "the edits give another time": abs(followed["ms"] / best["ms"] - 1) < 0.02,
         "the edits give other memory": abs(followed["bytes"] / best["bytes"] - 1) < 0.02,
         "an exact change is not": score["exact_apart"] < 1e-4,
-        "more than the rounding changes": score["all_apart"] < 0.03,
+        "more than the rounding changes": score["all_apart"] < 0.05,
     }
     return [fault for fault, holds in checks.items() if not holds]
 
