@@ -21,12 +21,14 @@ from nnxprof.capture.naming.callers import is_library, users_frame
 from nnxprof.capture.naming.changing import Invocation, Proceed, changing
 from nnxprof.processing.attribution.frames import users_line
 from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.base.paths import Phase
 from nnxprof.processing.base.text import listed
 from nnxprof.processing.findings.check import Finding
 from nnxprof.processing.findings.find import findings
 from nnxprof.processing.format.record import ChangeRecord, EditRecord, Record
 from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.profile.model import Plan, ProgramRow
+from nnxprof.processing.profile.modules import module_stats
 from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.program.model import Frame
 
@@ -62,6 +64,11 @@ class Planned:
     @property
     def lacks_memory(self) -> bool:
         return self.is_aided or not self.memory.fits
+
+    def share_of(self, phase: Phase) -> float:
+        """Of the modules' time."""
+        roots = module_stats(self.capture.everything, 0)
+        return sum(x.phases.get(phase, 0) for x in roots) / (sum(x.total_ms for x in roots) or 1)
 
     def found(self, *codes: str) -> list[Finding]:
         return [x for x in findings(self.capture.everything) if x.code in codes]
@@ -124,6 +131,7 @@ class Change:
     answers: ClassVar[tuple[str, ...]] = ()  # The codes of the findings that it follows.
     needs: ClassVar[tuple[str, ...]] = ()  # The codes of the changes without which it may fail.
     if_unused: ClassVar[str] = ""  # The error, if the step has nothing for it to change.
+    if_refused: ClassVar[str] = ""  # The next step, if the user's code raises under it.
 
     path: str | None = field(default=None, kw_only=True)  # The module concerned, if there is one.
     sources: Sources = field(default_factory=Sources, kw_only=True)
@@ -138,7 +146,8 @@ class Change:
         """Each is a trial. There is none if the change does not apply to this step."""
         yield cls()
 
-    def leads_to(self, before: Planned, after: Planned) -> tuple[str, ...]:
+    @classmethod
+    def leads_to(cls, before: Planned, after: Planned) -> tuple[str, ...]:
         """The codes of the changes with which it may pay, if it did not pay alone."""
         return ()
 
@@ -258,7 +267,7 @@ class Tracing:
         outer, changing.around_calls = changing.around_calls, self._call if self.changes else None
         try:
             with ExitStack() as stack:
-                for change in self.changes:
+                for change in reversed(self.changes):  # So an earlier one's hooks come first.
                     stack.enter_context(change.in_force())
                 yield
         finally:

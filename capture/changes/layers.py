@@ -6,6 +6,7 @@ A layer has a setting only for as long as it is called, so the user's model stay
 import ast
 import functools
 import inspect
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ import jax
 import jax.numpy as jnp
 
 from nnxprof.capture.changes.change import Change, Planned, defined, on_this_thread
-from nnxprof.capture.changes.source import Patch, Site, results_of, with_keywords, wrapped
+from nnxprof.capture.changes.source import Patch, Site, name_of, results_of, with_keywords, wrapped
 from nnxprof.capture.internals.features import imported
 from nnxprof.capture.internals.hooks import Hook, around_user_code, wherever_imported
 from nnxprof.capture.naming.callers import is_library
@@ -25,7 +26,7 @@ from nnxprof.capture.naming.stack import thread_state
 from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.base.paths import pattern_of
 from nnxprof.processing.findings import unfused_attention
-from nnxprof.processing.findings.attention_advice import Layer, attention_fn
+from nnxprof.processing.findings.attention_advice import Layer
 from nnxprof.processing.findings.check import grouped
 from nnxprof.processing.format.record import ModuleRecord
 from nnxprof.processing.profile.work import selected_chip
@@ -39,8 +40,27 @@ def to_{0}(tree):
 
     return jax.tree.map(cast, tree)"""
 _NARROW, _WIDEN = _CAST.format("bfloat16", "float32"), _CAST.format("float32", "bfloat16")
+# The parts of an attention function.
+_CAUSAL = """
+    if mask is not None and q.shape[-3] == k.shape[-3]:  # The flag is faster than the mask.
+        mask, is_causal = None, True"""
+_BROADCAST = """
+    if mask is not None:
+        mask = jnp.broadcast_to(mask > 0, (*mask.shape[:-2], q.shape[-3], k.shape[-3]))
+    options = dict(is_causal=is_causal, implementation="cudnn")"""
+_CALL = """
+    return jax.nn.dot_product_attention(q, k, v, mask=mask, **options)"""
+_PADDED_CALL = """
+    # cuDNN trains only on even lengths.
+    padded = [jnp.pad(x, [(0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0)]) for x in (q, k, v)]
+    if mask is not None:
+        mask = jnp.pad(mask, [(0, 0)] * (mask.ndim - 2) + [(0, x.shape[1] % 2) for x in (q, k)])
+    options["key_value_seq_lengths"] = jnp.full(len(k), k.shape[1], jnp.int32)
+    return jax.nn.dot_product_attention(*padded, mask=mask, **options)[:, : q.shape[1]]"""
 _LEAST_WIDTH = 64  # Of a block's input. A narrower one may hold times or positions.
+_SETTING = re.compile(r"(?!None|.*float32)[\w.]+")
 _ATTENTION = "dot_product_attention"
+_OPERANDS = ("query", "key", "value", "bias", "mask")  # That it takes by position.
 
 
 @around_user_code
@@ -79,9 +99,11 @@ class Bfloat16(Change):
     exact = False
     answers = ("float32-compute", "wide-dtype")
     if_unused = "The step has no layer in float32 that takes a `dtype`."
+    if_refused = "If that is a cache or a loop's carry, make it in bfloat16 too, and tune again."
 
     modules: Mapping[str, ModuleRecord]  # As they were traced without it.
     _layers: list[bool] = field(default_factory=list, init=False)  # In progress: each is changed?
+    _settings: dict[str, None] = field(default_factory=dict, init=False)  # Such as "config.dtype".
 
     @classmethod
     def is_worth_trying(cls, plan: Planned) -> bool:
@@ -92,28 +114,35 @@ class Bfloat16(Change):
     def ways(cls, plan: Planned) -> Iterator[Self]:
         chip = selected_chip(plan.capture.everything)
         if chip and not 0 < chip.generation < 8:  # Such a GPU has no bfloat16.
-            path = next((x.path for x in plan.found(*cls.answers)), None)
+            path = next((x.path for x in plan.found("wide-dtype")), None)
             yield cls(plan.record.modules, path=path)
 
-    def leads_to(self, before: Planned, after: Planned) -> tuple[str, ...]:
+    @classmethod
+    def leads_to(cls, before: Planned, after: Planned) -> tuple[str, ...]:
         """The weights' casts take memory, which other changes may free."""
         making_room = ("shard-weights", "pin-activations", "remat")
         return "fused-attention", *(making_room if after.ms < before.ms else ())
 
     def summary(self) -> str:
-        return "Compute in bfloat16. The weights, the optimizer and the loss stay as they are"
+        settings = " and ".join(f"`{x}`" for x in self._settings)
+        instead = f". If only these layers use {settings}, you can change that instead" * bool(
+            settings
+        )
+        same = "The weights, the optimizer and the loss stay as they are"
+        return f"Compute in bfloat16. {same}{instead}"
 
     def hooks(self) -> list[Hook]:
         return list(wherever_imported(jax.nn, _ATTENTION, on_this_thread(self._attend)))
 
     def _attend(self, attend: Any, *args: Any, **kwargs: Any) -> Any:
         """A rotary embedding may have widened the queries and keys again."""
-        site, given = self.sources.here(), inspect.signature(attend).bind(*args, **kwargs)
-        for position, name in enumerate(("query", "key", "value") if site.is_direct else ()):
-            if _is_float32(given.arguments[name]):
-                given.arguments[name] = given.arguments[name].astype(jnp.bfloat16)
+        site, narrow = self.sources.here(), dict(zip(_OPERANDS, args, strict=False)) | kwargs
+        for position, name in enumerate(_OPERANDS[:3] if site.is_direct else ()):
+            if _is_float32(narrow[name]):
+                narrow[name] = narrow[name].astype(jnp.bfloat16)
                 self._note_cast(site, f"the attention's {name}", _argument(site, position, name))
-        return attend(*given.args, **given.kwargs)
+        positional = [narrow.pop(name) for name in _OPERANDS[: len(args)]]
+        return attend(*positional, **narrow)
 
     def _note_cast(self, site: Site, what: str, node: ast.expr | None) -> None:
         patch = functools.partial(wrapped, template=f"{{}}.astype({_BF16})", depth=-1)
@@ -149,7 +178,7 @@ class Bfloat16(Change):
         if self._layers and not site.is_direct:  # It is a part of a library's layer.
             is_changed = self._layers[-1]
         else:
-            makers = site.makers((cls.__name__,))
+            makers = site.makers((cls.__name__,)) or _only_partial(site, cls.__name__)
             # A cache has the dtype that the layer had when it was made.
             has_cache = kwargs.get("decode", getattr(module, "decode", False))
             is_changed = is_wide and not has_cache and not _is_on_purpose(site, makers, cls)
@@ -157,6 +186,8 @@ class Bfloat16(Change):
                 words = f"give the `{cls.__name__}` `dtype={_BF16}`" * is_changed
                 patch = functools.partial(with_keywords, dtype=_BF16)
                 self.note(site, words, makers, patch, code=_BF16, path=called.path)
+                given = filter(_SETTING.fullmatch, map(_dtype_in, makers if is_changed else ()))
+                self._settings |= dict.fromkeys(given)
         self._layers.append(is_changed)
         try:
             with _setting(module, {"dtype": jnp.bfloat16} if is_changed and is_wide else {}):
@@ -216,12 +247,24 @@ class Bfloat16(Change):
 def _is_on_purpose(site: Site, makers: Sequence[ast.expr], cls: type) -> bool:
     """Whether the layer is given float32 by name, where others of its class are not."""
 
-    def names_float32(maker: ast.expr) -> bool:
-        given = (x.value for x in getattr(maker, "keywords", ()) if x.arg == "dtype")
-        return any("float32" in ast.unparse(x) for x in given)
+    def names_float32(each: Sequence[ast.expr]) -> bool:
+        return bool(each) and all("float32" in _dtype_in(maker) for maker in each)
 
-    others = site.file.calls_of((cls.__name__,))
-    return bool(makers) and all(map(names_float32, makers)) and not all(map(names_float32, others))
+    return names_float32(makers) and not names_float32(site.file.calls_of((cls.__name__,)))
+
+
+def _dtype_in(maker: ast.expr) -> str:
+    given = (x.value for x in getattr(maker, "keywords", ()) if x.arg == "dtype")
+    return next(map(ast.unparse, given), "")
+
+
+def _only_partial(site: Site, class_name: str) -> list[ast.expr]:
+    """For `self.conv(64)(x)`, where a Linen module has been handed a `partial` by position."""
+    found: list[ast.expr] = [
+        x for x in site.file.calls_of((class_name,)) if name_of(x.func) == "partial"
+    ]
+    is_made_here = site.node is not None and isinstance(site.node.func, ast.Call)
+    return found if is_made_here and len(found) == 1 else []
 
 
 def _stored_attention(plan: Planned) -> list[Layer]:
@@ -240,12 +283,13 @@ class FusedAttention(Change):
     answers = ("unfused-attention",)
     needs = ("bfloat16", "pin-activations")
     if_unused = (
-        "The attention is written out, and uses neither Flax's layers with their default "
-        "`attention_fn` nor `jax.nn.dot_product_attention`."
+        "The step has no attention that stores its scores in one of Flax's layers, with the "
+        "default `attention_fn`, or in a call of `jax.nn.dot_product_attention`."
     )
 
     steps: Mapping[str | None, ScoreSteps]  # What is done to the scores, by the user's line.
     trains: bool
+    _drops_mask: bool = field(default=False, init=False)
 
     @classmethod
     def ways(cls, plan: Planned) -> Iterator[Self]:
@@ -257,24 +301,26 @@ class FusedAttention(Change):
             yield cls(steps, plan.capture.everything.has_phase("backward"), path=path)
 
     def summary(self) -> str:
-        return "Use cuDNN's attention, which runs only on an NVIDIA GPU"
+        caveat = (
+            ". A square mask is taken to be causal, as in this step. If another caller adds "
+            "padding to it, give that one Flax's default"
+        )
+        return f"Use cuDNN's attention, which runs only on an NVIDIA GPU{caveat * self._drops_mask}"
 
     def hooks(self) -> list[Hook]:
         homes = filter(None, (jax.nn, imported("flax.nnx"), imported("flax.linen")))
         ours = on_this_thread(self._attend)
         return [x for home in homes for x in wherever_imported(home, _ATTENTION, ours)]
 
-    def _function_for(self, steps: ScoreSteps, lengths: Sequence[int]) -> tuple[str, str]:
-        """The name and the source of one that can stand for Flax's."""
-        if "dropout" in steps.steps:
-            raise NnxprofError(
-                "cuDNN's attention has no dropout on the scores, and this layer has."
-            )
-        is_odd = self.trains and any(length % 2 for length in lengths)
-        kind = "causal" if steps.is_causal else "masked" if "mask" in steps.steps else "fused"
-        name = f"{'padded_' * is_odd}{kind}_attention"
-        parameters, call = attention_fn(steps, is_odd)
-        return name, f"def {name}({parameters}):\n    return {call}"
+    def _function_for(self, steps: ScoreSteps, query: Any, key: Any, mask: Any) -> tuple[str, str]:
+        """The name and the source of one that can stand for Flax's, in other calls too."""
+        if query.dtype.itemsize > 2:
+            raise NnxprofError(f"cuDNN's attention takes no {query.dtype}, so it needs bfloat16.")
+        is_odd = self.trains and any(x.shape[-3] % 2 for x in (query, key))
+        is_causal = steps.is_causal and mask is not None
+        name = f"{'padded_' * is_odd}{'causal' if is_causal else 'fused'}_attention"
+        parts = [_CAUSAL * is_causal, _BROADCAST, _PADDED_CALL if is_odd else _CALL]
+        return name, f"def {name}(q, k, v, mask=None, is_causal=False, **_):{''.join(parts)}"
 
     def on_call(self, called: Invocation, proceed: Proceed, args: Any, kwargs: Any) -> Any:
         module = called.call.module
@@ -288,8 +334,10 @@ class FusedAttention(Change):
             return proceed(args, kwargs)
 
         def attend(query: Any, key: Any, value: Any, mask: Any = None, **options: Any) -> Any:
-            _require_16_bits(query)
-            function, source = self._function_for(steps, (query.shape[-3], key.shape[-3]))
+            if module.dropout_rate:
+                raise NnxprofError("cuDNN's attention has no dropout on the scores, and this has.")
+            function, source = self._function_for(steps, query, key, mask)
+            self._drops_mask |= _CAUSAL in source
             words = f"give the `{name}` `attention_fn={function}`"
             patch = functools.partial(with_keywords, attention_fn=function)
             makers = site.makers((name,))
@@ -304,13 +352,13 @@ class FusedAttention(Change):
         site, steps = self.sources.here(), self.steps.get(self.sources.line_of_ops())
         if not site.is_direct or steps is None or kwargs.get("implementation") == "cudnn":
             return attend(*args, **kwargs)
-        given = inspect.signature(attend).bind(*args, **kwargs).arguments
-        query, key, mask = given["query"], given["key"], given.get("mask")
-        _require_16_bits(query)
-        lengths, is_jaxs = (query.shape[-3], key.shape[-3]), attend.__module__.startswith("jax.")
-        name, source = self._function_for(steps, lengths)
-        is_plain = len(args) == 3 and all(x in ("mask", "is_causal") for x in kwargs)
+        given = dict(zip(_OPERANDS, args, strict=False)) | kwargs
+        mask, is_jaxs = given.get("mask"), not attend.__module__.startswith("flax.")
+        name, source = self._function_for(steps, given["query"], given["key"], mask)
+        by_position = len(site.node.args if site.node else args)
+        is_plain = by_position == 3 and all(x in ("mask", "is_causal") for x in kwargs)
         if is_plain and (not is_jaxs or mask is not None or name.startswith("padded")):
+            self._drops_mask |= _CAUSAL in source
             callee = [site.node.func if site.node else None]
             words = f"call `{name}` in place of `{_ATTENTION}`"
             self.note(site, words, callee, lambda x: Patch(x, lambda _: name), definitions=[source])
@@ -321,8 +369,3 @@ class FusedAttention(Change):
         patch = functools.partial(with_keywords, implementation='"cudnn"')
         self.note(site, words, [site.node], patch)
         return attend(*args, **kwargs | {"implementation": "cudnn"})
-
-
-def _require_16_bits(query: Any) -> None:
-    if query.dtype.itemsize > 2:
-        raise NnxprofError(f"cuDNN's attention takes no {query.dtype}, so it needs bfloat16 first.")

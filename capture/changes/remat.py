@@ -27,7 +27,6 @@ from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.base.paths import known_path, pattern_of
 from nnxprof.processing.findings.recompute import kept_by_policy, uses_remat
 from nnxprof.processing.format.record import ChangeRecord, RematSite
-from nnxprof.processing.profile.modules import module_stats
 
 Policy = str | Callable[..., Any]
 
@@ -54,9 +53,7 @@ class RematPolicy(Change):
 
     @classmethod
     def is_worth_trying(cls, plan: Planned) -> bool:
-        roots = module_stats(plan.capture.everything, 0)
-        ms = sum(row.phases.get("recompute", 0) for row in roots)
-        return plan.lacks_memory or ms > _LEAST_RECOMPUTED * sum(row.total_ms for row in roots)
+        return plan.lacks_memory or plan.share_of("recompute") > _LEAST_RECOMPUTED
 
     @classmethod
     def ways(cls, plan: Planned) -> Iterator[Self]:
@@ -100,6 +97,7 @@ class Remat(Change):
     """Adds remat to modules' calls."""
 
     code = "remat"
+    if_unused = "The step has no remat to change, and does not lack memory for a backward pass."
 
     wanted: Mapping[str, Policy]
     is_given: bool = True  # By the user, in `add_remat=`, and so no part of a tuning's list.

@@ -17,6 +17,7 @@ from nnxprof.capture.internals.hooks import Hook, wherever_imported
 from nnxprof.capture.naming.changing import Invocation, Proceed
 from nnxprof.capture.naming.framework import is_float_array, weights_of
 from nnxprof.capture.naming.stack import thread_state
+from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.program.arguments import whole_argument
 
 _SPLIT = """\
@@ -37,6 +38,7 @@ def pin_to_batch(x):
         return x
     return jax.lax.with_sharding_constraint(x, jax.P({spec}))"""
 _MAPS = ("vmap", "filter_vmap")
+_SLOW_UPDATE = 0.1  # Of the busy time.
 _LEAST_SPLIT = 1 << 16  # Elements.
 _WITH_THE_MESH = "It needs your mesh in force, as by `jax.set_mesh(mesh)`"
 
@@ -50,6 +52,12 @@ class _OverTheBatch(Change):
         program = plan.record.programs[""]
         if math.prod(program.mesh.get(axis, 1) for axis in program.batch_axes) > 1:
             yield cls(program.batch_axes)
+        elif math.prod(program.mesh.values()) > 1:
+            raise NnxprofError(
+                "It needs a batch that is split over automatic axes. `jax.make_mesh` makes "
+                "explicit ones, so if your code allows, give it "
+                "`axis_types=(jax.sharding.AxisType.Auto,) * len(names)`, and tune again."
+            )
 
     @property
     def _devices(self) -> int:
@@ -64,13 +72,17 @@ class _OverTheBatch(Change):
 class ShardWeights(_OverTheBatch):
     code = "shard-weights"
     answers = ("replicated-weights", "slow-optimizer")
-    if_unused = "Every large array is split over the batch's axes already, or has no axis to split."
+    if_unused = "The step has no large array that could still be split over a batch's mesh axes."
 
     @classmethod
     def is_worth_trying(cls, plan: Planned) -> bool:
-        return plan.lacks_memory or super().is_worth_trying(plan)
+        """Each device updates only its own part of a sharded weight."""
+        is_sharded = any(any(x.axes or ()) for x in plan.record.programs[""].weights)
+        is_slow = plan.share_of("optimizer") > _SLOW_UPDATE and not is_sharded
+        return is_slow or plan.lacks_memory or super().is_worth_trying(plan)
 
-    def leads_to(self, before: Planned, after: Planned) -> tuple[str, ...]:
+    @classmethod
+    def leads_to(cls, before: Planned, after: Planned) -> tuple[str, ...]:
         return ("pin-activations",)
 
     def summary(self) -> str:
@@ -105,12 +117,15 @@ class ShardWeights(_OverTheBatch):
         if self._step.inputs.positional.get(name):
             code = f"nnx.update({name}, jax.tree.map(split, nnx.state({name})))"
         site = self.sources.caller()
-        words = f"before the step's first call, run `{code}`"
+        words = f"before the step's first call, run `{code}` on its argument"
         definitions = self._code, _PUT.format(least=_LEAST_SPLIT)
         self.note(site, words, [], definitions=definitions)
         if private_aot.states_shardings(self._step.function):
-            words = "give its arrays' new shardings in the jit's `in_shardings` and `out_shardings`"
-            self.note(site, words, [])
+            words = (
+                f"in the jit's `in_shardings` and `out_shardings`, give `{name}` its new ones, "
+                f"`jax.tree.map(lambda x: x.sharding, {name})`, or `None`"
+            )
+            self.note(self.sources.of_function(self._step.function)[0], words, [])
 
 
 @dataclass(eq=False)
@@ -119,9 +134,7 @@ class PinActivations(_OverTheBatch):
 
     code = "pin-activations"
     answers = ("unpinned-activations",)
-    if_unused = (
-        "No module that the step's own code calls returns one array that has the batch first."
-    )
+    if_unused = "The step's own code calls no module that returns one array of a sharded batch."
 
     _batch: int | None = field(default=0, init=False)  # None under a `vmap` over the batch.
     _is_mapped: bool = field(default=False, init=False)  # By one that has been given the axes.

@@ -28,6 +28,7 @@ _JITS = ("jit", "filter_jit", "pjit")
 class Donate(Change):
     code = "donate"
     answers = ("no-donation",)
+    if_unused = "The step holds no state twice, as an argument and as a result."
 
     renewed: Mapping[str, tuple[int, int]]  # See the evidence of this name.
     _names: list[str] = field(default_factory=list, init=False)
@@ -43,17 +44,26 @@ class Donate(Change):
         if any(part for part, _ in found.values()):
             yield cls(found)
 
-    def leads_to(self, before: Planned, after: Planned) -> tuple[str, ...]:
+    @classmethod
+    def leads_to(cls, before: Planned, after: Planned) -> tuple[str, ...]:
         """While the activations are large, they use the outputs' space, and donation frees none."""
         making_room = ("bfloat16", "fused-attention", "shard-weights", "pin-activations", "remat")
         return making_room if after.lacks_memory else ()
 
     def summary(self) -> str:
-        names = " and ".join(f"`{name}`" for name in self._names) or "all the arguments"
-        return f"Donate {names}. The step then deletes the arrays that it is given there"
+        names = ", ".join(f"`{name}`" for name in self._names) or "all the arguments"
+        names = " and ".join(names.rsplit(", ", 1))
+        return f"Donate {names}, whose arrays the step then deletes. Nothing else may hold them"
 
     def on_step(self, step: CallTarget) -> CallTarget:
         function, positional = step.function, step.inputs.positional
+        for name, other in step.inputs.shared.items():
+            if any(self.renewed.get(x, (0, 0))[0] for x in (name, other)):
+                copy = f"{name} = jax.tree.map(jnp.copy, {name})"
+                if positional.get(name):
+                    copy = f"nnx.update({name}, jax.tree.map(jnp.copy, nnx.state({name})))"
+                words = f"before the step's first call, run `{copy}` on its argument"
+                self.note(self.sources.caller(), words, [], code=copy)
         if step.is_filter_jit:
             return self._of_equinox(step)
         # `nnx.jit` puts back whatever it is donated, even if the step has not changed it.
@@ -117,7 +127,7 @@ def _jits_of(site: Site, function: ast.FunctionDef | None) -> list[ast.expr]:
 class Unroll(Change):
     code = "unroll"
     answers = ("launch-bound-loop", "cache-copies")
-    if_unused = "The loop is no `scan` or `fori_loop` of a known length."
+    if_unused = "The step has no `scan` or `fori_loop` of a known length to unroll."
 
     times: Mapping[str, int]  # By the loop's line.
 

@@ -21,7 +21,7 @@ from nnxprof.capture.internals.features import linen, linen_meta, nnx
 from nnxprof.capture.jaxprs.primitives import shape_of
 from nnxprof.capture.jaxprs.read import Argument
 from nnxprof.processing.base.errors import NnxprofError, Notice
-from nnxprof.processing.program.arguments import model_arguments, role
+from nnxprof.processing.program.arguments import model_arguments, role, whole_argument
 
 # Anything else, such as batch statistics and caches, may change. The changes are thrown away.
 _READ_ONLY = ("params", "intermediates", "perturbations")
@@ -78,6 +78,14 @@ class Inputs:
         ]
         self.arrays += [_abstract(held[number]) for number in self._held]
         self.arguments += _state_arguments(state, [names[number] for number in self._objects])
+        # For each whole argument that holds an array a second time, the one that held it first.
+        self.shared: dict[str, str] = {}
+        holders: dict[int, str] = {}
+        given = [leaves[n] for n in self._plain] + [held[n] for n in self._held]
+        for array, argument in zip(given, self.arguments, strict=True):
+            if id(array) in holders and not isinstance(array, np.ndarray | np.generic):
+                self.shared[whole_argument(argument.name)] = holders[id(array)]
+            holders.setdefault(id(array), whole_argument(argument.name))
         boxes, variables = _annotations((args, kwargs), _is_nnx), _annotations(state, None)
         # The PartitionSpec that Flax's metadata gives each array, or None.
         self.annotations = [boxes[number] for number in self._plain]

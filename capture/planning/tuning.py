@@ -1,5 +1,8 @@
 """Tries changes with the compiler, one on top of another, and keeps those that pay."""
 
+import os
+import traceback
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,8 +13,10 @@ from nnxprof.capture.changes.remat import Remat, RematPolicy
 from nnxprof.capture.changes.sharding import PinActivations, ShardWeights
 from nnxprof.capture.changes.transforms import Donate, Unroll
 from nnxprof.capture.internals import private_aot
+from nnxprof.capture.naming.callers import is_library
 from nnxprof.capture.planning.plan import Request, compile_plan, opened
 from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.base.text import shortened
 from nnxprof.processing.format.record import ChangeRecord, Cost
 from nnxprof.processing.loading.details import program_memory
 from nnxprof.processing.planning import remat_search
@@ -31,7 +36,8 @@ _ORDER: tuple[type[Change], ...] = (*_FIRST, *_FIRST, RematPolicy, Remat)
 CODES = tuple(dict.fromkeys(kind.code for kind in _ORDER))
 
 _MOST_COMPILATIONS = 12
-_EQUAL = 0.01  # Of the step or the memory.
+_LONGEST_REASON = 300
+_EQUAL_TIME, _EQUAL_MEMORY = 0.02, 0.01
 # Of the room for temporary arrays. XLA begins to recompute them once less than this is free.
 _XLAS_MARGIN = 0.05
 
@@ -99,15 +105,18 @@ def beats(new: Cost, old: Cost) -> bool:
     """
     if new.fits != old.fits:
         return new.fits
-    pairs = [(new.ms, old.ms), (new.bytes, old.bytes)]
-    differing = (x for x in pairs[:: 1 if new.fits else -1] if abs(x[0] - x[1]) > _EQUAL * x[1])
-    return next((mine < theirs for mine, theirs in differing), False)
+    measures = [(new.ms, old.ms, _EQUAL_TIME), (new.bytes, old.bytes, _EQUAL_MEMORY)]
+    for mine, theirs, equal in measures if new.fits else reversed(measures):
+        if abs(mine - theirs) > equal * theirs:
+            return mine < theirs
+    return False
 
 
 @dataclass(eq=False)
 class Attempt:
-    change: Change
+    kind: type[Change]
     base: Planned  # What it was tried on.
+    path: str | None = None
     plan: Planned | None = None
     error: str | None = None
 
@@ -161,6 +170,10 @@ class Tuner:
     def run(self) -> None:
         for path in self._improvements(self._best, self._only or CODES):
             self._best = path
+        for code in self._only or ():  # What was asked for gets an answer.
+            if not any(x.kind.code == code for x in self.attempts):
+                kind = [x for x in _ORDER if x.code == code][-1]
+                self._add(Attempt(kind, self._best.plan, error=kind.if_unused))
 
     def _improvements(self, path: _Path, codes: Collection[str]) -> Iterator[_Path]:
         """Each is better than the one before."""
@@ -175,21 +188,21 @@ class Tuner:
         """Each is tried once on the way to a plan, and again if it failed for want of another."""
         plans = [path.plan]  # On which an attempt would have come out as it would now.
         for step in reversed(path.attempts):
-            if step.change.code in kind.needs and not any(x.plan for x in self._of(kind)):
+            if step.kind.code in kind.needs and not any(x.plan for x in self._of(kind)):
                 break
             plans.append(step.base)
         is_tried = any(x.base in plans for x in self._of(kind))
         return not is_tried and (bool(self._only) or kind.is_worth_trying(path.plan))
 
     def _of(self, kind: type[Change]) -> list[Attempt]:
-        return [x for x in self.attempts if type(x.change) is kind]
+        return [x for x in self.attempts if x.kind is kind]
 
     def _with_followers(self, start: _Path, attempt: Attempt, codes: Collection[str]) -> _Path:
         """A change that does not pay alone is tried with those that it leads to."""
         if not attempt.plan:
             return start
         path = _Path(attempt.plan, (*start.attempts, attempt))
-        followers = [x for x in attempt.change.leads_to(start.plan, attempt.plan) if x in codes]
+        followers = [x for x in attempt.kind.leads_to(start.plan, attempt.plan) if x in codes]
         if not path.beats(start):
             for path in self._improvements(path, followers):  # noqa: B020
                 if path.beats(start):
@@ -197,21 +210,41 @@ class Tuner:
         return path
 
     def _attempts(self, kind: type[Change], base: Planned) -> Iterator[Attempt]:
-        for change in kind.ways(base):
-            if self._planner.compilations >= _MOST_COMPILATIONS:
-                return
-            attempt = Attempt(change, base)
-            try:
-                if kind is not Remat:
+        try:
+            changes = list(kind.ways(base))
+        except NnxprofError as error:
+            changes = []
+            self._add(Attempt(kind, base, error=str(error)))
+        for change in changes:
+            if self._planner.compilations < _MOST_COMPILATIONS:
+                yield self._add(self._attempt(change, base))
+
+    def _attempt(self, change: Change, base: Planned) -> Attempt:
+        attempt = Attempt(type(change), base, change.path)
+        try:
+            with warnings.catch_warnings():  # A donated counter or key may be of no use.
+                warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+                if not isinstance(change, Remat):
                     attempt.plan = self._planner.plan([*base.changes, change])
                 elif (chosen := self._planner.with_auto_remat(base, is_given=False)) is not base:
                     attempt.plan = chosen
                 else:
                     attempt.error = "No remat on the modules did better than the step as it is."
-            except NnxprofError as error:
-                attempt.error = str(error)
-            except Exception as error:  # The user's code may refuse what the change gives it.
-                attempt.error = f"{type(error).__name__}: {error}"
-            self.attempts.append(attempt)
-            self._on_attempt(attempt)
-            yield attempt
+        except NnxprofError as error:
+            attempt.error = str(error)
+        except Exception as error:
+            attempt.error = f"{_refusal(error)} {change.if_refused}".strip()
+        return attempt
+
+    def _add(self, attempt: Attempt) -> Attempt:
+        self.attempts.append(attempt)
+        self._on_attempt(attempt)
+        return attempt
+
+
+def _refusal(error: Exception) -> str:
+    """The user's code may refuse what a change gives it."""
+    frames = [x for x in traceback.extract_tb(error.__traceback__) if not is_library(x.filename)]
+    place = f" at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
+    reason = shortened(" ".join(str(error).split()), _LONGEST_REASON).rstrip(".")
+    return f"The step then raises {type(error).__name__}{place}: {reason}."

@@ -182,7 +182,8 @@ def unknown_name_notices(paths: Iterable[str]) -> list[Notice]:
     if later := [path for path, part in parts.items() if _NUMBERED.fullmatch(part)]:
         message = (
             f"{later[0]} is a further model of the same class. They are numbered in the order of "
-            'their first calls. To name them, pass models={"teacher": a, "student": b}.'
+            "their first calls. To name them in a capture, give `trace` or `scopes` "
+            'models={"teacher": a, "student": b}.'
         )
         notices.append(Notice("unnamed-instances", message))
     return notices

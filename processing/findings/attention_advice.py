@@ -92,8 +92,9 @@ def _cudnn_advice(layer: Layer, trains: bool) -> Iterator[str]:
     is_odd = trains and any(x % 2 for x in layer.scores.dims[1:] if x > 32)
     is_uneven = layer.head_size % 8 or layer.head_size != layer.value_size
     if layer.is_flaxs and not is_uneven:
-        parameters, call = attention_fn(layer.steps, is_odd)
-        yield f"Give the layer `attention_fn=lambda {parameters}: {call}`."
+        yield f"Give the layer `attention_fn={_attention_fn(layer.steps, is_odd)}`."
+        if "mask" not in steps:
+            yield "It reads no mask, so keep the default for a caller with another, as in decoding."
         yield from ["It pads, as cuDNN trains only on even lengths."] * is_odd
         steps = [x for x in steps if x in ("dropout", "no-gradient")]
     elif layer.is_equinoxs:
@@ -123,11 +124,8 @@ def _cudnn_advice(layer: Layer, trains: bool) -> Iterator[str]:
         yield "cuDNN takes no sharded sequence, so shard this call by batch or by head."
 
 
-def attention_fn(steps: ScoreSteps, is_odd: bool) -> tuple[str, str]:
-    """The parameters and the body of a function for Flax's layers.
-
-    Flax passes keywords that JAX's function lacks. Linen passes only those that are named.
-    """
+def _attention_fn(steps: ScoreSteps, is_odd: bool) -> str:
+    """Flax passes keywords that JAX's function lacks. Linen passes only those that are named."""
     parameters, arguments = "q, k, v", [_PADDED if is_odd else "q, k, v"]
     if steps.is_causal:
         arguments.append("is_causal=True")
@@ -141,7 +139,7 @@ def attention_fn(steps: ScoreSteps, is_odd: bool) -> tuple[str, str]:
     if is_odd:
         arguments.append("key_value_seq_lengths=jnp.full(len(k), k.shape[1], jnp.int32)")
     call = f'jax.nn.dot_product_attention({", ".join(arguments)}, implementation="cudnn")'
-    return f"{parameters}, **_", call + "[:, :q.shape[1]]" * is_odd
+    return f"lambda {parameters}, **_: {call}{'[:, :q.shape[1]]' * is_odd}"
 
 
 def _own_call(layer: ScoreSteps, head_size: int, *, says_its_scale: bool) -> Iterator[str]:

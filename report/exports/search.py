@@ -1,6 +1,7 @@
 """The candidates of a search: their order, their names, and their table as text or as HTML."""
 
 import re
+import textwrap
 from collections.abc import Mapping, Sequence
 from enum import Enum
 from html import escape
@@ -56,7 +57,7 @@ class Outcome(NamedTuple):
     def brief(self) -> str:
         if self.plan:
             return f"{fit(self.plan)}, {units.duration(self.step_ms)}"
-        return shortened((self.error or "").strip().partition("\n")[0], _WIDEST_ERROR)
+        return textwrap.shorten((self.error or "").strip().partition("\n")[0], _WIDEST_ERROR)
 
 
 def common_unit(outcomes: Sequence[Outcome]) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from nnxprof.processing.base.text import printable, shortened
+from nnxprof.processing.base.text import printable
 from nnxprof.processing.base.units import count, duration, size
 from nnxprof.processing.findings.find import findings
 from nnxprof.processing.format.record import ChangeRecord, Cost
@@ -20,7 +20,6 @@ from nnxprof.report.wording.plans import (
     verdict,
 )
 
-_LONGEST_ERROR = 300
 _INDENT = "   "
 
 
@@ -36,8 +35,7 @@ class Tried(NamedTuple):
                 self.code == "remat" and bool(self.change.edits)
             )
             return f"{self.code}: tried: {_gain(*self.change.gain)}{policy}"
-        reason = shortened(" ".join((self.error or "").split()), _LONGEST_ERROR)
-        return f"{self.code}: could not be tried: {reason}"
+        return f"{self.code}: {self.error}"
 
 
 def tuning_lines(
@@ -59,7 +57,14 @@ def tuning_lines(
         facts += [f"≈ {_from_to(*map(count, rates))} {unit}/s"] if all(rates) else []
     lines = [Text(" | ".join(facts), "bold"), *change_lines(plan)]
     if not plan.changes:
-        lines += [Text(), Text("No change paid." if dropped else "There was no change to try.")]
+        lines += [
+            Text(),
+            Text(
+                "No change paid."
+                if any(x.change for x in dropped)
+                else "There was no change to try."
+            ),
+        ]
     if not is_whole:
         lines += [Text(), Text("It was stopped early, so more changes may pay.", "yellow")]
     if dropped:

@@ -6,17 +6,21 @@ from collections import Counter
 from types import SimpleNamespace
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
+from flax import linen as nn
 
 import nnxprof
-from nnxprof.capture.changes.change import Tracing
-from nnxprof.capture.changes.layers import Bfloat16
+from nnxprof.capture.changes.change import Tracing, defined
+from nnxprof.capture.changes.layers import Bfloat16, FusedAttention
 from nnxprof.capture.changes.remat import Remat, RematPolicy
 from nnxprof.capture.changes.sharding import PinActivations
-from nnxprof.capture.changes.transforms import Unroll
+from nnxprof.capture.changes.transforms import Donate, Unroll
 from nnxprof.capture.inspection.targets import as_target
 from nnxprof.capture.inspection.tracing import trace_target
 from nnxprof.capture.internals.releases import jaxprs_in_params
+from nnxprof.processing.program.score_steps import ScoreSteps
 from nnxprof.report.terminal.lines import plain
 from nnxprof.report.terminal.tuning import change_lines
 from support import cures, drafts
@@ -55,6 +59,11 @@ def policy(modules):
     return RematPolicy("dots_saveable")
 
 
+def fused(line):
+    source = f"draft.py:{len(drafts.HEAD.splitlines()) + line}"
+    return lambda modules: FusedAttention({source: ScoreSteps(["causal"], 1)}, True)
+
+
 def unroll(line):
     return lambda modules: Unroll({f"draft.py:{len(drafts.HEAD.splitlines()) + line}": 4})
 
@@ -68,6 +77,8 @@ CASES = {
     "a tuple as the result": (NNX(TWO(""), "return self.a(x), self.b(x)"), [bfloat16], "return to_float32((self.a(x), self.b(x)))"),
     "three changes to one call": (NNX(TWO(""), "return self.b(self.a(x))"), [bfloat16, pin, lambda _: Remat({"Net/b": "full"}, is_given=False)], "pin_to_batch(nnx.remat("),
     "a partial": (LINEN("dense = partial(nn.Dense, use_bias=False)", "return dense(8)(dense(8)(x))"), [bfloat16, pin], "use_bias=False, dtype=jnp.bfloat16)"),
+    "a partial that is passed on": (LINEN("class Block(nn.Module):\n    dense: type\n    @nn.compact\n    def __call__(self, x): return self.dense(8)(x)", "return Block(partial(nn.Dense, use_bias=False))(x)"), [bfloat16], "use_bias=False, dtype=jnp.bfloat16)"),
+    "queries that a rotation has widened": (NNX(TWO(""), "q = self.a(x)[:, :, None] * jnp.ones(8)\n        return jax.nn.dot_product_attention(q, q, self.b(x)[:, :, None], is_causal=True)"), [bfloat16, fused(7)], 'q.astype(jnp.bfloat16), self.b(x)[:, :, None], is_causal=True, implementation="cudnn")'),
     "a lifted class": (LINEN("", "return nn.remat(nn.Dense)(8)(x)"), [bfloat16, policy], "(8, dtype=jnp.bfloat16)(x)"),
     "an RNN": (LINEN("", "return nn.RNN(nn.GRUCell(8))(x)"), [unroll(6), bfloat16], "nn.RNN(nn.GRUCell(8, dtype=jnp.bfloat16), unroll=4)"),
     "fori_loop": (NNX(TWO(""), "return jax.lax.fori_loop(0, 8, lambda _, x: x * x, self.a(x))"), [unroll(6)], "self.a(x), unroll=4)"),
@@ -86,7 +97,7 @@ def ops_of(jaxpr):
 
 def traced(module, changes=()):
     tracing, arguments = Tracing(changes), module.arguments()
-    with jax.sharding.use_abstract_mesh(MESH), tracing.in_force():
+    with jax.sharding.use_abstract_mesh(MESH), cures.without_cudnn(), tracing.in_force():
         found = trace_target(tracing.on_step(as_target(module.step, arguments, {}, None, None)))
     remat = next((x for x in tracing.changes if isinstance(x, Remat)), Remat({}))
     plan = SimpleNamespace(
@@ -136,3 +147,30 @@ def test_a_line_whose_calls_need_different_edits_gets_words(tmp_path):
 def test_a_change_with_nothing_to_change_says_so(tmp_path):
     with pytest.raises(nnxprof.NnxprofError, match="no remat with another policy"):
         changed(NNX(TWO(""), "return self.a(x)"), [policy], tmp_path)
+
+
+@pytest.mark.parametrize("length", [6, 7])
+@pytest.mark.parametrize("tuned_with", ["no mask", "a causal mask"])
+def test_an_attention_function_serves_the_models_other_callers(tuned_with, length):
+    q, k, v = jax.random.normal(jax.random.key(0), (3, 2, length, 2, 8))
+    causal, padding = nn.make_causal_mask(q[..., 0, 0]), jnp.arange(length)[None, None, None] < 4
+    is_causal, narrow = tuned_with == "a causal mask", q.astype(jnp.bfloat16)
+    steps, mask = ScoreSteps(["causal"] * is_causal, 1), causal if is_causal else None
+    _, source = FusedAttention({}, True)._function_for(steps, narrow, narrow, mask)
+    calls = [(q, None), (q, causal), (q[:, :1], padding), *[(q, padding)] * (not is_causal)]
+
+    with cures.without_cudnn():
+        for query, mask in calls:
+            expected = nn.dot_product_attention(query, k, v, mask=mask)
+            np.testing.assert_allclose(defined(source)(query, k, v, mask=mask), expected, atol=1e-5)
+
+
+def test_a_donated_argument_that_shares_its_arrays_is_copied_first():
+    params, step = {"w": jnp.ones(8)}, jax.jit(lambda params, ema: (params, ema))
+    tracing = Tracing([Donate({"params": (32, 32), "ema": (32, 32)})])
+
+    tracing.on_step(as_target(step, (params, params), {}, None, None))
+
+    words = [edit.words for edit in tracing.finish()[0].edits]
+    assert sum("`ema = jax.tree.map(jnp.copy, ema)`" in x for x in words) == 1
+    assert not any("copy, params" in x for x in words)

@@ -137,10 +137,13 @@ def test_ctrl_c_gives_what_has_been_found(found):
 
 
 def test_a_trial_that_fails_is_listed_with_its_reason(found):
-    ((code, kept, _, has_plan, error),) = found["float32"]["trials"]
+    (code, kept, _, has_plan, error), *others = found["float32"]["trials"]
 
     assert (code, kept, has_plan) == ("fused-attention", False, False)
     assert "takes no float32" in error
+    assert [(x[0], x[4].split()[:4]) for x in others] == [
+        (code, ["The", "step", "has", "no"]) for code in ("unroll", "shard-weights")
+    ]
     assert error in found["float32"]["text"]
     assert found["float32"]["ms"][0] == found["float32"]["ms"][1]
 

@@ -365,7 +365,7 @@ def followed(source, text):
         elif line.startswith("+"):
             top.append(line[2:])
         elif found := re.fullmatch(
-            r"\S+\.py:\d+: before the step's first call, run `(.*)`\.", line
+            r"\S+\.py:\d+: before the step's first call, run `(.*)` on its argument\.", line
         ):
             before.append(found[1])
         elif found := re.fullmatch(r"\S+\.py:(\d+): begin `\w+` with `(.*)`\.", line):

@@ -50,7 +50,7 @@ class Tuning:
         self._is_whole = _is_whole
 
     def _trial(self, attempt: Attempt, kept: tuple[Attempt, ...]) -> Trial:
-        change, planned, record = attempt.change, attempt.plan, attempt.record
+        kind, planned, record = attempt.kind, attempt.plan, attempt.record
         edit = (
             plain([Text(f"{record.summary}."), *edit_lines(record, planned.memory)])
             if planned and record
@@ -58,7 +58,7 @@ class Tuning:
         )
         plan = self.best if attempt in kept[-1:] else Profile(planned.capture) if planned else None
         return Trial(
-            change.code, change.path, attempt in kept, change.exact, edit, plan, attempt.error
+            kind.code, attempt.path, attempt in kept, kind.exact, edit, plan, attempt.error
         )
 
     def save(self, log_dir: str | os.PathLike[str]) -> str:
@@ -138,5 +138,5 @@ def tune_request(request: Request, add_remat: object, only: Collection[str] | No
 
 def _tried(attempt: Attempt) -> Tried:
     record = attempt.record
-    answers = attempt.change.answers if record else ()
-    return Tried(attempt.change.code, record, attempt.error, answers)
+    answers = attempt.kind.answers if record else ()
+    return Tried(attempt.kind.code, record, attempt.error, answers)
