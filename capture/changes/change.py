@@ -5,7 +5,7 @@ import functools
 import inspect
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple, Self
@@ -138,8 +138,13 @@ class Change:
     _notes: dict[object, dict[str, _Note]] = field(default_factory=dict, init=False)
 
     @classmethod
+    def findings(cls, plan: Planned) -> list[Finding]:
+        """Those whose advice a trial of it tests."""
+        return plan.found(*cls.answers)
+
+    @classmethod
     def is_worth_trying(cls, plan: Planned) -> bool:
-        return bool(plan.found(*cls.answers))
+        return bool(cls.findings(plan))
 
     @classmethod
     def ways(cls, plan: Planned) -> Iterator[Self]:
@@ -228,6 +233,23 @@ def _edit(line: int, notes: list[_Note], earlier: dict[SourceFile, list[Patch]])
     used = [*definitions, *(x.code for x in notes), "functools." * ("functools." in new)]
     needs = dict.fromkeys([*site.imports_for(" ".join(used)), *definitions])
     return EditRecord(site.file.place(line), words, old, new, tuple(needs))
+
+
+@around_user_code
+def setting(module: Any, values: Mapping[str, Any]) -> Iterator[None]:
+    """A layer has these only for as long as it is called, so the user's model stays as it was."""
+    attributes = vars(module)
+    before = {name: attributes[name] for name in values}
+    try:
+        attributes.update(values)
+        yield
+    finally:
+        attributes.update(before)
+
+
+def classes_of(module: Any) -> list[type]:
+    """Without those that Linen's transforms derive."""
+    return [x for x in type(module).__mro__ if x.__module__ != "flax.linen.transforms"]
 
 
 @functools.cache

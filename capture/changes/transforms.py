@@ -15,6 +15,7 @@ from nnxprof.capture.inspection.targets import CallTarget
 from nnxprof.capture.internals import private_aot
 from nnxprof.capture.internals.hooks import Hook, wherever_imported
 from nnxprof.processing.base.errors import NnxprofError
+from nnxprof.processing.findings.check import Finding
 from nnxprof.processing.findings.donation import renewed
 from nnxprof.processing.findings.launch_bound_loop import UNROLL
 from nnxprof.processing.program.arguments import whole_argument
@@ -132,23 +133,19 @@ class Unroll(Change):
     times: Mapping[str, int]  # By the loop's line.
 
     @classmethod
-    def is_worth_trying(cls, plan: Planned) -> bool:
-        return bool(cls._found(plan))
-
-    @classmethod
-    def _found(cls, plan: Planned) -> dict[str, int]:
-        """The stacks that a scan over layers writes go only if it is unrolled whole."""
-        trips = {x.source: x.trips for x in plan.program.loops if x.source and x.trips}
-        return {
-            x.source: UNROLL if x.code == "launch-bound-loop" else trips[x.source]
-            for x in plan.found(*cls.answers)
-            if x.source and x.source in trips and "`unroll=" in x.message
-        }
+    def findings(cls, plan: Planned) -> list[Finding]:
+        known = {x.source for x in plan.program.loops if x.source and x.trips}
+        return [x for x in super().findings(plan) if x.source in known and "`unroll=" in x.message]
 
     @classmethod
     def ways(cls, plan: Planned) -> Iterator[Self]:
-        loops = [x for x in plan.program.loops if x.source and x.trips]
-        times = cls._found(plan) or {x.source or "": min(x.trips or 1, UNROLL) for x in loops}
+        """The stacks that a scan over layers writes go only if it is unrolled whole."""
+        loops, codes = plan.program.loops, {x.source: x.code for x in cls.findings(plan)}
+        times = {
+            x.source: x.trips if codes.get(x.source) == "cache-copies" else min(x.trips, UNROLL)
+            for x in loops
+            if x.source and x.trips and (x.source in codes or not codes)
+        }
         if times:
             yield cls(times, path=next(x.path for x in loops if x.source in times))
 

@@ -259,7 +259,7 @@ def as_target(
         # It would take abstract arrays for static values, so it is traced under a jit of ours.
         call = functools.wraps(model.__wrapped__)(lambda *a, **k: model(*a, **k))
         inputs = Inputs(call, args, kwargs)
-        return CallTarget(type(model).__name__, call, inputs, is_filter_jit=True)
+        return CallTarget(call.__name__, call, inputs, is_filter_jit=True)
     if isinstance(model, nnx.Module) or is_pytree or method is not None:
         function = _method(model, method)
         inputs = Inputs(function, (model, *args), kwargs, "model")

@@ -46,6 +46,7 @@ class Halt:
 
     def __init__(self) -> None:
         self._root = psutil.Process()
+        self._spared = self._root.children(recursive=True)  # The shell's, as in `2> >(tee log)`.
         self._first = threading.Lock()
         self._planner: int | None = None
         self._scratch: str | None = None
@@ -193,7 +194,7 @@ class Halt:
 
     def _kill_the_others(self) -> None:
         """Parents come first, so that none sees its child die and acts on that."""
-        killed = {psutil.Process()}
+        killed = {psutil.Process(), *self._spared}
         with contextlib.suppress(psutil.NoSuchProcess):  # The step may be in a forked child.
             while others := [x for x in self._processes() if x not in killed]:
                 killed.update(others)

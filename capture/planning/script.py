@@ -230,7 +230,9 @@ def _step_of(call: JitCall | None) -> Step:
     if private_flax.is_filter_jit(
         jit := call.variables_of_caller("equinox._jit").get("jit_wrapper")
     ):
-        function, call = jit, private_compiling.before_filtering(call)
+        code = jit.__wrapped__.__code__
+        source = f"{code.co_name} at {code.co_filename}:{code.co_firstlineno}"
+        function, call = jit, private_compiling.before_filtering(call)._replace(source=source)
     return Step(function, call.args, call.kwargs, held, call.source)
 
 

@@ -7,8 +7,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from nnxprof.capture.changes.attention import FusedAttention
+from nnxprof.capture.changes.bfloat16 import Bfloat16
 from nnxprof.capture.changes.change import Change, Planned
-from nnxprof.capture.changes.layers import Bfloat16, FusedAttention
 from nnxprof.capture.changes.remat import Remat, RematPolicy
 from nnxprof.capture.changes.sharding import PinActivations, ShardWeights
 from nnxprof.capture.changes.transforms import Donate, Unroll

@@ -94,6 +94,13 @@ def _twice(ran: Ran) -> tuple[int, int] | None:
 
 
 @Evidence
+def _is_filter_jit(ran: Ran) -> bool:
+    kernels = ran.kernels if undonated(ran) else ()
+    stacks = {id(part.stack): part.stack for kernel in kernels for part in kernel.parts}
+    return any("_filter_jit" in frame.function for stack in stacks.values() for frame in stack)
+
+
+@Evidence
 def _copies(ran: Ran) -> dict[str, bool]:
     """The copies of arguments, and whether those are weights.
 
@@ -160,7 +167,7 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
             "given. To serve, use `jax.jit` and return only what changes, or pass `donate_argnums`."
         )
     less = f" The step then needs about {size(freed)} less." * (freed > _LEAST_UNUSABLE * twice)
-    if "JitWrapper" in program.function:
+    if _is_filter_jit.of(program):
         cure = 'Give `eqx.filter_jit` `donate="all"`, and use only the state that comes back.'
     copying = f", and copies it for {duration(ms)} a step" * is_slow
     message = (

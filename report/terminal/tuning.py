@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from nnxprof.processing.base.text import printable
 from nnxprof.processing.base.units import count, duration, size
-from nnxprof.processing.findings.find import findings
+from nnxprof.processing.findings.check import Finding
 from nnxprof.processing.format.record import ChangeRecord, Cost
 from nnxprof.processing.profile.model import Plan
 from nnxprof.processing.profile.selected import Selected
@@ -27,19 +27,22 @@ class Tried(NamedTuple):
     code: str
     change: ChangeRecord | None
     error: str | None
-    answers: Sequence[str]  # The findings whose advice it has tested.
 
     def brief(self) -> str:
-        if self.change and self.change.gain:
-            policy = f" ({self.change.summary})" * (
-                self.code == "remat" and bool(self.change.edits)
-            )
-            return f"{self.code}: tried: {_gain(*self.change.gain)}{policy}"
-        return f"{self.code}: {self.error}"
+        if not self.change or not self.change.gain:
+            return f"{self.code}: {self.error}"
+        is_a_policy = self.code == "remat" and not adds_remat(self.change)
+        which = f" ({self.change.summary})" * is_a_policy
+        return f"{self.code}: tried: {_gain(*self.change.gain)}{which}"
 
 
 def tuning_lines(
-    before: Selected, best: Selected, dropped: Sequence[Tried], *, is_whole: bool
+    before: Selected,
+    best: Selected,
+    dropped: Sequence[Tried],
+    estimates: Sequence[Finding],
+    *,
+    is_whole: bool,
 ) -> list[Text]:
     first, plan = before.profile.plan, best.profile.plan
     assert first
@@ -56,24 +59,15 @@ def tuning_lines(
         rates = [getattr(throughput(x), f"{unit}_per_s") for x in (before, best)]
         facts += [f"≈ {_from_to(*map(count, rates))} {unit}/s"] if all(rates) else []
     lines = [Text(" | ".join(facts), "bold"), *change_lines(plan)]
-    if not plan.changes:
-        lines += [
-            Text(),
-            Text(
-                "No change paid."
-                if any(x.change for x in dropped)
-                else "There was no change to try."
-            ),
-        ]
+    if not plan.changes and is_whole:
+        has_tried = any(x.change for x in dropped)
+        lines += [Text(), Text("No change paid." if has_tried else "There was no change to try.")]
     if not is_whole:
         lines += [Text(), Text("It was stopped early, so more changes may pay.", "yellow")]
     if dropped:
         lines += [Text(), Text("Not kept:", "bold")]
     lines += [Text(x) for x in dict.fromkeys(printable(_INDENT + x.brief()) for x in dropped)]
-    # A trial has disproved these, unless another trial of that change was kept.
-    kept = {change.code for change in plan.changes}
-    disproved = {x for tried in dropped if tried.code not in kept for x in tried.answers}
-    for finding in (x for x in findings(best) if x.code not in disproved):
+    for finding in estimates:
         lines += [Text(), Text(printable(finding.message), "cyan", "Estimate, not tried: ")]
     return [*lines, *warning_lines(best.profile.warnings)]
 
@@ -96,24 +90,19 @@ def edit_lines(change: ChangeRecord, plan: Plan) -> Iterator[Text]:
     edits = edits_of(change, plan)
     for file in dict.fromkeys(_file(edit.source) for edit in edits):
         own = [edit for edit in edits if _file(edit.source) == file]
-        needs = sorted(
-            dict.fromkeys(x for edit in own for x in edit.needs), key=lambda x: "\n" in x
-        )
-        if needs:
+        needs = dict.fromkeys(x for edit in own for x in edit.needs)
+        if imports_first := sorted(needs, key=lambda code: code.startswith("def ")):
             yield Text(printable(f"{file or 'Your file'}, after its imports:"), "bold")
-            yield from (
-                Text(printable(f"+ {x}".rstrip()), "green")
-                for each in needs
-                for x in each.split("\n")
-            )
+            for line in "\n".join(imports_first).split("\n"):
+                yield Text(printable(f"+ {line}".rstrip()), "green")
         for edit in own:
             where = edit.source or "In your code"
-            yield Text(
-                printable(where if edit.new else f"{where}: {edit.words}."), "bold" * bool(edit.new)
-            )
             if edit.new:
+                yield Text(printable(where), "bold")
                 yield Text(printable(f"- {edit.old}"), "red")
                 yield Text(printable(f"+ {edit.new}"), "green")
+            else:
+                yield Text(printable(f"{where}: {edit.words}."))
     yield from map(Text, how_to_wrap(plan) if adds_remat(change) else ())
 
 
@@ -122,10 +111,8 @@ def _file(source: str | None) -> str:
 
 
 def _gain(old: Cost, new: Cost) -> str:
-    time, memory = (
-        (_from_to(duration(old.ms), duration(new.ms))),
-        _from_to(size(old.bytes), size(new.bytes)),
-    )
+    time = _from_to(duration(old.ms), duration(new.ms))
+    memory = _from_to(size(old.bytes), size(new.bytes))
     fit = ", which fits" if new.fits else ", which does not fit"
     return f"{time}, {memory}{fit * (not old.fits or not new.fits)}"
 

@@ -12,8 +12,9 @@ import pytest
 from flax import linen as nn
 
 import nnxprof
+from nnxprof.capture.changes.attention import FusedAttention
+from nnxprof.capture.changes.bfloat16 import Bfloat16
 from nnxprof.capture.changes.change import Tracing, defined
-from nnxprof.capture.changes.layers import Bfloat16, FusedAttention
 from nnxprof.capture.changes.remat import Remat, RematPolicy
 from nnxprof.capture.changes.sharding import PinActivations
 from nnxprof.capture.changes.transforms import Donate, Unroll

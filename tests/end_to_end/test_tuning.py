@@ -4,6 +4,7 @@
 
 import json
 import subprocess
+import sys
 
 import pytest
 
@@ -94,6 +95,15 @@ if int(sys.argv[1]):
 decode(w, cache, w[0])
 """
 
+EQUINOX = """
+import equinox as eqx, jax
+@eqx.filter_jit
+def step(model, x):
+    grads = eqx.filter_grad(lambda model: jax.numpy.tanh(model(x)).sum())(model)
+    return eqx.apply_updates(model, grads)
+step(eqx.nn.Linear(4096, 4096, key=jax.random.key(0)), jax.numpy.ones(4096))
+"""
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -182,6 +192,20 @@ def test_a_function_that_is_not_found_is_told_from_those_that_were_called(folder
         compilers.run(
             "-m", "nnxprof", "plan", "--on=H100", "--function=decoder", folder / "serve.py", 1
         )
+
+
+def test_an_equinox_script_keeps_its_name_and_the_shells_pipe(folder):
+    """In `2> >(cat)` the reader is a child of the process, and none of the script's."""
+    script = folder / "eqx.py"
+    script.write_text(EQUINOX)
+    command = f"{sys.executable} -m nnxprof plan --on=H100 {script} 2> >(cat >&2)"
+
+    done = compilers.run(
+        "-c", f"import os; os.execvp('bash', ['bash', '-c', {f'exec {command}'!r}])"
+    )
+
+    assert f"planning step at {script}:3" in done.stderr
+    assert 'Give `eqx.filter_jit` `donate="all"`' in done.stdout
 
 
 @pytest.mark.long

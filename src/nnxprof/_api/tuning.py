@@ -19,6 +19,7 @@ from nnxprof.processing.base.text import printable
 from nnxprof.report.terminal.lines import Text, as_html, plain
 from nnxprof.report.terminal.progress import elapsed_time
 from nnxprof.report.terminal.tuning import Tried, edit_lines, tuning_lines
+from nnxprof.report.wording.plans import summary_of
 
 private_jax.hide_from_tracebacks(__file__)
 
@@ -42,24 +43,26 @@ class Tuning:
     def __init__(self, _before: Profile, _tuner: Tuner, _is_whole: bool) -> None:
         #: The plan of the step as it is written.
         self.before = _before
+        best = _tuner.best()
         #: The plan with every kept change.
-        self.best = Profile(_tuner.best().capture) if _tuner.kept else _before
+        self.best = Profile(best.capture) if _tuner.kept else _before
         #: In the order in which they were tried.
         self.trials = [self._trial(x, _tuner.kept) for x in _tuner.attempts]
         self._dropped = [_tried(x) for x in _tuner.attempts if x not in _tuner.kept]
         self._is_whole = _is_whole
+        # Advice that a trial has disproved is not repeated.
+        disproved = {x.kind for x in _tuner.attempts if x.plan} - {x.kind for x in _tuner.kept}
+        tested = [finding for kind in disproved for finding in kind.findings(best)]
+        self._estimates = [x for x in self.best.findings if x not in tested]
 
     def _trial(self, attempt: Attempt, kept: tuple[Attempt, ...]) -> Trial:
-        kind, planned, record = attempt.kind, attempt.plan, attempt.record
-        edit = (
-            plain([Text(f"{record.summary}."), *edit_lines(record, planned.memory)])
-            if planned and record
-            else ""
-        )
-        plan = self.best if attempt in kept[-1:] else Profile(planned.capture) if planned else None
-        return Trial(
-            kind.code, attempt.path, attempt in kept, kind.exact, edit, plan, attempt.error
-        )
+        kind, record, edit, plan = attempt.kind, attempt.record, "", None
+        if attempt.plan and record:
+            memory = attempt.plan.memory
+            edit = plain([Text(f"{summary_of(record, memory)}."), *edit_lines(record, memory)])
+            plan = self.best if attempt in kept[-1:] else Profile(attempt.plan.capture)
+        is_kept = attempt in kept
+        return Trial(kind.code, attempt.path, is_kept, kind.exact, edit, plan, attempt.error)
 
     def save(self, log_dir: str | os.PathLike[str]) -> str:
         """Saves the runs `before` and `best`, and returns the logdir. The tab opens on the best."""
@@ -71,7 +74,7 @@ class Tuning:
 
     def _lines(self) -> list[Text]:
         plans = self.before._selected, self.best._selected
-        return tuning_lines(*plans, self._dropped, is_whole=self._is_whole)
+        return tuning_lines(*plans, self._dropped, self._estimates, is_whole=self._is_whole)
 
     def __repr__(self) -> str:
         return plain(self._lines())
@@ -137,6 +140,4 @@ def tune_request(request: Request, add_remat: object, only: Collection[str] | No
 
 
 def _tried(attempt: Attempt) -> Tried:
-    record = attempt.record
-    answers = attempt.kind.answers if record else ()
-    return Tried(attempt.kind.code, record, attempt.error, answers)
+    return Tried(attempt.kind.code, attempt.record, attempt.error)

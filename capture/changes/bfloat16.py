@@ -1,7 +1,4 @@
-"""`bfloat16` and `fused-attention`: other settings for the library's layers.
-
-A layer has a setting only for as long as it is called, so the user's model stays as it was.
-"""
+"""`bfloat16`: the layers compute in 16 bits, and the weights and the loss keep their dtypes."""
 
 import ast
 import functools
@@ -15,22 +12,29 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from nnxprof.capture.changes.change import Change, Planned, defined, on_this_thread
-from nnxprof.capture.changes.source import Patch, Site, name_of, results_of, with_keywords, wrapped
-from nnxprof.capture.internals.features import imported
+from nnxprof.capture.changes.attention import (
+    ATTENTION,
+    OPERANDS,
+    FusedAttention,
+    has_wide_attention,
+)
+from nnxprof.capture.changes.change import (
+    Change,
+    Planned,
+    classes_of,
+    defined,
+    on_this_thread,
+    setting,
+)
+from nnxprof.capture.changes.source import Site, name_of, results_of, with_keywords, wrapped
 from nnxprof.capture.internals.hooks import Hook, around_user_code, wherever_imported
 from nnxprof.capture.naming.callers import is_library
 from nnxprof.capture.naming.changing import Invocation, Proceed
 from nnxprof.capture.naming.framework import is_float_array
 from nnxprof.capture.naming.stack import thread_state
-from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.base.paths import pattern_of
-from nnxprof.processing.findings import unfused_attention
-from nnxprof.processing.findings.attention_advice import Layer
-from nnxprof.processing.findings.check import grouped
 from nnxprof.processing.format.record import ModuleRecord
 from nnxprof.processing.profile.work import selected_chip
-from nnxprof.processing.program.score_steps import ScoreSteps
 
 _BF16 = "jnp.bfloat16"
 _CAST = """\
@@ -40,43 +44,8 @@ def to_{0}(tree):
 
     return jax.tree.map(cast, tree)"""
 _NARROW, _WIDEN = _CAST.format("bfloat16", "float32"), _CAST.format("float32", "bfloat16")
-# The parts of an attention function.
-_CAUSAL = """
-    if mask is not None and q.shape[-3] == k.shape[-3]:  # The flag is faster than the mask.
-        mask, is_causal = None, True"""
-_BROADCAST = """
-    if mask is not None:
-        mask = jnp.broadcast_to(mask > 0, (*mask.shape[:-2], q.shape[-3], k.shape[-3]))
-    options = dict(is_causal=is_causal, implementation="cudnn")"""
-_CALL = """
-    return jax.nn.dot_product_attention(q, k, v, mask=mask, **options)"""
-_PADDED_CALL = """
-    # cuDNN trains only on even lengths.
-    padded = [jnp.pad(x, [(0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0)]) for x in (q, k, v)]
-    if mask is not None:
-        mask = jnp.pad(mask, [(0, 0)] * (mask.ndim - 2) + [(0, x.shape[1] % 2) for x in (q, k)])
-    options["key_value_seq_lengths"] = jnp.full(len(k), k.shape[1], jnp.int32)
-    return jax.nn.dot_product_attention(*padded, mask=mask, **options)[:, : q.shape[1]]"""
 _LEAST_WIDTH = 64  # Of a block's input. A narrower one may hold times or positions.
 _SETTING = re.compile(r"(?!None|.*float32)[\w.]+")
-_ATTENTION = "dot_product_attention"
-_OPERANDS = ("query", "key", "value", "bias", "mask")  # That it takes by position.
-
-
-@around_user_code
-def _setting(module: Any, values: Mapping[str, Any]) -> Iterator[None]:
-    attributes = vars(module)
-    before = {name: attributes[name] for name in values}
-    try:
-        attributes.update(values)
-        yield
-    finally:
-        attributes.update(before)
-
-
-def _classes(module: Any) -> list[type]:
-    """Without those that Linen's transforms derive."""
-    return [x for x in type(module).__mro__ if x.__module__ != "flax.linen.transforms"]
 
 
 def _is_float32(value: Any) -> bool:
@@ -107,7 +76,7 @@ class Bfloat16(Change):
 
     @classmethod
     def is_worth_trying(cls, plan: Planned) -> bool:
-        needs_it = FusedAttention.is_worth_trying(plan) and _has_wide_attention(plan)
+        needs_it = FusedAttention.is_worth_trying(plan) and has_wide_attention(plan)
         return needs_it or super().is_worth_trying(plan)
 
     @classmethod
@@ -124,24 +93,22 @@ class Bfloat16(Change):
         return "fused-attention", *(making_room if after.ms < before.ms else ())
 
     def summary(self) -> str:
-        settings = " and ".join(f"`{x}`" for x in self._settings)
-        instead = f". If only these layers use {settings}, you can change that instead" * bool(
-            settings
-        )
-        same = "The weights, the optimizer and the loss stay as they are"
-        return f"Compute in bfloat16. {same}{instead}"
+        text = "Compute in bfloat16. The weights, the optimizer and the loss stay as they are"
+        if settings := " and ".join(f"`{x}`" for x in self._settings):
+            text += f". If only these layers use {settings}, you can change that instead"
+        return text
 
     def hooks(self) -> list[Hook]:
-        return list(wherever_imported(jax.nn, _ATTENTION, on_this_thread(self._attend)))
+        return list(wherever_imported(jax.nn, ATTENTION, on_this_thread(self._attend)))
 
     def _attend(self, attend: Any, *args: Any, **kwargs: Any) -> Any:
         """A rotary embedding may have widened the queries and keys again."""
-        site, narrow = self.sources.here(), dict(zip(_OPERANDS, args, strict=False)) | kwargs
-        for position, name in enumerate(_OPERANDS[:3] if site.is_direct else ()):
+        site, narrow = self.sources.here(), dict(zip(OPERANDS, args, strict=False)) | kwargs
+        for position, name in enumerate(OPERANDS[:3] if site.is_direct else ()):
             if _is_float32(narrow[name]):
                 narrow[name] = narrow[name].astype(jnp.bfloat16)
                 self._note_cast(site, f"the attention's {name}", _argument(site, position, name))
-        positional = [narrow.pop(name) for name in _OPERANDS[: len(args)]]
+        positional = [narrow.pop(name) for name in OPERANDS[: len(args)]]
         return attend(*positional, **narrow)
 
     def _note_cast(self, site: Site, what: str, node: ast.expr | None) -> None:
@@ -164,7 +131,7 @@ class Bfloat16(Change):
 
     def _takes_dtype(self, module: Any) -> bool:
         """A user's layer with no `param_dtype` may make its weights in its `dtype`."""
-        cls = _classes(module)[0]
+        cls = classes_of(module)[0]
         if "dtype" not in vars(module):
             return False
         if cls.__module__.startswith("flax."):
@@ -173,7 +140,7 @@ class Bfloat16(Change):
 
     @around_user_code
     def _layer(self, called: Invocation, site: Site, kwargs: Any) -> Iterator[None]:
-        module, cls = called.call.module, _classes(called.call.module)[0]
+        module, cls = called.call.module, classes_of(called.call.module)[0]
         is_wide = module.dtype is None or module.dtype == jnp.float32
         if self._layers and not site.is_direct:  # It is a part of a library's layer.
             is_changed = self._layers[-1]
@@ -190,7 +157,7 @@ class Bfloat16(Change):
                 self._settings |= dict.fromkeys(given)
         self._layers.append(is_changed)
         try:
-            with _setting(module, {"dtype": jnp.bfloat16} if is_changed and is_wide else {}):
+            with setting(module, {"dtype": jnp.bfloat16} if is_changed and is_wide else {}):
                 yield
         finally:
             self._layers.pop()
@@ -221,7 +188,7 @@ class Bfloat16(Change):
         else:
             words = "put `to_bfloat16(...)` around the model and around its input"
             self.note(site, words, [], definitions=[_NARROW])
-        return _setting(module, vars(defined(_NARROW)(module)))
+        return setting(module, vars(defined(_NARROW)(module)))
 
     def _widened(self, called: Invocation, site: Site, result: Any) -> Any:
         """What the loss is given stays in float32."""
@@ -265,107 +232,3 @@ def _only_partial(site: Site, class_name: str) -> list[ast.expr]:
     ]
     is_made_here = site.node is not None and isinstance(site.node.func, ast.Call)
     return found if is_made_here and len(found) == 1 else []
-
-
-def _stored_attention(plan: Planned) -> list[Layer]:
-    chip, layers = selected_chip(plan.capture.everything), unfused_attention.layers.of(plan.program)
-    return [x for x in layers or () if chip and x.fits_cudnn(chip)]
-
-
-def _has_wide_attention(plan: Planned) -> bool:
-    return any(layer.is_float32 for layer in _stored_attention(plan))
-
-
-@dataclass(eq=False)
-class FusedAttention(Change):
-    code = "fused-attention"
-    exact = False
-    answers = ("unfused-attention",)
-    needs = ("bfloat16", "pin-activations")
-    if_unused = (
-        "The step has no attention that stores its scores in one of Flax's layers, with the "
-        "default `attention_fn`, or in a call of `jax.nn.dot_product_attention`."
-    )
-
-    steps: Mapping[str | None, ScoreSteps]  # What is done to the scores, by the user's line.
-    trains: bool
-    _drops_mask: bool = field(default=False, init=False)
-
-    @classmethod
-    def ways(cls, plan: Planned) -> Iterator[Self]:
-        layers = _stored_attention(plan)
-        by_line = grouped(layers, lambda layer: layer.source)
-        steps = {each[0].source: ScoreSteps.of_all([x.steps for x in each]) for each in by_line}
-        if layers:
-            path = next((x.path for x in plan.found(*cls.answers)), layers[0].path)
-            yield cls(steps, plan.capture.everything.has_phase("backward"), path=path)
-
-    def summary(self) -> str:
-        caveat = (
-            ". A square mask is taken to be causal, as in this step. If another caller adds "
-            "padding to it, give that one Flax's default"
-        )
-        return f"Use cuDNN's attention, which runs only on an NVIDIA GPU{caveat * self._drops_mask}"
-
-    def hooks(self) -> list[Hook]:
-        homes = filter(None, (jax.nn, imported("flax.nnx"), imported("flax.linen")))
-        ours = on_this_thread(self._attend)
-        return [x for home in homes for x in wherever_imported(home, _ATTENTION, ours)]
-
-    def _function_for(self, steps: ScoreSteps, query: Any, key: Any, mask: Any) -> tuple[str, str]:
-        """The name and the source of one that can stand for Flax's, in other calls too."""
-        if query.dtype.itemsize > 2:
-            raise NnxprofError(f"cuDNN's attention takes no {query.dtype}, so it needs bfloat16.")
-        is_odd = self.trains and any(x.shape[-3] % 2 for x in (query, key))
-        is_causal = steps.is_causal and mask is not None
-        name = f"{'padded_' * is_odd}{'causal' if is_causal else 'fused'}_attention"
-        parts = [_CAUSAL * is_causal, _BROADCAST, _PADDED_CALL if is_odd else _CALL]
-        return name, f"def {name}(q, k, v, mask=None, is_causal=False, **_):{''.join(parts)}"
-
-    def on_call(self, called: Invocation, proceed: Proceed, args: Any, kwargs: Any) -> Any:
-        module = called.call.module
-        default = inspect.unwrap(vars(module).get("attention_fn", len))
-        if called.invoke is None or not str(default.__module__).startswith("flax."):
-            return proceed(args, kwargs)
-        site, steps = self.sources.here(), self.steps.get(self.sources.line_of_ops())
-        name = _classes(module)[0].__name__
-        if steps is None or default.__name__ != _ATTENTION or kwargs.get("sow_weights"):
-            self.note(site, "", site.makers((name,)), path=called.path)
-            return proceed(args, kwargs)
-
-        def attend(query: Any, key: Any, value: Any, mask: Any = None, **options: Any) -> Any:
-            if module.dropout_rate:
-                raise NnxprofError("cuDNN's attention has no dropout on the scores, and this has.")
-            function, source = self._function_for(steps, query, key, mask)
-            self._drops_mask |= _CAUSAL in source
-            words = f"give the `{name}` `attention_fn={function}`"
-            patch = functools.partial(with_keywords, attention_fn=function)
-            makers = site.makers((name,))
-            self.note(site, words, makers, patch, definitions=[source], path=called.path)
-            return defined(source)(query, key, value, mask=mask, **options)
-
-        with _setting(module, {"attention_fn": attend}):
-            return proceed(args, kwargs)
-
-    def _attend(self, attend: Any, *args: Any, **kwargs: Any) -> Any:
-        """For the user's own calls of JAX's function, or of Flax's."""
-        site, steps = self.sources.here(), self.steps.get(self.sources.line_of_ops())
-        if not site.is_direct or steps is None or kwargs.get("implementation") == "cudnn":
-            return attend(*args, **kwargs)
-        given = dict(zip(_OPERANDS, args, strict=False)) | kwargs
-        mask, is_jaxs = given.get("mask"), not attend.__module__.startswith("flax.")
-        name, source = self._function_for(steps, given["query"], given["key"], mask)
-        by_position = len(site.node.args if site.node else args)
-        is_plain = by_position == 3 and all(x in ("mask", "is_causal") for x in kwargs)
-        if is_plain and (not is_jaxs or mask is not None or name.startswith("padded")):
-            self._drops_mask |= _CAUSAL in source
-            callee = [site.node.func if site.node else None]
-            words = f"call `{name}` in place of `{_ATTENTION}`"
-            self.note(site, words, callee, lambda x: Patch(x, lambda _: name), definitions=[source])
-            return defined(source)(*args, **kwargs)
-        if not is_jaxs:
-            return attend(*args, **kwargs)
-        words = f'give `{_ATTENTION}` `implementation="cudnn"`'
-        patch = functools.partial(with_keywords, implementation='"cudnn"')
-        self.note(site, words, [site.node], patch)
-        return attend(*args, **kwargs | {"implementation": "cudnn"})
