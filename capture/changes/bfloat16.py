@@ -5,7 +5,7 @@ import functools
 import inspect
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -45,6 +45,7 @@ def to_{0}(tree):
     return jax.tree.map(cast, tree)"""
 _NARROW, _WIDEN = _CAST.format("bfloat16", "float32"), _CAST.format("float32", "bfloat16")
 _LEAST_WIDTH = 64  # Of a block's input. A narrower one may hold times or positions.
+_LEAST_FEATURES = 8
 _SETTING = re.compile(r"(?!None|.*float32)[\w.]+")
 
 
@@ -119,10 +120,11 @@ class Bfloat16(Change):
         module, site = called.call.module, self.sources.here()
         is_outermost = not thread_state.calls
         if not called.framework.layers_have_dtypes:
-            context = nullcontext() if not is_outermost else self._whole_model(called, site)
-            args = (*defined(_NARROW)(args[:1]), *args[1:]) if is_outermost else args
+            context, args = (
+                self._whole_model(called, site, args) if is_outermost else (nullcontext(), args)
+            )
         elif self._takes_dtype(module):
-            context = self._layer(called, site, kwargs)
+            context = self._layer(called, site, args, kwargs)
         else:
             context, args = nullcontext(), self._with_narrow_input(called, site, args)
         with context:
@@ -134,21 +136,22 @@ class Bfloat16(Change):
         cls = classes_of(module)[0]
         if "dtype" not in vars(module):
             return False
-        if cls.__module__.startswith("flax."):
+        if any(x.__module__.startswith("flax.") and _takes(x, "dtype") for x in classes_of(module)):
             return True
-        return {"dtype", "param_dtype"} <= inspect.signature(cls).parameters.keys()
+        return _takes(cls, "dtype") and _takes(cls, "param_dtype")
 
     @around_user_code
-    def _layer(self, called: Invocation, site: Site, kwargs: Any) -> Iterator[None]:
+    def _layer(self, called: Invocation, site: Site, args: Any, kwargs: Any) -> Iterator[None]:
         module, cls = called.call.module, classes_of(called.call.module)[0]
         is_wide = module.dtype is None or module.dtype == jnp.float32
         if self._layers and not site.is_direct:  # It is a part of a library's layer.
             is_changed = self._layers[-1]
         else:
-            makers = site.makers((cls.__name__,)) or _only_partial(site, cls.__name__)
+            site, makers = self._makers(site, cls)
             # A cache has the dtype that the layer had when it was made.
             has_cache = kwargs.get("decode", getattr(module, "decode", False))
-            is_changed = is_wide and not has_cache and not _is_on_purpose(site, makers, cls)
+            is_left = has_cache or _is_delicate(module, args) or _is_on_purpose(site, makers, cls)
+            is_changed = is_wide and not is_left
             if is_wide:
                 words = f"give the `{cls.__name__}` `dtype={_BF16}`" * is_changed
                 patch = functools.partial(with_keywords, dtype=_BF16)
@@ -161,6 +164,14 @@ class Bfloat16(Change):
                 yield
         finally:
             self._layers.pop()
+
+    def _makers(self, site: Site, cls: type) -> tuple[Site, Sequence[ast.expr]]:
+        """A subclass that takes no `dtype` gives it to its base class."""
+        if _takes(cls, "dtype"):
+            return site, site.makers((cls.__name__,)) or _only_partial(site, cls.__name__)
+        home, method = self.sources.of_function(inspect.getattr_static(cls, "__init__"))
+        calls = (x for x in ast.walk(method) if isinstance(x, ast.Call)) if method else ()
+        return home, [x for x in calls if name_of(x.func) == "__init__"]
 
     def _with_narrow_input(self, called: Invocation, site: Site, args: Any) -> Any:
         """A weight that is added to the first block's input would widen all the residuals."""
@@ -177,18 +188,25 @@ class Bfloat16(Change):
         known = self.modules.get(called.path, ModuleRecord())
         return bool(known.inputs and known.outputs and known.inputs[0] == known.outputs[0])
 
-    def _whole_model(self, called: Invocation, site: Site) -> AbstractContextManager[None]:
-        """Equinox's layers compute in the dtype of their weights and their input."""
-        module = called.call.module
+    def _whole_model(self, called: Invocation, site: Site, args: Any) -> tuple[Any, Any]:
+        """Equinox's layers compute in the dtype of their weights and their input.
+
+        The input is the first argument that is no time step or the like.
+        """
+        module, narrow = called.call.module, defined(_NARROW)
+        sizes = (getattr(x, "size", 0) for x in args)
+        chosen = [n for n, size in enumerate(sizes) if size >= _LEAST_FEATURES][:1]
         home, method = self.sources.of_function(called.function)
-        if method and not is_library(home.file.path) and len(method.args.args) > 1:
-            names = ", ".join(x.arg for x in method.args.args[:2])
+        parameters = [x.arg for x in method.args.args] if method else []
+        if method and not is_library(home.file.path) and len(parameters) > len(args):
+            names = ", ".join([parameters[0], *(parameters[n + 1] for n in chosen)])
             words = f"begin `{method.name}` with `{names} = to_bfloat16(({names}))`"
             self.note(home._replace(line=method.lineno), words, [], definitions=[_NARROW])
         else:
             words = "put `to_bfloat16(...)` around the model and around its input"
             self.note(site, words, [], definitions=[_NARROW])
-        return setting(module, vars(defined(_NARROW)(module)))
+        args = tuple(narrow(x) if n in chosen else x for n, x in enumerate(args))
+        return setting(module, vars(narrow(module))), args
 
     def _widened(self, called: Invocation, site: Site, result: Any) -> Any:
         """What the loss is given stays in float32."""
@@ -209,6 +227,23 @@ class Bfloat16(Change):
         patch = functools.partial(wrapped, template=template, depth=-2)
         self.note(site, words, nodes, patch, code=template, definitions=definitions)
         return defined(_WIDEN)(result)
+
+
+def _takes(cls: type, name: str) -> bool:
+    parameters = inspect.signature(inspect.getattr_static(cls, "__init__")).parameters
+    return name in parameters or name in getattr(cls, "__dataclass_fields__", ())
+
+
+def _is_delicate(layer: Any, args: Any) -> bool:
+    """Whether 16 bits would do harm, in a layer that is too small to gain from them.
+
+    A time step or a coordinate needs all its bits. A small table's gradient is a sum of many terms,
+    which a GPU adds slowly in 16 bits.
+    """
+    if hasattr(layer, "num_embeddings"):
+        return bool(min(layer.num_embeddings, layer.features) < _LEAST_WIDTH)
+    shape: Any = getattr(args[0], "shape", ()) if args else ()
+    return bool(shape) and shape[-1] < _LEAST_FEATURES and not hasattr(layer, "kernel_size")
 
 
 def _is_on_purpose(site: Site, makers: Sequence[ast.expr], cls: type) -> bool:

@@ -5,7 +5,6 @@ import dis
 import functools
 import inspect
 import sys
-import sysconfig
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,7 +25,6 @@ from nnxprof.processing.format.record import RematDoubt
 # and an unsorted dict would become sorted.
 Kind = Literal["state", "read-only", "traced", "concrete", "static", "unsorted"]
 
-_PYTHONS_OWN = (sysconfig.get_path("stdlib"), "<frozen")
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 
 
@@ -196,7 +194,7 @@ class CallCounts:
 
     def _enter(self, frame: FrameType, event: str, value: Any) -> Any:
         code = frame.f_code
-        if not _may_call_modules(code.co_filename):
+        if not callers.is_users(code.co_filename):
             return None
         _, runs = self._runs.setdefault(id(code), (code, Counter()))
 
@@ -212,9 +210,3 @@ class CallCounts:
 def _identity_tests(code: CodeType) -> list[int]:
     pairs = pairwise(dis.get_instructions(code))
     return [x.offset for last, x in pairs if x.opname == "IS_OP" and "LOAD_FAST" in last.opname]
-
-
-@functools.cache
-def _may_call_modules(file: str) -> bool:
-    is_pythons = file.startswith(_PYTHONS_OWN) and "-packages" not in file
-    return not is_pythons and not callers.is_library(file)

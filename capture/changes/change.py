@@ -17,7 +17,7 @@ from nnxprof.capture.changes.source import Patch, Site, SourceFile, Unsure
 from nnxprof.capture.inspection.targets import CallTarget
 from nnxprof.capture.internals import private_jax
 from nnxprof.capture.internals.hooks import Hook, around_user_code, installed, take_failures
-from nnxprof.capture.naming.callers import is_library, users_frame
+from nnxprof.capture.naming.callers import is_users, users_frame
 from nnxprof.capture.naming.changing import Invocation, Proceed, changing
 from nnxprof.processing.attribution.frames import users_line
 from nnxprof.processing.base.errors import NnxprofError
@@ -103,7 +103,7 @@ class Sources:
         """The user's line that has asked for the plan."""
         package = os.path.dirname(os.path.dirname(capture.FOLDER)) + os.sep
         for frame in private_jax.calling_frames():
-            if not is_library(file := frame.f_code.co_filename) and not file.startswith(package):
+            if is_users(file := frame.f_code.co_filename) and not file.startswith(package):
                 return Site(self.file(file), frame.f_lineno, frame.f_globals)
         return Site(self.file(""), 0, {})
 

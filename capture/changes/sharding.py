@@ -31,7 +31,10 @@ _PUT = """\
 def split(x):
     if getattr(x, "size", 0) < {least}:
         return x
-    return jax.device_put(x, split_sharding(x.shape, getattr(x.sharding, "spec", ())))"""
+    sharding = split_sharding(x.shape, getattr(x.sharding, "spec", ()))
+    if isinstance(x, jax.ShapeDtypeStruct):
+        return x.update(sharding=sharding)
+    return jax.device_put(x, sharding)"""
 _PIN = """\
 def pin_to_batch(x):
     if not isinstance(x, jax.core.Tracer):  # Outside jit, as in Linen's `init`.

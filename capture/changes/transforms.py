@@ -22,6 +22,7 @@ from nnxprof.processing.program.arguments import whole_argument
 
 _LEAST_DONATED = 0.02  # Of the memory.
 _WHOLE = 0.9  # Of an argument's bytes. Counters and the like are not known to be replaced.
+_LEAST_BYTES = 1 << 10  # Less is a key or a counter.
 _JITS = ("jit", "filter_jit", "pjit")
 
 
@@ -67,11 +68,16 @@ class Donate(Change):
                 self.note(self.sources.caller(), words, [], code=copy)
         if step.is_filter_jit:
             return self._of_equinox(step)
+        if hasattr(function, "lower") and not private_aot.is_jit(function):
+            raise NnxprofError(
+                "Only a jit's donation can be tried. Give the `pmap` `donate_argnums` for the "
+                "state that it replaces, and plan it again."
+            )
         # `nnx.jit` puts back whatever it is donated, even if the step has not changed it.
         returns_modules = hasattr(function, "jitted_fn") or not hasattr(function, "lower")
         for name, is_nnx in positional.items():
             part, whole = self.renewed.get(name, (0, 0))
-            if part > (0 if is_nnx and returns_modules else _WHOLE * whole):
+            if part > max(_LEAST_BYTES, 0 if is_nnx and returns_modules else _WHOLE * whole):
                 self._names.append(name)
         if not self._names or getattr(function, "partial_args", None):
             raise _nothing_to_donate(step)

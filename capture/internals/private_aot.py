@@ -250,6 +250,11 @@ def resharding_hook(replacing: Replacing, choose: Callable[[Any, Any], Any]) -> 
     return pjit, "_resolve_and_lower", replacing(lower)
 
 
+def is_jit(function: Any) -> bool:
+    """Whether `jax.jit` or `nnx.jit` has made it."""
+    return hasattr(getattr(function, "jitted_fn", function), "_jit_info")
+
+
 def states_shardings(function: Any) -> bool:
     """Whether it is jitted with `in_shardings=`."""
     info = getattr(getattr(function, "jitted_fn", function), "_jit_info", None)

@@ -1,8 +1,10 @@
 """What the Python stack knows: the modules that a function's callers hold, and their lines."""
 
+import functools
 import os
 import re
 import sys
+import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from types import FrameType, SimpleNamespace
@@ -18,6 +20,7 @@ _USES_LOCALS = frozenset({"eval", "exec", "locals", "vars"})
 _LIBRARY = re.compile(r"[/\\](equinox[/\\]|contextlib\.py$)")
 # These only hand a call on to a module's method.
 _DISPATCH = re.compile(r"[/\\](flax[/\\]linen[/\\]module\.py|equinox[/\\]_module[/\\]\w+\.py)$")
+_PYTHONS_OWN = (sysconfig.get_path("stdlib"), "<frozen")
 _WIDEST = 64  # A longer list holds data, not models.
 
 
@@ -64,6 +67,12 @@ def users_frame() -> tuple[FrameType | None, bool]:
 
 def is_library(file: str) -> bool:
     return file.startswith((capture.FOLDER, _FLAX, _JAX)) or bool(_LIBRARY.search(file))
+
+
+@functools.cache
+def is_users(file: str) -> bool:
+    is_pythons = file.startswith(_PYTHONS_OWN) and "-packages" not in file
+    return not is_pythons and not is_library(file)
 
 
 def items_in(container: object) -> Iterable[object]:

@@ -227,9 +227,8 @@ def _step_of(call: JitCall | None) -> Step:
     if call.is_jaxs:  # `pmap` makes a mesh of its own, and moves its arguments onto that.
         call = call._replace(args=jax.tree.map(_without_sharding, call.args))
     function, call = private_flax.users_jit(call), private_flax.as_the_user_called(call)
-    if private_flax.is_filter_jit(
-        jit := call.variables_of_caller("equinox._jit").get("jit_wrapper")
-    ):
+    jit: Any = call.variables_of_caller("equinox._jit").get("jit_wrapper")
+    if private_flax.is_filter_jit(jit):
         code = jit.__wrapped__.__code__
         source = f"{code.co_name} at {code.co_filename}:{code.co_firstlineno}"
         function, call = jit, private_compiling.before_filtering(call)._replace(source=source)

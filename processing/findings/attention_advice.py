@@ -95,6 +95,7 @@ def _cudnn_advice(layer: Layer, trains: bool) -> Iterator[str]:
         yield f"Give the layer `attention_fn={_attention_fn(layer.steps, is_odd)}`."
         if "mask" not in steps:
             yield "It reads no mask, so keep the default for a caller with another, as in decoding."
+        yield from ["It has no dropout, should the layer have any in training."] * (not trains)
         yield from ["It pads, as cuDNN trains only on even lengths."] * is_odd
         steps = [x for x in steps if x in ("dropout", "no-gradient")]
     elif layer.is_equinoxs:

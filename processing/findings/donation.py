@@ -14,11 +14,13 @@ from nnxprof.processing.findings.check import (
     Unclaimed,
     donated,
     shared,
+    trains,
 )
 from nnxprof.processing.profile.model import NO_PROGRAM
 from nnxprof.processing.profile.programs import main_program
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.program.arguments import whole_argument
+from nnxprof.processing.program.cost.matmuls import is_matmul
 from nnxprof.processing.program.dataflow import Value
 from nnxprof.processing.program.model import Op, Shape
 
@@ -60,26 +62,44 @@ def undonated(ran: Ran) -> list["Life"]:
 
 @Evidence
 def renewed(ran: Ran) -> dict[str, tuple[int, int]]:
-    """For each whole argument of a plan, the bytes that such outputs replace, and all it has."""
+    """For each whole argument of a plan, the bytes that it could still donate, and all it has.
+
+    XLA gives a donated buffer to any result of its shape, so every result is looked at.
+    """
     if not ran.opened.plan or not (peak := ran.opened.peak):
         return {}
-    outputs = (x.held.value for x in undonated(ran) if x.held.value)
-    replaced, found = {_replaced_by(x, ran) for x in outputs}, dict[str, tuple[int, int]]()
+    root, found = ran.opened.program.entry.root, dict[str, tuple[int, int]]()
+    is_tuple = root.opcode == "tuple" or len(root.shapes) > 1
+    results = [Value(root, (n,) * is_tuple) for n in range(len(root.shapes))]
+    state = [*filter(peak.renews_state, results), *(x.held.value for x in undonated(ran))]
+    replaced = {_replaced_by(x, ran) for x in state if x}
+    # An update that is written out is not known as an optimizer's. A gradient with weight decay is
+    # made from a weight too, but never by adding to the weight itself.
+    if trains(ran) and any(_adds_to_an_argument(x, ran) for x in results):
+        replaced |= {_replaced_by(x, ran) for x in results}
+    replaced -= donated(ran)
     for value, (name, _) in peak.arguments.labels.items():
         size, (part, whole) = value.op.shapes[0].bytes, found.get(whole_argument(name), (0, 0))
         found[whole_argument(name)] = part + size * (value.op in replaced), whole + size
     return found
 
 
+def _adds_to_an_argument(output: Value, ran: Ran) -> bool:
+    flow = ran.opened.attributor.flow
+    op = flow.origin(output).op
+    sources = (flow.origin(Value(x)).op for x in op.operands if op.shapes[0].dims)
+    return op.opcode in ("add", "subtract") and any(x.opcode == "parameter" for x in sources)
+
+
 def _replaced_by(output: Value, ran: Ran) -> Op | None:
-    """The nearest argument of its shape that it is made from. Another may have that shape too."""
+    """The nearest argument of its shape that it is made from, but for the factors of a matmul."""
     flow, arguments = ran.opened.attributor.flow, set(ran.opened.program.arguments)
     values = [flow.origin(output)]
     for value in values:
-        if value.op in arguments and value.shape == output.shape:
+        if value.op in arguments and value.shape == values[0].shape:
             return value.op
-        sources = (flow.origin(Value(x)) for x in value.op.operands if len(values) < _SEARCHED)
-        values += [x for x in sources if x not in values]
+        operands = value.op.operands[2 * is_matmul(value.op) :] if len(values) < _SEARCHED else ()
+        values += [x for x in (flow.origin(Value(x)) for x in operands) if x not in values]
     return None
 
 

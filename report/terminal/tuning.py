@@ -12,6 +12,7 @@ from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.summary import summary, throughput
 from nnxprof.report.terminal.lines import Text, warning_lines
 from nnxprof.report.wording.plans import (
+    added_remat,
     adds_remat,
     edits_of,
     how_to_wrap,
@@ -58,7 +59,11 @@ def tuning_lines(
     for unit in ("tokens", "examples"):
         rates = [getattr(throughput(x), f"{unit}_per_s") for x in (before, best)]
         facts += [f"≈ {_from_to(*map(count, rates))} {unit}/s"] if all(rates) else []
-    lines = [Text(" | ".join(facts), "bold"), *change_lines(plan)]
+    lines = [Text(" | ".join(facts), "bold")]
+    if given := added_remat(first):
+        lines += [Text(), Text(printable(given[0]), "green", "Before all, from add_remat=: ")]
+        lines += [Text(printable(_INDENT + sentence)) for sentence in given[1:]]
+    lines += change_lines(plan)
     if not plan.changes and is_whole:
         has_tried = any(x.change for x in dropped)
         lines += [Text(), Text("No change paid." if has_tried else "There was no change to try.")]

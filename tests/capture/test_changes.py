@@ -80,6 +80,8 @@ CASES = {
     "a partial": (LINEN("dense = partial(nn.Dense, use_bias=False)", "return dense(8)(dense(8)(x))"), [bfloat16, pin], "use_bias=False, dtype=jnp.bfloat16)"),
     "a partial that is passed on": (LINEN("class Block(nn.Module):\n    dense: type\n    @nn.compact\n    def __call__(self, x): return self.dense(8)(x)", "return Block(partial(nn.Dense, use_bias=False))(x)"), [bfloat16], "use_bias=False, dtype=jnp.bfloat16)"),
     "queries that a rotation has widened": (NNX(TWO(""), "q = self.a(x)[:, :, None] * jnp.ones(8)\n        return jax.nn.dot_product_attention(q, q, self.b(x)[:, :, None], is_causal=True)"), [bfloat16, fused(7)], 'q.astype(jnp.bfloat16), self.b(x)[:, :, None], is_causal=True, implementation="cudnn")'),
+    "a subclass": ("class Mine(nnx.Linear):\n    def __init__(self, rngs):\n        super().__init__(8, 8, rngs=rngs)" + NNX("self.a = Mine(rngs)", "return self.a(x)"), [bfloat16], "super().__init__(8, 8, rngs=rngs, dtype=jnp.bfloat16)"),
+    "a time step and a small table": (LINEN("", "return nn.Dense(8)(nn.Dense(8)(x[..., :1]) + nn.Embed(4, 8)(jnp.arange(8) % 4))"), [bfloat16], "+ return nn.Dense(8, dtype=jnp.bfloat16)(nn.Dense(8)(x[..., :1]) + nn.Embed(4, 8)("),
     "a lifted class": (LINEN("", "return nn.remat(nn.Dense)(8)(x)"), [bfloat16, policy], "(8, dtype=jnp.bfloat16)(x)"),
     "an RNN": (LINEN("", "return nn.RNN(nn.GRUCell(8))(x)"), [unroll(6), bfloat16], "nn.RNN(nn.GRUCell(8, dtype=jnp.bfloat16), unroll=4)"),
     "fori_loop": (NNX(TWO(""), "return jax.lax.fori_loop(0, 8, lambda _, x: x * x, self.a(x))"), [unroll(6)], "self.a(x), unroll=4)"),
@@ -167,8 +169,8 @@ def test_an_attention_function_serves_the_models_other_callers(tuned_with, lengt
 
 
 def test_a_donated_argument_that_shares_its_arrays_is_copied_first():
-    params, step = {"w": jnp.ones(8)}, jax.jit(lambda params, ema: (params, ema))
-    tracing = Tracing([Donate({"params": (32, 32), "ema": (32, 32)})])
+    params, step = {"w": jnp.ones(1024)}, jax.jit(lambda params, ema: (params, ema))
+    tracing = Tracing([Donate({"params": (4096, 4096), "ema": (4096, 4096)})])
 
     tracing.on_step(as_target(step, (params, params), {}, None, None))
 

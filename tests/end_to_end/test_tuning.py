@@ -77,6 +77,15 @@ planning._compile = compile
 found["is_as_before"] = surroundings() == before
 only = ["fused-attention", "unroll", "shard-weights"]
 found["float32"] = facts(nnxprof.tune(small.step, *given, on="H100", only=only))
+half = nnx.jit(small.step.__wrapped__, donate_argnames="optimizer")
+found["half"] = nnxprof.tune(half, *given, on="H100", only=["donate"]).trials[0].edit
+
+def gradient(w, x): return jax.grad(lambda w: ((x @ w) ** 2).sum())(w)
+def momentum(w, m, x): return w - (m := 0.9 * m + gradient(w, x)), m
+def decayed_gradient(w, m, x): return gradient(w, x) + 0.1 * w
+square = [jax.ShapeDtypeStruct((1024, 1024), "float32") for _ in range(3)]
+for step in momentum, decayed_gradient:
+    found[step.__name__] = nnxprof.tune(jax.jit(step), *square, on="H100", only=["donate"]).trials[0].edit
 print(json.dumps(found))
 """
 
@@ -96,11 +105,11 @@ decode(w, cache, w[0])
 """
 
 EQUINOX = """
-import equinox as eqx, jax
+import equinox as eqx, jax, optax
 @eqx.filter_jit
 def step(model, x):
     grads = eqx.filter_grad(lambda model: jax.numpy.tanh(model(x)).sum())(model)
-    return eqx.apply_updates(model, grads)
+    return optax.apply_updates(model, grads)
 step(eqx.nn.Linear(4096, 4096, key=jax.random.key(0)), jax.numpy.ones(4096))
 """
 
@@ -138,6 +147,16 @@ def test_a_draft_gets_a_list_of_changes_with_their_lines(found):
 
 def test_the_users_objects_and_jax_are_as_they_were_even_after_ctrl_c(found):
     assert found["is_as_before"]
+
+
+def test_a_step_that_donates_half_its_state_is_told_the_other_half(found):
+    assert found["half"].startswith("Donate `model`, whose")
+    assert "donate_argnums=(0, 1)" in found["half"]
+
+
+def test_an_update_that_is_written_out_is_donated_and_a_gradient_is_not(found):
+    assert found["momentum"].startswith("Donate `w` and `m`, whose")
+    assert found["decayed_gradient"] == ""
 
 
 def test_ctrl_c_gives_what_has_been_found(found):

@@ -18,7 +18,6 @@ import uuid
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import equinox as eqx
 import jax
@@ -395,14 +394,13 @@ def placed(draft, module, before=(), *, abstract):
 
     def put(x, sharding):
         if not abstract:
-            return real_put(x, sharding)
+            return jax.device_put(x, sharding)
         x = jax.typeof(x)
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding, weak_type=x.weak_type)
 
     def state_spec(x):
         return P(*[None] * (x.ndim - 1), "data") if draft.fsdp and np.ndim(x) > 1 else P()
 
-    real_put = jax.device_put
     with jax.set_mesh(mesh):
         with without_cudnn():
             *state, batch = (eqx.filter_eval_shape if abstract else operator.call)(module.arguments)
@@ -410,9 +408,8 @@ def placed(draft, module, before=(), *, abstract):
             state = jax.tree.map(lambda x: put(x, jax.NamedSharding(mesh, state_spec(x))), state)
             batch = jax.tree.map(lambda x: put(x, jax.NamedSharding(mesh, P("data"))), batch)
         names = dict(zip(inspect.signature(module.step).parameters, (*state, batch), strict=False))
-        with mock.patch.object(jax, "device_put", put):
-            for line in before:
-                exec(line, vars(module), names)
+        for line in before:
+            exec(line, vars(module), names)
         yield tuple(names.values())
 
 
