@@ -100,7 +100,7 @@ class Bfloat16(Change):
         return text
 
     def hooks(self) -> list[Hook]:
-        return list(wherever_imported(jax.nn, ATTENTION, on_this_thread(self._attend)))
+        return wherever_imported(jax.nn, ATTENTION, on_this_thread(self._attend))
 
     def _attend(self, attend: Any, *args: Any, **kwargs: Any) -> Any:
         """A rotary embedding may have widened the queries and keys again."""

@@ -149,7 +149,7 @@ class Change:
     @classmethod
     def ways(cls, plan: Planned) -> Iterator[Self]:
         """Each is a trial. There is none if the change does not apply to this step."""
-        yield cls()
+        raise NotImplementedError
 
     @classmethod
     def leads_to(cls, before: Planned, after: Planned) -> tuple[str, ...]:
@@ -193,6 +193,16 @@ class Change:
             note = _Note(here, words, patch(node) if node and patch else None, code, definitions)
             key = node or (site.file, site.line, words)
             self._notes.setdefault(key, {})[f"{path}\n{words}"] = note
+
+    def note_mapping(
+        self, step: CallTarget, name: str, function: str, definitions: Sequence[str] = ()
+    ) -> None:
+        """Notes that `function` is to be applied to each array of the step's argument `name`."""
+        code = f"{name} = jax.tree.map({function}, {name})"
+        if step.inputs.positional.get(name):
+            code = f"nnx.update({name}, jax.tree.map({function}, nnx.state({name})))"
+        words = f"before the step's first call, run `{code}` on its argument"
+        self.note(self.sources.caller(), words, [], code=code, definitions=definitions)
 
     def finish(self, earlier: dict[SourceFile, list[Patch]]) -> ChangeRecord | None:
         """Once the tracing has ended. Its edits come on top of `earlier`, and are added to them."""

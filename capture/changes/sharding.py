@@ -116,13 +116,7 @@ class ShardWeights(_OverTheBatch):
         return new
 
     def _note(self, name: str) -> None:
-        code = f"{name} = jax.tree.map(split, {name})"
-        if self._step.inputs.positional.get(name):
-            code = f"nnx.update({name}, jax.tree.map(split, nnx.state({name})))"
-        site = self.sources.caller()
-        words = f"before the step's first call, run `{code}` on its argument"
-        definitions = self._code, _PUT.format(least=_LEAST_SPLIT)
-        self.note(site, words, [], definitions=definitions)
+        self.note_mapping(self._step, name, "split", [self._code, _PUT.format(least=_LEAST_SPLIT)])
         if private_aot.states_shardings(self._step.function):
             words = (
                 f"in the jit's `in_shardings` and `out_shardings`, give `{name}` its new ones, "
@@ -152,7 +146,7 @@ class PinActivations(_OverTheBatch):
         return step
 
     def hooks(self) -> list[Hook]:
-        return list(wherever_imported(jax, "vmap", on_this_thread(self._vmap)))
+        return wherever_imported(jax, "vmap", on_this_thread(self._vmap))
 
     def _vmap(self, vmap: Any, function: Any, *args: Any, **options: Any) -> Any:
         """Under a `vmap` over the batch, only its `spmd_axis_name` can hold the batch's axis."""

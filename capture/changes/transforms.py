@@ -61,11 +61,7 @@ class Donate(Change):
         function, positional = step.function, step.inputs.positional
         for name, other in step.inputs.shared.items():
             if any(self.renewed.get(x, (0, 0))[0] for x in (name, other)):
-                copy = f"{name} = jax.tree.map(jnp.copy, {name})"
-                if positional.get(name):
-                    copy = f"nnx.update({name}, jax.tree.map(jnp.copy, nnx.state({name})))"
-                words = f"before the step's first call, run `{copy}` on its argument"
-                self.note(self.sources.caller(), words, [], code=copy)
+                self.note_mapping(step, name, "jnp.copy")
         if step.is_filter_jit:
             return self._of_equinox(step)
         if hasattr(function, "lower") and not private_aot.is_jit(function):

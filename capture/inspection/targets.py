@@ -50,9 +50,8 @@ class Inputs:
         self.has_model = model is not None
         if model:
             labels[0] = model
-        self.positional = dict(
-            zip(labels, map(_holds_nnx, args), strict=True)
-        )  # Whether each does.
+        # By name, whether each positional argument holds an NNX object.
+        self.positional = dict(zip(labels, map(_holds_nnx, args), strict=True))
         entries, self._structure = jax.tree.flatten_with_path((args, kwargs), is_leaf=_is_nnx)
         leaves = [leaf for _, leaf in entries]
         names = [

@@ -54,13 +54,17 @@ class Patches:
             self._made.pop()
 
 
-def wherever_imported(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[Hook]:
+def public_modules() -> Iterator[tuple[ModuleType, dict[str, Any]]]:
+    """All that are imported but JAX's private ones, each with its attributes."""
+    for name, module in list(sys.modules.items()):
+        if issubclass(type(module), ModuleType) and not name.startswith("jax._src"):
+            yield module, _own(module, "__dict__")  # This wakes no lazy module.
+
+
+def wherever_imported(owner: Any, name: str, wrap: Callable[[Any], Any]) -> list[Hook]:
     """Hooks for a public function, also in the modules that have imported it by its name."""
     original = getattr(owner, name)
-    for module_name, module in list(sys.modules.items()):
-        is_public = issubclass(type(module), ModuleType) and not module_name.startswith("jax._src")
-        if is_public and _own(module, "__dict__").get(name) is original:  # It wakes no lazy module.
-            yield module, name, wrap
+    return [(x, name, wrap) for x, values in public_modules() if values.get(name) is original]
 
 
 def finish_despite_interrupts(clean_up: Callable[[], None]) -> None:

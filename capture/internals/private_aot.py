@@ -250,24 +250,29 @@ def resharding_hook(replacing: Replacing, choose: Callable[[Any, Any], Any]) -> 
     return pjit, "_resolve_and_lower", replacing(lower)
 
 
+def _jaxs_jit(function: Any) -> Any:
+    """The `jax.jit` inside a function of `nnx.jit`, or else the function itself."""
+    return getattr(function, "jitted_fn", function)
+
+
 def is_jit(function: Any) -> bool:
     """Whether `jax.jit` or `nnx.jit` has made it."""
-    return hasattr(getattr(function, "jitted_fn", function), "_jit_info")
+    return hasattr(_jaxs_jit(function), "_jit_info")
 
 
 def states_shardings(function: Any) -> bool:
     """Whether it is jitted with `in_shardings=`."""
-    info = getattr(getattr(function, "jitted_fn", function), "_jit_info", None)
+    info = getattr(_jaxs_jit(function), "_jit_info", None)
     return bool(info and info.user_specified_in_shardings)
 
 
 def donated_by(jitted: Any) -> tuple[int, ...]:
-    return tuple(getattr(jitted, "jitted_fn", jitted)._jit_info.donate_argnums)
+    return tuple(_jaxs_jit(jitted)._jit_info.donate_argnums)
 
 
 def donating(jitted: Any, numbers: Sequence[int]) -> Any:
     """A copy of a function of `jax.jit` or `nnx.jit`, with these `donate_argnums`."""
-    inner = getattr(jitted, "jitted_fn", jitted)
+    inner = _jaxs_jit(jitted)
     function, info = inner._fun, inner._jit_info._replace(donate_argnums=tuple(numbers))
     if inner is jitted:
         return pjit._cpp_pjit(function, info)

@@ -136,15 +136,12 @@ class _StepCatcher:
         if self._has_ended or _calling_modules() & _TABLES:
             return lowered.names, ""
         call = private_compiling.jit_call(name)
-        is_users = bool(call and not call.is_jaxs and not call.is_one_op)
-        program = (
-            describe(lowered._replace(shardings=()), {}) if is_users or self._gradients else None
-        )
-        if name == self._name if self._name else self._gradients and program and trains(program):
+        program = functools.cache(lambda: describe(lowered._replace(shardings=()), {}))
+        if self._may_be_step(name, 0) and (self._name or trains(program())):
             self._finish(functools.partial(_step_of, call or self._traced))
-        elif call and program and is_users:
+        elif call and not call.is_jaxs and not call.is_one_op:
             self._seen.append(name)
-            flops = sum(x for phases in program.flops.values() for x in phases.values())
+            flops = sum(x for phases in program().flops.values() for x in phases.values())
             if flops > _LEAST_FLOPS and not call.is_ahead_of_time:
                 self._flops[name] = flops
                 self._count_call(name)

@@ -17,14 +17,20 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from traceback import walk_stack
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any
 
 import jax
 import jax.extend.backend
 
 from nnxprof.capture.internals import private_aot
-from nnxprof.capture.internals.hooks import Hook, Patches, around_user_code, installed
+from nnxprof.capture.internals.hooks import (
+    Hook,
+    Patches,
+    around_user_code,
+    installed,
+    public_modules,
+)
 from nnxprof.capture.naming.context import NAMING
 from nnxprof.capture.planning.devices import CUDA_VERSION, CUDNN_VERSION, target_devices
 from nnxprof.capture.planning.pool import pool_on
@@ -180,13 +186,10 @@ def _knows_the_truth(caller: FrameType) -> bool:
 
 def _replace_everywhere(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
     """In JAX's public modules, and in every module that has imported a function by its name."""
-    for module_name, module in list(sys.modules.items()):
-        # JAX's own code goes on with its real backend.
-        if issubclass(type(module), ModuleType) and not module_name.startswith("jax._src"):
-            attributes = object.__getattribute__(module, "__dict__")  # It wakes no lazy module.
-            for name in old.keys() & attributes.keys():
-                if attributes[name] is old[name]:
-                    attributes[name] = new[name]
+    for _, attributes in public_modules():  # JAX's own code goes on with its real backend.
+        for name in old.keys() & attributes.keys():
+            if attributes[name] is old[name]:
+                attributes[name] = new[name]
 
 
 def set_up_as_if_on(target: Target) -> None:
