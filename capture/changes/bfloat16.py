@@ -6,7 +6,7 @@ import inspect
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import jax
@@ -201,7 +201,7 @@ class Bfloat16(Change):
         if method and not is_library(home.file.path) and len(parameters) > len(args):
             names = ", ".join([parameters[0], *(parameters[n + 1] for n in chosen)])
             words = f"begin `{method.name}` with `{names} = to_bfloat16(({names}))`"
-            self.note(home._replace(line=method.lineno), words, [], definitions=[_NARROW])
+            self.note(replace(home, line=method.lineno), words, [], definitions=[_NARROW])
         else:
             words = "put `to_bfloat16(...)` around the model and around its input"
             self.note(site, words, [], definitions=[_NARROW])

@@ -16,7 +16,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from nnxprof.capture.changes.source import SourceFile
+from nnxprof.capture.changes.source import Site
 from nnxprof.capture.naming import callers
 from nnxprof.capture.naming.framework import Framework
 from nnxprof.processing.format.record import RematDoubt
@@ -28,15 +28,11 @@ Kind = Literal["state", "read-only", "traced", "concrete", "static", "unsorted"]
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 
 
-@dataclass(eq=False)
-class CallSite:
+@dataclass(eq=False, kw_only=True)
+class CallSite(Site):
     """An expression such as `self.attn(self.norm(x), rngs=rngs)`, over all the calls it makes."""
 
-    file: SourceFile
-    line: int
     framework: Framework
-    node: ast.Call | None = None  # None if the source is not known to be what runs.
-    names: dict[str, Any] = field(default_factory=dict)  # The globals there.
     policies: dict[str, str] = field(default_factory=dict)  # As code, by the module's path.
     calls: int = 0
     doubt: RematDoubt | None = None
@@ -58,7 +54,7 @@ class CallSite:
         """Notes that `frame` calls a module's method, directly or else through a library."""
         self.calls += 1
         if self.calls == 1:
-            self.node, self.names = self.file.call_at(frame.f_code, position), frame.f_globals
+            self.node = self.file.call_at(frame.f_code, position)
         if self.node is None:
             return
         variables = frame.f_builtins | frame.f_globals | callers.variables_of(frame)

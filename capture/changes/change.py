@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, field, replace
+from types import FrameType
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -90,22 +91,28 @@ class Sources:
     def __init__(self) -> None:
         self.file = functools.cache(SourceFile)
 
+    def of_frame(self, frame: FrameType | None) -> Site:
+        """The frame's present line, without its expression. With no frame, the site is empty."""
+        if frame is None:
+            return Site(self.file(""), 0, {})
+        return Site(self.file(frame.f_code.co_filename), frame.f_lineno, frame.f_globals)
+
     def here(self) -> Site:
         """The user's innermost expression that is running."""
         frame, is_direct = users_frame()
-        if frame is None:
-            return Site(self.file(""), 0, {})
-        file = self.file(frame.f_code.co_filename)
-        node = file.call_at(frame.f_code, inspect.getframeinfo(frame, 0).positions)
-        return Site(file, frame.f_lineno, frame.f_globals, node, is_direct)
+        site = self.of_frame(frame)
+        if frame:
+            site.node = site.file.call_at(frame.f_code, inspect.getframeinfo(frame, 0).positions)
+            site.is_direct = is_direct
+        return site
 
     def caller(self) -> Site:
         """The user's line that has asked for the plan."""
         package = os.path.dirname(os.path.dirname(capture.FOLDER)) + os.sep
         for frame in private_jax.calling_frames():
             if is_users(file := frame.f_code.co_filename) and not file.startswith(package):
-                return Site(self.file(file), frame.f_lineno, frame.f_globals)
-        return Site(self.file(""), 0, {})
+                return self.of_frame(frame)
+        return self.of_frame(None)
 
     def line_of_ops(self) -> str:
         """The line that a finding would give for an op that is made now."""
@@ -117,7 +124,7 @@ class Sources:
         while isinstance(function := inspect.unwrap(function), functools.partial):
             function = function.func
         if not (code := getattr(function, "__code__", None)):
-            return Site(self.file(""), 0, {}), None
+            return self.of_frame(None), None
         file = self.file(code.co_filename)
         return Site(file, code.co_firstlineno, function.__globals__), file.definition_of(code)
 
@@ -132,9 +139,11 @@ class Change:
     needs: ClassVar[tuple[str, ...]] = ()  # The codes of the changes without which it may fail.
     if_unused: ClassVar[str] = ""  # The error, if the step has nothing for it to change.
     if_refused: ClassVar[str] = ""  # The next step, if the user's code raises under it.
+    repeats_calls: ClassVar[bool] = False  # Whether it makes a module's call again, on a copy.
 
     path: str | None = field(default=None, kw_only=True)  # The module concerned, if there is one.
     sources: Sources = field(default_factory=Sources, kw_only=True)
+    is_repeating: bool = field(default=False, init=False)  # Whether the next call is such a repeat.
     _notes: dict[object, dict[str, _Note]] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -189,7 +198,7 @@ class Change:
         Empty words say that a call was left as it is, so that no edit may reach it.
         """
         for node in nodes or [None]:
-            here = site._replace(line=node.lineno) if node else site
+            here = replace(site, line=node.lineno) if node else site
             note = _Note(here, words, patch(node) if node and patch else None, code, definitions)
             key = node or (site.file, site.line, words)
             self._notes.setdefault(key, {})[f"{path}\n{words}"] = note
@@ -204,20 +213,17 @@ class Change:
         words = f"before the step's first call, run `{code}` on its argument"
         self.note(self.sources.caller(), words, [], code=code, definitions=definitions)
 
-    def finish(self, earlier: dict[SourceFile, list[Patch]]) -> ChangeRecord | None:
-        """Once the tracing has ended. Its edits come on top of `earlier`, and are added to them."""
+    def finish(self) -> ChangeRecord | None:
+        """Returns the record of a tracing that has ended. Its edits follow earlier changes'."""
         by_statement: dict[tuple[str, int, str], list[_Note]] = {}
         for note in self._agreed():
             file, line = note.site.file, note.site.line
             line = file.statement_at(line)[0] if note.patch else line
-            by_statement.setdefault((file.path, line, "" if note.patch else note.words), []).append(
-                note
-            )
+            key = file.path, line, "" if note.patch else note.words
+            by_statement.setdefault(key, []).append(note)
         if not by_statement:
             raise NnxprofError(self.if_unused)
-        edits = (
-            _edit(line, notes, earlier) for (_, line, _), notes in sorted(by_statement.items())
-        )
+        edits = (_edit(line, notes) for (_, line, _), notes in sorted(by_statement.items()))
         return ChangeRecord(self.code, self.summary(), self.exact, self.path, tuple(edits))
 
     def _agreed(self) -> Iterator[_Note]:
@@ -231,15 +237,13 @@ class Change:
                 yield note if is_alike else note._replace(words=only, patch=None)
 
 
-def _edit(line: int, notes: list[_Note], earlier: dict[SourceFile, list[Patch]]) -> EditRecord:
+def _edit(line: int, notes: list[_Note]) -> EditRecord:
     site, words = notes[0].site, ", and ".join(dict.fromkeys(note.words for note in notes))
     definitions = [x for note in notes for x in note.definitions]
-    before, patches = earlier.setdefault(site.file, []), [x.patch for x in notes if x.patch]
     old, new = "", ""
     with suppress(Unsure, SyntaxError, AssertionError):  # The words hold all the same.
-        if patches:
-            old, new = (site.file.patched(line, x) for x in (before, before + patches))
-            before += patches
+        if patches := [x.patch for x in notes if x.patch]:
+            old, new = site.file.edit(line, patches)
     used = [*definitions, *(x.code for x in notes), "functools." * ("functools." in new)]
     needs = dict.fromkeys([*site.imports_for(" ".join(used)), *definitions])
     return EditRecord(site.file.place(line), words, old, new, tuple(needs))
@@ -274,7 +278,7 @@ def on_this_thread(ours: Callable[..., Any]) -> Callable[[Any], Any]:
     """For a `Hook`: sends this thread's calls of a function to `ours(function, ...)`."""
     thread = threading.get_ident()
 
-    def replace(original: Any) -> Any:
+    def wrap(original: Any) -> Any:
         @functools.wraps(original)
         def hooked(*args: Any, **kwargs: Any) -> Any:
             if threading.get_ident() == thread and changing.around_calls:
@@ -283,7 +287,7 @@ def on_this_thread(ours: Callable[..., Any]) -> Callable[[Any], Any]:
 
         return hooked
 
-    return replace
+    return wrap
 
 
 class Tracing:
@@ -311,10 +315,9 @@ class Tracing:
         return functools.reduce(lambda step, change: change.on_step(step), self.changes, step)
 
     def _call(self, called: Invocation, proceed: Proceed, args: Any, kwargs: Any) -> Any:
-        # Remat is innermost, as it makes the call again on a copy. That call is its alone.
-        innermost_first = sorted(self.changes, key=lambda x: not hasattr(x, "is_entering"))
-        is_again = getattr(innermost_first[0], "is_entering", False)
-        for change in innermost_first[: 1 if is_again else None]:
+        # A change that repeats calls, as remat does, is innermost, and alone sees the repeat.
+        innermost_first = sorted(self.changes, key=lambda x: not x.repeats_calls)
+        for change in innermost_first[: 1 if innermost_first[0].is_repeating else None]:
             proceed = functools.partial(change.on_call, called, proceed)
         try:
             return proceed(args, kwargs)
@@ -324,8 +327,7 @@ class Tracing:
 
     def finish(self) -> tuple[ChangeRecord, ...]:
         """It raises if a change was not made."""
-        earlier: dict[SourceFile, list[Patch]] = {}
-        records = tuple(filter(None, [change.finish(earlier) for change in self.changes]))
+        records = tuple(filter(None, [change.finish() for change in self.changes]))
         if self._failure and records:
             raise self._failure
         return records

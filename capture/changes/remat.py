@@ -4,7 +4,6 @@ import ast
 import functools
 import inspect
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -16,7 +15,7 @@ import jax
 
 from nnxprof.capture.changes.call_sites import CallCounts, CallSite, Kind, owner_of
 from nnxprof.capture.changes.change import Change, Planned, on_this_thread
-from nnxprof.capture.changes.source import Patch, Render, SourceFile, Unsure, with_keywords
+from nnxprof.capture.changes.source import Patch, Render, Unsure, with_keywords
 from nnxprof.capture.internals import private_aot, private_jax
 from nnxprof.capture.internals.hooks import Hook
 from nnxprof.capture.naming.callers import is_library, users_frame
@@ -98,6 +97,7 @@ class Remat(Change):
 
     code = "remat"
     if_unused = "The step has no remat to change, and does not lack memory for a backward pass."
+    repeats_calls = True
 
     wanted: Mapping[str, Policy]
     is_given: bool = True  # By the user, in `add_remat=`, and so no part of a tuning's list.
@@ -115,7 +115,6 @@ class Remat(Change):
         self._added: dict[str, str] = {}  # For each wrapped module, the wanted path that chose it.
         self._sites: dict[tuple[str, Any], CallSite] = {}  # By file and position.
         self.counts = CallCounts()
-        self.is_entering = False
         self._failure: tuple[str, Exception] | None = None
         self.sites: tuple[RematSite, ...] = ()  # What to change, once it has finished.
 
@@ -154,7 +153,7 @@ class Remat(Change):
         is_inside = any(x.is_rematerialised and x.node is call.node for x in thread_state.calls)
         if called.invoke is None or (is_inside and not called.framework.holds_state):
             return proceed(args, kwargs)
-        call.is_rematerialised, self.is_entering = self.is_entering, False
+        call.is_rematerialised, self.is_repeating = self.is_repeating, False
         if call.is_rematerialised or not any(_matches(x, called.path) for x in self._wanted):
             return proceed(args, kwargs)
         return self._run(called, called.invoke, args, kwargs)
@@ -167,7 +166,7 @@ class Remat(Change):
         try:
             site = self._site(framework, call.module, method, args, kwargs)
             site.policies[path] = _as_code(policy)
-            self.is_entering = True
+            self.is_repeating = True
             checked = functools.partial(self._checked, framework, invoke, (args, kwargs))
             result = framework.rematerialised(call.module, checked, args, kwargs, _as_jaxs(policy))
             site.results |= site.kinds(result)
@@ -175,7 +174,7 @@ class Remat(Change):
             self._failure = self._failure or (path, error)
             raise
         finally:
-            self.is_entering = False
+            self.is_repeating = False
         self._added[path] = wanted
         return result
 
@@ -200,7 +199,7 @@ class Remat(Change):
             raise ValueError("It is given one array twice, and may find that out with `is`.")
         return result
 
-    def finish(self, earlier: dict[SourceFile, list[Patch]]) -> ChangeRecord | None:
+    def finish(self) -> ChangeRecord | None:
         """Its edits are in `sites`. It raises if any remat was not added."""
         if self._failure:
             path, error = self._failure
@@ -224,7 +223,7 @@ class Remat(Change):
                 len(policies) > 1 or self.counts.at(file, position) != site.calls
             ):
                 site.doubt = "shared"
-        self.sites = tuple(_edits(self._sites.values(), earlier))
+        self.sites = tuple(_edits(self._sites.values()))
         return None if self.is_given else ChangeRecord(self.code, self.summary(), self.exact)
 
     def _site(
@@ -232,11 +231,11 @@ class Remat(Change):
     ) -> CallSite:
         """Notes the call at the user's expression. A fault here costs only the edit's code."""
         frame, is_direct = users_frame()
+        new = CallSite(**vars(self.sources.of_frame(frame)), framework=framework)
         if frame is None:
-            return self._sites.setdefault(("", None), CallSite(self.sources.file(""), 0, framework))
-        file, position = frame.f_code.co_filename, inspect.getframeinfo(frame, 0).positions
-        new = CallSite(self.sources.file(file), frame.f_lineno, framework)
-        site = self._sites.setdefault((file, position), new)
+            return self._sites.setdefault(("", None), new)
+        position = inspect.getframeinfo(frame, 0).positions
+        site = self._sites.setdefault((new.file.path, position), new)
         try:
             site.note(frame, position, is_direct, module, method, (args, kwargs))
         except Exception:
@@ -268,9 +267,7 @@ def _as_code(policy: Policy) -> str:
     return "" if name == "full" else home + name
 
 
-def _edits(
-    sites: Iterable[CallSite], earlier: dict[SourceFile, list[Patch]]
-) -> Iterator[RematSite]:
+def _edits(sites: Iterable[CallSite]) -> Iterator[RematSite]:
     """One for each statement, in the order of their lines."""
     by_line: dict[tuple[str, int], list[CallSite]] = defaultdict(list)
     for site in sites:
@@ -283,10 +280,9 @@ def _edits(
             for module, policy in site.policies.items()
         }
         doubt = next((site.doubt for site in here if site.doubt), None)
-        file = here[0].file
-        words, before = RematSite(file.place(line), wrapped, doubt), earlier.setdefault(file, [])
+        words = RematSite(here[0].file.place(line), wrapped, doubt)
         try:
-            yield words if doubt else _Rewriter(file).with_code(words, line, here, before)
+            yield words if doubt else _Rewriter().with_code(words, line, here)
         except Exception:  # Whatever went wrong, the words hold.
             yield words
 
@@ -308,16 +304,12 @@ class _Rewriter:
     out right.
     """
 
-    def __init__(self, file: SourceFile) -> None:
-        self._file = file
+    def __init__(self) -> None:
         self._imports: dict[str, None] = {}
 
-    def with_code(
-        self, words: RematSite, line: int, sites: Sequence[CallSite], earlier: list[Patch]
-    ) -> RematSite:
+    def with_code(self, words: RematSite, line: int, sites: Sequence[CallSite]) -> RematSite:
         patches = [Patch(_replaced(x), functools.partial(self._wrapped, x), 2) for x in sites]
-        old, new = (self._file.patched(line, x) for x in (earlier, earlier + patches))
-        earlier += patches
+        old, new = sites[0].file.edit(line, patches)
         return words.replace(old=old, new=new, imports=tuple(self._imports))
 
     def _wrapped(self, site: CallSite, render: Render) -> str:
@@ -350,7 +342,7 @@ class _Rewriter:
             raise Unsure
         nodes: list[ast.expr | ast.keyword] = [*site.node.args, *site.node.keywords]
         has_read = False
-        for node in sorted(nodes, key=self._file.span_of):
+        for node in sorted(nodes, key=site.file.span_of):
             text = render(node)
             if not _is_passed(node, site.arguments[node]):
                 has_read |= not _is_inert(node)
@@ -374,18 +366,8 @@ class _Rewriter:
 
     def _name(self, site: CallSite, library: str, alias: str) -> str:
         """What this file calls a library. If it has no name for it, an import is asked for."""
-        nodes = list(ast.walk(self._file.tree))
-        assigned = {x.id for x in nodes if isinstance(x, ast.Name) and type(x.ctx) is ast.Store}
-        assigned |= {x.arg for x in nodes if isinstance(x, ast.arg)}
-        for function in (x for x in nodes if isinstance(x, ast.FunctionDef)):
-            if function.lineno <= site.line <= (function.end_lineno or 0):
-                imported = (x for x in ast.walk(function) if isinstance(x, ast.alias))
-                assigned |= {x.asname or x.name.partition(".")[0] for x in imported}
-        for name, value in site.names.items():
-            if value is sys.modules[library] and name not in assigned:
-                return name
-        if alias in assigned or alias in site.names:
-            raise Unsure
+        if known := site.name_for(library, alias):
+            return known
         package, _, name = library.rpartition(".")
         statement = f"from {package} import {name}" if package else f"import {name}"
         self._imports[statement if name == alias else f"{statement} as {alias}"] = None

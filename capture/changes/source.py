@@ -10,8 +10,10 @@ import io
 import linecache
 import os
 import re
+import sys
 import tokenize
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate
 from types import CodeType
@@ -51,6 +53,7 @@ class SourceFile:
         self.path, self._lines = path, linecache.getlines(path)
         self._starts = [0, *accumulate(len(line.encode()) for line in self._lines)]
         self.data = "".join(self._lines).encode()
+        self._patches: list[Patch] = []  # Those of the edits so far.
 
     @cached_property
     def tree(self) -> ast.Module:
@@ -74,10 +77,8 @@ class SourceFile:
     def definition_of(self, running: CodeType) -> ast.FunctionDef | None:
         for node in self._scopes if self.has(running) else ():
             start = node.name, min(x.lineno for x in (node, *node.decorator_list))
-            if isinstance(node, ast.FunctionDef) and start == (
-                running.co_name,
-                running.co_firstlineno,
-            ):
+            is_running = start == (running.co_name, running.co_firstlineno)
+            if is_running and isinstance(node, ast.FunctionDef):
                 return node
         return None
 
@@ -128,7 +129,13 @@ class SourceFile:
                 first = first or token.start[0]
         raise LookupError(line)
 
-    def patched(self, line: int, patches: Sequence[Patch]) -> str:
+    def edit(self, line: int, patches: Sequence[Patch]) -> tuple[str, str]:
+        """Adds patches on top of the earlier edits, and returns the statement before and after."""
+        old, new = (self._patched(line, x) for x in (self._patches, [*self._patches, *patches]))
+        self._patches += patches
+        return old, new
+
+    def _patched(self, line: int, patches: Sequence[Patch]) -> str:
         """The statement at `line` with those of the patches that lie in it, on one line."""
 
         def order(patch: Patch) -> tuple[int, ...]:
@@ -180,7 +187,8 @@ class SourceFile:
         return codes
 
 
-class Site(NamedTuple):
+@dataclass(eq=False)
+class Site:
     """An expression of the user's that is running, or one of the user's functions."""
 
     file: SourceFile
@@ -200,6 +208,22 @@ class Site(NamedTuple):
         """Those that `code` needs, and the file lacks."""
         used = (x for x in _IMPORTS if re.search(rf"(?<![\w.]){x}\.", code))
         return [_IMPORTS[x] for x in used if not inspect.ismodule(self.names.get(x))]
+
+    def name_for(self, library: str, alias: str) -> str | None:
+        """The name that `library` has here, or None if it can still be imported as `alias`."""
+        nodes = list(ast.walk(self.file.tree))
+        assigned = {x.id for x in nodes if isinstance(x, ast.Name) and type(x.ctx) is ast.Store}
+        assigned |= {x.arg for x in nodes if isinstance(x, ast.arg)}
+        for function in (x for x in nodes if isinstance(x, ast.FunctionDef)):
+            if function.lineno <= self.line <= (function.end_lineno or 0):
+                imported = (x for x in ast.walk(function) if isinstance(x, ast.alias))
+                assigned |= {x.asname or x.name.partition(".")[0] for x in imported}
+        for name, value in self.names.items():
+            if value is sys.modules[library] and name not in assigned:
+                return name
+        if alias in assigned or alias in self.names:
+            raise Unsure
+        return None
 
 
 def name_of(node: ast.AST) -> str:
