@@ -75,7 +75,10 @@ class Request(NamedTuple):
 
 
 def compile_plan(
-    request: Request, changes: Sequence[Change], on_stage: Callable[[str], None]
+    request: Request,
+    changes: Sequence[Change],
+    on_stage: Callable[[str], None],
+    before_compiling: Callable[[], None],
 ) -> Planned:
     call, given, target, counts, held, known_warnings = request
     tracing = Tracing(changes)
@@ -97,6 +100,7 @@ def compile_plan(
                 lower(call(), placement)  # It raises if the fault is the step's own.
                 raise _fails_with_remat(remat) from error
             made = tracing.finish()
+            before_compiling()
             on_stage(f"Compiling {called.name}")
             uses_cudnn = private_aot.CUDNN_QUERY in asked
             options = _SKIP_UNKNOWN_CALLS if uses_cudnn else {}

@@ -51,11 +51,10 @@ class Planner:
         self.compilations = 0
 
     def plan(self, changes: Sequence[Change]) -> Planned:
-        def on_stage(name: str) -> None:
-            self.compilations += name.startswith("Compiling")
-            self._on_stage(name)
+        def count() -> None:
+            self.compilations += 1
 
-        return compile_plan(self._request, changes, on_stage)
+        return compile_plan(self._request, changes, self._on_stage, count)
 
     def with_auto_remat(self, first: Planned, *, is_given: bool) -> Planned:
         """The fastest choice that fits, or else the smallest. It may be `first` itself."""
