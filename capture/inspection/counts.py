@@ -2,6 +2,7 @@
 
 from functools import cached_property
 
+from nnxprof.capture import first_line
 from nnxprof.capture.inspection.tracing import Traced
 from nnxprof.processing.attribution.ops import OpAttributor
 from nnxprof.processing.attribution.scopes import ScopeResolver
@@ -52,7 +53,7 @@ class Counts:
         try:
             program = self._traced.vjp()
         except Exception as error:  # A custom rule is the user's code, and may raise anything.
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
+            reason = first_line(error)
             message = f"VJP FLOPs are unknown, as JAX cannot differentiate this: {reason}."
             self._problems.append(Notice("not-differentiable", message))
             return None

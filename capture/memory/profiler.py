@@ -59,7 +59,10 @@ class JAXMemoryProfiler:
     def __exit__(self, *exception: object) -> None:
         self.stop_continuous_profiling()
         history, tracker = self._sessions.pop()
-        used = self._settle_and_stop(tracker)
+        try:
+            self._sampler.settle()
+        finally:
+            used = self._sampler.stop(tracker)
         history.add_peak(tracker.peak)
         self._history.add_snapshot(self._snapshot("session_end", used), requested=True)
 
@@ -162,13 +165,6 @@ class JAXMemoryProfiler:
     def reset(self) -> None:
         """Forgets everything measured so far, and the blocks that are open now."""
         self._history = History(self._sampler.source)
-
-    def _settle_and_stop(self, tracker: PeakTracker) -> int:
-        try:
-            self._sampler.settle()
-        finally:
-            used = self._sampler.stop(tracker)
-        return used
 
     def _snapshot(self, name: str, used: int, operation: str | None = None) -> MemorySnapshot:
         source = self._sampler.source

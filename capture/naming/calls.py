@@ -140,10 +140,11 @@ def _locate(
         scopes = chain[len(parent.row.chain) :] if parent else chain
     call = Call(module, model, node, row, scopes, "/".join(full), staged, len(thread_state.stages))
     call.runs, call.framework = runs_since(within), framework
-    if caller and not parent and not (within and within.node is node):
+    is_new = not (within and within.node is node)
+    if caller and not parent and is_new:
         lend_weights(framework, module)
     _note_stacking(framework, call, parent, is_copy)
-    return call, not (within and within.node is node)
+    return call, is_new
 
 
 def _note_stacking(framework: Framework, call: Call, parent: Call | None, is_copy: bool) -> None:

@@ -227,10 +227,7 @@ class Instances:
     def given_name(self, value: object) -> str | None:
         return next((x.name for x in self._known if x.given and x.model is value), None)
 
-    def identify(self, seen: ModelFingerprint) -> Instance:
-        return self._identify(seen, None)
-
-    def _identify(self, seen: ModelFingerprint, frames: Frames | None) -> Instance:
+    def identify(self, seen: ModelFingerprint, frames: Frames | None = None) -> Instance:
         class_name = type(seen.model).__name__
         known = self._possible(seen, class_name)
         instance = (
@@ -258,7 +255,7 @@ class Instances:
     ) -> Instance | None:
         found, rest = sources(seen, relatives_in_sight(seen) if frames is None else frames)
         if len(found) == 1:
-            source = self._identify(found[0], rest)
+            source = self.identify(found[0], rest)
             return source if seen.is_concrete or not source.identity_at(seen.level) else None
         possible = [x for x in known if x.could_be(seen)]
         if sum(x.given and seen.family in x.families for x in known) > 1:

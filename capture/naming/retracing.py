@@ -31,6 +31,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from nnxprof.capture import package_of
 from nnxprof.capture.internals import private_jax, private_tracing
 from nnxprof.capture.internals.hooks import Hook, around_user_code
 from nnxprof.capture.internals.private_tracing import (
@@ -337,7 +338,7 @@ def _access_to(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], None]
 
 
 def _may_draw(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _NEVER_DRAW
+    return package_of(frame) not in _NEVER_DRAW
 
 
 @functools.lru_cache(maxsize=1024)

@@ -14,6 +14,7 @@ import numpy as np
 from jax.experimental import mesh_utils, topologies
 from jax.sharding import AbstractMesh, Mesh
 
+from nnxprof.capture import first_line
 from nnxprof.capture.internals import private_aot
 from nnxprof.capture.internals.private_aot import offloaded_to
 from nnxprof.capture.internals.releases import jaxprs_in_params
@@ -60,9 +61,8 @@ def _devices(name: str, like: str | None = None) -> tuple[Any, ...]:
         try:
             return tuple(_gpus(target) if target.backend == "gpu" else _tpus(target))
         except (AttributeError, RuntimeError) as error:
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
             raise NnxprofError(
-                f"XLA's compiler cannot be set up for {target.title}: {reason}. "
+                f"XLA's compiler cannot be set up for {target.title}: {first_line(error)}. "
                 f"`pip install 'nnxprof[plan-{target.backend}]'` gets the one that matches JAX."
             ) from error
 

@@ -26,7 +26,7 @@ from typing import Any, NoReturn
 
 import psutil
 
-from nnxprof.capture import say
+from nnxprof.capture import package_of, say
 from nnxprof.capture.internals.hooks import Patches
 from nnxprof.processing.attribution.frames import users_line
 from nnxprof.processing.program.model import Frame
@@ -84,7 +84,7 @@ class Halt:
             frame = sys._current_frames().get(threading.main_thread().ident or 0)
             if self._planner is not None or frame is None:
                 return
-            theirs = (x for x in walk_stack(frame) if _package_of(x[0]) not in _NOT_THE_SCRIPTS)
+            theirs = (x for x in walk_stack(frame) if package_of(x[0]) not in _NOT_THE_SCRIPTS)
             stack = tuple(Frame(x.f_code.co_filename, line) for x, line in theirs)
             place = users_line(stack) if stack else "its set-up"
             say(
@@ -218,18 +218,14 @@ def _flush_files() -> None:
                     file.flush()
 
 
-def _package_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
-
-
 def _in_orbax(innermost: FrameType) -> bool:
-    return any(_package_of(frame) == "orbax" for frame, _ in walk_stack(innermost))
+    return any(package_of(frame) == "orbax" for frame, _ in walk_stack(innermost))
 
 
 def _holds_our_locks(innermost: FrameType) -> bool:
     for frame, _ in walk_stack(innermost):
-        if _package_of(frame) in _HOLD_LOCKS or frame.f_code.co_qualname in _FUNCTIONS_WITH_LOCKS:
+        if package_of(frame) in _HOLD_LOCKS or frame.f_code.co_qualname in _FUNCTIONS_WITH_LOCKS:
             return True
-        if _package_of(frame) not in sys.stdlib_module_names:
+        if package_of(frame) not in sys.stdlib_module_names:
             break
     return False

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import numpy as np
 
-from nnxprof.capture import say
+from nnxprof.capture import first_line, package_of, say
 from nnxprof.capture.inspection.targets import as_target
 from nnxprof.capture.internals import private_aot, private_compiling, private_flax, private_jax
 from nnxprof.capture.internals.hooks import Hook, Patches, around_user_code
@@ -207,11 +207,10 @@ def _refuse_without_jit() -> NoReturn:
 
 
 def _refuse_on_cpu(name: str, error: Exception) -> NoReturn:
-    reason = str(error).strip().partition("\n")[0].rstrip(".")
     raise NnxprofError(
         f"Before its step the script calls {name}, which cannot be compiled for the CPU: "
-        f"{reason}. If it initialises the model, jit that, so that the unused result is dropped. "
-        "Otherwise skip the call, or give the step to `nnxprof.plan`."
+        f"{first_line(error)}. If it initialises the model, jit that, so that the unused result "
+        "is dropped. Otherwise skip the call, or give the step to `nnxprof.plan`."
     )
 
 
@@ -267,7 +266,7 @@ def _names_in_the_script() -> dict[int, str]:
     """By id, the arrays in the variables of the functions that have led to the step."""
     names: dict[int, str] = {}
     for frame, _ in walk_stack(None):
-        if str(frame.f_globals.get("__name__")).partition(".")[0] in _LIBRARIES:
+        if package_of(frame) in _LIBRARIES:
             continue
         attributes = getattr(frame.f_locals.get("self"), "__dict__", {})
         for variable, value in (frame.f_globals | attributes | dict(frame.f_locals)).items():

@@ -23,6 +23,7 @@ from typing import Any
 import jax
 import jax.extend.backend
 
+from nnxprof.capture import package_of
 from nnxprof.capture.internals import private_aot
 from nnxprof.capture.internals.hooks import (
     Hook,
@@ -181,7 +182,7 @@ def _ways_to_forget(caller: FrameType) -> Iterator[Callable[[], object]]:
 
 def _knows_the_truth(caller: FrameType) -> bool:
     """JAX has to run the script's set-up on the CPU."""
-    return str(caller.f_globals.get("__name__")).partition(".")[0] in ("jax", "jaxlib", "nnxprof")
+    return package_of(caller) in ("jax", "jaxlib", "nnxprof")
 
 
 def _replace_everywhere(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
