@@ -21,8 +21,7 @@ from nnxprof.capture.internals.features import imported
 from nnxprof.capture.internals.hooks import Hook, wherever_imported
 from nnxprof.capture.naming.changing import Invocation, Proceed
 from nnxprof.processing.base.errors import NnxprofError
-from nnxprof.processing.findings import unfused_attention
-from nnxprof.processing.findings.attention_advice import Layer
+from nnxprof.processing.findings import attention_advice, unfused_attention
 from nnxprof.processing.findings.check import grouped
 from nnxprof.processing.profile.work import selected_chip
 from nnxprof.processing.program.score_steps import ScoreSteps
@@ -33,22 +32,22 @@ OPERANDS = ("query", "key", "value", "bias", "mask")  # That it takes by positio
 _CAUSAL = """
     if mask is not None and q.shape[-3] == k.shape[-3]:  # The flag is faster than the mask.
         mask, is_causal = None, True"""
-_BROADCAST = """
+_BROADCAST = f"""
     if mask is not None:
-        mask = jnp.broadcast_to(mask > 0, (*mask.shape[:-2], q.shape[-3], k.shape[-3]))
+        mask = {attention_advice.BROADCAST_MASK}
     options = dict(is_causal=is_causal, implementation="cudnn")"""
 _CALL = """
     return jax.nn.dot_product_attention(q, k, v, mask=mask, **options)"""
-_PADDED_CALL = """
+_PADDED_CALL = f"""
     # cuDNN trains only on even lengths.
-    padded = [jnp.pad(x, [(0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0)]) for x in (q, k, v)]
+    padded = [{attention_advice.PADDED_OPERANDS}]
     if mask is not None:
-        mask = jnp.pad(mask, [(0, 0)] * (mask.ndim - 2) + [(0, x.shape[1] % 2) for x in (q, k)])
-    options["key_value_seq_lengths"] = jnp.full(len(k), k.shape[1], jnp.int32)
+        mask = jnp.pad(mask, {attention_advice.MASK_PADDING})
+    options["key_value_seq_lengths"] = {attention_advice.TRUE_LENGTHS}
     return jax.nn.dot_product_attention(*padded, mask=mask, **options)[:, : q.shape[1]]"""
 
 
-def _stored_attention(plan: Planned) -> list[Layer]:
+def _stored_attention(plan: Planned) -> list[attention_advice.Layer]:
     chip, layers = selected_chip(plan.capture.everything), unfused_attention.layers.of(plan.program)
     return [x for x in layers or () if chip and x.fits_cudnn(chip)]
 

@@ -45,8 +45,7 @@ class Share(NamedTuple):
     recompute_flops: float = 0
 
     def times(self, part: float) -> "Share":
-        amounts = ("fraction", "flops", "bytes", "estimated_flops", "recompute_flops")
-        return self._replace(**{name: getattr(self, name) * part for name in amounts})
+        return self._replace(**{name: getattr(self, name) * part for name in _SUMMED})
 
 
 class Found(NamedTuple):

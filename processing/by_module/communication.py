@@ -82,10 +82,8 @@ def bytes_by_owner(core: Op, attributor: OpAttributor, group_size: int | None) -
 def _span(core: Op, mesh: Mapping[str, int]) -> tuple[list[str] | None, int | None]:
     """The mesh axes along which the devices of a group differ, and the group's size."""
     devices = math.prod(mesh.values())
-    pairs, groups = (
-        core.attributes.get("source_target_pairs"),
-        core.attributes.get("replica_groups"),
-    )
+    pairs = core.attributes.get("source_target_pairs")
+    groups = core.attributes.get("replica_groups")
     members = pairs or groups or ([tuple(range(devices))] if mesh else [])
     size = None if pairs or not members else len(members[0])
     ids = [number for group in members for number in group]

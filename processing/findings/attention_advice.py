@@ -13,7 +13,12 @@ from nnxprof.processing.program.score_steps import ScoreStep, ScoreSteps
 
 _CUDNN = '`jax.nn.dot_product_attention(..., implementation="cudnn")`'
 _AMPERE, _HOPPER = 8, 9
-_PADDED = "*(jnp.pad(x, [(0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0)]) for x in (q, k, v))"
+# The code that fits the operands and the mask to cuDNN. The finding prints it in a lambda, and
+# `nnxprof.tune` prints and runs it in a function.
+PADDED_OPERANDS = "jnp.pad(x, [(0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0)]) for x in (q, k, v)"
+BROADCAST_MASK = "jnp.broadcast_to(mask > 0, (*mask.shape[:-2], q.shape[-3], k.shape[-3]))"
+MASK_PADDING = "[(0, 0)] * (mask.ndim - 2) + [(0, x.shape[1] % 2) for x in (q, k)]"
+TRUE_LENGTHS = "jnp.full(len(k), k.shape[1], jnp.int32)"
 _OTHER_STEPS = (
     "The layer does something else to its scores or their softmax, which the kernel may not do: "
     "keep every mask, bias, scale and dropout, and compare the results."
@@ -127,18 +132,15 @@ def _cudnn_advice(layer: Layer, trains: bool) -> Iterator[str]:
 
 def _attention_fn(steps: ScoreSteps, is_odd: bool) -> str:
     """Flax passes keywords that JAX's function lacks. Linen passes only those that are named."""
-    parameters, arguments = "q, k, v", [_PADDED if is_odd else "q, k, v"]
+    parameters, arguments = "q, k, v", [f"*({PADDED_OPERANDS})" if is_odd else "q, k, v"]
     if steps.is_causal:
         arguments.append("is_causal=True")
     elif "mask" in steps.steps:
-        mask = "jnp.broadcast_to(mask > 0, (*mask.shape[:-2], q.shape[-3], k.shape[-3]))"
-        if is_odd:
-            extra = "[(0, 0)] * (mask.ndim - 2) + [(0, x.shape[1] % 2) for x in (q, k)]"
-            mask = f"jnp.pad({mask}, {extra})"
+        mask = f"jnp.pad({BROADCAST_MASK}, {MASK_PADDING})" if is_odd else BROADCAST_MASK
         parameters += ", mask=None, is_causal=False"
         arguments.append(f"mask=None if mask is None else {mask}, is_causal=is_causal")
     if is_odd:
-        arguments.append("key_value_seq_lengths=jnp.full(len(k), k.shape[1], jnp.int32)")
+        arguments.append(f"key_value_seq_lengths={TRUE_LENGTHS}")
     call = f'jax.nn.dot_product_attention({", ".join(arguments)}, implementation="cudnn")'
     return f"lambda {parameters}, **_: {call}{'[:, :q.shape[1]]' * is_odd}"
 

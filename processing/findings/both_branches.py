@@ -23,7 +23,7 @@ class _Cond(NamedTuple):
 @Evidence
 def _conds(ran: Ran) -> list[_Cond]:
     """Ops inside a real conditional are left out, as they have one predicate for the batch."""
-    attributor, record = ran.opened.attributor, ran.opened.written
+    attributor, record = ran.attributor, ran.opened.written
 
     def is_in(branch: Mapping[str, tuple[str, ...]], op: Op) -> bool:
         # Without modules, the paths come from call stacks, which the record does not know.

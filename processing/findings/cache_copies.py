@@ -16,10 +16,8 @@ from nnxprof.processing.findings.check import (
     Finding,
     Ran,
     Unclaimed,
-    donated,
     place,
     shared,
-    trains,
 )
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.program.cost.traffic import traffic_of
@@ -59,15 +57,15 @@ class Cache(NamedTuple):
 
 @shared
 def caches_of(ran: Ran) -> list[Cache]:
-    program, attributor, peak = ran.opened.program, ran.opened.attributor, ran.opened.peak
-    starts = [x for x in program.arguments if not (trains(ran) and ran.opened.is_weight(x))]
-    if not trains(ran):
+    program, peak = ran.program, ran.opened.peak
+    starts = [x for x in program.arguments if not (ran.trains and ran.opened.is_weight(x))]
+    if not ran.trains:
         looped = (x for x in ran.kernels if program.computation_of[x.op] is not program.entry)
         starts += [x for kernel in looped for x in kernel.parts if x.opcode in _IN_PLACE]
     caches, seen = [], set[Op]()
     for start in starts if peak else ():
         is_large = len(start.shapes) == 1 and start.shapes[0].size >= _FEWEST_ELEMENTS
-        if is_large and start not in seen and (cache := _follow(start, attributor.flow)):
+        if is_large and start not in seen and (cache := _follow(start, ran.flow)):
             caches.append(cache)
             seen.update(cache.ops)
     return caches
@@ -132,15 +130,11 @@ class _Copy(NamedTuple):
 
 @Evidence
 def _copies(ran: Ran) -> dict[str, _Copy]:
-    program, attributor, flow = (
-        ran.opened.program,
-        ran.opened.attributor,
-        ran.opened.attributor.flow,
-    )
+    program, attributor, flow = ran.program, ran.attributor, ran.flow
     found: dict[str, _Copy] = {}
     for start, ops, update, is_returned in caches_of(ran):
         shape, least_bytes = start.shapes[0], min(x.shapes[0].bytes for x in ops) / 2
-        is_donated = not is_returned or start.opcode != "parameter" or start in donated(ran)
+        is_donated = not is_returned or start.opcode != "parameter" or start in ran.donated
         wanted = (x.shapes[0] for x in ops if sorted(x.shapes[0].dims) == sorted(shape.dims))
         order = next(
             (f", as {x}" for x in wanted if x != shape and x.dims[-1] == shape.dims[-1]), ""

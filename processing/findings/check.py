@@ -44,17 +44,80 @@ class Finding:
     source: str | None = None  # The line to change, if there is one: "model.py:41".
 
 
-class Ran(NamedTuple):
-    """What ran of one program on one host."""
+@dataclass
+class Ran:
+    """The kernels of one program that ran on one host, and the facts that several checks need."""
 
     opened: "OpenedProgram"
     kernels: list["Kernel"]
-    slowest_ms: dict[Op, float]  # Of one execution, on the device where that took longest.
-    known: dict[object, Any]  # See `shared`.
+    slowest_ms: dict[Op, float]  # One execution of each op, on the device where it took longest.
+    known: dict[object, Any]  # The results of `shared` functions.
+
+    def __post_init__(self) -> None:
+        self.program, self.attributor = self.opened.program, self.opened.attributor
+        self.flow, self.chip = self.attributor.flow, self.attributor.kernels.chip
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.opened, self.kernels, self.slowest_ms, self.known))
+
+    @cached_property
+    def loops(self) -> list[Op]:
+        return [op for op in self.opened.executions if op.opcode == "while"]
+
+    @cached_property
+    def trains(self) -> bool:
+        return any(self.attributor.owner(x.op).phase == "backward" for x in self.kernels)
+
+    @cached_property
+    def has_remat(self) -> bool:
+        """This looks inside the kernels, as a policy may leave no kernel that only recomputes."""
+        op_names = {part.op_name for kernel in self.kernels for part in kernel.parts}
+        return any(name.rematerialised for op_name in op_names for name in parse(op_name))
+
+    @cached_property
+    def weights(self) -> set[Op]:
+        """The arguments that are weights, by their names if those tell.
+
+        Otherwise, in training, a weight is an argument with the shape of a result, its gradient. In
+        serving, the weights are the largest tree of matrices that is not returned, as a cache is.
+        """
+        arguments = [x for x in self.program.arguments if x.shapes]
+        returned = set(self.program.entry.root.shapes)
+        if named := set(filter(self.opened.is_weight, arguments)):
+            return named
+        if self.trains:
+            return {x for x in arguments if x.shapes[0] in returned}
+        kept = (x for x in arguments if x.shapes[0].is_float and x.shapes[0] not in returned)
+        trees = grouped(kept, lambda x: whole_argument(argument_name(x)))
+        trees = [tree for tree in trees if sum(len(x.shapes[0].dims) > 1 for x in tree) > 1]
+        return set(max(trees, key=lambda tree: sum(x.shapes[0].bytes for x in tree), default=()))
+
+    @cached_property
+    def donated(self) -> set[Op]:
+        """The arguments that were donated, even if no result could take their place."""
+        arguments, record, peak = self.program.arguments, self.opened.record, self.opened.peak
+        found = set(peak.reused if peak else ())
+        if record:  # Arrays that the function closes over come first, and are not in the record.
+            by_position = enumerate(arguments, len(record.arguments) - len(arguments))
+            found |= {op for position, op in by_position if position in record.donated}
+        return found
+
+    def micro_batch_around(self, op: Op) -> Op | None:
+        """Return `op`, or its caller, in the body of a loop over micro-batches, or else None.
+
+        Such a loop holds both the forward and the backward pass. A loop over layers holds only one.
+        """
+        program, kernels = self.program, self.attributor.kernels
+        while (body := program.computation_of[op]) is not program.entry:
+            work = (x for x in body.ops if x.opcode == "while" or kernels[x].has_matmuls)
+            if {"forward", "backward"} <= {self.attributor.owner(x).phase for x in work}:
+                return op
+            op = program.callers[body][0]
+        return None
 
 
 def shared(read: Callable[[Ran], _Item]) -> Callable[[Ran], _Item]:
-    """Decorates what several checks read of a program, so that it is read once."""
+    """Decorates a function that several checks call, so that it runs once for each program."""
 
     @wraps(read)
     def known(ran: Ran) -> _Item:
@@ -63,58 +126,6 @@ def shared(read: Callable[[Ran], _Item]) -> Callable[[Ran], _Item]:
         return ran.known[read]  # type: ignore[no-any-return]
 
     return known
-
-
-@shared
-def trains(ran: Ran) -> bool:
-    return any(ran.opened.attributor.owner(x.op).phase == "backward" for x in ran.kernels)
-
-
-@shared
-def has_remat(ran: Ran) -> bool:
-    """Under a policy, all that is recomputed may be inside the backward pass's kernels."""
-    op_names = {part.op_name for kernel in ran.kernels for part in kernel.parts}
-    return any(name.rematerialised for op_name in op_names for name in parse(op_name))
-
-
-@shared
-def weights_of(ran: Ran) -> set[Op]:
-    """Where the arguments' names tell nothing, the weights are those whose gradients come back.
-
-    In serving they are the largest tree of matrices that do not come back, as a cache would.
-    """
-    arguments = [x for x in ran.opened.program.arguments if x.shapes]
-    returned = set(ran.opened.program.entry.root.shapes)
-    if named := set(filter(ran.opened.is_weight, arguments)):
-        return named
-    if trains(ran):
-        return {x for x in arguments if x.shapes[0] in returned}
-    kept = (x for x in arguments if x.shapes[0].is_float and x.shapes[0] not in returned)
-    trees = grouped(kept, lambda x: whole_argument(argument_name(x)))
-    trees = [tree for tree in trees if sum(len(x.shapes[0].dims) > 1 for x in tree) > 1]
-    return set(max(trees, key=lambda tree: sum(x.shapes[0].bytes for x in tree), default=()))
-
-
-@shared
-def donated(ran: Ran) -> set[Op]:
-    """The arguments that were donated, even if no result could take their place."""
-    program, record, peak = ran.opened.program, ran.opened.record, ran.opened.peak
-    found = set(peak.reused if peak else ())
-    if record:  # Arrays that the function closes over come first, and are not in the record.
-        by_position = enumerate(program.arguments, len(record.arguments) - len(program.arguments))
-        found |= {op for position, op in by_position if position in record.donated}
-    return found
-
-
-def micro_batch_around(op: Op, ran: Ran) -> Op | None:
-    """An op in the body of the loop that holds both passes. One over layers holds only one."""
-    program, attributor = ran.opened.program, ran.opened.attributor
-    while (body := program.computation_of[op]) is not program.entry:
-        work = (x for x in body.ops if x.opcode == "while" or attributor.kernels[x].has_matmuls)
-        if {"forward", "backward"} <= {attributor.owner(x).phase for x in work}:
-            return op
-        op = program.callers[body][0]
-    return None
 
 
 class Evidence(Generic[_Kept]):

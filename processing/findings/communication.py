@@ -12,10 +12,8 @@ from nnxprof.processing.findings.check import (
     Finding,
     Ran,
     Unclaimed,
-    micro_batch_around,
     place_of,
     shared,
-    weights_of,
 )
 from nnxprof.processing.profile.model import NO_PROGRAM, CollectiveRow
 from nnxprof.processing.profile.ops import WholeOp, op_totals
@@ -106,7 +104,7 @@ class _Exchanges(NamedTuple):
 
 @Evidence
 def _exchanges(ran: Ran) -> _Exchanges | None:
-    opened, program = ran.opened, ran.opened.program
+    opened, program = ran.opened, ran.program
     moving = {x.op for x in ran.kernels if x.kind == "collective"}
     found = list(exchanges(op for op in program.walk() if op in moving)) if moving else []
     cargo = {op.name: _cargo(x.core, x.ops[0], ran) for x in found for op in x.ops}
@@ -122,7 +120,7 @@ def _exchanges(ran: Ran) -> _Exchanges | None:
 
 def _cargo(core: Op, start: Op, ran: Ran) -> Cargo:
     """Of a combined collective, that of its largest array."""
-    attributor, flow, peak = ran.opened.attributor, ran.opened.attributor.flow, ran.opened.peak
+    attributor, flow, peak = ran.attributor, ran.flow, ran.opened.peak
     at, operand = max(enumerate(core.operands), key=lambda x: x[1].shapes[0].bytes)
     shape, phase = operand.shapes[0], attributor.owner(start).phase
     if shape.dtype in ("u32", "u64"):
@@ -139,7 +137,7 @@ def _cargo(core: Op, start: Op, ran: Ran) -> Cargo:
     if core.opcode.startswith(REDUCTIONS):
         is_gradient = phase == "backward" and peak and any(map(peak.feeds_update, results))
         if is_gradient or is_weighty or shape.bytes < _SCALARS:
-            return "micro-batch" if micro_batch_around(start, ran) else "gradients"
+            return "micro-batch" if ran.micro_batch_around(start) else "gradients"
     if is_weighty or phase == "optimizer" or (source.opcode == "parameter" and shape.is_float):
         return "weights"
     return "written" if "shard_map" in core.op_name else "activations"
@@ -152,7 +150,7 @@ def _sides(shape: Shape) -> tuple[int, ...]:
 @shared
 def _weights_sides(ran: Ran) -> set[tuple[int, ...]]:
     """Of each weight on one device, and of one layer of it, if it is a stack."""
-    shapes = [x.shapes[0] for x in weights_of(ran)]
+    shapes = [x.shapes[0] for x in ran.weights]
     layers = [x._replace(dims=x.dims[1:]) for x in shapes if len(x.dims) > 2]
     return set(map(_sides, shapes + layers))
 

@@ -12,16 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nnxprof.processing.base.paths import is_special, lineage, parts_of, pattern_of
 from nnxprof.processing.base.units import size
-from nnxprof.processing.findings.check import (
-    Check,
-    Evidence,
-    Finding,
-    Ran,
-    Unclaimed,
-    has_remat,
-    trains,
-    weights_of,
-)
+from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unclaimed
 from nnxprof.processing.findings.donation import undonated
 from nnxprof.processing.findings.large_logits import IN_CHUNKS, LAST_POSITION, logits_of
 from nnxprof.processing.findings.unfused_attention import layers_of
@@ -60,14 +51,13 @@ class _Cures:
     def __init__(self, ran: Ran, peak: "PeakMemory", plan: PlanRecord, devices: int) -> None:
         self._ran, self._peak, self._plan, self._devices = ran, peak, plan, devices
         self._buffer, self._logits = cache(peak.buffer_of), logits_of(ran)
-        loops = (x for x in ran.opened.executions if x.opcode == "while")
-        self._trips = {trip_count(x, ran.opened.attributor.flow) for x in loops}
+        self._trips = {trip_count(x, ran.flow) for x in ran.loops}
         self._weights = {
             x.held: x
             for x in peak.lives
             if x.held.role == "argument" and x.held.value
             if self._kind(x) == "parameters"
-            or (self._kind(x) == "inputs" and x.held.value.op in weights_of(ran))
+            or (self._kind(x) == "inputs" and x.held.value.op in ran.weights)
         }
         whole = ran.opened.record.weights if ran.opened.record else ()
         shapes = [x.shape for x in self._weights.values()] + [Shape.parse(x.shape) for x in whole]
@@ -85,27 +75,24 @@ class _Cures:
             yield _Cure("shard", words, partial(self._sharded, _STATE[1:]))
             words = "shard the weights and their optimizer state over all devices"
             yield _Cure("shard", words, partial(self._sharded, _STATE))
-        divisions = [x for x in _PARTS if x <= self._batch()]
-        words = "keep the weights" + ", their gradients and their optimizer state" * trains(ran)
+        words = "keep the weights" + ", their gradients and their optimizer state" * ran.trains
         narrow = _Cure("narrow", f"{words} in bfloat16, which changes the rounding", self._narrow)
-        if trains(ran):
+        if ran.trains:
             words = "put each layer under `jax.checkpoint`"
             if not all(is_special(x.path) for x in self._peak.buffers):
                 words = 'put each layer under remat, which `add_remat="auto"` can try'
-            if has_remat(ran):
+            if ran.has_remat:
                 words = "put every layer whole under remat, with no `policy`"
             yield _Cure("remat", words, self._rematerialised)
-            for parts in divisions:
-                yield _Cure(
-                    "batch", _ACCUMULATE.format(parts), partial(self._in_parts, parts, True)
-                )
+            yield from self._smaller_batches(_ACCUMULATE, accumulates=True)
         else:
             yield narrow
-        for parts in divisions:
-            yield _Cure(
-                "batch", f"divide the batch by {parts}", partial(self._in_parts, parts, False)
-            )
+        yield from self._smaller_batches("divide the batch by {}", accumulates=False)
         yield narrow
+
+    def _smaller_batches(self, words: str, *, accumulates: bool) -> Iterator[_Cure]:
+        for parts in (x for x in _PARTS if x <= self._batch()):
+            yield _Cure("batch", words.format(parts), partial(self._in_parts, parts, accumulates))
 
     def _kind(self, life: "Life") -> str:
         return self._buffer(life.held).kind
@@ -127,7 +114,7 @@ class _Cures:
         return math.prod(shape.dims[:1] if shape.is_float else shape.dims[:-1] or shape.dims)
 
     def _fused(self, lives: Lives) -> Lives:
-        chip = self._ran.opened.attributor.kernels.chip
+        chip = self._ran.chip
         layers = (x for x in layers_of(self._ran) if x.fits_cudnn(chip) or not chip.generation)
         scores = {x.scores.size for x in layers}
         return [x for x in lives if x.shape.size // self._layers(x) not in scores]

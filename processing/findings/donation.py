@@ -6,16 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from nnxprof.processing.base.units import duration, plural, size
 from nnxprof.processing.findings.cache_copies import caches_of
-from nnxprof.processing.findings.check import (
-    Check,
-    Evidence,
-    Finding,
-    Ran,
-    Unclaimed,
-    donated,
-    shared,
-    trains,
-)
+from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unclaimed, shared
 from nnxprof.processing.profile.model import NO_PROGRAM
 from nnxprof.processing.profile.programs import main_program
 from nnxprof.processing.profile.selected import Selected
@@ -48,9 +39,7 @@ def undonated(ran: Ran) -> list["Life"]:
     """The outputs that renew the program's state, in buffers of their own."""
     if not (peak := ran.opened.peak):
         return []
-    free = Counter(
-        x.shapes[0] for x in ran.opened.program.arguments if x.shapes and x not in donated(ran)
-    )
+    free = Counter(x.shapes[0] for x in ran.program.arguments if x.shapes and x not in ran.donated)
     outputs = [x for x in peak.lives if x.held.role == "output" and x.shape.dims and free[x.shape]]
     carried = {x.start.shapes[0] for x in caches_of(ran) if x.is_returned} if outputs else ()
     return [
@@ -68,16 +57,16 @@ def renewed(ran: Ran) -> dict[str, tuple[int, int]]:
     """
     if not ran.opened.plan or not (peak := ran.opened.peak):
         return {}
-    root, found = ran.opened.program.entry.root, dict[str, tuple[int, int]]()
+    root, found = ran.program.entry.root, dict[str, tuple[int, int]]()
     is_tuple = root.opcode == "tuple" or len(root.shapes) > 1
     results = [Value(root, (n,) * is_tuple) for n in range(len(root.shapes))]
     state = [*filter(peak.renews_state, results), *(x.held.value for x in undonated(ran))]
     replaced = {_replaced_by(x, ran) for x in state if x}
     # An update that is written out is not known as an optimizer's. A gradient with weight decay is
     # made from a weight too, but never by adding to the weight itself.
-    if trains(ran) and any(_adds_to_an_argument(x, ran) for x in results):
+    if ran.trains and any(_adds_to_an_argument(x, ran) for x in results):
         replaced |= {_replaced_by(x, ran) for x in results}
-    replaced -= donated(ran)
+    replaced -= ran.donated
     for value, (name, _) in peak.arguments.labels.items():
         size, (part, whole) = value.op.shapes[0].bytes, found.get(whole_argument(name), (0, 0))
         found[whole_argument(name)] = part + size * (value.op in replaced), whole + size
@@ -85,15 +74,14 @@ def renewed(ran: Ran) -> dict[str, tuple[int, int]]:
 
 
 def _adds_to_an_argument(output: Value, ran: Ran) -> bool:
-    flow = ran.opened.attributor.flow
-    op = flow.origin(output).op
-    sources = (flow.origin(Value(x)).op for x in op.operands if op.shapes[0].dims)
+    op = ran.flow.origin(output).op
+    sources = (ran.flow.origin(Value(x)).op for x in op.operands if op.shapes[0].dims)
     return op.opcode in ("add", "subtract") and any(x.opcode == "parameter" for x in sources)
 
 
 def _replaced_by(output: Value, ran: Ran) -> Op | None:
     """The nearest argument of its shape that it is made from, but for the factors of a matmul."""
-    flow, arguments = ran.opened.attributor.flow, set(ran.opened.program.arguments)
+    flow, arguments = ran.flow, set(ran.program.arguments)
     values = [flow.origin(output)]
     for value in values:
         if value.op in arguments and value.shape == values[0].shape:
@@ -129,7 +117,7 @@ def _copies(ran: Ran) -> dict[str, bool]:
     found = {}
     for op, parts, *_ in ran.kernels:
         if parts and op.operands and all(x.opcode in ("copy", "copy-start") for x in parts):
-            sources = [ran.opened.attributor.flow.origin(Value(x)).op for x in op.operands]
+            sources = [ran.flow.origin(Value(x)).op for x in op.operands]
             if all(x.opcode == "parameter" for x in sources):
                 found[op.name] = all(map(ran.opened.is_weight, sources))
     return found
@@ -138,12 +126,12 @@ def _copies(ran: Ran) -> dict[str, bool]:
 @Evidence
 def _unusable(ran: Ran) -> list[_Unusable]:
     """Those beside a result that is much like them, and so was meant to take their place."""
-    program, peak = ran.opened.program, ran.opened.peak
+    program, peak = ran.program, ran.opened.peak
     if not peak:
         return []
     found, results = [], Counter(program.entry.root.shapes)
     results.subtract(shape for op in peak.reused for shape in op.shapes)
-    for op in (x for x in program.arguments if x in donated(ran)):
+    for op in (x for x in program.arguments if x in ran.donated):
         if op in peak.reused or (shape := Value(op).shape) is None:
             continue
         free = [x for x, count in results.items() if count > 0 and x != shape]
@@ -153,7 +141,7 @@ def _unusable(ran: Ran) -> list[_Unusable]:
         if alike:
             results[alike[0]] -= 1
             name, _ = peak.arguments.labels[Value(op)]
-            weight = ran.opened.attributor.weight_by_argument.get(name)
+            weight = ran.attributor.weight_by_argument.get(name)
             name, path = (weight.name, weight.module) if weight else (name, None)
             found.append(_Unusable(name, path, shape, alike[0]))
     return found

@@ -30,7 +30,7 @@ _LEAST = 1e-3  # Of all FLOPs.
 @Evidence
 def _dilated(ran: Ran) -> dict[str, bool]:
     """XLA runs a transposed convolution over zeros between its pixels, as any cure would."""
-    flow, found = ran.opened.attributor.flow, {}
+    flow, found = ran.flow, {}
     for kernel in ran.kernels:
         if kernel.kind == "convolution" and kernel.main:
             moves = flow.moves_behind(Value(kernel.main.operands[0]))

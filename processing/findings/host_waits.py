@@ -42,7 +42,7 @@ _MANY_ARRAYS = 50
 
 @Evidence
 def _arguments(ran: Ran) -> int:
-    return len(ran.opened.program.arguments)
+    return len(ran.program.arguments)
 
 
 def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:

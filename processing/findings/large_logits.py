@@ -61,7 +61,7 @@ class Logits(NamedTuple):
 @shared
 def logits_of(ran: Ran) -> Logits | None:
     """They come from the matmul with the widest weight, and no forward matmul reads them."""
-    program, owner = ran.opened.program, ran.opened.attributor.owner
+    program, owner = ran.program, ran.attributor.owner
     matmuls = [x for x in ran.kernels if x.precision and owner(x.op).phase in ("forward", "other")]
     heads = (head for x in matmuls if x.kind == "matmul" for head in _as_a_head(x, ran))
     found = max(heads, key=lambda x: x.shape.dims[1], default=None)
@@ -90,7 +90,7 @@ def _as_a_head(kernel: "Kernel", ran: Ran) -> Iterator[Logits]:
         words = operand.shapes[0].size // depth
         if words >= max(_FEWEST_WORDS, 2 * depth) and result.size >= _FEWEST_ROWS * words:
             weights = list(filter(ran.opened.is_weight, operands)) or operands
-            source = ran.opened.attributor.flow.behind_moves(Value(operand)).op
+            source = ran.flow.behind_moves(Value(operand)).op
             if operand in weights and source.opcode == "parameter":
                 shape = Shape(result.dtype, (result.size // words, words))
                 yield Logits(kernel.op, shape, operand.shapes[0].bytes, has_a_loss=False)
@@ -111,7 +111,7 @@ def head(ran: Ran) -> _Head | None:
         return None
     op, peak = logits.head, ran.opened.peak
     freed = peak.freed_with(logits.cured(peak.lives)) if peak else 0
-    path, main = ran.opened.attributor.owner(op).path, ran.opened.attributor.kernels[op].main
+    path, main = ran.attributor.owner(op).path, ran.attributor.kernels[op].main
     return _Head(op.name, path, source_line(main or op), logits.shape, logits.has_a_loss, freed)
 
 

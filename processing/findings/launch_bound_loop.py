@@ -40,8 +40,8 @@ _OF_A_MAP = (
 def _unrolled(ran: Ran) -> list[str]:
     """The lines of the loops in whose bodies most ops stand several times."""
     found = []
-    for loop in (op for op in ran.opened.executions if op.opcode == "while"):
-        parts = (x for op in loop.calls[0].ops for x in ran.opened.attributor.kernels[op].parts)
+    for loop in ran.loops:
+        parts = (x for op in loop.calls[0].ops for x in ran.attributor.kernels[op].parts)
         copies = Counter(
             (x.op_name, id(x.stack))
             for x in parts
@@ -55,8 +55,8 @@ def _unrolled(ran: Ran) -> list[str]:
 @Evidence
 def _mapped(ran: Ran) -> list[str]:
     """The lines of the loops whose iterations do not depend on each other, as in `lax.map`."""
-    flow, carries = ran.opened.attributor.flow, dict[str, bool]()
-    for loop in (op for op in ran.opened.executions if op.opcode == "while"):
+    flow, carries = ran.flow, dict[str, bool]()
+    for loop in ran.loops:
         root, line = loop.calls[0].root, source_line(loop) or ""
         changed = (x for x in root.operands if x.opcode != "get-tuple-element" or _is_result(x))
         state = [flow.origin(Value(x)).op for x in changed]

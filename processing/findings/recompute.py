@@ -5,16 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from nnxprof.processing.base.units import duration, size
-from nnxprof.processing.findings.check import (
-    Check,
-    Evidence,
-    Finding,
-    Ran,
-    Unclaimed,
-    has_remat,
-    micro_batch_around,
-    place_of,
-)
+from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unclaimed, place_of
 from nnxprof.processing.findings.unfused_attention import layers_of
 from nnxprof.processing.profile.model import NO_PROGRAM
 from nnxprof.processing.profile.programs import main_program
@@ -36,24 +27,24 @@ class _Kept(NamedTuple):
 
 @Evidence
 def uses_remat(ran: Ran) -> bool:
-    return bool(ran.opened.plan) and has_remat(ran)
+    return bool(ran.opened.plan) and ran.has_remat
 
 
 @Evidence
 def kept_by_policy(ran: Ran) -> _Kept | None:
     """Attention's scores, and the logits of a loss in chunks, are too large to keep."""
-    opened, attributor = ran.opened, ran.opened.attributor
+    executions, attributor = ran.opened.executions, ran.attributor
     matmuls = [x for x in ran.kernels if x.kind in ("matmul", "convolution")]
     again = [x for x in matmuls if attributor.owner(x.op).phase == "recompute"]
     if not again:
         return None
     scores = {name for layer in layers_of(ran) for name in layer.ops}
     # Only one micro-batch keeps its results at a time.
-    inside = micro_batch_around(again[0].op, ran)
-    micro_batches = opened.executions[inside] if inside else 1
-    savings, kept, byte_s = {}, 0.0, 1 / (attributor.kernels.chip.bytes_per_s or math.inf)
+    inside = ran.micro_batch_around(again[0].op)
+    micro_batches = executions[inside] if inside else 1
+    savings, kept, byte_s = {}, 0.0, 1 / (ran.chip.bytes_per_s or math.inf)
     for kernel in again:
-        result, runs = (kernel.main or kernel.op).shapes[0], opened.executions.get(kernel.op, 1)
+        result, runs = (kernel.main or kernel.op).shapes[0], executions.get(kernel.op, 1)
         is_left_out = scores and (kernel.op.name in scores or kernel.kind == "convolution")
         if not is_left_out and not _is_a_chunks_head(kernel, ran):
             kept += result.bytes * runs / micro_batches
@@ -66,7 +57,7 @@ def kept_by_policy(ran: Ran) -> _Kept | None:
 
 def _is_a_chunks_head(kernel: "Kernel", ran: Ran) -> bool:
     """Whether it is alone in a loop with a softmax and its own two gradients."""
-    body_of = ran.opened.program.computation_of
+    body_of = ran.program.computation_of
     beside = [x for x in ran.kernels if body_of[x.op] is body_of[kernel.op]]
     return any(x.pattern == "softmax" for x in beside) and sum(x.has_matmuls for x in beside) <= 3
 

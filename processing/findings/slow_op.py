@@ -80,7 +80,7 @@ def _suspects(ran: Ran) -> dict[str, _Suspect]:
         op, main = kernel.op, kernel.main
         slow_ms = 1e3 * kernel.floor_s * (_ABOVE_FLOOR if kernel.precision else 1)
         if main and ran.slowest_ms[op] > slow_ms and (cause := _cause(kernel, main, ran)):
-            good_ms = 1e3 * good_s(kernel, ran.opened.attributor.kernels.chip)
+            good_ms = 1e3 * good_s(kernel, ran.chip)
             if cause[0] == "sort":
                 good_ms /= 2  # A top-k reads the keys once, and writes next to nothing.
             if kernel.pattern == "pooling-gradient":  # Its helpers make it slow.
@@ -94,7 +94,7 @@ def _suspects(ran: Ran) -> dict[str, _Suspect]:
 
 def _cause(kernel: "Kernel", main: Op, ran: Ran) -> tuple[str, int] | None:
     if kernel.pattern == "pooling-gradient":
-        poolings = (ran.opened.attributor.kernels[x].main for x in _pooling_helpers(kernel, ran))
+        poolings = (ran.attributor.kernels[x].main for x in _pooling_helpers(kernel, ran))
         windows = [x for op in (main, *poolings) if op for x in op.attributes.get("window", ())]
         return None if any(x.size > x.stride for x in windows) else ("pooling", 0)
     if kernel.kind == "scatter":
@@ -120,13 +120,12 @@ def _scatters_cause(kernel: "Kernel", scatter: Op, ran: Ran) -> tuple[str, int] 
     rows = table.size * count // (updates.size or 1)
     if turns >= _CONTENDED and bits(table.dtype) < 32 and table.is_float:
         wide = kernel._replace(main=replace(scatter, shapes=(table._replace(dtype="f32"),)))
-        chip = ran.opened.attributor.kernels.chip
-        if 3 * expected_s(wide, chip) < expected_s(kernel, chip):
+        if 3 * expected_s(wide, ran.chip) < expected_s(kernel, ran.chip):
             return "contended", turns
     if rows <= _FEW_ROWS and turns > 1 and table.is_float:
         return "few-rows", rows
     # Of a sharded table, a device holds a part and may still make the whole gradient.
-    weights = (x.shapes[0] for x in ran.opened.program.arguments if ran.opened.is_weight(x))
+    weights = (x.shapes[0] for x in ran.program.arguments if ran.opened.is_weight(x))
     is_a_weights = any(x.size == table.size or _is_a_shard(x, table) for x in weights)
     may_be_unique = updates.size <= table.size and not is_a_weights
     return ("unique", 0) if may_be_unique and not scatter.attributes.get("unique_indices") else None
@@ -140,7 +139,7 @@ def _is_a_shard(part: Shape, whole: Shape) -> bool:
 
 def _sorts_cause(sort: Op, ran: Ran) -> tuple[str, int] | None:
     """XLA may turn floats into integers for a sort, in the kernel before it."""
-    keys, flow = sort.operands[0], ran.opened.attributor.flow
+    keys, flow = sort.operands[0], ran.flow
     while keys.opcode in _RENAMES:
         keys = keys.operands[0]
     floats = [
@@ -152,7 +151,7 @@ def _sorts_cause(sort: Op, ran: Ran) -> tuple[str, int] | None:
     if not floats or (length := floats[0].dims[-1]) < _LONG_ROW:
         return None
     results = [x.op for at in (0, 1) for x in flow.uses(Value(sort, (at,))).results]
-    results += (x for op in list(results) for x in parts_of(kernel_of(op, ran.opened.program)))
+    results += (x for op in list(results) for x in parts_of(kernel_of(op, ran.program)))
     if all(x.primitive != "top_k" for x in (sort, *results)):  # XLA may drop the sort's name.
         return "sort", length
     is_small = any(x.opcode == "slice" and x.shapes[0].dims[-1] <= _LARGEST_K for x in results)
@@ -161,11 +160,11 @@ def _sorts_cause(sort: Op, ran: Ran) -> tuple[str, int] | None:
 
 def _pooling_helpers(scatter: "Kernel", ran: Ran) -> Iterator[Op]:
     """The pooling that finds each maximum's place, and the fill of the array to scatter into."""
-    users = ran.opened.program.users
+    users = ran.program.users
     for op in scatter.op.operands if scatter.pattern == "pooling-gradient" else ():
         while op.opcode in _RENAMES:
             op = op.operands[0]
-        kernel, readers = ran.opened.attributor.kernels[op], list(users[op])
+        kernel, readers = ran.attributor.kernels[op], list(users[op])
         for reader in readers:
             readers += users.get(reader, ()) if reader.opcode in _RENAMES else ()
         is_only_for_it = all(x is scatter.op or x.opcode in _RENAMES for x in readers)

@@ -9,16 +9,7 @@ from collections.abc import Iterator
 from nnxprof.processing.attribution.frames import source_line
 from nnxprof.processing.attribution.stacking import writes_a_stack
 from nnxprof.processing.base.units import duration
-from nnxprof.processing.findings.check import (
-    Check,
-    Evidence,
-    Finding,
-    Ran,
-    Unclaimed,
-    has_remat,
-    place_of,
-    trains,
-)
+from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unclaimed, place_of
 from nnxprof.processing.profile.selected import Selected
 
 _LEAST = 0.1  # Of the busy time.
@@ -28,13 +19,13 @@ _MOST_LAYERS = 100  # More would take too long to compile.
 @Evidence
 def _stacking(ran: Ran) -> dict[str, tuple[int, str | None]]:
     """The kernels that fill or write a stack, each with the layers and the line of its scan."""
-    owner = ran.opened.attributor.owner
+    owner = ran.attributor.owner
     # Under `prevent_cse=False`, as is usual in a scan, unrolling would undo a remat.
-    if not trains(ran) or has_remat(ran):
+    if not ran.trains or ran.has_remat:
         return {}
     scans = {
         op.shapes[0]: (op.shapes[0].dims[0], source_line(op))
-        for op in ran.opened.program.walk()
+        for op in ran.program.walk()
         if writes_a_stack(op) and owner(op).phase == "forward"
         if op.shapes[0].dims[0] <= _MOST_LAYERS
     }

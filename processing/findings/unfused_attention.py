@@ -105,16 +105,11 @@ def _fused_ms(layer: Layer, matmuls: list[WholeOp], chip: Chip) -> float:
     return ms
 
 
-@Evidence
-def layers(ran: Ran) -> list[Layer]:
-    return layers_of(ran)
-
-
 @shared
 def layers_of(ran: Ran) -> list[Layer]:
     """One for each module and size. Recomputation makes a second chain, which joins it."""
-    program, attributor = ran.opened.program, ran.opened.attributor
-    if (chip := attributor.kernels.chip).backend == "cpu" or 0 < chip.generation < 8:
+    program, attributor = ran.program, ran.attributor
+    if ran.chip.backend == "cpu" or 0 < ran.chip.generation < 8:
         return []  # JAX has no fused attention for a CPU, or a GPU before Ampere.
     chains: dict[tuple[str, int], list[_Chain]] = {}
     seen: set[Op] = set()
@@ -132,6 +127,9 @@ def layers_of(ran: Ran) -> list[Layer]:
                 steps[0] = steps[0]._replace(steps=[*steps[0].steps, "no-gradient"])
             stored.append(_layer(path, *starts[0], kernels, ScoreSteps.of_all(steps), attributor))
     return stored
+
+
+layers = Evidence(layers_of)
 
 
 def _follow(exponential: Op, flow: Dataflow) -> _Chain:
@@ -162,10 +160,9 @@ def _follow(exponential: Op, flow: Dataflow) -> _Chain:
 
 def _first_matmul(chain: _Chain, ran: Ran) -> Op | None:
     """That of queries and keys. A loss's or a router's softmax follows a weight's matmul."""
-    attributor = ran.opened.attributor
-    if not _forward_matmuls(chain.after, attributor):
+    if not _forward_matmuls(chain.after, ran.attributor):
         return None
-    for matmul in _forward_matmuls(chain.before, attributor):
+    for matmul in _forward_matmuls(chain.before, ran.attributor):
         operands = matmul.operands[:2]
         # With few queries, as in decoding, the scores are small beside the keys.
         is_large = _size(matmul) > max(map(_size, operands), default=0)

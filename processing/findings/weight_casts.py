@@ -4,15 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from nnxprof.processing.base.units import duration
-from nnxprof.processing.findings.check import (
-    Check,
-    Evidence,
-    Finding,
-    Ran,
-    Unclaimed,
-    place_of,
-    weights_of,
-)
+from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unclaimed, place_of
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.program.dataflow import Value
@@ -30,18 +22,17 @@ class _Cast(NamedTuple):
 @Evidence
 def _casts(ran: Ran) -> dict[str, _Cast]:
     """A kernel that only casts would go, and one that casts as it reads would read less."""
-    found, byte_s = {}, ran.opened.attributor.kernels.chip.byte_s
-    flow = ran.opened.attributor.flow
+    found = {}
     for kernel in ran.kernels:
         # In a large matmul, the weight's bytes are hidden behind the arithmetic.
-        if kernel.kind != "copy" and not kernel.cost.bytes * byte_s >= kernel.compute_s:
+        if kernel.kind != "copy" and not kernel.cost.bytes * ran.chip.byte_s >= kernel.compute_s:
             continue
         saved, dtypes = 0, ""
         for part in (x for x in kernel.parts if x.opcode == "convert" and x.operands):
             before, after = part.operands[0].shapes[0], part.shapes[0]
             is_cast = before.is_float and after.is_float and len(before.dims) > 1
             is_cast = is_cast and bits(before.dtype) > bits(after.dtype)
-            if is_cast and flow.behind_moves(Value(part)).op in weights_of(ran):
+            if is_cast and ran.flow.behind_moves(Value(part)).op in ran.weights:
                 saved += before.bytes - after.bytes
                 dtypes = f"{before.dtype} to {after.dtype}"
         if saved:

@@ -8,15 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from nnxprof.processing.base.paths import SPECIAL_ROWS
 from nnxprof.processing.base.text import listed
 from nnxprof.processing.base.units import duration, plural
-from nnxprof.processing.findings.check import (
-    Check,
-    Evidence,
-    Finding,
-    Ran,
-    Unclaimed,
-    place_of,
-    weights_of,
-)
+from nnxprof.processing.findings.check import Check, Evidence, Finding, Ran, Unclaimed, place_of
 from nnxprof.processing.findings.unfused_attention import layers_of
 from nnxprof.processing.hardware.chips import Chip
 from nnxprof.processing.hardware.fits import FITS
@@ -53,7 +45,7 @@ def _written(ran: Ran) -> tuple[dict[str, str], dict[str, str]] | None:
 
 @Evidence
 def _wide(ran: Ran) -> _Wide | None:
-    chip, flops = ran.opened.attributor.kernels.chip, Counter[str]()
+    chip, flops = ran.chip, Counter[str]()
     for kernel in ran.kernels if chip.has_floors else ():
         if kernel.precision and not kernel.shapes[0].dtype.startswith("c"):  # None has 16 bits.
             flops[kernel.precision] += kernel.cost.flops
@@ -62,7 +54,7 @@ def _wide(ran: Ran) -> _Wide | None:
     savings = {x.op.name: _saving(x, chip, wide / flops.total()) for x in ran.kernels}
     scores = (name for layer in layers_of(ran) for name in layer.ops if name in savings)
     savings |= {name: min(savings[name], _OF_ATTENTION) for name in scores}
-    weights = [x.shapes[0] for x in weights_of(ran)]
+    weights = [x.shapes[0] for x in ran.weights]
     moved = 1.5 * sum(x.bytes for x in weights if bits(x.dtype) > 16)
     casts_ms = 1e3 * moved * chip.byte_s / FITS[chip.backend].memory
     return _Wide(savings, wide / flops.total(), max(_WIDE, key=flops.__getitem__), casts_ms)

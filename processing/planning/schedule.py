@@ -85,7 +85,7 @@ class Schedule:
         self._kernels = attributor.kernels.on(target.chip)
         self._links = LinkTimes(target.links, plan.places)
         self._ops = Numbering[Op]()
-        self._played: dict[Computation, _Played] = {}
+        self._play = cache(self._play_anew)
         self.endless: list[Op] = []  # Loops of unknown length, which are played once.
         # The part of the device that a collective keeps from the ops beside it.
         self._taken = min(_NCCL_CORES / target.chip.cores, 0.25) if target.gpu else 0
@@ -104,11 +104,6 @@ class Schedule:
             elif op.opcode not in PLUMBING:
                 seconds += self._kernels[op].matmul_s
         return seconds
-
-    def _play(self, computation: Computation) -> _Played:
-        if computation not in self._played:
-            self._played[computation] = self._play_anew(computation)
-        return self._played[computation]
 
     def _play_anew(self, computation: Computation) -> _Played:
         transfers, starts = self._transfers(computation)

@@ -48,22 +48,6 @@ ARITHMETIC = _words(
     remainder round-nearest-afz round-nearest-even rsqrt sign sine sinh sqrt subtract tan tanh"""
 )
 
-# These move, choose, compare or convert values, or work on bits. `move` stands for a jaxpr's.
-NO_ARITHMETIC = (
-    PLUMBING
-    | COMPLETIONS
-    | _words(
-        """all-gather all-gather-start all-reduce all-reduce-start all-to-all and bitcast-convert
-        broadcast collective-broadcast collective-permute collective-permute-start compare complex
-        concatenate convert copy copy-start count-leading-zeros dynamic-reshape dynamic-slice
-        dynamic-update-slice gather get-dimension-size imag infeed iota is-finite move mulhi not
-        or outfeed pad partition-id popcnt ragged-all-to-all real recv reduce-precision
-        reduce-scatter replica-id reshape reverse rng rng-bit-generator rng-get-and-update-state
-        select send set-dimension-size shift-left shift-right-arithmetic shift-right-logical
-        slice sort stochastic-convert topk transpose xor"""
-    )
-)
-
 REDUCTIONS = ("all-reduce", "reduce-scatter")
 # The opcodes that begin or are a collective.
 STARTED = _words(
@@ -71,6 +55,13 @@ STARTED = _words(
     collective-permute collective-permute-start ragged-all-to-all reduce-scatter"""
 )
 
+# These move, choose, compare or convert values, or work on bits. `move` stands for a jaxpr's moves.
+NO_ARITHMETIC = (PLUMBING | COMPLETIONS | MOVES | STARTED) | _words(
+    """and compare complex count-leading-zeros dynamic-reshape gather get-dimension-size imag infeed
+    iota is-finite move mulhi not or outfeed partition-id popcnt real recv reduce-precision
+    replica-id rng rng-bit-generator rng-get-and-update-state select send set-dimension-size
+    shift-left shift-right-arithmetic shift-right-logical sort stochastic-convert topk xor"""
+)
 _HALVES = STARTED | {"all-gather-done", "all-reduce-done", "collective-permute-done"}
 _KIND = re.compile(
     r"(ragged-)?all-(reduce|gather|to-all)|collective-(permute|broadcast)|reduce-scatter"
@@ -171,5 +162,11 @@ def unwrapped(op: Op) -> Op:
 def started_by(op: Op) -> Op:
     """The first half of an asynchronous op. Any other op is itself."""
     while op.opcode in COMPLETIONS and op.operands:
+        op = op.operands[0]
+    return op
+
+
+def behind_bitcasts(op: Op) -> Op:
+    while op.opcode == "bitcast" and op.operands:
         op = op.operands[0]
     return op

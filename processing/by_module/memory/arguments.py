@@ -102,9 +102,8 @@ class Arguments:
             for result in self._results(value):
                 op = result.op
                 if op.opcode == "dynamic-update-slice" and op.operands[0].shapes == (shape,):
-                    return self._attributor.owner(op).phase == "forward" and op.operands[
-                        1
-                    ].shapes != (shape,)
+                    is_partial = op.operands[1].shapes != (shape,)
+                    return is_partial and self._attributor.owner(op).phase == "forward"
                 if op.opcode == "copy" and len(values) < _SEARCHED:
                     values.append(result)
         return bool(_CACHE_NAME.search(name))

@@ -13,7 +13,7 @@ from nnxprof.processing.hardware.chips import Chip, Precision
 from nnxprof.processing.profile.model import OpKind
 from nnxprof.processing.program.cost.attention import is_attention_call, mask_of
 from nnxprof.processing.program.cost.flops import Cost, cost, own_flops
-from nnxprof.processing.program.cost.matmuls import is_matmul, precision_of
+from nnxprof.processing.program.cost.matmuls import SORT_CALLS, TOP_K_CALLS, is_matmul, precision_of
 from nnxprof.processing.program.cost.traffic import Cache
 from nnxprof.processing.program.dataflow import DAMAGED, Dataflow, Value
 from nnxprof.processing.program.model import Op, Program, Shape
@@ -32,7 +32,6 @@ from nnxprof.processing.program.opcodes import (
 Pattern = Literal["one-row", "softmax", "pooling", "pooling-gradient", "top-k"]
 
 _SCRATCH = ("s8", "u8")  # A library call returns its workspace as such a vector.
-_SORTS, _TOP_K = ("__cub$", "xla.gpu.ext.cub_sort"), ("TopK", "__gpu$TopK")
 # The first of these that a kernel has decides its kind.
 _KINDS: dict[str, tuple[OpKind, Pattern | None]] = {
     "sort": ("sort", None),
@@ -159,9 +158,9 @@ def _classified(op: Op, parts: Sequence[Op]) -> tuple[OpKind, Pattern | None, Op
     if halves := _halves_of_matmul(parts):
         return "matmul", "one-row", halves[0]
     if call := first.get("custom-call"):
-        if call.target.startswith(_TOP_K):
+        if call.target.startswith(TOP_K_CALLS):
             return "sort", "top-k", call
-        return "sort" if call.target.startswith(_SORTS) else "other", None, call
+        return "sort" if call.target.startswith(SORT_CALLS) else "other", None, call
     opcode = next((opcode for opcode in _KINDS if opcode in first), None)
     if opcode is None:
         # Arithmetic on scalars only works out where a slice lies.

@@ -15,15 +15,17 @@ from nnxprof.processing.program.cost.attention import (
     pallas_attention,
 )
 from nnxprof.processing.program.model import ConvolutionAxes, Op, Shape, WindowAxis, bits
-from nnxprof.processing.program.opcodes import MATMULS, PLUMBING, parts_of
+from nnxprof.processing.program.opcodes import MATMULS, PLUMBING, behind_bitcasts, parts_of
 
+# Targets of custom calls. A free call moves no bytes.
+SORT_CALLS, TOP_K_CALLS = ("__cub$", "xla.gpu.ext.cub_sort"), ("TopK", "__gpu$TopK")
+FREE_CALLS = ("AllocateBuffer", "AssumeGatherIndicesInBound", "ConcatBitcast")
 _NO_ARITHMETIC = (
-    "__cub$",  # Sorts.
-    "AllocateBuffer",
+    *SORT_CALLS,
+    *TOP_K_CALLS,
+    *FREE_CALLS,
     "annotate_device_placement",
-    "AssumeGatherIndicesInBound",
     "AsyncCollective",
-    "ConcatBitcast",
     "cu_threefry2x32",
     "GatherScatterIndicesBitpacked",
     "hip_threefry2x32",
@@ -35,11 +37,8 @@ _NO_ARITHMETIC = (
     "SliceToDynamic",
     "SPMDFullToShardShape",
     "SPMDShardToFullShape",
-    "TopK",
-    "__gpu$TopK",
     "X64Combine",
     "X64Split",
-    "xla.gpu.ext.cub_sort",
     "xla.sdy.",
 )
 _MATMUL_CALLS = (
@@ -190,10 +189,7 @@ def library_copies(fusion: Op, matmul: Op) -> Copies:
             copies.casts.append(2 * shape.size)
         elif behind:
             (copies.others if behind <= _REARRANGE else copies.casts).append(shape.bytes)
-    root = fusion.calls[0].root
-    while root.opcode == "bitcast":
-        root = root.operands[0]
-    if root is not matmul:
+    if behind_bitcasts(fusion.calls[0].root) is not matmul:
         copies.others.append(matmul.shapes[0].bytes)
     return copies
 

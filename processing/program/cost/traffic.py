@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from nnxprof.processing.program.cost.matmuls import cost_estimate
+from nnxprof.processing.program.cost.matmuls import FREE_CALLS, cost_estimate
 from nnxprof.processing.program.hlo.schema import HOST_SPACE
 from nnxprof.processing.program.model import Computation, Op, Program, Shape
 from nnxprof.processing.program.opcodes import (
@@ -17,12 +17,12 @@ from nnxprof.processing.program.opcodes import (
     COMPLETIONS,
     CONTROL_FLOW,
     PLUMBING,
+    behind_bitcasts,
     parts_of,
 )
 
 _ON_HOST = f"S({HOST_SPACE})"
 _FREE = PLUMBING | COMPLETIONS
-_FREE_CALLS = ("AllocateBuffer", "AssumeGatherIndicesInBound", "ConcatBitcast")
 # These read only as much of their first operand as they return.
 _SLICES = ("dynamic-slice", "gather", "slice")
 # These write their first operand in place. The number is that of the operand with the new values.
@@ -123,7 +123,7 @@ def fused_reads(body: Computation) -> dict[Op, int]:
     if not _reads_a_part(body):
         return {op: _size(op) for op in parameters}
     # The part of each op's result. An update that is itself a result is made in place.
-    needed = {x: float(_behind_bitcasts(x).opcode not in _UPDATES) for x in _results(body)}
+    needed = {x: float(behind_bitcasts(x).opcode not in _UPDATES) for x in _results(body)}
     for op in (x for x in reversed(body.ops) if x is not body.root or x.opcode != "tuple"):
         own = min(needed.get(op, 0), 1)
         for position, operand in enumerate(op.operands):
@@ -153,21 +153,15 @@ def _elements(op: Op) -> int:
 
 def fused_writes(body: Computation) -> list[int]:
     """The bytes that a fusion writes for each of its results."""
-    return [_written(_behind_bitcasts(x)) if _size(x) else 0 for x in _results(body)]
+    return [_written(behind_bitcasts(x)) if _size(x) else 0 for x in _results(body)]
 
 
 def _results(body: Computation) -> Sequence[Op]:
     return body.root.operands if body.root.opcode == "tuple" else (body.root,)
 
 
-def _behind_bitcasts(op: Op) -> Op:
-    while op.opcode == "bitcast" and op.operands:
-        op = op.operands[0]
-    return op
-
-
 def _custom_call(op: Op, reads: list[int]) -> Traffic:
-    if op.target in _FREE_CALLS:
+    if op.target in FREE_CALLS:
         return Traffic([0] * len(reads), 0)
     stated = str((cost_estimate(op) or {}).get("bytes_accessed", ""))
     if stated.isascii() and stated.isdigit() and len(stated) < 20:
@@ -253,7 +247,7 @@ class Cache:
 
 
 def _array(op: Op) -> _Array:
-    op = _behind_bitcasts(op)
+    op = behind_bitcasts(op)
     if op.opcode == "get-tuple-element" and op.operands:
         return op.operands[0], op.attributes["tuple_index"]
     return op, None
