@@ -40,7 +40,7 @@ _METADATA_IN_KEY = "jax_compilation_cache_include_metadata_in_key"
 
 @dataclass(eq=False)
 class _Active:
-    """One open `naming_everywhere`. Without `models=` it takes those of the one around it."""
+    """One open `naming_everywhere`. Without `models=`, it takes the enclosing block's models."""
 
     registry: ModuleRegistry
     models: Models
@@ -69,7 +69,7 @@ def naming() -> Iterator[ModuleRegistry]:
 
 @around_user_code
 def naming_everywhere(models: Models | None = None) -> Iterator[ModuleRegistry]:
-    """Names modules in all threads. A function is compiled for it once, however often it is on."""
+    """Names modules in all threads. Later blocks reuse the functions that the first compiled."""
     models = checked(models)
     with _installed():
         with _lock:
@@ -119,7 +119,7 @@ def _refuse(entry: _Active) -> None:
 
 
 def _ask_the_hosts_that_joined() -> None:
-    """Names can be on before the job has its other hosts, as under `nnxprof run`."""
+    """Checks again once other hosts join, as `nnxprof run` turns names on before they do."""
     if _innermost_with_names() and not hosts.may_turn_names_on():
         with _lock:
             for entry in _active:
@@ -128,12 +128,12 @@ def _ask_the_hosts_that_joined() -> None:
 
 
 def _must_bypass_cache() -> bool:
-    """Hosts whose keys differ by a line number must not find a program on only some of them."""
+    """Hosts' cache keys may differ by a line number, and a hit on only some hosts would hang."""
     return _innermost_with_names() is not None and hosts.compile_together()
 
 
 def checked(models: Models | None) -> Models:
-    """A copy of `models=`, if it is usable."""
+    """Returns a copy of `models=`, or raises if it is not usable."""
     find_frameworks()
     if models is None:
         return {}
@@ -200,7 +200,7 @@ def _install() -> None:
 
 
 def _hook_frameworks() -> None:
-    """The program may import one while names are on."""
+    """Hooks each framework that is new, as the program may import one while names are on."""
     find_frameworks()
     with _lock:
         for framework in FRAMEWORKS if _users else ():

@@ -44,7 +44,7 @@ def to_{0}(tree):
 
     return jax.tree.map(cast, tree)"""
 _NARROW, _WIDEN = _CAST.format("bfloat16", "float32"), _CAST.format("float32", "bfloat16")
-_LEAST_WIDTH = 64  # Of a block's input. A narrower one may hold times or positions.
+_LEAST_WIDTH = 64  # A block's input with fewer features may hold times or positions.
 _LEAST_FEATURES = 8
 _SETTING = re.compile(r"(?!None|.*float32)[\w.]+")
 
@@ -54,7 +54,7 @@ def _is_float32(value: Any) -> bool:
 
 
 def _argument(site: Site, position: int, name: str) -> ast.expr | None:
-    """The expression that a direct call passes for a parameter."""
+    """The expression that a direct call passes for a parameter, or None."""
     if not site.node or not site.is_direct:
         return None
     plain = site.node.args[: position + 1]
@@ -71,8 +71,8 @@ class Bfloat16(Change):
     if_unused = "The step has no layer in float32 that takes a `dtype`."
     if_refused = "If that is a cache or a loop's carry, make it in bfloat16 too, and tune again."
 
-    modules: Mapping[str, ModuleRecord]  # As they were traced without it.
-    _layers: list[bool] = field(default_factory=list, init=False)  # In progress: each is changed?
+    modules: Mapping[str, ModuleRecord]  # As they were traced without this change.
+    _layers: list[bool] = field(default_factory=list, init=False)  # Is each open layer changed?
     _settings: dict[str, None] = field(default_factory=dict, init=False)  # Such as "config.dtype".
 
     @classmethod
@@ -89,7 +89,7 @@ class Bfloat16(Change):
 
     @classmethod
     def leads_to(cls, before: Planned, after: Planned) -> tuple[str, ...]:
-        """The weights' casts take memory, which other changes may free."""
+        """Casting the weights takes memory, which other changes may free."""
         making_room = ("shard-weights", "pin-activations", "remat")
         return "fused-attention", *(making_room if after.ms < before.ms else ())
 
@@ -103,7 +103,7 @@ class Bfloat16(Change):
         return wherever_imported(jax.nn, ATTENTION, on_this_thread(self._attend))
 
     def _attend(self, attend: Any, *args: Any, **kwargs: Any) -> Any:
-        """A rotary embedding may have widened the queries and keys again."""
+        """Casts attention's operands, which a rotary embedding may have widened again."""
         site, narrow = self.sources.here(), dict(zip(OPERANDS, args, strict=False)) | kwargs
         for position, name in enumerate(OPERANDS[:3] if site.is_direct else ()):
             if _is_float32(narrow[name]):
@@ -132,7 +132,7 @@ class Bfloat16(Change):
         return self._widened(called, site, result) if is_outermost else result
 
     def _takes_dtype(self, module: Any) -> bool:
-        """A user's layer with no `param_dtype` may make its weights in its `dtype`."""
+        """A user's layer needs `param_dtype` too, or `dtype` may also change its weights."""
         cls = classes_of(module)[0]
         if "dtype" not in vars(module):
             return False
@@ -166,7 +166,7 @@ class Bfloat16(Change):
             self._layers.pop()
 
     def _makers(self, site: Site, cls: type) -> tuple[Site, Sequence[ast.expr]]:
-        """A subclass that takes no `dtype` gives it to its base class."""
+        """Finds the calls that make a layer, or its `__init__` calls if it takes no `dtype`."""
         if _takes(cls, "dtype"):
             return site, site.makers((cls.__name__,)) or _only_partial(site, cls.__name__)
         home, method = self.sources.of_function(inspect.getattr_static(cls, "__init__"))
@@ -174,7 +174,7 @@ class Bfloat16(Change):
         return home, [x for x in calls if name_of(x.func) == "__init__"]
 
     def _with_narrow_input(self, called: Invocation, site: Site, args: Any) -> Any:
-        """A weight that is added to the first block's input would widen all the residuals."""
+        """Casts a block's input, as a weight added to it would widen all the residuals."""
         call, node = called.call, _argument(site, 0, "")
         is_block = call.runs == 1 and pattern_of(called.path).endswith("*")
         if not (is_block and site.is_direct and args and _is_float32(args[0])):
@@ -189,9 +189,9 @@ class Bfloat16(Change):
         return bool(known.inputs and known.outputs and known.inputs[0] == known.outputs[0])
 
     def _whole_model(self, called: Invocation, site: Site, args: Any) -> tuple[Any, Any]:
-        """Equinox's layers compute in the dtype of their weights and their input.
+        """Casts an Equinox model and its input, as its layers compute in their dtypes.
 
-        The input is the first argument that is no time step or the like.
+        The input is the first argument that is too large to be a time step or the like.
         """
         module, narrow = called.call.module, defined(_NARROW)
         sizes = (getattr(x, "size", 0) for x in args)
@@ -209,7 +209,7 @@ class Bfloat16(Change):
         return setting(module, vars(narrow(module))), args
 
     def _widened(self, called: Invocation, site: Site, result: Any) -> Any:
-        """What the loss is given stays in float32."""
+        """Casts the model's result back, so that the loss is still given float32."""
         outputs = self.modules.get(called.path, ModuleRecord()).outputs or ()
         is_narrow = any(getattr(x, "dtype", None) == jnp.bfloat16 for x in jax.tree.leaves(result))
         if not is_narrow or any(shape.startswith("bf16") for shape in outputs):
@@ -247,7 +247,7 @@ def _is_delicate(layer: Any, args: Any) -> bool:
 
 
 def _is_on_purpose(site: Site, makers: Sequence[ast.expr], cls: type) -> bool:
-    """Whether the layer is given float32 by name, where others of its class are not."""
+    """Whether the source gives float32 to this layer, but not to every layer of its class."""
 
     def names_float32(each: Sequence[ast.expr]) -> bool:
         return bool(each) and all("float32" in _dtype_in(maker) for maker in each)
@@ -261,7 +261,7 @@ def _dtype_in(maker: ast.expr) -> str:
 
 
 def _only_partial(site: Site, class_name: str) -> list[ast.expr]:
-    """For `self.conv(64)(x)`, where a Linen module has been handed a `partial` by position."""
+    """The file's only `partial` of the class, for a Linen call such as `self.conv(64)(x)`."""
     found: list[ast.expr] = [
         x for x in site.file.calls_of((class_name,)) if name_of(x.func) == "partial"
     ]

@@ -1,4 +1,4 @@
-"""What is known of an expression of the user's whose calls a plan puts under remat."""
+"""Records the calls that a plan puts under remat, for each expression in the user's code."""
 
 import ast
 import dis
@@ -21,8 +21,8 @@ from nnxprof.capture.naming import callers
 from nnxprof.capture.naming.framework import Framework
 from nnxprof.processing.format.record import RematDoubt
 
-# What a leaf of an argument or of a result is. A concrete array would become traced in a remat,
-# and an unsorted dict would become sorted.
+# The kinds of leaf in an argument or a result. They matter because a remat would make a concrete
+# array traced, and an unsorted dict sorted.
 Kind = Literal["state", "read-only", "traced", "concrete", "static", "unsorted"]
 
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
@@ -30,13 +30,13 @@ _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 
 @dataclass(eq=False, kw_only=True)
 class CallSite(Site):
-    """An expression such as `self.attn(self.norm(x), rngs=rngs)`, over all the calls it makes."""
+    """An expression such as `self.attn(self.norm(x), rngs=rngs)`, and all the calls it makes."""
 
     framework: Framework
     policies: dict[str, str] = field(default_factory=dict)  # As code, by the module's path.
     calls: int = 0
     doubt: RematDoubt | None = None
-    callee: ast.expr | None = None  # What gives the module, or its method.
+    callee: ast.expr | None = None  # The expression for the module, or for its method.
     method: str = "__call__"
     arguments: dict[ast.AST, set[Kind]] = field(default_factory=lambda: defaultdict(set))
     modules: set[Kind] = field(default_factory=set)
@@ -101,7 +101,7 @@ def owner_of(callee: ast.expr, method: str) -> ast.expr:
 
 
 def _given(call: ast.Call, args: Any, kwargs: Any) -> dict[ast.AST, Any] | None:
-    """The value of each argument. None if the module got others, as through a `partial`."""
+    """Each argument's value by its node, or None if a `partial` or the like changed them."""
     positional, named = list(args), dict(kwargs)
     stars = [n for n, x in enumerate(call.args) if isinstance(x, ast.Starred)]
     if len(stars) == 1:
@@ -128,7 +128,7 @@ def _mapped(callee: ast.expr, values: _Values) -> ast.expr | None:
 
 
 def _gives(owner: ast.expr, module: Any, values: _Values, call: ast.Call) -> bool:
-    """Whether `owner` is the module itself. Python shows no frame for a `partial` or a `map`."""
+    """Whether `owner` evaluates to the module. Frames cannot tell, as a `partial` has none."""
     if not isinstance(owner, ast.Call):
         return any(x is module for x in values(owner))
     makers = values(owner.func)
@@ -142,7 +142,7 @@ def _gives(owner: ast.expr, module: Any, values: _Values, call: ast.Call) -> boo
 
 
 def _values(variables: dict[str, Any], node: ast.expr) -> list[Any]:
-    """What an expression may stand for, for any index. None of the user's code runs."""
+    """The values that an expression may have, for any index. None of the user's code runs."""
     match node:
         case ast.Name(id=name):
             return [variables.get(name)]
@@ -161,7 +161,7 @@ class CallCounts:
     """
 
     def __init__(self) -> None:
-        # By the id of a code object, which is slow to hash: it, and the runs of each instruction.
+        # Each code object and its instructions' runs. The key is its id, as it is slow to hash.
         self._runs: dict[int, tuple[CodeType, Counter[int]]] = {}
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""What a change is: when it is worth trying, how it is made during tracing, and what to write."""
+"""The base class of changes: when to try one, how to make it, and which edits to print."""
 
 import ast
 import functools
@@ -67,7 +67,7 @@ class Planned:
         return self.is_aided or not self.memory.fits
 
     def share_of(self, phase: Phase) -> float:
-        """Of the modules' time."""
+        """The fraction of the modules' time that is spent in this phase."""
         roots = module_stats(self.capture.everything, 0)
         return sum(x.phases.get(phase, 0) for x in roots) / (sum(x.total_ms for x in roots) or 1)
 
@@ -79,14 +79,14 @@ class _Note(NamedTuple):
     """What a change did at one of the user's expressions, for one module or call."""
 
     site: Site
-    words: str  # What to do there, for where there is no code. Empty if the call was left alone.
+    words: str  # The edit in words, in case it has no code. Empty if the call was left alone.
     patch: Patch | None
-    code: str  # That the patch brings in.
-    definitions: Sequence[str]  # Of the functions that this code calls.
+    code: str  # The new code in the patch.
+    definitions: Sequence[str]  # The source of the functions that the new code calls.
 
 
 class Sources:
-    """The user's files, as they are read for one tracing."""
+    """Finds sites in the user's files, and reads each file once for a tracing."""
 
     def __init__(self) -> None:
         self.file = functools.cache(SourceFile)
@@ -115,7 +115,7 @@ class Sources:
         return self.of_frame(None)
 
     def line_of_ops(self) -> str:
-        """The line that a finding would give for an op that is made now."""
+        """The source line that a finding would show for an op that is traced now."""
         hidden = capture.FOLDER, private_jax.FOLDER
         frames = ((x.f_code.co_filename, x.f_lineno) for x in private_jax.calling_frames())
         return users_line(tuple(Frame(*x, "") for x in frames if not x[0].startswith(hidden)))
@@ -148,7 +148,7 @@ class Change:
 
     @classmethod
     def findings(cls, plan: Planned) -> list[Finding]:
-        """Those whose advice a trial of it tests."""
+        """The findings whose advice a trial of this change tests."""
         return plan.found(*cls.answers)
 
     @classmethod
@@ -157,20 +157,20 @@ class Change:
 
     @classmethod
     def ways(cls, plan: Planned) -> Iterator[Self]:
-        """Each is a trial. There is none if the change does not apply to this step."""
+        """Yields each setting of the change to try, or none if it does not apply to the step."""
         raise NotImplementedError
 
     @classmethod
     def leads_to(cls, before: Planned, after: Planned) -> tuple[str, ...]:
-        """The codes of the changes with which it may pay, if it did not pay alone."""
+        """The codes of the changes to try on top of this one, if it did not pay alone."""
         return ()
 
     def summary(self) -> str:
-        """What it does, as an instruction."""
+        """The change as an instruction to the user."""
         raise NotImplementedError
 
     def hooks(self) -> list[Hook]:
-        """What is replaced while the step is traced and lowered."""
+        """The hooks to install while the step is traced and lowered."""
         return []
 
     def in_force(self) -> AbstractContextManager[object]:
@@ -193,9 +193,9 @@ class Change:
         definitions: Sequence[str] = (),
         path: str = "",
     ) -> None:
-        """Notes the edit to each of `nodes`. With no node, `site` gets the words alone.
+        """Notes the edit to each of `nodes`. With no node, it notes only words, at `site`.
 
-        Empty words say that a call was left as it is, so that no edit may reach it.
+        Empty words mean that a call was left as it is, so no edit may affect that call.
         """
         for node in nodes or [None]:
             here = replace(site, line=node.lineno) if node else site
@@ -214,7 +214,7 @@ class Change:
         self.note(self.sources.caller(), words, [], code=code, definitions=definitions)
 
     def finish(self) -> ChangeRecord | None:
-        """Returns the record of a tracing that has ended. Its edits follow earlier changes'."""
+        """Returns the record after tracing. Its edits come on top of earlier changes' edits."""
         by_statement: dict[tuple[str, int, str], list[_Note]] = {}
         for note in self._agreed():
             file, line = note.site.file, note.site.line
@@ -227,7 +227,7 @@ class Change:
         return ChangeRecord(self.code, self.summary(), self.exact, self.path, tuple(edits))
 
     def _agreed(self) -> Iterator[_Note]:
-        """An expression whose calls were not all changed alike gets words, with their paths."""
+        """Yields the notes. If an expression's calls differ, it gets paths and no patch."""
         for notes in self._notes.values():
             changed = {note.words: note for note in notes.values() if note.words}
             is_alike = len({note.words for note in notes.values()}) == 1
@@ -241,7 +241,7 @@ def _edit(line: int, notes: list[_Note]) -> EditRecord:
     site, words = notes[0].site, ", and ".join(dict.fromkeys(note.words for note in notes))
     definitions = [x for note in notes for x in note.definitions]
     old, new = "", ""
-    with suppress(Unsure, SyntaxError, AssertionError):  # The words hold all the same.
+    with suppress(Unsure, SyntaxError, AssertionError):  # The words are still right.
         if patches := [x.patch for x in notes if x.patch]:
             old, new = site.file.edit(line, patches)
     used = [*definitions, *(x.code for x in notes), "functools." * ("functools." in new)]
@@ -251,7 +251,7 @@ def _edit(line: int, notes: list[_Note]) -> EditRecord:
 
 @around_user_code
 def setting(module: Any, values: Mapping[str, Any]) -> Iterator[None]:
-    """A layer has these only for as long as it is called, so the user's model stays as it was."""
+    """Sets a layer's attributes for one call only, so the user's model stays as it was."""
     attributes = vars(module)
     before = {name: attributes[name] for name in values}
     try:
@@ -262,13 +262,13 @@ def setting(module: Any, values: Mapping[str, Any]) -> Iterator[None]:
 
 
 def classes_of(module: Any) -> list[type]:
-    """Without those that Linen's transforms derive."""
+    """The module's class and its bases, without those that Linen's transforms derive."""
     return [x for x in type(module).__mro__ if x.__module__ != "flax.linen.transforms"]
 
 
 @functools.cache
 def defined(source: str) -> Callable[..., Any]:
-    """The function that an edit defines, so that a plan runs the very code that it prints."""
+    """Defines a function from an edit's text, so that a plan runs the code that it prints."""
     names: dict[str, Any] = {"jax": jax, "jnp": jax.numpy}
     exec(compile(source, __file__, "exec"), names)
     return names.popitem()[1]  # type: ignore[no-any-return]
@@ -309,7 +309,7 @@ class Tracing:
         finally:
             changing.around_calls = outer
             if self._failure:
-                take_failures()  # The hooks have taken it for a fault in naming.
+                take_failures()  # The hooks have mistaken this failure for a fault in naming.
 
     def on_step(self, step: CallTarget) -> CallTarget:
         return functools.reduce(lambda step, change: change.on_step(step), self.changes, step)
@@ -326,7 +326,7 @@ class Tracing:
             raise
 
     def finish(self) -> tuple[ChangeRecord, ...]:
-        """It raises if a change was not made."""
+        """Returns the changes' records, or raises if a change was not made."""
         records = tuple(filter(None, [change.finish() for change in self.changes]))
         if self._failure and records:
             raise self._failure

@@ -37,12 +37,12 @@ _EFFECTS = (ast.Call, ast.Await, ast.Yield, ast.YieldFrom)
 
 
 _REMATS = ("checkpoint", "filter_checkpoint", "remat")
-_LEAST_RECOMPUTED = 0.03  # Of the step.
+_LEAST_RECOMPUTED = 0.03  # A fraction of the modules' time.
 
 
 @dataclass(eq=False)
 class RematPolicy(Change):
-    """Another policy for the remat that the step has."""
+    """Gives the step's own remat another policy."""
 
     code = "remat"
     answers = ("recompute",)
@@ -100,7 +100,7 @@ class Remat(Change):
     repeats_calls = True
 
     wanted: Mapping[str, Policy]
-    is_given: bool = True  # By the user, in `add_remat=`, and so no part of a tuning's list.
+    is_given: bool = True  # Whether it is from `add_remat=`, which a tuning does not list.
 
     def __post_init__(self) -> None:
         for path, policy in self.wanted.items():
@@ -116,11 +116,11 @@ class Remat(Change):
         self._sites: dict[tuple[str, Any], CallSite] = {}  # By file and position.
         self.counts = CallCounts()
         self._failure: tuple[str, Exception] | None = None
-        self.sites: tuple[RematSite, ...] = ()  # What to change, once it has finished.
+        self.sites: tuple[RematSite, ...] = ()  # The edits, which `finish` sets.
 
     @property
     def policies(self) -> dict[str, str]:
-        """Those that were added. A pattern is spelt out if it matches a module that has none."""
+        """The added policies by path. A pattern is expanded if it also matches other modules."""
         missed = [path for path in self._called if path not in self._added]
         policies: dict[str, str] = {}
         for wanted, policy in self._wanted.items():
@@ -135,7 +135,7 @@ class Remat(Change):
 
     @classmethod
     def ways(cls, plan: Planned) -> Iterator[Self]:
-        """Its modules and policies are left to `Planner.with_auto_remat`."""
+        """Yields an empty choice, as `Planner.with_auto_remat` picks modules and policies."""
         trains = plan.capture.everything.has_phase("backward")
         if trains and plan.lacks_memory and not plan.memory.added_remat:
             yield cls({})
@@ -147,7 +147,7 @@ class Remat(Change):
         return self.counts.counting()
 
     def on_call(self, called: Invocation, proceed: Proceed, args: Any, kwargs: Any) -> Any:
-        """A chosen call comes by again, from inside the remat."""
+        """Puts a chosen call under remat. That call then comes here again, from inside it."""
         call, self._called[called.path] = called.call, None
         # A Linen module's call of its own `__call__` is no new call.
         is_inside = any(x.is_rematerialised and x.node is call.node for x in thread_state.calls)
@@ -181,7 +181,7 @@ class Remat(Change):
     def _checked(
         self, framework: Framework, invoke: Invoke, given: Any, module: Any, *copies: Any
     ) -> Any:
-        """Makes the call inside the remat, and raises if copies of its arguments do not serve."""
+        """Makes the call inside the remat, and raises if it needs its original arguments."""
 
         def contents(arguments: Any) -> list[Any]:
             def is_opaque(node: Any) -> bool:  # A used `eqx.nn.State` refuses to be flattened.
@@ -200,7 +200,7 @@ class Remat(Change):
         return result
 
     def finish(self) -> ChangeRecord | None:
-        """Its edits are in `sites`. It raises if any remat was not added."""
+        """Puts the edits in `sites`, or raises if a wanted remat was not added."""
         if self._failure:
             path, error = self._failure
             raise NnxprofError(
@@ -268,7 +268,7 @@ def _as_code(policy: Policy) -> str:
 
 
 def _edits(sites: Iterable[CallSite]) -> Iterator[RematSite]:
-    """One for each statement, in the order of their lines."""
+    """Yields one edit for each statement, in the order of their lines."""
     by_line: dict[tuple[str, int], list[CallSite]] = defaultdict(list)
     for site in sites:
         line = site.file.statement_at(site.line)[0] if site.node else site.line
@@ -283,7 +283,7 @@ def _edits(sites: Iterable[CallSite]) -> Iterator[RematSite]:
         words = RematSite(here[0].file.place(line), wrapped, doubt)
         try:
             yield words if doubt else _Rewriter().with_code(words, line, here)
-        except Exception:  # Whatever went wrong, the words hold.
+        except Exception:  # Whatever went wrong, the edit in words is still right.
             yield words
 
 
@@ -327,7 +327,7 @@ class _Rewriter:
         return f"{function}({as_lambda}{policy})({given})"
 
     def _lambda(self, site: CallSite, render: Render) -> tuple[str, str]:
-        """A function that makes the call, and the arguments to give it."""
+        """The source of a lambda that makes the call, and of the arguments to give it."""
         assert site.node
         assert site.callee
         taken = {x.id for x in ast.walk(site.node) if isinstance(x, ast.Name)}
@@ -365,7 +365,7 @@ class _Rewriter:
         return f"lambda {', '.join(passed)}: {call}", ", ".join(passed.values())
 
     def _name(self, site: CallSite, library: str, alias: str) -> str:
-        """What this file calls a library. If it has no name for it, an import is asked for."""
+        """The file's name for a library. If it has none, the edit gets an import."""
         if known := site.name_for(library, alias):
             return known
         package, _, name = library.rpartition(".")
@@ -394,7 +394,7 @@ def _is_passed(node: ast.AST, kinds: set[Kind]) -> bool:
 
 
 def _is_inert(node: ast.AST) -> bool:
-    """Whether it computes nothing. An attribute may, as `x.T` does."""
+    """Whether an expression computes nothing. An attribute may compute, as `x.T` does."""
     return all(isinstance(x, _INERT) for x in ast.walk(node))
 
 

@@ -1,4 +1,4 @@
-"""`shard-weights` and `pin-activations`: what is split over the axes that split the batch."""
+"""`shard-weights` and `pin-activations`, which shard arrays over the batch's mesh axes."""
 
 import functools
 import json
@@ -41,7 +41,7 @@ def pin_to_batch(x):
         return x
     return jax.lax.with_sharding_constraint(x, jax.P({spec}))"""
 _MAPS = ("vmap", "filter_vmap")
-_SLOW_UPDATE = 0.1  # Of the busy time.
+_SLOW_UPDATE = 0.1  # A fraction of the modules' time.
 _LEAST_SPLIT = 1 << 16  # Elements.
 _WITH_THE_MESH = "It needs your mesh in force, as by `jax.set_mesh(mesh)`"
 
@@ -79,7 +79,7 @@ class ShardWeights(_OverTheBatch):
 
     @classmethod
     def is_worth_trying(cls, plan: Planned) -> bool:
-        """Each device updates only its own part of a sharded weight."""
+        """Sharding also helps a slow optimizer, as each device updates only its own shard."""
         is_sharded = any(any(x.axes or ()) for x in plan.record.programs[""].weights)
         is_slow = plan.share_of("optimizer") > _SLOW_UPDATE and not is_sharded
         return is_slow or plan.lacks_memory or super().is_worth_trying(plan)
@@ -127,14 +127,14 @@ class ShardWeights(_OverTheBatch):
 
 @dataclass(eq=False)
 class PinActivations(_OverTheBatch):
-    """Constrains the results of modules that have a matrix, where the user's code calls them."""
+    """Constrains the sharding of each result of a module with a matrix, in the user's code."""
 
     code = "pin-activations"
     answers = ("unpinned-activations",)
     if_unused = "The step's own code calls no module that returns one array of a sharded batch."
 
     _batch: int | None = field(default=0, init=False)  # None under a `vmap` over the batch.
-    _is_mapped: bool = field(default=False, init=False)  # By one that has been given the axes.
+    _is_mapped: bool = field(default=False, init=False)  # Inside a `vmap` that we changed.
     _pins: int = field(default=0, init=False)
 
     def summary(self) -> str:
@@ -149,7 +149,7 @@ class PinActivations(_OverTheBatch):
         return wherever_imported(jax, "vmap", on_this_thread(self._vmap))
 
     def _vmap(self, vmap: Any, function: Any, *args: Any, **options: Any) -> Any:
-        """Under a `vmap` over the batch, only its `spmd_axis_name` can hold the batch's axis."""
+        """Gives a `vmap` over the batch `spmd_axis_name`, the only way to pin its mapped axis."""
         as_written = vmap(function, *args, **options)
 
         @functools.wraps(as_written)
@@ -206,7 +206,7 @@ class PinActivations(_OverTheBatch):
         return result.shape[:1] == (self._batch,) and self._batch % self._devices == 0
 
     def _spec(self) -> str:
-        """Under `vmap` the array has no batch, and is held whole."""
+        """The arguments of `jax.P`. They are empty under `vmap`, which hides the batch axis."""
         has_other_axes: bool = jax.sharding.get_abstract_mesh().size > self._devices
         if self._batch is None:
             return ""

@@ -1,4 +1,4 @@
-"""The user's source: which expression is running, what made the thing that it calls, and edits.
+"""Reads the user's source, to find the running expression, what made its callee, and edits.
 
 Nothing is ever written to a file. An edit is a `Patch`, and is only printed.
 """
@@ -29,11 +29,11 @@ _IMPORTS = {
     "jax": "import jax",
     "jnp": "import jax.numpy as jnp",
 }
-_MOST_STEPS = 4  # From a name to what it is bound to.
+_MOST_STEPS = 4  # How many assignments are followed from a name to its value.
 
 
 class Unsure(Exception):
-    """The code would not be known to give the planned program."""
+    """An edit's code is not certain to give the planned program, so only words are printed."""
 
 
 class Patch(NamedTuple):
@@ -66,7 +66,7 @@ class SourceFile:
         return f"{os.path.basename(self.path)}:{line}" if line else None
 
     def has(self, running: CodeType) -> bool:
-        """False if the file has changed since it was imported. A notebook's cell cannot change."""
+        """Whether the file still has this code. A notebook's cell is taken to be unchanged."""
         return not os.path.exists(self.path) or running in self._codes
 
     def call_at(self, running: CodeType, position: dis.Positions | None) -> ast.Call | None:
@@ -83,11 +83,11 @@ class SourceFile:
         return None
 
     def calls_of(self, names: Container[str]) -> list[ast.Call]:
-        """All that call one of these functions or classes, or bind its arguments."""
+        """The calls of these functions or classes, and the partials that bind their arguments."""
         return [x for x in self._calls if _is_one_of(x, names)]
 
     def makers(self, callee: ast.expr, names: Container[str]) -> list[ast.expr]:
-        """The uses of one of `names` that have made what an expression stands for.
+        """Finds the uses of one of `names` that made the value of `callee`.
 
         For `self.up` and `Linear`, that is the call in `self.up = nnx.Linear(...)`. If that line is
         `self.up = linear(...)`, it is the call that the function `linear` returns. For a function
@@ -136,7 +136,7 @@ class SourceFile:
         return old, new
 
     def _patched(self, line: int, patches: Sequence[Patch]) -> str:
-        """The statement at `line` with those of the patches that lie in it, on one line."""
+        """The statement at `line` on one line, with the patches that lie inside it applied."""
 
         def order(patch: Patch) -> tuple[int, ...]:
             start, end = self.span_of(patch.node)
@@ -182,7 +182,7 @@ class SourceFile:
     @cached_property
     def _codes(self) -> list[CodeType]:
         codes = [compile(self.tree, self.path, "exec", dont_inherit=True)]
-        for code in codes:  # It grows meanwhile.
+        for code in codes:  # The list grows during the loop.
             codes += [x for x in code.co_consts if isinstance(x, CodeType)]
         return codes
 
@@ -194,18 +194,18 @@ class Site:
     file: SourceFile
     line: int
     names: Mapping[str, Any]  # The globals there.
-    node: ast.Call | None = None  # None if the source is not known to be what runs.
+    node: ast.Call | None = None  # None if the file may differ from the code that runs.
     is_direct: bool = False  # Whether it makes the call itself, and not through a library.
 
     def makers(self, names: Container[str]) -> list[ast.expr]:
-        """See `SourceFile.makers`. The expression may be the maker itself, as `scan(f, ...)` is."""
+        """See `SourceFile.makers`. The expression may be its own maker, as `scan(f, ...)` is."""
         if self.node is None:
             return []
         is_own = name_of(self.node.func) in names
         return [self.node] if is_own else self.file.makers(self.node.func, names)
 
     def imports_for(self, code: str) -> list[str]:
-        """Those that `code` needs, and the file lacks."""
+        """The import statements that `code` needs and the file lacks."""
         used = (x for x in _IMPORTS if re.search(rf"(?<![\w.]){x}\.", code))
         return [_IMPORTS[x] for x in used if not inspect.ismodule(self.names.get(x))]
 
@@ -273,7 +273,7 @@ def _values_for(use: ast.Name | ast.Attribute, node: ast.AST) -> list[ast.expr]:
 
 
 def results_of(function: ast.AST) -> list[ast.expr]:
-    """The expressions that it returns."""
+    """The expressions in a function's `return` statements."""
     found = []
     for node in ast.iter_child_nodes(function):
         if isinstance(node, ast.Return) and node.value:
@@ -325,7 +325,7 @@ def wrapped(node: ast.expr, template: str, depth: int = 0) -> Patch:
 
 
 def _joined(text: str) -> str:
-    """Without its comments and line breaks."""
+    """The text on one line, without its comments."""
     lines = text.strip().split("\n")
     for token in _tokens(text.strip()):
         if token.type == tokenize.COMMENT:

@@ -20,9 +20,9 @@ from nnxprof.processing.findings.donation import renewed
 from nnxprof.processing.findings.launch_bound_loop import UNROLL
 from nnxprof.processing.program.arguments import whole_argument
 
-_LEAST_DONATED = 0.02  # Of the memory.
-_WHOLE = 0.9  # Of an argument's bytes. Counters and the like are not known to be replaced.
-_LEAST_BYTES = 1 << 10  # Less is a key or a counter.
+_LEAST_DONATED = 0.02  # A fraction of the memory that the step needs.
+_WHOLE = 0.9  # This fraction of an argument counts as all, as counters may not look replaced.
+_LEAST_BYTES = 1 << 10  # A smaller array is a key or a counter.
 _JITS = ("jit", "filter_jit", "pjit")
 
 
@@ -32,7 +32,7 @@ class Donate(Change):
     answers = ("no-donation",)
     if_unused = "The step holds no state twice, as an argument and as a result."
 
-    renewed: Mapping[str, tuple[int, int]]  # See the evidence of this name.
+    renewed: Mapping[str, tuple[int, int]]  # See `findings.donation.renewed`.
     _names: list[str] = field(default_factory=list, init=False)
 
     @classmethod
@@ -48,7 +48,7 @@ class Donate(Change):
 
     @classmethod
     def leads_to(cls, before: Planned, after: Planned) -> tuple[str, ...]:
-        """While the activations are large, they use the outputs' space, and donation frees none."""
+        """Large activations reuse the outputs' space, so donation pays only once they shrink."""
         making_room = ("bfloat16", "fused-attention", "shard-weights", "pin-activations", "remat")
         return making_room if after.lacks_memory else ()
 
@@ -88,7 +88,7 @@ class Donate(Change):
         return replace(step, function=private_aot.donating(function, numbers))
 
     def _of_equinox(self, step: CallTarget) -> CallTarget:
-        """`filter_jit` donates all its arguments, so each must come back or be a batch."""
+        """`filter_jit` donates all its arguments, so the step must return all their weights."""
         weights = {whole_argument(x.name) for x in step.inputs.arguments if x.role == "weight"}
         if any(part < _WHOLE * whole for x, (part, whole) in self.renewed.items() if x in weights):
             raise _nothing_to_donate(step)
@@ -113,7 +113,7 @@ def _nothing_to_donate(step: CallTarget) -> NnxprofError:
 
 
 def _jits_of(site: Site, function: ast.FunctionDef | None) -> list[ast.expr]:
-    """Its decorator, or else the calls of `jit` that name it or hold it as a lambda."""
+    """The function's `jit` decorator, or else the `jit` calls that name it or hold its lambda."""
 
     def is_it(node: ast.AST) -> bool:
         if function:
@@ -141,7 +141,7 @@ class Unroll(Change):
 
     @classmethod
     def ways(cls, plan: Planned) -> Iterator[Self]:
-        """The stacks that a scan over layers writes go only if it is unrolled whole."""
+        """A scan over layers stops copying its stacked cache only if it is fully unrolled."""
         loops, codes = plan.program.loops, {x.source: x.code for x in cls.findings(plan)}
         times = {
             x.source: x.trips if codes.get(x.source) == "cache-copies" else min(x.trips, UNROLL)

@@ -33,7 +33,7 @@ class Array(NamedTuple):
     dtype: str
     is_weak: bool
     placement: str
-    tracer: str  # Its kind, under `grad` or `vmap`.
+    tracer: str  # The tracer's class under `grad` or `vmap`, or else empty.
 
     def __str__(self) -> str:
         return f"{'weak ' if self.is_weak else ''}{Shape(self.dtype, self.shape)}"
@@ -93,7 +93,7 @@ class _Walk:
         if isinstance(value, self._arrays):
             yield path, _array(value)
             return
-        if isinstance(value, nnx.GraphDef):  # It knows an attribute's name, and not its module's.
+        if isinstance(value, nnx.GraphDef):  # It has attributes' names, but not modules'.
             classes = [getattr(node, "type", None) for node in value.nodes]
             self._hidden |= {name for cls in classes for name in _hidden_fields(cls)}
             for name, member in _fields(value):
@@ -153,7 +153,7 @@ class _Walk:
             yield path, _static(value, in_module)
 
     def _library_data(self, path: str, value: Any, in_module: bool) -> _Statics:
-        """What a library keeps of a node, where attributes are pairs of a name and a value."""
+        """The entries of a library's own data for a node, which has (name, value) attributes."""
         if type(value) not in (tuple, list):
             yield from self.static(path, value, in_module)
         elif _is_pair(value):
@@ -220,7 +220,7 @@ def _placement(value: Any) -> str:
 
 
 def _static(value: Any, in_module: bool) -> Static:
-    """The user's own `__repr__` is never called."""
+    """Describes a static value, and never calls the user's own `__repr__`."""
     if text := _shown(value):
         short = text if len(text) <= _LONGEST_TEXT else f"{text[: _LONGEST_TEXT - 1]}…"
         return Static(short, hash(text), in_module)
@@ -232,7 +232,7 @@ def _static(value: Any, in_module: bool) -> Static:
 
 
 def _shown(value: Any) -> str | None:
-    """None for a value that may be private."""
+    """A value's text, or None if the value may be private."""
     if isinstance(value, enum.Enum):
         return f"{type(value).__name__}.{value.name}"
     if isinstance(value, np.number | np.bool_):

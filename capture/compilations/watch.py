@@ -35,18 +35,18 @@ _CONTROL_FLOW = ("cond", "scan", "while")  # Outside jit, each compiles the user
 
 _MOST_FUNCTIONS, _MOST_CALLS, _MOST_CHANGES = 512, 8, 3
 
-_DEEPEST = 6  # Of the wrappers that a recipe looks through.
+_DEEPEST = 6  # How many levels of wrappers a recipe looks through.
 _BY_VALUE = (bool, int, float, complex, str, bytes, type(None))
 
 
 class Recipe(NamedTuple):
-    """What a function was made of. Two from one `partial` or decorator share their source line.
+    """A function's parts, since two made by one `partial` or decorator share their source line.
 
     It holds hashes, so that keeping one keeps nothing of the user's alive.
     """
 
-    code: int  # Of the function's own code, and that of all the functions that it wraps.
-    values: int  # Of the other values that they are bound to or close over.
+    code: int  # A hash of the code of the function, and of all the functions that it wraps.
+    values: int  # A hash of the other values that those functions bind or close over.
 
 
 def recipe_of(function: Any) -> Recipe:
@@ -95,7 +95,7 @@ class _Earlier(NamedTuple):
 
 
 class History:
-    """The last calls that made each function compile. A function goes by where it is defined."""
+    """The last calls that made each function compile, by the place of the function's definition."""
 
     def __init__(self) -> None:
         self._calls: OrderedDict[Hashable, deque[_Earlier]] = OrderedDict()
@@ -111,7 +111,7 @@ class History:
         is_jaxs: bool,
         has_body: bool,
     ) -> Cause | None:
-        """Adds a call, and returns None if it is the first.
+        """Adds a call, and returns why it compiles again, or None if it is the first.
 
         `is_jaxs` is for JAX's own ops, and `has_body` for those of them that take a function.
         """
@@ -131,14 +131,14 @@ class History:
         return cause
 
     def start_block(self) -> None:
-        """From now on, a new function is no repetition of those that compiled so far."""
+        """From now on, a new function does not count as a repeat of one that compiled earlier."""
         self._block += 1
 
 
 def _is_made_again(recipe: Recipe, earlier: list[_Earlier]) -> bool:
-    """A training and an evaluation step that one factory made, once each, are no repetition.
+    """Whether a function repeats an earlier one. A factory's training and evaluation steps do not.
 
-    Functions that differ in their values are one when they are made and dropped again and again.
+    Functions with the same code and other values count as repeats once two have been dropped.
     """
     alike = [x for x in earlier if x.recipe.code == recipe.code]
     dropped = [x for x in alike if x.function() is None]
@@ -180,7 +180,7 @@ def _change(old: Entry | None, new: Entry | None) -> tuple[CauseKind, str]:
 @dataclass
 class _Compilation:
     record: CompilationRecord
-    inner_ms: float = 0  # In compilations that the present stage set off.
+    inner_ms: float = 0  # The time in other compilations that the present stage set off.
     explain: Callable[[], Cause | None] | None = None
 
 
@@ -302,7 +302,7 @@ class CompilationWatch:
 
 
 def _slowest_to_trace(trace_ms: float) -> Iterator[tuple[str, float]]:
-    """The modules with most time of their own, if it is a notable part."""
+    """The modules with the most tracing time of their own, if it is over a tenth of the whole."""
     for path, ms in nlargest(_MOST_MODULES, thread_state.tracing_ms.items(), itemgetter(1)):
         if ms > trace_ms / 10:
             yield path, ms

@@ -38,7 +38,7 @@ class Equinox(Framework):
         return base is not None and base in cls.__mro__ and not _is_machinery(cls)
 
     def members(self, module: Any) -> Members:
-        """Its parameters are its floating-point arrays."""
+        """An Equinox module's parameters are its floating-point arrays."""
         return find_members(items_of(module), self._kind_of, items_of)
 
     def is_state(self, value: Any) -> bool:
@@ -66,7 +66,7 @@ class Equinox(Framework):
 
 @lru_cache(maxsize=1024)
 def _is_machinery(cls: type) -> bool:
-    """Its bound methods and the results of `filter_jit` and the like are modules too."""
+    """Whether a class is a module only to Equinox, such as a bound method or a `filter_jit`."""
     home = str(cls.__module__)
     return home.startswith("equinox.") and (
         not home.startswith("equinox.nn.") or cls.__name__ == "StateIndex"

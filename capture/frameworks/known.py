@@ -7,7 +7,7 @@ from nnxprof.capture.internals.features import imported
 from nnxprof.capture.naming.framework import Framework
 
 NAMES = "NNX, Linen or Equinox"
-# It grows as the program imports Flax.
+# This list grows as the program imports Flax.
 FRAMEWORKS: list[Framework] = [Equinox()]
 
 _waiting = {"flax.linen": ("linen", "LINEN"), "flax.nnx": ("nnx", "NNX")}

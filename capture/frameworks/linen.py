@@ -57,7 +57,7 @@ class Linen(Framework):
         return issubclass(cls, linen.Module)
 
     def members(self, module: Any) -> Members:
-        """Children are made during the call, so a bound module's parameters include theirs."""
+        """A bound module's parameters include its children's, which are made during its call."""
         params = {} if module.scope is None else module.variables.get("params", {})
         return Members({}, {("params",): params})
 
@@ -158,7 +158,7 @@ def _locate(
 
 
 def _describe(call: Call, result: Any) -> None:
-    """After the call, when a module that is being initialised has its parameters too."""
+    """Records a module after its call, when even one being initialised has its parameters."""
     module = call.module
     own = size_of(LINEN, weights_of(LINEN, module))
     # Under `nn.scan` a module sees one layer's slice of what its root holds.

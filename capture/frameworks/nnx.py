@@ -32,7 +32,7 @@ from nnxprof.processing.format.record import BOUND_NNX_CALL, NNX_CALL
 
 _NOT_COMPUTATION = {*dir(nnx.Module), "init_cache", "initialize_carry", "set_view"} - {"__call__"}
 _PLUMBING = {*nnx.Module.__mro__, *nnx.List.__mro__, *nnx.Dict.__mro__}
-_NO_WEIGHTS = (nnx.Rngs, nnx.RngStream)  # They are callable, but no layers.
+_NO_WEIGHTS = (nnx.Rngs, nnx.RngStream)  # They are callable, but are not layers.
 
 
 class Nnx(Framework):
@@ -124,7 +124,7 @@ def _is_module(cls: type) -> bool:
 
 @lru_cache(maxsize=1024)
 def _kind_of_class(cls: type) -> Kind:
-    """By class, because `isinstance` is slow for Flax's abstract classes. An array may be any."""
+    """Goes by class, as `isinstance` is slow in Flax. `_kind_of` refines an "array" by value."""
     if issubclass(cls, nnx.Param):
         return "parameter"
     if issubclass(

@@ -25,7 +25,7 @@ class Counts:
         self._problems: list[Notice] = []
 
     def _rows(self, named: dict[str, ModuleRecord]) -> dict[str, ModuleRecord]:
-        """Parents first, in order of their first op. A module with no op follows its siblings."""
+        """The rows, parents first and by first op. A module with no op follows its siblings."""
         rows = {path: named.get(path, ModuleRecord()) for path in self.forward.paths if path}
         # Under a named scope a module's row has a longer path than its record.
         placed = set(map(id, rows.values()))
@@ -47,7 +47,7 @@ class Counts:
     @cached_property
     @without_cycle_collection()
     def vjp(self) -> Tally | None:
-        """None for a function that has a backward pass of its own, or if JAX cannot make one."""
+        """The VJP's FLOPs. None if the function has its own backward pass, or JAX makes none."""
         if self._is_train_step:
             return None
         try:

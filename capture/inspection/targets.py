@@ -28,7 +28,7 @@ _READ_ONLY = ("params", "intermediates", "perturbations")
 
 Method = str | Callable[..., Any] | None
 
-_DEEPEST = 4  # Of the objects that are searched for arrays.
+_DEEPEST = 4  # How many levels of objects are searched for arrays.
 _HOLD_NO_ARRAYS = (numbers.Number, str, bytes, enum.Enum, type, np.dtype, np.generic)
 
 
@@ -77,7 +77,7 @@ class Inputs:
         ]
         self.arrays += [_abstract(held[number]) for number in self._held]
         self.arguments += _state_arguments(state, [names[number] for number in self._objects])
-        # For each whole argument that holds an array a second time, the one that held it first.
+        # Maps each argument that repeats an array to the argument that holds that array first.
         self.shared: dict[str, str] = {}
         holders: dict[int, str] = {}
         given = [leaves[n] for n in self._plain] + [held[n] for n in self._held]
@@ -91,7 +91,7 @@ class Inputs:
         self.annotations += [variables[number] for number in self._held]
 
     def rebuild(self, arrays: Sequence[Any]) -> tuple[Any, Any, Callable[[], list[Any]]]:
-        """The args and kwargs around `arrays`, and a function for the state changed since."""
+        """The args and kwargs that hold `arrays`, and a function that lists the changed state."""
         plain, given = arrays[: len(self._plain)], arrays[len(self._plain) :]
         held = _filled(self._held_static, self._held, given)
         state = jax.tree.unflatten(self._state, held)
@@ -126,7 +126,7 @@ def _state_arguments(state: Any, owners: Sequence[str]) -> Iterator[Argument]:
 
 
 def _annotations(tree: Any, is_leaf: Callable[[Any], bool] | None) -> list[Any]:
-    """One for each leaf of `tree`."""
+    """The PartitionSpec that Flax's metadata gives each leaf of `tree`, or None."""
 
     def is_box(value: Any) -> bool:
         is_own_leaf = bool(is_leaf and is_leaf(value))
@@ -171,7 +171,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _abstract(array: Any) -> Any:
-    """Holds no buffer. It keeps a sharding that the array was given, which shapes the HLO."""
+    """An abstract array with no buffer. It keeps a committed sharding, which shapes the HLO."""
     if isinstance(array, jax.ShapeDtypeStruct):
         return array
     aval = jax.typeof(array)
@@ -183,7 +183,7 @@ def _abstract(array: Any) -> Any:
 
 
 def arrays_in(value: Any, depth: int = 0) -> Iterator[Any]:
-    """The arrays among its leaves, and inside those that are no pytrees, such as a dataclass."""
+    """The arrays among a value's leaves, and inside a leaf such as an unregistered dataclass."""
     for leaf in jax.tree.leaves(value):
         if isinstance(leaf, jax.Array | np.ndarray):
             yield leaf
@@ -195,7 +195,7 @@ def arrays_in(value: Any, depth: int = 0) -> Iterator[Any]:
 
 
 def opaque_inputs(leaves: list[Any]) -> list[Notice]:
-    """`leaves` are the inputs that are passed as they are."""
+    """Warns of arrays inside `leaves`, the inputs that are passed without being traced."""
     kinds = {
         type(leaf).__name__: None for leaf in leaves if next(arrays_in(leaf), None) is not None
     }

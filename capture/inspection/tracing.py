@@ -62,7 +62,7 @@ def _from_dump(lowered: jax.stages.Lowered, backend: str, options: dict[str, Any
 
 
 class Dump(NamedTuple):
-    """A GPU's or TPU's plugin never hands JAX the buffer assignment, but it does dump it."""
+    """XLA's dump folder, the only place where a GPU or TPU plugin gives the buffer assignment."""
 
     folder: str
 
@@ -94,7 +94,7 @@ def dumping() -> Iterator[Dump]:
 
 
 class _Settings:
-    """What a `with` block around `inspect` may have set, for the work that is done after it."""
+    """The settings that a `with` block around `inspect` may have made, kept for later work."""
 
     def __init__(self) -> None:
         self._x64 = jax.enable_x64.value
@@ -174,7 +174,7 @@ class Traced:
 
     @cached_property
     def described(self) -> ProgramRecord:
-        """Under the names that the HLO gives the arguments."""
+        """The program's record, with the names that the HLO gives the arguments."""
         names = _parameter_names(self.arguments)
         return describe(private_jax.Lowered(self.closed_jaxpr.jaxpr, names), self.modules)
 
@@ -185,7 +185,7 @@ class Traced:
         return str((self.lowered if level == "stablehlo" else self.compiled.executable).as_text())
 
     def _donated(self) -> tuple[int, ...]:
-        """What a jitted target donates, which JAX ignores once it is inside another jit."""
+        """The arguments to donate. JAX ignores a jit's own donation inside another jit."""
         jaxpr = self.closed_jaxpr.jaxpr
         donated = {
             id(atom)

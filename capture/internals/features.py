@@ -12,7 +12,7 @@ from nnxprof.processing.base.errors import Notice
 
 
 def optional_module(name: str) -> Any:
-    """An empty stand-in if it has moved, so that each of its names is found to be missing."""
+    """Imports a module. A missing one gives an empty object, so all its names probe as missing."""
     try:
         return importlib.import_module(name)
     except ImportError:
@@ -21,9 +21,9 @@ def optional_module(name: str) -> Any:
 
 class Features:
     def __init__(self, modules: Mapping[str, Any], needs: Mapping[str, tuple[str, str]]) -> None:
-        """`needs` has, for each feature, its dotted names in `modules` and what is lost without.
+        """`needs` maps each feature to its dotted names in `modules`, and the loss without it.
 
-        What cannot be looked up follows a slash: "pjit._cpp_pjit/jit_info" asks that the code of
+        A name inside a function follows a slash: "pjit._cpp_pjit/jit_info" asks that the code of
         that function has a variable, an attribute or a string `jit_info`.
         """
         self._modules, self.needs = modules, needs
@@ -82,7 +82,7 @@ def imported(name: str) -> Any:
 
 
 class _AbsentError(Exception):
-    """It can stand in `isinstance` and in `except`."""
+    """Stands for any class of an absent Flax. As an exception, it works in `except` too."""
 
 
 class _IfImported:

@@ -18,26 +18,26 @@ from typing import Any, Generic, ParamSpec, TypeVar, cast
 from nnxprof import capture
 from nnxprof.processing.base.errors import Notice
 
-# An attribute to replace, and what makes its replacement from the original.
+# An object, the name of its attribute, and a function that makes a replacement from the original.
 Hook = tuple[Any, str, Callable[[Any], Any]]
 
 _Arguments = ParamSpec("_Arguments")
 _Value = TypeVar("_Value")
 _failures: dict[str, None] = {}  # An ordered set of descriptions.
-# Is given what calls the bound method, the object that it is bound to, and the args and kwargs.
+# A route is given a function that calls the bound method, its object, and the args and kwargs.
 Route = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
 
 _own = object.__getattribute__
 
 
 class Patches:
-    """Each is noted before it is made, so `undo` can follow an interrupt at any point."""
+    """Installs hooks. Each is noted before it is made, so `undo` works after any interrupt."""
 
     def __init__(self) -> None:
         self._made: list[tuple[Any, str, Any, Any]] = []
 
     def install(self, hooks: Iterable[Hook]) -> None:
-        """One whose attribute does not exist is passed over."""
+        """Installs the hooks, and skips any whose attribute does not exist."""
         for owner, name, wrap in hooks:
             if name in getattr(owner, "__dict__", ()):
                 original = vars(owner)[name]
@@ -46,7 +46,7 @@ class Patches:
                 setattr(owner, name, replacement)
 
     def undo(self) -> None:
-        """What the user's program has put in place of ours meanwhile stays."""
+        """Restores the originals, except where the user's program has since replaced ours."""
         while self._made:
             owner, name, original, replacement = self._made[-1]
             if vars(owner).get(name) is replacement:
@@ -55,7 +55,7 @@ class Patches:
 
 
 def public_modules() -> Iterator[tuple[ModuleType, dict[str, Any]]]:
-    """All that are imported but JAX's private ones, each with its attributes."""
+    """Yields each imported module and its attributes, except for JAX's private modules."""
     for name, module in list(sys.modules.items()):
         if issubclass(type(module), ModuleType) and not name.startswith("jax._src"):
             yield module, _own(module, "__dict__")  # This wakes no lazy module.
@@ -68,7 +68,7 @@ def wherever_imported(owner: Any, name: str, wrap: Callable[[Any], Any]) -> list
 
 
 def finish_despite_interrupts(clean_up: Callable[[], None]) -> None:
-    """Starts `clean_up` again until it gets through, and only then lets a Ctrl-C pass."""
+    """Restarts `clean_up` after each Ctrl-C until it finishes, and then raises the interrupt."""
     interrupt = None
     while True:
         try:
@@ -108,7 +108,7 @@ class _Context(contextlib.ContextDecorator, Generic[_Value]):
 def around_user_code(
     generator: Callable[_Arguments, Iterator[_Value]],
 ) -> Callable[_Arguments, _Context[_Value]]:
-    """`contextlib.contextmanager`, which fails on an exception that is a frozen dataclass.
+    """Like `contextlib.contextmanager`, but also works if an exception is a frozen dataclass.
 
     It never suppresses an exception.
     """
@@ -131,7 +131,7 @@ def installed(hooks: Iterable[Hook]) -> Iterator[None]:
 
 
 def _note(error: Exception) -> None:
-    """Keeps its type and our line. Its message could quote the user's data."""
+    """Notes an error's type and our line, but not its message, which may quote the user's data."""
     place, frames = "", error.__traceback__
     while frames:
         file = frames.tb_frame.f_code.co_filename
@@ -171,7 +171,7 @@ class contained:
 
 
 def listener(ours: Callable[..., None]) -> Callable[..., None]:
-    """For a function that JAX calls in the user's step, and whose result nobody needs."""
+    """Wraps a callback of ours that JAX calls, so that its faults only give a warning."""
 
     def listen(*args: Any, **kwargs: Any) -> None:
         with contained():
@@ -183,8 +183,8 @@ def listener(ours: Callable[..., None]) -> Callable[..., None]:
 def call_through(ours: Callable[..., Any], original: Callable[..., Any], *given: Any) -> Any:
     """Returns `ours(proceed, *given)`, where `given` ends with the args and kwargs of a call.
 
-    `proceed` calls `original`, whose result or exception is what the user gets if `ours` fails.
-    If `ours` fails before it has proceeded, `original` is called without it.
+    `proceed` calls `original`. If `ours` fails, the user still gets that call's result or
+    exception. If `ours` fails before it has called `proceed`, `original` is called directly.
     """
     results: list[Any] = []
     errors: list[BaseException] = []
@@ -262,7 +262,7 @@ class _Proxy:
     def __getattribute__(self, name: str) -> Any:
         original = _own(self, "_original")
         if name in ("__call__", "__get__", "__reduce_ex__"):
-            getattr(original, name)  # It has only what the original has.
+            getattr(original, name)  # Raises if the original lacks the attribute.
             return _own(self, name)
         if name == "__signature__" and _is_plain_object(original):
             with suppress(TypeError, ValueError):
@@ -328,7 +328,7 @@ class StandIn(_Proxy):
 
 
 class _Bound(_Proxy):
-    """What a descriptor such as `partialmethod` gave for one instance."""
+    """A proxy for what a descriptor such as `partialmethod` returned for one instance."""
 
     __slots__ = ("_instance",)
 
@@ -346,6 +346,6 @@ def original_of(value: Any) -> Any:
 
 
 def _is_plain_object(callable_: Any) -> bool:
-    """Whether `inspect` would take its signature from its type, and so from the proxy's."""
+    """Whether `inspect` takes this callable's signature from its type, which a proxy changes."""
     known = isinstance(callable_, FunctionType | MethodType | functools.partial)
     return not known and not hasattr(callable_, "__wrapped__") and callable(callable_)

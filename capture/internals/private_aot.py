@@ -73,12 +73,12 @@ def require_features() -> None:
 
 
 def _unshielded(ours: Callable[..., Any]) -> Callable[[Any], Any]:
-    """As `shielded`, but a fault gets through, since going on would plan another program."""
+    """Like `shielded`, but a fault is raised, since going on would plan another program."""
     return lambda original: functools.partial(ours, original)
 
 
 def register_cuda_plugin() -> None:
-    """JAX gives up on the plugin if CUDA's runtime is missing. Compiling needs none."""
+    """Registers the plugin, which JAX skips without CUDA's runtime. Compiling needs no runtime."""
     xla_bridge._discover_and_register_pjrt_plugins()
     if "cuda" not in xla_bridge._topology_factories:
         name = next(x for x in ("xla_cuda13", "xla_cuda12") if find_spec(f"jax_plugins.{x}"))
@@ -88,18 +88,18 @@ def register_cuda_plugin() -> None:
 
 
 def loading_hooks(around: Callable[[], AbstractContextManager[None]]) -> list[Hook]:
-    """JAX loads the installed compilers inside `around()`."""
+    """Hooks that make JAX load the installed compilers inside `around()`."""
     loaders = ("discover_pjrt_plugins", "make_tpu_client")
     return [(xla_bridge, name, inside(lambda *_: around())) for name in loaders]
 
 
 def gpu_client_options() -> Mapping[str, Any]:
-    """What the installed JAX makes of the environment's variables. It may raise ValueError."""
+    """The GPU client's options, as JAX reads them from the environment. May raise ValueError."""
     return dict(xla_client.generate_pjrt_gpu_plugin_options())
 
 
 def compiling_hook(devices: Sequence[Any], limit_bytes: int) -> Hook:
-    """Has this thread compile for `devices`, in place of those with the same ids.
+    """Makes this thread compile for `devices`, in place of the devices with the same ids.
 
     XLA is told the allocator's limit, as JAX does for a real device. Python has no setter for that.
     """
@@ -119,7 +119,7 @@ def compiling_hook(devices: Sequence[Any], limit_bytes: int) -> Hook:
 
 
 def without_compilers_remat() -> AbstractContextManager[object]:
-    """XLA recomputes nothing by itself in what this thread compiles."""
+    """A context in which this thread compiles without XLA's own rematerialisation pass."""
     return cast(AbstractContextManager[object], config.enable_remat_opt_pass(False))
 
 
@@ -136,7 +136,7 @@ def attention_names_hook(rename: Callable[[str], str]) -> Hook:
 
 
 def compiler_options(lowered: Any) -> Any:
-    """Those that were given to `jax.jit`. The program's text does not have them."""
+    """The compiler options that were given to `jax.jit`, which the program's text lacks."""
     return getattr(lowered, "lowered", lowered)._lowering._compiler_options_kvs  # NNX wraps it.
 
 
@@ -153,7 +153,7 @@ def single_device_sharding(device: Any) -> Any:
 def cuda_queries(
     capability: tuple[int, int], cuda: tuple[int, int], cudnn: tuple[int, int]
 ) -> list[tuple[Any, str, Callable[..., Any]]]:
-    """The functions with which JAX's attention asks the GPU what it is, and these answers."""
+    """The functions with which JAX's attention asks about the GPU, each with a replacement."""
     attention = optional_module(_ATTENTION)
 
     def asked(text: str) -> tuple[int, ...]:
@@ -172,13 +172,13 @@ def cuda_queries(
 
 
 def entered_mesh() -> Any:
-    """That of the older `with mesh:`, which is empty outside one."""
+    """The mesh of the older `with mesh:`, which is empty outside such a block."""
     return meshes.thread_resources.env.physical_mesh
 
 
 @contextmanager
 def as_entered_mesh(mesh: Any) -> Iterator[None]:
-    """Libraries such as Tunix look only there. `with mesh:` itself would warn the user."""
+    """Acts as `with mesh:` without its warning, as libraries such as Tunix look only there."""
     resources = meshes.thread_resources
     before = resources.env
     resources.env = before.with_mesh(mesh)
@@ -228,7 +228,7 @@ def remat_policy_hook(replacing: Replacing, choose: Callable[[Any], Any]) -> Hoo
 def resharding_hook(replacing: Replacing, choose: Callable[[Any, Any], Any]) -> Hook:
     """`choose(aval, sharding)` gives an argument of a lowered function another sharding, or None.
 
-    A result whose stated sharding and type were those of such an argument follows it.
+    A result that had the same shape and stated sharding as such an argument gets the new one too.
     """
 
     def lower(proceed: Any, arguments: Any, **params: Any) -> Any:
@@ -256,12 +256,12 @@ def _jaxs_jit(function: Any) -> Any:
 
 
 def is_jit(function: Any) -> bool:
-    """Whether `jax.jit` or `nnx.jit` has made it."""
+    """Whether `jax.jit` or `nnx.jit` has made the function."""
     return hasattr(_jaxs_jit(function), "_jit_info")
 
 
 def states_shardings(function: Any) -> bool:
-    """Whether it is jitted with `in_shardings=`."""
+    """Whether the function is jitted with `in_shardings=`."""
     info = getattr(_jaxs_jit(function), "_jit_info", None)
     return bool(info and info.user_specified_in_shardings)
 
@@ -284,7 +284,7 @@ def donating(jitted: Any, numbers: Sequence[int]) -> Any:
 
 
 def slow_calls_hook(applies: Callable[[], bool]) -> Hook:
-    """While `applies()`, JAX's C++ code remembers no function, so `stage_hooks` see each call."""
+    """While `applies()`, turns off JAX's C++ fast path, so that `stage_hooks` see each call."""
 
     def remembered(proceed: Any, *args: Any, **kwargs: Any) -> Any:
         return None if applies() else proceed(*args, **kwargs)
@@ -293,7 +293,7 @@ def slow_calls_hook(applies: Callable[[], bool]) -> Hook:
 
 
 def refusing_leaks_hook() -> Hook:
-    """JAX would lower a leaked tracer as one more argument, and raise only when it runs."""
+    """Refuses a leaked tracer, which JAX would lower as an argument and refuse only in a run."""
 
     def checked(infer: Any, *args: Any, **kwargs: Any) -> Any:
         traced = infer(*args, **kwargs)
@@ -349,7 +349,7 @@ def foreign_mesh_hooks(applies: Callable[[], bool]) -> list[Hook]:
         return sharding.update(mesh=with_device(sharding.mesh), memory_kind=None)
 
     def with_device(mesh: Any) -> Any:
-        """Its axes keep their types, so that JAX still refuses what it would refuse in a run."""
+        """The mesh for the target. Its axes keep their types, so JAX refuses what a run would."""
         is_mesh = isinstance(mesh, jax.sharding.Mesh | jax.sharding.AbstractMesh)
         if not is_mesh or mesh.empty or (current := in_force(mesh)) is mesh:
             return mesh
@@ -417,7 +417,7 @@ def _patch() -> None:
         return property(devices)
 
     def unchecked(check: Any, executable: Any, shardings: Any, *args: Any, **kwargs: Any) -> Any:
-        """The executable does not report its arrays' memories, and JAX would call that a fault."""
+        """Skips the check, as the executable reports no memory kinds and JAX would refuse it."""
         named = (x for x in shardings if isinstance(x, jax.NamedSharding) and x.memory_kind)
         if any(_is_absent(x.mesh) for x in named):
             return shardings
@@ -444,7 +444,7 @@ def gradient_hook(before: Callable[[], None]) -> Hook:
 
 
 def stage_hooks(around_tracing: _Around, around_lowering: _Around) -> list[Hook]:
-    """For each jitted function."""
+    """Hooks that put a context around the tracing and the lowering of each jitted function."""
     return [
         (pjit, "_infer_params", inside(lambda fun, *_: around_tracing(pjit.fun_name(fun)))),
         (mlir, "lower_jaxpr_to_module", inside(lambda name, *_: around_lowering(name))),
@@ -475,8 +475,8 @@ def disguise_cpus(
 ) -> Callable[[Any], list[Any]]:
     """For the rest of the process, the CPU backend lists only its first `count` devices.
 
-    Their attributes, and the backend's, are `facts` wherever `applies(owner, caller)`. Returns the
-    function that still lists every device of a backend.
+    Wherever `applies(owner, caller)`, their attributes and the backend's come from `facts`.
+    Returns a function that still lists every device of a backend.
     """
     every_device: Callable[[Any], list[Any]] = xla_client.Client.devices
 

@@ -1,4 +1,4 @@
-"""What JAX's private frames and jaxprs tell of a compilation that is under way."""
+"""Reads JAX's private frames and jaxprs, to describe a compilation that is under way."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -43,7 +43,7 @@ class JitCall(NamedTuple):
 
     @property
     def is_jaxs(self) -> bool:
-        """Whether it is one of JAX's own ops, run outside jit."""
+        """Whether the function is one of JAX's own ops, run outside jit."""
         return private_jax.is_jaxs_source(self.source)
 
     @property
@@ -52,7 +52,7 @@ class JitCall(NamedTuple):
         return hasattr(self.function, "_apply_primitive")
 
     def variables_of_caller(self, module: str) -> Mapping[str, Any]:
-        """Those of the function that called JAX, if it is in `module`."""
+        """The local variables of the function that called JAX, if it is in `module`."""
         frame = self.frame.f_back
         while frame and frame.f_globals.get("__name__", "").startswith("jax."):
             frame = frame.f_back
@@ -60,7 +60,7 @@ class JitCall(NamedTuple):
 
 
 def jit_call(name: str, entries: Sequence[str] = ("cache_miss", "jit_lower")) -> JitCall | None:
-    """The innermost one in progress on this thread, if its function has this name."""
+    """The innermost jitted call in progress on this thread, if its function has this name."""
     if not private_jax.FEATURES.has("causes"):
         return None
     for frame in private_jax.calling_frames():
@@ -82,7 +82,7 @@ def jit_call(name: str, entries: Sequence[str] = ("cache_miss", "jit_lower")) ->
 
 
 def before_filtering(call: JitCall) -> JitCall:
-    """With the user's own arguments, if Equinox's `filter_jit` took them apart for this call."""
+    """The call with the user's own arguments, if Equinox's `filter_jit` took them apart."""
     known = call.variables_of_caller("equinox._jit")
     if not all(name in known for name in ("jit_wrapper", "args", "kwargs")):
         return call
@@ -95,11 +95,11 @@ def before_filtering(call: JitCall) -> JitCall:
 
 
 def jitted_function(call: JitCall) -> Any:
-    """One equal to that which is being called. JAX's C++ code alone holds the very one."""
+    """A jitted function equal to the one being called, which only JAX's C++ code holds."""
     known = call.frame.f_locals
     return known.get("jit_func") or private_jax.pjit._cpp_pjit(known["fun"], known["jit_info"])
 
 
 def function_in(program: str) -> str:
-    """Once `step` is traced, JAX calls it "jit(step)"."""
+    """The "step" in "jit(step)", which is JAX's name for the program once it is traced."""
     return program.partition("(")[2][:-1] or program

@@ -36,7 +36,7 @@ class Called(NamedTuple):
 
 @contextlib.contextmanager
 def after_each_call(listen: Callable[[Called], None]) -> Iterator[None]:
-    """`listen` hears of each jitted function that has been launched."""
+    """Calls `listen` after each launch of a jitted function."""
     if not FEATURES.has("calls"):
         yield
         return
@@ -52,7 +52,7 @@ def after_each_call(listen: Callable[[Called], None]) -> Iterator[None]:
 
     def slow_call(execute: Any, executable: Any, *args: Any) -> Any:
         result = execute(executable, *args)
-        if state.value is not after_fast_call:  # Any use of that option takes ours away.
+        if state.value is not after_fast_call:  # Setting `jax_debug_nans` removes our hook.
             state.set_local(after_fast_call)
         name = function_in(executable.name)
         listen(being_called(name) or Called(executable, name))
@@ -85,7 +85,7 @@ def _fast_call(jitted: Any, args: Any) -> Called | None:
 
 
 def _users_function(function: Any, args: Any) -> Any:
-    """Equinox jits one wrapper for all functions of a name, and passes each as a static value."""
+    """The user's function in a jitted wrapper. Equinox passes it as a static argument."""
     if getattr(function, "__globals__", {}).get("__name__") == "equinox._jit":
         (leaves, _), *_ = args[2]
         return next(filter(inspect.isfunction, leaves), function)

@@ -41,7 +41,7 @@ NEEDS = {
 
 
 def features() -> Features:
-    """Those of the parts of Flax and Equinox that the program has imported."""
+    """The features for the parts of Flax and Equinox that the program has imported."""
     used = [name for name in NEEDS if imported(".".join(name.split(".")[:2]))]
     return Features(
         {name.rpartition(".")[2]: optional_module(name) for name in used},
@@ -75,14 +75,14 @@ def retag(module: object) -> Any:
 
 
 def can_change_here(node: Any) -> bool:
-    """NNX lets a module or a variable change only within the transform that made it."""
+    """Whether a module or variable was made in this transform, as NNX requires to change it."""
     holder = getattr(node, "_pytree__state", None)
     state = holder.trace_state if holder else getattr(node, "_trace_state", None)
     return state is None or bool(state.is_valid())
 
 
 def in_linen_trial_run() -> bool:
-    """`linen.scan` traces its body once to find the constants, before it calls `lax.scan`."""
+    """Whether this is the extra tracing in which `linen.scan` finds its body's constants."""
     in_lax_scan = False
     for frame in private_jax.calling_frames():
         code = frame.f_code
@@ -110,7 +110,7 @@ def as_no_method(function: Any) -> Any:
 
 
 def nnx_jit_hooks(replace: Callable[[Any], Any]) -> list[Hook]:
-    """For the `__call__` of every kind of function that `nnx.jit` returns."""
+    """Hooks for the `__call__` of every kind of function that `nnx.jit` returns."""
     names = ("JitWrapped", "SimpleJitWrapped", "SimpleJitPartialWrapped")
     return [(getattr(imported(_COMPILATION), name, None), "__call__", replace) for name in names]
 
@@ -124,13 +124,13 @@ def is_bound(function: Any) -> bool:
 
 
 def as_the_user_called(call: private_compiling.JitCall) -> private_compiling.JitCall:
-    """With the modules themselves, if `nnx.jit` took them apart for this call."""
+    """The call with the user's own modules as arguments, if `nnx.jit` took them apart."""
     known = _nnx_jit_variables(call)
     return call._replace(args=known["args"], kwargs=known["kwargs"]) if known else call
 
 
 def is_filter_jit(function: Any) -> bool:
-    """Whether it is Equinox's `filter_jit` of a function, rather than of a model."""
+    """Whether this is Equinox's `filter_jit` of a function, rather than of a model."""
     is_jit = type(function).__module__ == "equinox._jit"
     return is_jit and isinstance(getattr(function, "__wrapped__", None), FunctionType)
 
@@ -147,7 +147,7 @@ def _nnx_jit_variables(call: private_compiling.JitCall) -> dict[str, Any]:
 
 
 def users_function(function: Any) -> Any:
-    """The function that was given to `nnx.jit`, if this is what that passed to `jax.jit`."""
+    """The function that the user gave to `nnx.jit`, given its wrapper, or else `function`."""
     is_wrapper = type(function).__module__ == _COMPILATION
     return getattr(function, "f", function) if is_wrapper else function
 

@@ -119,7 +119,7 @@ def hide_from_tracebacks(path: str) -> None:
 
 
 def calling_frames() -> Iterator[FrameType]:
-    """This thread's, from the caller's outward. `traceback.walk_stack` is slower."""
+    """This thread's frames, from the caller outward. `traceback.walk_stack` is slower."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
         yield frame
@@ -153,7 +153,7 @@ def variables_of(values: Iterable[Any]) -> list[Any]:
 
 
 def level_of(value: Any) -> int | None:
-    """Equal for the values of one traced function, and None for a concrete array."""
+    """An id of the function being traced that `value` belongs to, or None if it is concrete."""
     return id(getattr(value, "_trace", None)) if isinstance(value, jax.core.Tracer) else None
 
 
@@ -198,7 +198,7 @@ class Staged(NamedTuple):
     """A function that JAX is turning into a jaxpr."""
 
     name: str
-    runs: int | None  # For each run of its caller. None is unknown.
+    runs: int | None  # How often it runs for each run of its caller, or None if unknown.
 
 
 def staging_hook(around: Callable[[Staged], contextlib.AbstractContextManager[None]]) -> Hook:
@@ -224,7 +224,7 @@ def _runs(traced_for: str) -> int | None:
 
 
 class Lowered(NamedTuple):
-    """A program that JAX is lowering. `names` and `shardings` are its arguments'."""
+    """A program that JAX is lowering, with the names and shardings of its arguments."""
 
     jaxpr: Any
     names: Sequence[str]
@@ -234,7 +234,7 @@ class Lowered(NamedTuple):
 
 
 def lowering_hook(watch: Callable[[Lowered], tuple[Sequence[str], str]]) -> Hook:
-    """`watch` returns names for the program's arguments, and an ending for its own name."""
+    """`watch` returns new names for a program's arguments, and a suffix for the program's name."""
 
     def renaming(lower: Any, *args: Any, **options: Any) -> Any:
         closed: Any = args[1] if args[1:] else None
@@ -261,7 +261,7 @@ def _add_to_name(module: Any, ending: str) -> None:
 
 
 def scopes_of(eqn: Any) -> list[str]:
-    """The very strings that were given to `jax.named_scope`."""
+    """The string objects that were given to `jax.named_scope` around an equation."""
     return [
         each.name for each in eqn.source_info.name_stack.stack if type(each).__name__ == "Scope"
     ]
@@ -273,7 +273,7 @@ def _profiler_session() -> Any:
 
 
 def can_stop_trace() -> bool:
-    """Whether `stop_trace` works."""
+    """Whether this JAX has the private names that `stop_trace` needs."""
     names = ("session", "profile_session")
     return FEATURES.has("session") and any(hasattr(profiler._profile_state, x) for x in names)
 
@@ -284,7 +284,7 @@ def is_profiling() -> bool:
 
 
 def stop_trace() -> tuple[bytes, Callable[[str], Path]]:
-    """`jax.profiler.stop_trace` without its files: the xplane, and a writer of Perfetto's file."""
+    """Stops the profiler and writes no file. Returns the xplane, and a writer for Perfetto."""
     with profiler._profile_state.lock:
         session = _profiler_session()
         raw = getattr(session, "_raw_session", session)
@@ -321,7 +321,7 @@ def _empty_program(*devices: Any) -> Any:
 def wait_for(*devices: Any) -> None:
     """Waits for all that was launched on a device, even if nobody kept the result.
 
-    On CPU, programs for several devices have a queue of their own. Give two devices for that one.
+    On CPU, programs for several devices have a queue of their own. Give two devices to wait for it.
     """
     _empty_program(*devices).execute_sharded(
         [], with_tokens=True
@@ -336,7 +336,7 @@ def in_host_callback() -> bool:
 
 
 class KeyValueStore:
-    """That of a `jax.distributed` job. Only `meet` waits for another process."""
+    """The key-value store of a `jax.distributed` job. Only `meet` waits for another process."""
 
     def __init__(self, client: Any) -> None:
         self._client = client
@@ -356,7 +356,7 @@ class KeyValueStore:
         return str(self._client.key_value_try_get(key))
 
     def meet(self, barrier: str, seconds: float) -> bool:
-        """Whether all processes came to the barrier in time. It is the same for each of them."""
+        """Whether all processes came to the barrier in time. They all get the same answer."""
         try:
             self._client.wait_at_barrier(barrier, round(seconds * 1000))
         except jax.errors.JaxRuntimeError:
@@ -365,7 +365,7 @@ class KeyValueStore:
 
 
 def process_count() -> int:
-    """Of the job, without starting JAX's backend."""
+    """The number of processes in the job, found without starting JAX's backend."""
     return int(distributed.global_state.num_processes) if key_value_store() else 1
 
 

@@ -1,7 +1,7 @@
 """The private names of JAX's tracing.
 
-With them a function gains names and stays the program that the job runs, and a traced array leads
-back to those that it was made from.
+They let us add module names to a function without changing the program that the job runs, and
+follow a traced array back to the arrays that it was made from.
 """
 
 import functools
@@ -45,9 +45,9 @@ FEATURES = Features(
     },
 )
 
-# What JAX makes of a function: its jaxpr, and the types of its results.
+# The result of tracing a function: its jaxpr, and the types of its results.
 Traced = tuple[Any, Any]
-# The functions of JAX that trace the user's, and the variables with its last arguments, flattened.
+# For each of JAX's functions that traces a user's, the locals with the last of the flat arguments.
 _ARGUMENTS = {
     "scan": ("init_flat", "xs_flat"),
     "fun_remat": ("args_flat",),
@@ -83,8 +83,8 @@ def tracing_hooks(trace: Callable[..., Traced]) -> list[Hook]:
     """Sends each function that JAX wants as a jaxpr to `trace(as_jax_does, name)`.
 
     `as_jax_does(is_the_jobs)` looks in JAX's cache under the present context, and traces on a miss.
-    An exception of that tracing is the user's own only if it is the job's. JAX's own functions have
-    None for a name.
+    An exception there counts as the user's only if `is_the_jobs` is true. `name` is None for JAX's
+    own functions.
     """
 
     def send(proceed: Any, args: Any, kwargs: Any, info: Any, again: Callable[[], Any]) -> Any:
@@ -114,11 +114,11 @@ def tracing_hooks(trace: Callable[..., Traced]) -> list[Hook]:
 
 
 def wrapper_hooks(as_the_job: Callable[[], AbstractContextManager[None]]) -> list[Hook]:
-    """Has `pmap`, `fori_loop` and `checkpoint` look for their wrappers inside `as_the_job()`.
+    """Makes `pmap`, `fori_loop` and `checkpoint` look up their wrappers inside `as_the_job()`.
 
     Each wraps the user's function, and caches the wrapper by context. A new wrapper would be a new
     function to JAX, and be traced afresh. `closure_convert`, which `odeint` calls, traces as it
-    wraps. So it is treated in this way only outside jit, where that costs its names.
+    wraps. So it is treated in this way only outside jit, and there it gets no module names.
     """
 
     def route(proceed: Any, args: Any, kwargs: Any) -> Any:
@@ -142,18 +142,18 @@ def wrapper_hooks(as_the_job: Callable[[], AbstractContextManager[None]]) -> lis
 
 
 def no_tracing_hook(context: Any) -> Hook:
-    """Suspends `jax.no_tracing` while `context` has a value, since that misses JAX's caches."""
+    """Suspends `jax.no_tracing` while `context` has a value, which makes JAX's caches miss."""
     return config, "no_tracing", lambda setting: _NoTracing(setting, context)
 
 
 def running_hook(context_for: Callable[[Any], Any]) -> Hook:
-    """A jitted call's executable is looked for inside `context_for(jaxpr)`."""
+    """Makes JAX look up a jitted call's executable inside `context_for(jaxpr)`."""
     return pjit, "_run_python_pjit", inside(lambda params, *_: context_for(params.params["jaxpr"]))
 
 
 @around_user_code
 def without_counting_traces() -> Iterator[None]:
-    """Puts back the counters behind `assert_max_traces`, in Equinox and Chex."""
+    """Afterwards restores the counters behind `assert_max_traces`, in Equinox and Chex."""
     found = (getattr(sys.modules.get(module), name, None) for module, name in _TRACE_COUNTERS)
     counters = [(counter, dict(counter)) for counter in found if counter is not None]
     try:
@@ -169,7 +169,7 @@ def is_jaxpr(value: Any) -> bool:
 
 
 def with_equations(jaxpr: Any, equations: list[Any]) -> Any:
-    """A copy of a jaxpr, which some releases wrap together with its constants."""
+    """A copy of a jaxpr with other equations. Some releases wrap a jaxpr with its constants."""
     inner = getattr(jaxpr, "jaxpr", jaxpr)
     changed = inner.replace(eqns=equations)
     return changed if inner is jaxpr else jaxpr.replace(jaxpr=changed)
@@ -201,7 +201,7 @@ def unwrapped(value: Any) -> Any:
 
 
 def passed_arguments(*, to_outermost: bool) -> dict[int, Any]:
-    """What each function that is being traced was given, by the id of its jaxpr's variable."""
+    """The values passed to the functions being traced, by the id of each jaxpr variable."""
     functions: list[tuple[list[Any], list[Any]]] = []  # Variables and values, innermost first.
     for frame in private_jax.calling_frames():
         name = frame.f_code.co_name
@@ -220,7 +220,7 @@ def passed_arguments(*, to_outermost: bool) -> dict[int, Any]:
 
 
 def sources_of(value: Any, passed: dict[int, Any]) -> list[Any] | None:
-    """An op's operands, or what a function closed over or was given. None if that is unknown."""
+    """A tracer's operands, or the value that was closed over or passed for it. None if unknown."""
     if not _is_staged(value):
         return []
     if value.parent is not None:

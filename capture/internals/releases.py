@@ -47,7 +47,7 @@ flatten_one_level: Callable[[Any], tuple[Any, Any]] = _first(
 
 
 def mesh_in_force() -> Any:
-    """That of `jax.set_mesh`."""
+    """The mesh that `jax.set_mesh` has set."""
     return (getattr(jax.sharding, "get_mesh", None) or _mesh.get_concrete_mesh)()
 
 
@@ -56,7 +56,7 @@ def session_id(options: jax.profiler.ProfileOptions) -> str:
 
 
 def unregister(kind: str, listener: Callable[..., None]) -> None:
-    """Takes a listener for a "scalar", "event" or "event_duration" from `jax.monitoring`."""
+    """Removes a listener for a "scalar", "event" or "event_duration" from `jax.monitoring`."""
     remove = getattr(jax.monitoring, f"unregister_{kind}_listener", None)
     with suppress(AssertionError, ValueError):  # The program may have cleared them.
         (remove or getattr(_monitoring, f"_unregister_{kind}_listener_by_callback"))(listener)
@@ -64,7 +64,7 @@ def unregister(kind: str, listener: Callable[..., None]) -> None:
 
 @contextmanager
 def traceable_again(function: Any) -> Iterator[None]:
-    """Tracing a `WrappedFun` fills its stores with the result's structure, and may do so once."""
+    """Empties a `WrappedFun`'s stores for a while, as a tracing can fill each only once."""
     stores = [getattr(x, "_store", x) for x in function.stores if x is not None]
     values = [store._val for store in stores]
     for store in stores:
@@ -77,7 +77,7 @@ def traceable_again(function: Any) -> Iterator[None]:
 
 
 def other_jaxpr_caches() -> list[tuple[Any, str]]:
-    """Where `JIT_CACHES_APART`, those of remat and of the loops."""
+    """The jaxpr caches of remat and of the loops, in releases where `JIT_CACHES_APART`."""
     caches = {
         "ad_checkpoint": "_trace_to_jaxpr",
         "lax.control_flow.common": "_initial_style_open_jaxpr",
@@ -96,12 +96,12 @@ def is_tree_node(cls: type) -> bool:
 
 
 def set_in_all_threads(context: Any, value: Any) -> None:
-    """`context` is from `jax.make_user_context`."""
+    """Sets the global value of a context from `jax.make_user_context`."""
     (context if hasattr(context, "set_global") else context._obj).set_global(value)
 
 
 def split_graph(objects: Any) -> tuple[Any, Any]:
-    """`nnx.split`, such that what the objects share stays shared. Once that was its only way."""
+    """`nnx.split` in the mode that keeps shared objects shared. Older Flax has no other mode."""
     if not objects:  # Flax may not be imported.
         return None, None
     has_choice = "graph" in inspect.signature(nnx.split).parameters
@@ -109,6 +109,6 @@ def split_graph(objects: Any) -> tuple[Any, Any]:
 
 
 def raw_value(variable: Any) -> Any:
-    """What an NNX variable holds, past its hooks."""
+    """The value that an NNX variable holds, read without running its hooks."""
     has_getter = hasattr(type(variable), "get_raw_value")
     return variable.get_raw_value() if has_getter else variable.raw_value

@@ -1,4 +1,4 @@
-"""What findings need of the code as it was written, and XLA's rewriting hides."""
+"""The facts that findings need about the code as it was written, which XLA's rewriting hides."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from nnxprof.processing.program.dataflow import Dataflow, Value
 from nnxprof.processing.program.model import Op, Program, bits
 from nnxprof.processing.program.opcodes import parts_inside
 
-_SEARCHED = 200  # Ops behind a matmul.
+_SEARCHED = 200  # The most ops that are followed back from a matmul.
 
 
 def dtypes(matmuls: Sequence[Op], attributor: OpAttributor) -> dict[str, str]:
@@ -41,7 +41,7 @@ def promotions(matmuls: Sequence[Op], attributor: OpAttributor) -> dict[str, str
 
 
 def _promoter(start: Op, flow: Dataflow) -> Op:
-    """The nearest op that casts the stream up, or mixes a wide table or weight into it."""
+    """The nearest op that casts the activations up, or mixes a wide table or weight into them."""
     passed: set[Op] = set()
     op = flow.origin(Value(start)).op
     while len(passed) < _SEARCHED:
@@ -86,7 +86,7 @@ def _is_given(op: Op, flow: Dataflow) -> bool:
 
 
 def batched_conds(program: Program, attributor: OpAttributor) -> Iterator[BatchedCond]:
-    """`vmap` writes such a `cond` as a run of equations, of which these have the `cond`'s line:
+    """Finds each `cond` that `vmap` has expanded. Of its equations, these have the `cond`'s line:
 
     eq, select_n ...   hide the operands from the examples that take another branch
     ...                the branch, and then the same for the next one

@@ -28,7 +28,7 @@ from nnxprof.processing.program.cost.matmuls import is_matmul
 from nnxprof.processing.program.dataflow import Value
 from nnxprof.processing.program.model import Op
 
-_SEARCHED = 64  # Arrays, from any one argument.
+_SEARCHED = 64  # The most arrays that are followed from one argument.
 _FORWARD = ("forward", "other")
 _WORD = re.compile(r"[A-Za-z_]\w*")
 
@@ -42,7 +42,7 @@ def trains(program: ProgramRecord) -> bool:
 def describe(
     lowered: Lowered, modules: Mapping[str, ModuleRecord], roles: Sequence[Role] = ()
 ) -> ProgramRecord:
-    """`roles` are its arguments'. They are found if not given."""
+    """Describes a program. `roles` are its arguments' roles, which are found if not given."""
     jaxpr, names, shardings, devices, donated = lowered
     given_roles: Sequence[Role] = roles or ["input"] * len(names)
     arguments = list(map(Argument, names, given_roles))
@@ -92,9 +92,9 @@ def describe_plain(lowered: Lowered) -> ProgramRecord | None:
 
 
 def _find_roles(jaxpr: Any, names: Sequence[str], parameters: Sequence[Op]) -> Sequence[Role]:
-    """An array that a module holds is a weight, whatever its argument is called.
+    """The arguments' roles. An array that a module holds is a weight, whatever its name.
 
-    It is empty if the names tell as much, since those are in the compiled program too.
+    The result is empty if the names alone give these roles, as the compiled program has the names.
     """
     for op in parameters:
         op.attributes = {key: x for key, x in op.attributes.items() if key != "role"}
@@ -110,7 +110,7 @@ def _find_roles(jaxpr: Any, names: Sequence[str], parameters: Sequence[Op]) -> S
 
 
 def _batch_axes(jaxpr: Any, parameters: Sequence[Op], given: Mapping[str, Any]) -> tuple[str, ...]:
-    """The batch is the inputs of integers, or else the last input that gets no gradient."""
+    """The batch's mesh axes. The batch is the integer inputs, or the last with no gradient."""
     roles, results = roles_by_name(parameters), [shape_of(x.aval) for x in jaxpr.outvars]
     inputs = [op for op in parameters if roles[op] == "input" and op.shapes[0].dims]
     tokens = [op for op in inputs if op.shapes[0].dtype.startswith("i")]
@@ -140,7 +140,7 @@ def _readers(argument: Op, attributor: OpAttributor) -> set[str]:
 
 
 def scopes_in(jaxpr: Any) -> list[str]:
-    """The very strings that its scopes were opened with. None, if no scope makes a row."""
+    """The string objects that a jaxpr's scopes were opened with. Empty if no scope makes a row."""
     scopes: dict[int, str] = {}
     waiting, seen = [jaxpr], set()
     while waiting:
@@ -187,7 +187,7 @@ def weights_among(
 
 
 def _named(arguments: list[Op]) -> Iterator[tuple[str, list[Op]]]:
-    """A Linen module's are in a dictionary, by name."""
+    """Each Linen parameter's name and argument. Linen keeps them in a dictionary, by name."""
     for op, role in roles_by_name(arguments).items():
         if role == "weight" and (words := _WORD.findall(op.op_name)):
             yield words[-1], [op]

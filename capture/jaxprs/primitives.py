@@ -91,7 +91,7 @@ def attributes_of(eqn: Any, opcode: str) -> dict[str, Any]:
 
 
 def _cudnn_attention(eqn: Any) -> dict[str, Any]:
-    """The custom call that it becomes."""
+    """The attributes of the custom call that cuDNN's attention is lowered to."""
     query, key = (operand.aval.shape for operand in eqn.invars[:2])
     if query[:-3] != key[:-3]:
         return {}  # A paged cache, whose length is not in its shape.

@@ -18,7 +18,7 @@ from nnxprof.processing.program.arguments import Role
 from nnxprof.processing.program.model import Computation, Frame, Op, Program, Shape
 
 _INSPECTION = os.path.join(capture.FOLDER, "inspection", "")
-# Of a call's parameters, only these tell a reader anything.
+# These are the only parameters of a call that are worth showing.
 _OF_CALLS = ("name", "length", "reverse")
 _LONGEST_PARAMETER = 120
 
@@ -29,7 +29,7 @@ class Argument(NamedTuple):
 
 
 def read_jaxpr(jaxpr: Any, name: str, arguments: Sequence[Argument], results: int) -> Program:
-    """Only the first `results` outputs are the program's: the others are updated state."""
+    """Reads a jaxpr whose first `results` outputs are results, and the rest updated state."""
     reader = _Reader()
     body = _Body(reader, _Caller(f"jit({name})"))
     parameters = []
@@ -80,7 +80,7 @@ class _Caller(NamedTuple):
 
 
 class _Reader:
-    """What the computations of one program share."""
+    """The state that the computations of one program share while they are read."""
 
     def __init__(self) -> None:
         self.computations: list[Computation] = []
@@ -137,7 +137,7 @@ class _Body:
         operands: Sequence[Op] = (),
         **attributes: Any,
     ) -> Op:
-        """An op without `text` is only there to connect others, and no listing shows it."""
+        """Adds an op. One without `text` only connects other ops, and no listing shows it."""
         name = name or f"{opcode}.{next(self._reader.numbers)}"
         op = Op(name, opcode, shapes, tuple(operands), attributes={"text": "", **attributes})
         self._ops.append(op)
@@ -173,7 +173,7 @@ class _Body:
     def _operation(
         self, eqn: Any, operands: list[Op], shapes: tuple[Shape, ...], caller: _Caller
     ) -> tuple[Op, int | None]:
-        """The op, and if it gives a tuple, where in it the equation's results start."""
+        """Returns the op and, if it gives a tuple, the index of the equation's first result."""
         primitive, params = eqn.primitive.name, eqn.params
         if primitive == "scan":
             constants, carried = private_jax.scan_operands(eqn)
@@ -240,7 +240,7 @@ class _Body:
         carried: int,
         params: Any,
     ) -> Op:
-        """HLO's loop has one tuple for all of its state. Here: the results, then the inputs."""
+        """Adds a loop. HLO keeps its state in one tuple: here the results, then the inputs."""
         carry = range(constants, constants + carried)
         stacked = [self._add("constant", (shape,)) for shape in shapes[carried:]]
         state = self._tuple([*operands[constants : carry.stop], *stacked, *operands])
@@ -309,7 +309,7 @@ def _copies(eqn: Any) -> int:
 
 
 def _name_stacks(eqns: Sequence[Any]) -> list[str]:
-    """Each equation's scopes.
+    """The scopes of each equation.
 
     Differentiating a scan moves what is the same in every iteration to just before it, and
     drops the scopes around the scan from those equations. This puts them back.
@@ -336,7 +336,7 @@ def is_jax_function(eqn: Any) -> bool:
 
 
 def variable_names() -> Iterator[str]:
-    """a, b, ..., z, aa, ab, ..."""
+    """Yields a, b, ..., z, aa, ab, and so on."""
     for length in count(1):
         yield from map("".join, product(string.ascii_lowercase, repeat=length))
 
@@ -369,7 +369,7 @@ def _literal_text(literal: Literal) -> str:
 
 
 def shown(op: Op) -> str:
-    """How an operand is written: a call's parameter goes by the name of what was passed."""
+    """An operand's name in a listing. A call's parameter has the name of the passed value."""
     return str(op.attributes.get("alias", op.name))
 
 

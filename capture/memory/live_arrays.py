@@ -36,7 +36,7 @@ class Leak:
 
     shape: str  # "f32[8,64]"
     count: int  # Alive after the last pass.
-    bytes: int  # Of them all, on the profiler's device.
+    bytes: int  # Their total size on the profiler's device.
     source: str | None  # "train.py:41"
 
 
@@ -59,7 +59,7 @@ class _Line:
     """The arrays of one source line. A growth is a pass that ends with more than any before it."""
 
     most: int
-    passes: int = 0  # Since the first that left one of them alive.
+    passes: int = 0  # Since the first pass that left one of the line's arrays alive.
     growths: int = 0
     pause: int = 0  # Passes since the last growth.
     longest_pause: int = 0  # Between two growths.
@@ -89,7 +89,7 @@ class _Line:
 
 
 class Growth:
-    """Follows one block. It goes by line, so that arrays of ever new shapes are found too."""
+    """Finds one block's leaks. It counts by source line, to find arrays of changing shapes too."""
 
     def __init__(self) -> None:
         self._lines: dict[str | None, _Line] = {}
@@ -114,7 +114,7 @@ class _Counted(NamedTuple):
 
 
 class LiveArrays:
-    """A running total. Asking JAX about an array is slow, so each is asked about once."""
+    """A running total of a device's arrays. Asking JAX is slow, so each is asked about once."""
 
     def __init__(self, device: Any) -> None:
         self._device = device
@@ -142,17 +142,17 @@ class LiveArrays:
 
     @property
     def bytes(self) -> int:
-        """At the last update, arrays that were still being computed included."""
+        """The bytes at the last update, including arrays that were still being computed."""
         with self._lock:
             return self._bytes + self._pending_bytes
 
     def show_inventory(self, reader: Callable[[Inventory], None]) -> None:
-        """It is as of the last update, and holds still while `reader` runs."""
+        """Calls `reader` with the inventory of the last update, which cannot change meanwhile."""
         with self._lock:
             reader(self._inventory)
 
     def _count_ready(self) -> list[jax.Array]:
-        """Returns the new arrays that are not ready."""
+        """Counts the new arrays that are ready, and returns the other new arrays."""
         unseen = self._unseen()
         self._pending_bytes, pending = 0, []
         for array in unseen:

@@ -13,8 +13,8 @@ from nnxprof.processing.base.text import aligned
 
 _MB = 1 << 20
 _PRINTED_BLOCKS = 20
-MAX_SNAPSHOTS = 2_000  # Of the user's own, and again of those that we take.
-MAX_NUMBERED_NAMES = 1_000  # Of names that differ only in their numbers, such as `step_N`.
+MAX_SNAPSHOTS = 2_000  # The limit for the user's snapshots, and again for automatic ones.
+MAX_NUMBERED_NAMES = 1_000  # For names that differ only in their numbers, such as `step_N`.
 MAX_NAMES = 10_000
 OTHER_BLOCKS = "[other blocks]"
 
@@ -131,7 +131,7 @@ def _mb(size: int | None) -> float | None:
 
 
 class _Thinned:
-    """An evenly spaced choice from a series, with its first and its last."""
+    """An evenly spaced sample of a series of snapshots, with its first and its last."""
 
     def __init__(self) -> None:
         self._kept: list[MemorySnapshot] = []
@@ -179,7 +179,7 @@ class History:
             self._sum += used
 
     def row_for(self, name: str) -> str:
-        """The row for a block. It is taken at the start, so an outer block never loses it."""
+        """Reserves a block's row at its start, so that inner blocks cannot use up the rows."""
         with self._lock:
             if name not in self._blocks:
                 family = _NUMBER.sub("*", name)
@@ -210,7 +210,7 @@ class History:
             block["last_memory_delta"] = delta
 
     def add_inventory(self, row: str, inventory: Inventory) -> None:
-        """What is alive after a pass of a block. `step_1` and `step_2` are passes of one."""
+        """Notes the live arrays after a pass. `step_1` and `step_2` are passes of one block."""
         with self._lock:
             self._growths[_NUMBER.sub("*", row)].add_pass(inventory)
 

@@ -34,7 +34,7 @@ class Reading(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """A reading that may leave out what is slow to find."""
+    """A reading whose `used` may be None, as that figure is slow to find."""
 
     used: int | None
     footprint: int
@@ -50,7 +50,7 @@ class AllocatorSource:
         self._device = device
 
     def prepare(self) -> None:
-        """Makes the next reading a fair one to measure growth from, which here it always is."""
+        """The allocator's readings need no preparation."""
 
     def read(self) -> Reading:
         stats = self._device.memory_stats()
@@ -90,7 +90,7 @@ class ProcessSource:
         return Reading(self._arrays.bytes, resident_bytes(), _most_resident_bytes())
 
     def sample(self) -> Sample:
-        """Cheap enough to take hundreds of times a second."""
+        """A reading that is cheap enough to take hundreds of times a second."""
         used = None
         if time.monotonic() >= self._next_count:
             start = time.thread_time()
@@ -101,7 +101,7 @@ class ProcessSource:
 
 
 def source_for(device: Any, arrays: LiveArrays) -> AllocatorSource | ProcessSource:
-    """There are two ways to learn how much of a device's memory is in use."""
+    """The allocator's statistics if the device has them, or else the process's memory."""
     try:
         stats = device.memory_stats()
     except RuntimeError:  # Some plug-ins raise where others return None.
@@ -141,8 +141,8 @@ class PeakTracker:
         """Takes in a reading, and returns the bytes in use that it implies."""
         start = self._start
         if reading.used is not None:
-            # Process memory that is freed while no array is was left over from earlier work. Growth
-            # is measured from that lower level.
+            # If the process shrinks and its arrays do not, that memory was left from earlier work.
+            # Growth is measured from the lower level.
             self._floor = min(self._floor, reading.footprint + max(start.used - reading.used, 0))
         now = max(reading.used or 0, start.used + reading.footprint - self._floor)
         self.peak = max(self.peak, now)
@@ -178,7 +178,7 @@ class Sampler:
             return self._read().used
 
     def start(self) -> tuple[PeakTracker, int]:
-        """A new tracker, and the bytes in use."""
+        """Starts tracking a peak, and returns the tracker and the bytes in use."""
         self._source.prepare()
         with self._changed:
             reading = self._read()
@@ -232,7 +232,7 @@ _samplers_lock = threading.Lock()
 
 
 def sampler_for(device: Any) -> Sampler:
-    """The device's meter, which all profilers share."""
+    """The device's sampler, which all profilers share."""
     with _samplers_lock:
         if device not in _samplers:
             _samplers[device] = Sampler(device)

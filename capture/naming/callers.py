@@ -1,4 +1,4 @@
-"""What the Python stack knows: the modules that a function's callers hold, and their lines."""
+"""Reads the Python stack, for the modules that a function's callers hold, and their lines."""
 
 import functools
 import os
@@ -76,7 +76,7 @@ def is_users(file: str) -> bool:
 
 
 def items_in(container: object) -> Iterable[object]:
-    """Those of a list or a dict, or of one of Flax's, which hold theirs as attributes."""
+    """The items of a list or a dict, or the attributes in which Flax's containers hold theirs."""
     if isinstance(container, Mapping):
         return container.values()
     return container if isinstance(container, list | tuple) else _attributes(container)
@@ -119,7 +119,7 @@ def _contents(value: object, kind: type) -> Iterable[object]:
 
 
 def _attributes(value: object) -> list[object]:
-    """Read past any `__getattr__`, so that none of the user's code runs."""
+    """An object's attribute values, read without `__getattr__`, so that no user's code runs."""
     try:
         return list(object.__getattribute__(value, "__dict__").values())
     except (AttributeError, TypeError):

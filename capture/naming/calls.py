@@ -56,7 +56,7 @@ def call_method(
     args: Any,
     kwargs: Any,
 ) -> Any:
-    """`method(*args, **kwargs)` under the scopes of `module`. The method is bound to it."""
+    """Calls `method`, which is bound to `module`, under that module's scopes."""
     registry = active_registry()
     if registry is None or not framework.is_module(type(module)):
         return method(*args, **kwargs)
@@ -103,7 +103,7 @@ def call_optimizer(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 def _locate(
     framework: Framework, registry: ModuleRegistry, module: Any, method: str, arguments: Any
 ) -> tuple[Call, bool]:
-    """The call, and whether it counts: a module calling a copy of itself does not."""
+    """Returns the call, and whether it counts. A module's call of its own copy does not count."""
     caller = thread_state.calls[-1] if thread_state.calls else None
     staged = is_staging()
     model, node = _find(module, [call.model for call in reversed(thread_state.calls)], caller) or (
@@ -148,7 +148,7 @@ def _locate(
 
 
 def _note_stacking(framework: Framework, call: Call, parent: Call | None, is_copy: bool) -> None:
-    """Under scan or vmap, a module holds one layer's slice of its original's parameters."""
+    """Notes how many layers a module stands for. Under scan or vmap it holds one layer's slice."""
     above = parent.stacked if parent else 1
     size = (
         size_of(framework, parameters_of(framework, call.module))
@@ -231,7 +231,7 @@ def _in_sight(framework: Framework, registry: ModuleRegistry) -> dict[int, Any]:
 def _owner(
     framework: Framework, registry: ModuleRegistry, module: Any, candidates: dict[int, Any]
 ) -> tuple[Any, Any]:
-    """The largest model in sight that holds `module` or its original, and which of the two."""
+    """The largest candidate that holds `module` or its original, and the module that it holds."""
     given = registry.instances.given()
     if any(model is module for model in given):
         return module, module
@@ -274,7 +274,7 @@ def _holder_of_original(
     holders = [
         model
         for module, model in held
-        # What only holds a model, such as a train state, does not give that model its name.
+        # A mere holder of a model, such as a train state, does not give that model its name.
         if id(module) in originals and (callable(model) or id(module) in stacks)
     ]
     if not holders:
@@ -293,7 +293,7 @@ def _enter(
     staged: bool,
     stack: Any = None,
 ) -> Model:
-    """`stack` is the model of which `root` is known to be one layer."""
+    """Indexes `root` and opens its records. `stack` is the model of which it is one layer."""
     seen = ModelFingerprint.of(framework, root if stack is None else stack)
     with registry.lock:
         known = registry.instances.identify(seen)
@@ -323,7 +323,7 @@ class _Indexed(NamedTuple):
     instances: Instances  # New for each block, in which names start again.
     records: ModelRecords
     tree: Tree
-    others: set[int]  # What else was in sight, and so might have been the owner.
+    others: set[int]  # The ids of the callers' other modules, which might have been the owner.
 
 
 class _Recent(threading.local):
@@ -348,7 +348,7 @@ def remember(model: Model, in_sight: Mapping[int, Any]) -> None:
 def recall(
     registry: ModuleRegistry, module: Any, in_sight: Mapping[int, Any]
 ) -> tuple[Model, TreeNode] | None:
-    """The model that holds `module`, if nothing has changed that would make it another."""
+    """The recent model that holds `module`, unless a change could give it another owner."""
     for instances, records, tree, others in _recent.models:
         if (
             instances is registry.instances

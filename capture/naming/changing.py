@@ -1,4 +1,4 @@
-"""Where a plan's changes meet the calls of modules. A real run never has any."""
+"""The hook through which a plan's changes see modules' calls. A real run never sets it."""
 
 import threading
 from collections.abc import Callable
@@ -17,7 +17,7 @@ class Invocation(NamedTuple):
     framework: Framework
     method: str
     function: Any  # The method itself.
-    invoke: Invoke | None  # Makes the call on a copy of the module. None if it cannot be.
+    invoke: Invoke | None  # Makes the call on a copy of the module. None if that is impossible.
 
     @property
     def path(self) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 from nnxprof.capture.internals.private_tracing import passed_arguments, sources_of, unwrapped
 from nnxprof.capture.naming.framework import Framework, Keys, is_float_array, members_of
 
-_FURTHEST = 1000  # The arrays to look at for one weight.
+_FURTHEST = 1000  # The most arrays that are looked at for one weight.
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ _tagged: dict[int, _Tagged] = {}
 
 
 def family_of(framework: Framework, module: Any) -> object:
-    """Equal for a module, its clones and the copies that transforms make of either."""
+    """A key that is equal for a module, its clones and the copies that transforms make of them."""
     tag = framework.tag(module)
     if tag is None:
         return type(module)
@@ -47,7 +47,7 @@ def own_tag(framework: Framework, module: Any) -> Any:
 
 
 def start_family(framework: Framework, module: Any) -> object:
-    """Sets `module` and its later copies apart from its clones."""
+    """Gives `module` and its later copies a new family, apart from its clones."""
     if (tag := framework.retag(module)) is not None:
         _remember(tag, weakref.ref(module), object())
     return family_of(framework, module)
@@ -59,7 +59,7 @@ def _remember(tag: Any, owner: weakref.ref[Any] | None, family: object) -> None:
 
 
 class Lineage:
-    """Finds the original of `copy`, which has no tag, among those of `modules` that have its class.
+    """Finds the original of `copy`, which has no tag, among the `modules` that have its class.
 
     In Equinox, `partition`, `combine`, `tree_at` and every transform make new modules. Take
 
@@ -78,9 +78,9 @@ class Lineage:
         self.is_lost = False  # Whether `originals` met a transform that it cannot see through.
 
     def originals(self, *, outside_jit: bool = False) -> list[Any]:
-        """Those from which most of its weights were made. There are several if they were mixed.
+        """The modules that most of the copy's weights came from. Mixed weights give several.
 
-        What was passed to the outermost jit counts only with `outside_jit`, as the one executable
+        The outermost jit's arguments are followed only with `outside_jit`, as its one executable
         serves equal modules too.
         """
         holders: dict[Keys, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -96,7 +96,7 @@ class Lineage:
         return [self._candidates[number][0] for number in sorted(votes) if votes[number] == most]
 
     def lookalikes(self, *, only_stacks: bool = False) -> list[Any]:
-        """Those whose weights have its shapes, after any axes along which they are stacked."""
+        """The modules whose weights have the copy's shapes, apart from leading stacked axes."""
 
         def fits(whole: Any, part: Any) -> bool:
             axes = -1 if whole is None else whole.ndim - part.ndim
@@ -109,7 +109,7 @@ class Lineage:
         ]
 
     def _ancestors(self, weight: Any, known: Collection[int], passed: dict[int, Any]) -> set[int]:
-        """The ids of the nearest of the `known` arrays from which `weight` was made."""
+        """The ids of the nearest `known` arrays from which `weight` was made."""
         seen: set[int] = set()
         waiting = [weight]
         while waiting and len(seen) < _FURTHEST:

@@ -1,4 +1,4 @@
-"""What nnxprof must know of a library in order to name its modules, and what libraries share."""
+"""The protocol through which nnxprof names a library's modules, and the helpers for it."""
 
 import contextlib
 import math
@@ -46,14 +46,14 @@ class Framework(Protocol):
     holds_state: bool
     remat: RematFunction
     has_tags: bool = True  # See `tag`. With none, a copy is known by its weights; see `copies.py`.
-    layers_have_dtypes: bool = True  # In which they compute, whatever their weights have.
+    layers_have_dtypes: bool = True  # Whether layers have a `dtype` apart from their weights'.
 
     def base_class(self) -> type | None:
         """The class whose subclasses have their methods wrapped. None if it is not imported."""
         return None
 
     def hooks(self) -> list[Hook]:
-        """What else is replaced while names are on."""
+        """The other hooks to install while names are on."""
         return []
 
     def is_plumbing(self, cls: type) -> bool:
@@ -66,7 +66,7 @@ class Framework(Protocol):
     def is_module(self, cls: type) -> bool: ...
 
     def members(self, module: Any) -> Members:
-        """Its children and its own parameters, through any lists and dicts."""
+        """A module's children and own parameters, also those inside lists and dicts."""
 
     def arrays(self, parameter: Any) -> list[Any]:
         return jax.tree.leaves(parameter)
@@ -75,7 +75,7 @@ class Framework(Protocol):
         return [tuple(getattr(array, "shape", ())) for array in self.arrays(parameter)]
 
     def is_container(self, module: Any) -> bool:
-        """Whether it only holds modules, whose names then include its own: `blocks.1`."""
+        """Whether a module only holds others, whose names then include its own: `blocks.1`."""
         return False
 
     def is_state(self, value: Any) -> bool:
@@ -86,15 +86,15 @@ class Framework(Protocol):
         return model is other
 
     def tag(self, module: Any) -> Any:
-        """An object that it shares with the copies that transforms make of it, or None."""
+        """An object that a module shares with the copies that transforms make of it, or None."""
         return None
 
     def retag(self, module: Any) -> Any:
-        """Gives it a tag that its earlier copies lack, and returns that."""
+        """Gives a module a tag that its earlier copies lack, and returns the tag."""
         return None
 
     def is_read_only(self, state: Any) -> bool:
-        """Whether a transform has closed over it, so that the remat must be given a clone."""
+        """Whether a transform has closed over `state`, so that a remat must be given a clone."""
         return False
 
     def rematerialised(
@@ -106,7 +106,7 @@ class Framework(Protocol):
 def split_arguments(
     arguments: Any, is_passed: Callable[[Any], bool], is_leaf: Callable[[Any], bool]
 ) -> tuple[dict[int, Any], Callable[[dict[int, Any]], Any]]:
-    """The leaves to pass through a transform, and what puts their copies back in `arguments`."""
+    """The leaves to pass through a transform, and a function that puts their copies back."""
     leaves, structure = jax.tree.flatten(arguments, is_leaf=is_leaf)
 
     def merge(copies: dict[int, Any]) -> Any:
@@ -121,9 +121,9 @@ def through_transform(
     function: Callable[..., Any],
     is_traced: Callable[[Any], bool] = lambda value: False,
 ) -> Any:
-    """`transform(function)`, whose result may hold what JAX cannot return, such as strings.
+    """Runs `transform(function)`, whose result may hold what JAX cannot return, such as strings.
 
-    The arrays in the result go through the transform, and so does whatever `is_traced`.
+    The arrays in the result go through the transform, and so does each leaf that `is_traced`.
     """
     merges: list[Callable[[dict[int, Any]], Any]] = []
 
@@ -139,7 +139,7 @@ def through_transform(
 
 
 def _in_the_order_of(original: Any, copy: Any) -> Any:
-    """JAX sorts the keys of a dict that it takes apart, and code may rely on their order."""
+    """Restores the order of the dicts in `copy`. JAX sorts their keys, and code may rely on it."""
     if type(original) is dict:
         return {key: _in_the_order_of(value, copy[key]) for key, value in original.items()}
     if type(original) in (list, tuple):
@@ -156,7 +156,7 @@ _read = _Read()
 
 @contextlib.contextmanager
 def reading_once() -> Iterator[None]:
-    """For a stretch in which no model changes, and the same one is walked many times."""
+    """Caches each module's members, for a block that walks a model often and changes none."""
     outer, _read.members = _read.members, {}
     try:
         yield
@@ -178,7 +178,7 @@ def descendants(framework: Framework, module: Any) -> dict[int, Any]:
 
 
 def parameters_of(framework: Framework, module: Any) -> list[Any]:
-    """Its parameters and its descendants', each once."""
+    """The parameters of a module and of its descendants, each once."""
     return list({id(x): x for _, own in _walk(framework, module) for x in own}.values())
 
 
@@ -206,7 +206,7 @@ def _walk(framework: Framework, module: Any) -> Iterator[tuple[Any, Iterable[Any
 
 
 def member_at(module: Any, keys: Keys) -> Any:
-    """What `keys` lead to through attributes, lists and dicts, or None. No user's code runs."""
+    """The member at `keys`, through attributes, lists and dicts, or None. No user's code runs."""
     value = module
     for key in keys:
         if type(value) in (list, tuple):

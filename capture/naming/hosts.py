@@ -26,7 +26,7 @@ WITHOUT_THE_OTHERS = Notice(
 
 
 def compile_together() -> bool:
-    """Whether a compilation may wait for other hosts. Asking JAX would start its backend."""
+    """Whether a compilation may wait for other hosts, found without starting JAX's backend."""
     if private_jax.process_count() == 1:
         return False
     return _may_use_gpus() or bool(jax.config.values["jax_share_binary_between_hosts"])
@@ -39,7 +39,7 @@ def _may_use_gpus() -> bool:
 
 
 def may_turn_names_on() -> bool:
-    """All hosts that ask at about the same time get the same answer, from one barrier."""
+    """Whether all hosts want names now. Hosts that ask at about the same time get one answer."""
     store = private_jax.key_value_store()
     if store is None or not compile_together():
         return True

@@ -44,7 +44,7 @@ Level = frozenset[int | None]
 
 @dataclass
 class ModelFingerprint:
-    """What can be told of a model from inside one function."""
+    """The facts about a model that are visible from inside one function."""
 
     framework: Framework
     model: Any
@@ -62,7 +62,7 @@ class ModelFingerprint:
 
     @classmethod
     def of(cls, framework: Framework, model: Any) -> Self:
-        """For a model that holds its state."""
+        """The fingerprint of a model that holds its own state."""
         weights = weights_of(framework, model)
         seen = cls.of_weights(framework, model, family_of(framework, model), weights)
         if not any(map(private_jax.level_of, weights)):
@@ -82,11 +82,11 @@ class ModelFingerprint:
         return self.level <= {None}
 
 
-Frames = list[list[ModelFingerprint]]  # What each calling frame holds, from the innermost outward.
+Frames = list[list[ModelFingerprint]]  # The models in each calling frame, innermost first.
 
 
 def relatives_in_sight(seen: ModelFingerprint) -> Frames:
-    """The models of its family that the calling functions hold."""
+    """The models of the same family as `seen` that each calling function holds."""
     framework = seen.framework
     if not framework.holds_state:
         return []
@@ -104,7 +104,7 @@ def relatives_in_sight(seen: ModelFingerprint) -> Frames:
 
 
 def sources(seen: ModelFingerprint, frames: Frames) -> tuple[list[ModelFingerprint], Frames]:
-    """The models that `seen` may have been copied from, and the frames from theirs outward."""
+    """The models that `seen` may be a copy of, and the frames outward from where they are held."""
     if seen.is_concrete:
         real = [x for frame in frames for x in frame if x.variables and not seen.variables]
         return [x for x in real if x.identity == seen.identity][:1], []
@@ -243,7 +243,7 @@ class Instances:
         return instance
 
     def _possible(self, seen: ModelFingerprint, class_name: str) -> list[Instance]:
-        """A bare list of layers makes each a model, so many are looked up and not gone through."""
+        """The instances that `seen` may be. They are indexed, as a list of layers makes many."""
         found: Iterable[Instance] = self._known
         if len(self._known) > _FEW and seen.origins and seen.framework.holds_state:
             sharing = (x for clue in _clues(seen) for x in self._by_clue.get(clue, ()))
@@ -284,7 +284,7 @@ class Instances:
 
 
 def _clues(seen: ModelFingerprint) -> list[Hashable]:
-    """What a model shares with any other sighting of it."""
+    """The keys that a model shares with its other sightings, by which instances are indexed."""
     return [seen.family, *seen.variables[:1], *seen.identity[:1]]
 
 

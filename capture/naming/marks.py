@@ -1,4 +1,4 @@
-"""Hooks on JAX's public functions, for what a trace would lose: the host's waits, and scopes."""
+"""Hooks on JAX's public functions, so that a trace keeps the host's waits and users' scopes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,9 +26,9 @@ def _marked_wait(wait: Callable[[Any], Any], x: Any) -> Any:
 
 
 def user_scope_hooks() -> list[Hook]:
-    """Keeps the row of a user's scope whose name JAX uses too, or that XLA would cut or split.
+    """Escapes a user's scope name that JAX uses too, or that XLA would cut, to keep its row.
 
-    JAX's own scopes do not come through its public names, and Linen's do.
+    JAX's own scopes do not go through these public functions, but Linen's scopes do.
     """
 
     def safe(name: Any) -> Any:

@@ -16,7 +16,7 @@ from nnxprof.capture.naming.framework import Framework
 
 
 class MethodWrappers:
-    """While names are off in a thread, the wrappers only pass its calls on.
+    """Wraps modules' methods. While names are off in a thread, the wrappers only pass calls on.
 
     A class that is defined meanwhile is wrapped when it is first used, and not as it is made. So
     its decorators, `dataclass` among them, see and keep the real methods.
@@ -36,7 +36,7 @@ class MethodWrappers:
         self.refresh()
 
     def refresh(self) -> None:
-        """Takes in the classes, and the libraries, that have appeared since the last time."""
+        """Wraps the classes, and the libraries, that have appeared since the last refresh."""
         with self._lock:
             for framework in self._frameworks if self._is_on else ():
                 if base := framework.base_class():
@@ -104,7 +104,7 @@ def _subclasses(base: type) -> Iterator[type]:
 
 
 def _is_users(owner: type, cls: type) -> bool:
-    """A script may be named like one of Python's own modules, so a module class always is."""
+    """False for a standard library base. `cls` itself counts, as a script may have such a name."""
     return owner is cls or str(owner.__module__).partition(".")[0] not in sys.stdlib_module_names
 
 

@@ -46,7 +46,7 @@ class ModelRecords:
 
 
 class RootScope(str):
-    """A root's scope. JAX keeps this very object in the jaxpr, which ties that to its records."""
+    """A root's scope. JAX keeps this object in the jaxpr, which ties the jaxpr to the records."""
 
     records: ModelRecords | None = None
     replaces = ""  # The scope that its framework would have opened.
@@ -69,11 +69,11 @@ class ModuleRegistry:
         self.lock = threading.RLock()
         self.instances = Instances({})
         self._given: dict[str, str] = {}  # The classes in `models=`, by name.
-        self.for_traces = for_traces  # If not, nothing needs tying to a record later.
+        self.for_traces = for_traces  # If false, no trace will be matched to the records.
         self._records: dict[tuple[str, Hashable], ModelRecords] = {}
         self.programs: dict[str, ProgramRecord] = {}  # By tag.
-        self.functions: dict[str, ProgramRecord] = {}  # The latest of each name.
-        self.plain_programs: dict[str, ProgramRecord | None] = {}  # The same, with no modules.
+        self.functions: dict[str, ProgramRecord] = {}  # The latest program of each function name.
+        self.plain_programs: dict[str, ProgramRecord | None] = {}  # Programs with no modules.
         self._variants: Counter[str] = Counter()
         self.census = Census()
         # By jitted function, why it or a part of it has no names. The next record takes them.
@@ -103,7 +103,7 @@ class ModuleRegistry:
         return keyed_modules(x for x in models if variants is None or x.variant in variants)
 
     def add_program(self, program: ProgramRecord, argument_types: Sequence[str]) -> str:
-        """Returns its tag. It is the same in every process, so the persistent cache still hits."""
+        """Returns a tag that is the same in every process, so the persistent cache still hits."""
         tag = hashlib.sha256(ascii((program, argument_types)).encode()).hexdigest()[:12]
         self.programs[tag] = program
         return tag
@@ -116,7 +116,7 @@ class ModuleRegistry:
         return [*unsupported, *take_failures(), *(refusal or self._unmatched())]
 
     def _unmatched(self) -> list[Notice]:
-        """Signs that a row with a name from `models=` holds another model's time."""
+        """Warns if a row with a name from `models=` may hold another model's time."""
         classes = Counter(self._given.values())
         alike = {name: cls for name, cls in self._given.items() if classes[cls] > 1}
         if unseen := [name for name in alike if name not in self._variants]:
@@ -147,7 +147,7 @@ class ModuleRegistry:
 
 
 def shape_text(array: Any) -> str:
-    """Such as "f32[8,64]"."""
+    """An array's dtype and shape, as in "f32[8,64]"."""
     return _shape_text(array.dtype, tuple(getattr(array, "shape", ())))
 
 

@@ -1,16 +1,16 @@
-"""Gives a function its names, and keeps it the very program that the job would run.
+"""Adds module names to a function, without changing the program that the job would run.
 
 Tracing runs the user's Python, which may draw random numbers or read a global that has changed.
 So the job's own jaxpr is always the one in JAX's cache under no context, and names go onto a copy:
 
 - A function that is not in that cache is traced once, with names on. The cache keeps the result
   without its names, for the time after the capture.
-- One that is there is traced a second time, without moving the job's random generators. Only the
+- A cached function is traced a second time, without moving the job's random generators. Only the
   names are taken from that tracing. Its constants and callbacks are dropped.
 - If that tracing is forbidden, fails or gives another program, the function has no names and runs
   the job's own executable.
 
-JAX's own functions take the same way, since some of them call the user's, as `checkify` does.
+JAX's own functions are treated alike, since some of them call the user's, as `checkify` does.
 """
 
 import contextlib
@@ -53,7 +53,7 @@ from nnxprof.processing.base.errors import Notice
 from nnxprof.processing.format.scope_syntax import without_our_syntax
 
 _NEVER_DRAW = {*sys.stdlib_module_names, "equinox", "flax", "jax", "nnxprof", "numpy"} - {"random"}
-_MOST_VALUES = 256  # That are looked at for one line.
+_MOST_VALUES = 256  # The most values that are searched for generators, for one line.
 
 
 class _Named(NamedTuple):
@@ -207,13 +207,13 @@ def _paired(value: Any, twin: Any, change: Callable[[Any, Any], Any]) -> Any:
 
 
 class Unnamer:
-    """Takes our scopes out of jaxprs. What they share is worked out once, and stays shared."""
+    """Removes our scopes from jaxprs. A shared part is processed once, and stays shared."""
 
     def __init__(self) -> None:
         self._done: dict[int, tuple[Any, Any]] = {}  # With the original, to keep its id.
 
     def unnamed(self, jaxpr: Any) -> Any:
-        """`jaxpr` itself, if it has none of our scopes."""
+        """A copy of `jaxpr` without our scopes, or `jaxpr` itself if it has none."""
         if id(jaxpr) not in self._done:
             equations = [self._equation(each) for each in jaxpr.eqns]
             is_same = all(new is old for new, old in zip(equations, jaxpr.eqns, strict=True))
@@ -262,7 +262,7 @@ class SpareStates:
     def __init__(self) -> None:
         self.has_drawn = False  # Whether any line had a generator at hand.
         self._spares: dict[Any, Any] = {}  # By the generator or bit generator that has the state.
-        # By the name of the function or property that gave them, and by the line that took them.
+        # Returned generators, by the name of the function or property, and by the calling line.
         self._returned: dict[Any, list[Any]] = {}
         self._in_use: list[Any] = []
         self._swapped = ExitStack()
@@ -304,7 +304,7 @@ class SpareStates:
         return _generators([*self._returned.get((frame.f_code, frame.f_lineno), ()), *named], names)
 
     def _use(self, generators: Iterable[Any]) -> None:
-        """Gives these generators their spare states, and all others the job's."""
+        """Gives these generators their spare states, and all other generators the job's states."""
         self._swapped.close()
         self._in_use = list(dict.fromkeys(generators))
         for generator in self._in_use:
@@ -326,7 +326,7 @@ class SpareStates:
 
 
 def _access_to(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], None], Any]:
-    """What reads its state, what writes it, and its lock."""
+    """A generator's state getter, its state setter, and its lock."""
     if isinstance(generator, random.Random):
         return generator.getstate, generator.setstate, None
     if isinstance(generator, np.random.SeedSequence):  # It counts the children that it spawns.
@@ -343,7 +343,7 @@ def _may_draw(frame: FrameType) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _names_by_line(code: CodeType) -> defaultdict[int | None, set[str]]:
-    """The variables and attributes that each line reads, with those of its statement so far."""
+    """The variables and attributes that each line reads, or its statement has read before it."""
     by_line: defaultdict[int | None, set[str]] = defaultdict(set)
     names: set[str] = set()
     for instruction in dis.get_instructions(code):
@@ -357,11 +357,11 @@ def _names_by_line(code: CodeType) -> defaultdict[int | None, set[str]]:
 
 
 def _generators(values: list[Any], names: set[str]) -> Iterator[Any]:
-    """Those among `values`, their items and their attributes of these names. No user's code runs.
+    """The generators in `values`, their items and their named attributes. No user's code runs.
 
     A generator is passed over while its constructor runs, as it has no state to read yet.
     """
-    for value in islice(values, _MOST_VALUES):  # The list grows meanwhile.
+    for value in islice(values, _MOST_VALUES):  # The list grows during the loop.
         kind = type(value)
         if issubclass(kind, np.random.Generator):
             values.append(value.bit_generator)

@@ -1,4 +1,4 @@
-"""What a thread is in the middle of: the modules that it has entered, and the functions staged."""
+"""Each thread's stacks: the modules that it has entered, and the functions that it is staging."""
 
 import contextlib
 import math
@@ -49,7 +49,7 @@ class Stage:
     named: bool = False  # Whether a module's name was written into its jaxpr.
     single_use: bool = False  # Whether that name may be wrong for the very next caller.
     # These are used in the outermost stage alone.
-    models: list[Model] = field(default_factory=list)  # Those that have children.
+    models: list[Model] = field(default_factory=list)  # The entered models that have children.
     records_by_name: dict[str, ModelRecords] = field(default_factory=dict)
 
 
@@ -60,19 +60,19 @@ class Call:
     module: Any
     model: Model
     node: TreeNode
-    row: TreeNode  # The same, unless it stands for several modules that cannot be told apart.
-    scopes: list[str]  # To open now.
+    row: TreeNode  # It is `node`, unless it stands for several modules that cannot be told apart.
+    scopes: list[str]  # The scopes to open for this call.
     span: str  # All the scopes from the outermost module.
     staged: bool
-    stages: int  # How many were open at its start.
-    runs: int | None = 1  # For each call of its root.
+    stages: int  # How many stages were open at the call's start.
+    runs: int | None = 1  # How often it runs for each call of its root.
     jitted: bool = False  # It is outside jit, and its method is a program of its own.
-    stacked: int = 1  # The layers that its parameters stand for.
+    stacked: int = 1  # How many layers its parameters stand for.
     # The sizes, by id, of the weights of modules that it has called and does not hold.
     borrowed: dict[int, int] = field(default_factory=dict)
     framework: Framework | None = None
     is_rematerialised: bool = False  # By a plan; see `changes/remat.py`.
-    device: int | None = None  # Outside jit, the one that holds its inputs.
+    device: int | None = None  # Outside jit, the device that holds the call's inputs.
 
 
 class _Thread(threading.local):
@@ -168,14 +168,14 @@ def open_model(
 
 
 def resume_model(model: Model) -> Model:
-    """Notes that it is in a call outside jit."""
+    """Notes that a model is in a call outside jit."""
     with _running_lock:
         _running.add(model)
     return model
 
 
 def earlier_models() -> list[Model]:
-    """Those whose children may be called with no parent in progress on this thread."""
+    """The models whose children may be called with no parent in progress on this thread."""
     with _running_lock:
         return list(thread_state.stages[0].models if thread_state.stages else _running)
 
@@ -206,7 +206,7 @@ def note_call(call: Call, method: str, function: Any, arguments: Any) -> bool:
 def note_inputs(
     call: Call, method: str, function: Any, arguments: Any, *, is_first: bool = False
 ) -> bool:
-    """Those of a module's first `__call__` replace those of any other method."""
+    """Notes the inputs and returns True, for a module's first call and its first `__call__`."""
     path = call.row.path
     describes = is_first or (method == "__call__" and path not in call.model.called)
     if method == "__call__":
@@ -231,7 +231,7 @@ def root_scope_of(model: Model, class_name: str, method: str) -> RootScope:
 
 
 def lend_weights(framework: Framework, module: Any) -> None:
-    """Counts a module's parameters in those of its callers that do not hold them."""
+    """Adds a module's parameters to the count of each caller that does not hold them."""
     lent = _sizes(framework, module)
     for caller in thread_state.calls if lent else ():
         if caller.framework and caller.module is not module:
@@ -246,7 +246,7 @@ def lend_weights(framework: Framework, module: Any) -> None:
 
 
 def _sizes(framework: Framework, module: Any) -> dict[int, int]:
-    """Keyed by the array that a weight was made from, so that a copy of it is the same weight."""
+    """Each weight's size, by the id of its original array, so that a copy counts only once."""
     return {
         id(private_jax.origin(array)): math.prod(shape)
         for parameter in parameters_of(framework, module)
@@ -258,7 +258,7 @@ def _sizes(framework: Framework, module: Any) -> dict[int, int]:
 
 @around_user_code
 def _room_for_our_frames(depth: int) -> Iterator[None]:
-    """So that a deep model reaches the recursion limit no sooner than it would without us."""
+    """Raises the recursion limit, so that our frames do not make a deep model reach it sooner."""
     more = _DEEP * _FRAMES_PER_CALL if depth < _DEEPEST else 0  # Endless recursion must still end.
     with _running_lock:
         sys.setrecursionlimit(sys.getrecursionlimit() + more)

@@ -43,17 +43,17 @@ _OPENED_AT_ONCE = 4
 
 
 class _Facts(NamedTuple):
-    """What a module is, wherever it is held."""
+    """The facts about a module that do not depend on where it is held."""
 
     class_name: str
-    sizes: dict[int, int]  # Of its parameters and its descendants', by id.
+    sizes: dict[int, int]  # The size of each parameter, its descendants' too, by id.
     weights: tuple[str, ...]
     structure: Hashable
     children: dict[Keys, int]
 
 
 class Copy(NamedTuple):
-    """A module with no tag that was made from those in the tree."""
+    """A module with no tag that is a copy of a module in the tree."""
 
     module: weakref.ref[Any]
     originals: list[TreeNode]  # There are several if they cannot be told apart.
@@ -63,8 +63,8 @@ class Copy(NamedTuple):
 class Tree:
     """Where each module below `root` is. A shared module has several nodes.
 
-    Where layers hold earlier layers, the ways to a module double with every layer. So only its
-    first few nodes are given children at once, and the others when they are called.
+    Where layers hold earlier layers, the paths to a module double with every layer. So only a
+    module's first few nodes get their children at once, and the others when they are called.
     """
 
     def __init__(self, framework: Framework, root: Any, *, counts_all_arrays: bool = False) -> None:
@@ -77,11 +77,11 @@ class Tree:
         self._copies: dict[int, Copy] = {}
         self._equal: dict[Hashable, list[TreeNode]] = defaultdict(list)
         self._facts: dict[int, _Facts] = {}
-        self._closed: set[TreeNode] = set()  # Those that have yet to be given their children.
+        self._closed: set[TreeNode] = set()  # The nodes that have no children yet.
         self._modules: dict[TreeNode, int] = {}  # Each node's module, by id.
         self._learn(root, set())
         self._place(self.root, id(root))
-        for node in self.nodes:  # It grows meanwhile, nearest first.
+        for node in self.nodes:  # The list grows during the loop, breadth first.
             if node in self._by_id[self._modules[node]][1][:_OPENED_AT_ONCE]:
                 self.open(node)
 
@@ -154,7 +154,7 @@ class Tree:
             waiting += reversed(node.children)
 
     def count_whole_stack(self, root: Any, original: Any) -> bool:
-        """Counts every member, if a `vmap` or `scan` goes over the root, and says if one does."""
+        """Whether a `vmap` or `scan` maps over the root. If so, counts all slices' parameters."""
         framework = self.framework
         seen = parameters_of(framework, root)
         whole = {id(x): [private_jax.unbatched_shape(a) for a in framework.arrays(x)] for x in seen}
@@ -211,7 +211,7 @@ class Tree:
         return copy if copy and copy.module() is module else None
 
     def holds(self, module: Any) -> list[TreeNode]:
-        """The nodes of this very object."""
+        """The nodes of this module object, and not of its copies."""
         reference, nodes = self._by_id.get(id(module), (None, []))
         return nodes if reference and reference() is module else []
 

@@ -1,6 +1,6 @@
-"""The target's devices, and the user's mesh made again of them.
+"""Makes the target's devices, and rebuilds the user's mesh from them.
 
-They can be compiled for and cannot run anything. JAX's own list never has them.
+XLA can compile for these devices, but they run nothing, and JAX's own list never has them.
 """
 
 import functools
@@ -34,17 +34,17 @@ def target_devices(target: Target) -> list[Any]:
 
 
 def compiling_devices(target: Target) -> list[Any]:
-    """The target's, under the name of an H100 if XLA knows no scratch space for their own.
+    """The target's devices, named as H100s if XLA knows no CUB scratch space for their model.
 
-    That space is about one copy of the array on any GPU. JAX must not hear this name, as Pallas
-    picks its kernels by it.
+    That space is about one copy of the sorted array on any GPU. Only the compiler may see the
+    H100's name, as Pallas picks its kernels by the name.
     """
     is_known = not target.gpu or target.name.partition("x")[2] in _WITH_CUB_TABLE
     return list(_devices(target.name) if is_known else _devices(target.name, like="H100"))
 
 
 def place_of(device: Any, target: Target) -> tuple[int, ...]:
-    """See `targets.Switched` and `targets.Torus`."""
+    """The device's coordinates among the links. See `links.Switched` and `links.Torus`."""
     if isinstance(target.links, Switched):
         return divmod(int(device.id), target.links.domain)
     return tuple(device.coords[: len(target.links.extents)])
@@ -123,7 +123,7 @@ def _target_config(target: Target) -> str:
 
 
 def mesh_among(values: Any) -> Any:
-    """The largest that an array in `values` is sharded over, or else the one in force, or None."""
+    """The largest mesh that is in force or that shards an array in `values`, or None."""
     leaves = jax.tree.leaves(values)
     meshes = [sharding.mesh for sharding in map(_named_sharding, leaves) if sharding]
     if not meshes and any(offloaded_to(_sharding(x)) for x in leaves):
@@ -139,7 +139,7 @@ def mesh_among(values: Any) -> Any:
 
 
 def mesh_inside(jaxpr: Any) -> Any:
-    """The largest that the function itself names, as in `in_shardings=` or `shard_map`, or None."""
+    """The largest mesh that the jaxpr names, as in `in_shardings=` or `shard_map`, or None."""
     return _largest(_named_in(jaxpr))
 
 
@@ -153,7 +153,7 @@ class Placement:
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
-        """Pallas kernels take the kind of device from here, even where there are no axes."""
+        """Sets the mesh, even one with no axes, as Pallas reads the kind of device from it."""
         if self.mesh is not None:
             with jax.set_mesh(self.mesh), private_aot.as_entered_mesh(self.mesh):
                 yield
@@ -163,7 +163,7 @@ class Placement:
                 yield
 
     def move(self, array: Any, name: str, annotation: Any = None) -> Any:
-        """One with no sharding takes its Flax annotation, or is left to `in_shardings=` and XLA."""
+        """An unsharded array takes its Flax annotation, or is left to `in_shardings=` and XLA."""
         sharding, old, kind = None, _named_sharding(array), offloaded_to(_sharding(array))
         if self.mesh is None:
             sharding = private_aot.single_device_sharding(self.devices[0])
@@ -183,7 +183,7 @@ class Placement:
         )
 
     def _has_axes_of(self, spec: Any) -> bool:
-        """Logical names that no rule has turned into mesh axes are left to the program."""
+        """False for logical axis names that no rule has mapped. The program deals with those."""
         axes = set(jax.tree.leaves(tuple(spec or ())))
         return bool(self.mesh is not None and axes and axes <= set(self.mesh.axis_names))
 

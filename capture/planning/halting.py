@@ -32,7 +32,7 @@ from nnxprof.processing.attribution.frames import users_line
 from nnxprof.processing.program.model import Frame
 
 _PR_SET_CHILD_SUBREAPER = 36
-# A thread goes on to the end of a call into these, since they hold locks that planning needs.
+# A thread may finish a call into these packages, since they hold locks that planning needs.
 _HOLD_LOCKS = ("importlib", "jax", "jaxlib", "logging", "nnxprof")
 _FUNCTIONS_WITH_LOCKS = ("Thread.start", "Thread._delete", "ThreadPoolExecutor.submit")
 _FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
@@ -42,7 +42,7 @@ _set_handler = signal.signal
 
 
 class Halt:
-    """Make it on the main thread, before the script starts."""
+    """Stops a script and ends its process. Make it on the main thread, before the script starts."""
 
     def __init__(self) -> None:
         self._root = psutil.Process()
@@ -51,7 +51,7 @@ class Halt:
         self._planner: int | None = None
         self._scratch: str | None = None
         self._may_interrupt = False
-        self._outputs = os.dup(1), os.dup(2)  # The script may send its own to a child, such as tee.
+        self._outputs = os.dup(1), os.dup(2)  # The script may redirect these, as to tee.
         self._free: set[threading.Thread] = set()
         self._their_handlers = {
             number: handler
@@ -78,7 +78,7 @@ class Halt:
         )
 
     def _tell_of_waiting(self) -> None:
-        """The script may evaluate its model op by op, or in a program that it has compiled."""
+        """Says where a slow script is, as it may be evaluating its model on the CPU."""
         for turn in itertools.count(1):
             time.sleep(_PATIENCE_S)
             frame = sys._current_frames().get(threading.main_thread().ident or 0)
@@ -93,7 +93,7 @@ class Halt:
             )
 
     def stop_the_script(self) -> None:
-        """After this, only the calling thread runs, and those that it starts."""
+        """After this, only the calling thread and the threads that it starts will run."""
         self._first.acquire()  # Of two threads that reach a step, the second stays here.
         self._planner = threading.get_ident()
         sys.setprofile(None)
@@ -115,17 +115,17 @@ class Halt:
         os._exit(status)
 
     def _wind_up(self) -> None:
-        """The script's writes reach their files, its processes end, and the terminal is ours."""
+        """Flushes the script's files, kills its processes and takes back the terminal."""
         _flush_files()
         gc.freeze()  # Or collecting the script's garbage would run its finalisers.
-        logging.disable()  # Its handlers are its code too.
+        logging.disable()  # Logging handlers are the script's code too.
         self._kill_the_others()
         self._their_streams = sys.stdout, sys.stderr  # Dropping one would close its descriptor.
         sys.stdout, sys.stderr = (
             open(os.dup2(saved, number), "w", 1, errors="backslashreplace", closefd=False)  # noqa: SIM115
             for number, saved in enumerate(self._outputs, start=1)
         )
-        # Orbax may have deleted the old checkpoint already, and only this would replace it.
+        # Orbax may have deleted the old checkpoint already, and only this save replaces it.
         if self._is_saving():
             say("waiting for a checkpoint that the script has begun to save")
         while self._is_saving():
@@ -137,7 +137,7 @@ class Halt:
         return any(_in_orbax(frames[x]) for x in awaited if x in frames)
 
     def _freeing(self, start: Callable[[threading.Thread], None]) -> Callable[..., None]:
-        """Stands for `Thread.start`. The threads of the plan and of Orbax are never parked."""
+        """Replaces `Thread.start`, so that the plan's and Orbax's threads are never blocked."""
 
         def start_thread(thread: threading.Thread) -> None:
             run, is_ours = thread.run, threading.get_ident() == self._planner
@@ -154,20 +154,20 @@ class Halt:
         return start_thread
 
     def _park(self, frame: FrameType, event: str, argument: Any) -> None:
-        """Python calls this at every call and return in the script's threads."""
+        """Blocks a script's thread once planning starts. It runs at each call and return."""
         is_running = frame.f_code.co_name != "_bootstrap_inner"  # It starts and ends each thread.
         if self._planner is not None and is_running and not _holds_our_locks(frame):
             threading.Event().wait()
 
     def _note(self, number: int, handler: Any) -> Any:
-        """Stands for `signal.signal`. The script's handler for an ending would save its weights."""
+        """Replaces `signal.signal`, as the script's handler for SIGTERM may save its weights."""
         if number not in self._their_handlers:
             return _set_handler(number, handler)
         previous, self._their_handlers[number] = self._their_handlers[number], handler  # type: ignore[index]
         return previous
 
     def _give_termination_back(self) -> None:
-        """A forked worker that is terminated must end alone."""
+        """Restores the SIGTERM handler in a forked worker, so that the signal ends only it."""
         if (handler := self._their_handlers.pop(signal.SIGTERM, None)) is not None:
             _set_handler(signal.SIGTERM, handler)
 
@@ -181,7 +181,7 @@ class Halt:
             sys.setprofile(self._park)
 
     def _on_ending(self, number: int, frame: FrameType | None) -> None:
-        """A second signal does not wait for a checkpoint."""
+        """Handles a signal to end. Only the first such signal waits for a checkpoint."""
         if number == signal.SIGINT and self._may_interrupt:
             self._may_interrupt = False
             raise KeyboardInterrupt
@@ -193,7 +193,7 @@ class Halt:
             self.exit(128 + number)
 
     def _kill_the_others(self) -> None:
-        """Parents come first, so that none sees its child die and acts on that."""
+        """Kills parents first, so that no process sees its child die and acts on that."""
         killed = {psutil.Process(), *self._spared}
         with contextlib.suppress(psutil.NoSuchProcess):  # The step may be in a forked child.
             while others := [x for x in self._processes() if x not in killed]:
@@ -209,7 +209,7 @@ class Halt:
 
 
 def _flush_files() -> None:
-    """Only plain files. A pipe or a compressor may wait for a thread that now stands still."""
+    """Flushes only plain files, as a pipe or a compressor may wait for a blocked thread."""
     for file in gc.get_objects():
         if type(file) in _FILES:
             with contextlib.suppress(AttributeError, OSError, RuntimeError, ValueError):

@@ -56,8 +56,8 @@ _STAND_IN = Notice(
     "operands, results, residuals and FLOPs. Its workspace is taken to be one float32 copy of the "
     "queries, in the backward pass.",
 )
-# XLA would ask the device to build a kernel of the first name, so it compiles one that it does not
-# know. The names are equally long, so that they can be exchanged in the program's bytes.
+# XLA would ask the device to build cuDNN's attention, so the kernel gets a name that XLA does not
+# know. The two names are equally long, so that they can be exchanged in the program's bytes.
 _ATTENTION, _DISGUISED = "__cudnn$fmha", "nnxprof$fmha"
 _SKIP_UNKNOWN_CALLS = {"xla_gpu_mock_custom_calls": True}
 _search: ContextVar[str | None] = ContextVar("search", default=None)
@@ -66,11 +66,11 @@ _search: ContextVar[str | None] = ContextVar("search", default=None)
 class Request(NamedTuple):
     """A call to plan."""
 
-    call: Callable[[], CallTarget]  # Makes what is to be traced of the values in `given`.
+    call: Callable[[], CallTarget]  # Makes the target to trace from the values in `given`.
     given: Any
     target: Target
-    counts: Mapping[str, int]  # Of one step: {"tokens": 65536}.
-    held: Mapping[str, jax.Array] = {}  # Other arrays that are on its devices, by name.
+    counts: Mapping[str, int]  # The size of one step: {"tokens": 65536}.
+    held: Mapping[str, jax.Array] = {}  # Other arrays that are on the devices, by name.
     warnings: tuple[Notice, ...] = ()
 
 
@@ -83,7 +83,7 @@ def compile_plan(
     call, given, target, counts, held, known_warnings = request
     tracing = Tracing(changes)
     remat = next((x for x in tracing.changes if isinstance(x, Remat)), Remat({}))
-    target_devices(target)  # A missing compiler is the first thing to hear of.
+    target_devices(target)  # Reports a missing compiler before any other error.
     pool = pool_on(target)
     disguise = private_aot.attention_names_hook(lambda name: name.replace(_ATTENTION, _DISGUISED))
     with as_if_on(target) as asked, installed([disguise]):
@@ -140,7 +140,7 @@ def compile_plan(
 
 
 def opened(name: str, hlo_proto: bytes, record: Record, changes: Sequence[Change]) -> Planned:
-    """Its edits keep the user's strings, which its file leaves out."""
+    """Opens a plan. Its edits keep the user's strings, which the plan's file leaves out."""
     assert record.plan
     stored = record.replace(plan=record.plan.without_strings())
     capture = read_plan(encode_plan(name, hlo_proto, stored))
@@ -172,8 +172,8 @@ def _fails_with_remat(remat: Remat) -> NnxprofError:
 
 
 def _hidden_mesh(call: Callable[[], CallTarget], target: Target) -> Any:
-    """One that only the function knows: its weights may be in its closure, or it may name one."""
-    with suppress(Exception):  # The tracing that counts will raise it again.
+    """Finds a mesh that is not among the arguments: in the step's closure, or in its code."""
+    with suppress(Exception):  # The real tracing will raise the error again.
         called = call()
         if mesh := mesh_among(called.inputs.arrays):
             return mesh
@@ -202,7 +202,7 @@ def _compile(
             # A TPU's compiler has assigned the buffers by the time it finds that they do not fit.
             if "RESOURCE_EXHAUSTED" in str(error) and "hbm" in str(error).lower() and dump.files():
                 return _Compiled(dump.hlo_proto(), refused=True)
-            # So has JAX 0.10's for a GPU, when it would load CUB's kernels.
+            # So has JAX 0.10's GPU compiler, by the time it fails to load CUB's kernels.
             if "Error loading CUDA libraries" in str(error) and dump.files():
                 return _Compiled(dump.hlo_proto())
             # A run's autotuner would pass over such a kernel, and take cuBLAS's.
@@ -221,7 +221,7 @@ def _compile(
 
 
 def _cycles(executable: jax.stages.Compiled) -> dict[str, int]:
-    """They are added as the code is made, which is after the dump."""
+    """Each op's estimated cycles. The dump lacks them, as they are added during code generation."""
     program = read_hlo(as_hlo_proto(private_jax.hlo_module_proto(executable)))
     ops = (op for op in program.walk() if op.opcode not in PLUMBING)
     return {op.name: cycles for op in ops if (cycles := estimated_cycles(op))}
@@ -267,7 +267,7 @@ def lower(called: CallTarget, placement: Placement) -> Lowering:
 
 
 def _as_jitted(called: CallTarget, devices: int) -> Lowering:
-    """Inside another jit it would lose its options, and XLA would assign other buffers."""
+    """Lowers the user's own jit. Inside another it would lose its options and get other buffers."""
     seen: list[private_jax.Lowered] = []
     watch = functools.partial(_watch, seen)
     args, kwargs, _ = called.inputs.rebuild(called.inputs.arrays)
@@ -290,7 +290,7 @@ def _watch(seen: list[private_jax.Lowered], lowered: private_jax.Lowered) -> tup
 
 
 def _unread(arguments: Sequence[private_aot.Given], read: Sequence[str]) -> Iterator[UnreadRecord]:
-    """JAX leaves them out of the program, but the caller holds them on the device all the same."""
+    """Yields the unused arguments, which JAX drops but the caller still holds on the device."""
     kept = set(read)
     for name, aval, sharding in arguments:
         if name not in kept and not private_aot.offloaded_to(sharding):
@@ -340,7 +340,7 @@ def forget_programs() -> None:
 
 
 def reused(lowered: Any, settings: object, compile: Callable[[], _Compiled]) -> _Compiled:
-    """`settings` is whatever else `compile` depends on."""
+    """Compiles, or reuses this search's equal program. `settings` has the other inputs."""
     if (search := _search.get()) is None:
         return compile()
     options = private_aot.compiler_options(lowered), jax.config.values

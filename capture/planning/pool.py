@@ -1,4 +1,4 @@
-"""How much of a device a run would be given, with the installed JAX and this environment."""
+"""How much device memory a run would get, with the installed JAX and this environment."""
 
 import os
 import re
@@ -53,7 +53,7 @@ def pool_on(target: Target) -> Pool:
 
 
 def _fractions(policy: str, set_by: str | None) -> tuple[float, float]:
-    """Where the pool starts and how far it may grow, from "0.75", "0.75+" or "0.75-0.85"."""
+    """The pool's first and greatest fraction of memory, from "0.75", "0.75+" or "0.75-0.85"."""
     if match := re.fullmatch(rf"({_NUMBER})(?:(\+)|-({_NUMBER}))?", policy):
         start, cap = float(match[1]), float(1 if match[2] else match[3] or match[1])
         if 0 < start <= cap <= 1:

@@ -28,9 +28,9 @@ from nnxprof.processing.hardware.targets import Target
 _UNNAMED = "unnamed"  # An array in no variable, such as a queue's.
 _NOTABLE_BYTES = 1 << 20
 _TABLES = {"flax.linen.summary", "flax.nnx.summary"}  # `tabulate` lowers gradients to count FLOPs.
-_LEAST_FLOPS = 1e8  # Of a function whose calls are counted.
+_LEAST_FLOPS = 1e8  # Calls of a function with fewer FLOPs are not counted.
 _CORE_FLOPS_PER_S = 5e10
-_NOTABLE_S, _LONGEST_S = 1, 180  # Of all the calls of one function.
+_NOTABLE_S, _LONGEST_S = 1, 180  # Each is a total over the calls of one function.
 _LIBRARIES = ("equinox", "flax", "jax", "nnxprof")
 
 
@@ -102,9 +102,9 @@ def _about_hosts(target: Target) -> Iterator[str]:
 class _StepCatcher:
     def __init__(self, name: str | None, end: _End, seen: list[str]) -> None:
         self._name, self._end, self._has_ended, self._seen = name, end, False, seen
-        self._flops: dict[str, float] = {}  # Of one call, for the functions that run on the CPU.
-        self._spent_s = defaultdict[str, float](float)  # By estimate.
-        self._gradients = 0  # That have been traced.
+        self._flops: dict[str, float] = {}  # Per call, for each function that runs on the CPU.
+        self._spent_s = defaultdict[str, float](float)  # Estimated from the FLOPs.
+        self._gradients = 0  # How many have been traced.
         self._traced: JitCall | None = None  # The last `.trace(...)`, which is lowered later.
 
     def hooks(self) -> list[Hook]:
@@ -117,7 +117,7 @@ class _StepCatcher:
         ]
 
     def _finish(self, find_step: Callable[[], Step]) -> None:
-        if not self._has_ended:  # Planning the step comes by these hooks too.
+        if not self._has_ended:  # Planning the step triggers these hooks too.
             self._has_ended = True
             with jax.core.eval_context():
                 self._end(find_step)
@@ -148,7 +148,7 @@ class _StepCatcher:
         return lowered.names, ""
 
     def _count_call(self, name: str) -> None:
-        """An evaluation that takes a GPU seconds would take the CPU hours."""
+        """Warns of slow calls, or refuses them, as a GPU's seconds can be hours on the CPU."""
         before, flops = self._spent_s[name], self._flops[name]
         self._spent_s[name] += flops / (_CORE_FLOPS_PER_S * (os.cpu_count() or 1))
         running = f"{name} on the CPU, with {count(flops)} FLOPs a call"
@@ -167,7 +167,7 @@ class _StepCatcher:
 
     @around_user_code
     def _around_tracing(self, name: str) -> Iterator[None]:
-        """A step that only the target can trace is planned all the same."""
+        """Plans the step even if tracing it fails here, as it may need the target's devices."""
         gradients, is_outermost = self._gradients, not private_jax.is_staging()
         if is_outermost and name in self._flops and not self._has_ended:
             self._count_call(name)
@@ -183,7 +183,7 @@ class _StepCatcher:
 
     @around_user_code
     def _around_lowering(self, name: str) -> Iterator[None]:
-        """The run would not fail here, so the script must not save its state as if it had."""
+        """Halts if lowering fails. The run would not, so the script must not save on the error."""
         try:
             yield
         except Exception as error:
@@ -242,7 +242,7 @@ def _without_sharding(array: Any) -> Any:
 
 
 def _held_beside(passed: Sequence[Any]) -> dict[str, jax.Array]:
-    """Such as the optimizer's state, where the update is a function of its own."""
+    """The device's arrays that are not in `passed`, such as a separate update's state."""
     device, names = jax.devices()[0], _names_in_the_script()
 
     def buffer_of(array: Any) -> int | None:
@@ -263,7 +263,7 @@ def _held_beside(passed: Sequence[Any]) -> dict[str, jax.Array]:
 
 
 def _names_in_the_script() -> dict[int, str]:
-    """By id, the arrays in the variables of the functions that have led to the step."""
+    """The names, by id, of the arrays in the variables of the step's callers."""
     names: dict[int, str] = {}
     for frame, _ in walk_stack(None):
         if package_of(frame) in _LIBRARIES:

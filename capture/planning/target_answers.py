@@ -3,7 +3,7 @@
 Code that picks a fused attention kernel by the backend would otherwise pick the CPU's, which stores
 its scores, and Tunix drops its sharding constraints on a CPU.
 
-While a step is traced, the planning thread hears of the target's own devices, which can hold no
+While a step is traced, the planning thread is given the target's own devices, which can hold no
 array. While `nnxprof plan` lets a script set itself up, CPU devices pass for the target's.
 """
 
@@ -41,7 +41,7 @@ _COUNTS = ("device_count", "local_device_count", "process_count")
 _OTHERS = ("default_backend", "devices", "local_devices", "process_index", "process_indices")
 _REAL: dict[str, Any] = {name: getattr(jax, name) for name in (*_COUNTS, *_OTHERS)}
 _REAL["get_backend"] = jax.extend.backend.get_backend
-_NAMES = {"gpu": ("gpu", "cuda"), "tpu": ("tpu",)}  # Those that JAX takes for each backend.
+_NAMES = {"gpu": ("gpu", "cuda"), "tpu": ("tpu",)}  # The names that JAX accepts for each backend.
 
 
 @dataclass
@@ -64,7 +64,7 @@ _one_at_a_time = threading.RLock()
 
 @around_user_code
 def as_if_on(target: Target) -> Iterator[set[str]]:
-    """For tracing a step on this thread. Yields the names of the questions that have been asked."""
+    """Answers for the target on this thread. Yields the names of the functions that are asked."""
     cuda = target.gpu and private_aot.cuda_queries(
         target.gpu.capability, CUDA_VERSION, CUDNN_VERSION
     )
@@ -118,7 +118,7 @@ def _of_devices(target: Target) -> dict[str, Callable[..., Any]]:
 
 
 def _asking(question: str, real: Callable[..., Any]) -> Callable[..., Any]:
-    """`real`, unless a plan is under way at the time of the call. So a kept copy does no harm."""
+    """Wraps `real` to answer for the target only during a plan, so a kept wrapper is harmless."""
 
     @functools.wraps(real)
     def ask(*args: Any, **kwargs: Any) -> Any:
@@ -143,16 +143,16 @@ _ASKING = {question: _asking(question, real) for question, real in _REAL.items()
 
 
 def _is_importing(answers: _Answers, caller: FrameType) -> bool:
-    """A module that the step imports would keep the answer in its globals, for the real run too."""
+    """Whether the step is importing a module, which would keep the answer for the real run."""
     modules = (x.f_globals for x, _ in walk_stack(caller) if x.f_code.co_name == "<module>")
     names = {each.get("__name__") for each in modules}
     return any(name in sys.modules for name in names - answers.modules_before)
 
 
 def _ways_to_forget(caller: FrameType) -> Iterator[Callable[[], object]]:
-    """For each call in progress that keeps its result, what makes it work that out again.
+    """Yields a function that clears the cache of each call in progress that keeps its result.
 
-    It may be under `functools.cache` or `cached_property`, or fill a variable that is None.
+    The call may be under `functools.cache` or `cached_property`, or fill a variable that is None.
     """
     for frame, _ in walk_stack(caller):
         code, variables = frame.f_code, frame.f_locals
@@ -181,12 +181,12 @@ def _ways_to_forget(caller: FrameType) -> Iterator[Callable[[], object]]:
 
 
 def _knows_the_truth(caller: FrameType) -> bool:
-    """JAX has to run the script's set-up on the CPU."""
+    """Whether the caller is JAX or nnxprof, which must see the CPU to run the script's set-up."""
     return package_of(caller) in ("jax", "jaxlib", "nnxprof")
 
 
 def _replace_everywhere(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
-    """In JAX's public modules, and in every module that has imported a function by its name."""
+    """Swaps functions in JAX's public modules, and in each module that imported one by name."""
     for _, attributes in public_modules():  # JAX's own code goes on with its real backend.
         for name in old.keys() & attributes.keys():
             if attributes[name] is old[name]:
@@ -227,7 +227,7 @@ def has_script_asked(question: str) -> bool:
 
 
 def _facts_of(target: Target) -> dict[str, Any]:
-    """The attributes of one of its devices."""
+    """The attributes of one of the target's devices."""
 
     def memory_stats() -> dict[str, int]:
         pool = pool_on(target)  # The script may have set the fraction since it began.
@@ -242,7 +242,7 @@ def _facts_of(target: Target) -> dict[str, Any]:
 
 
 def _without_cudnn(attend: Callable[..., Any]) -> Callable[..., Any]:
-    """A script may call its model as it sets up, as Linen's `init` does, and that is on the CPU."""
+    """Drops `implementation=` outside a plan, as set-up such as Linen's `init` runs on the CPU."""
 
     @functools.wraps(attend)
     def either(*args: Any, implementation: str | None = None, **kwargs: Any) -> Any:

@@ -23,7 +23,7 @@ from nnxprof.processing.loading.details import program_memory
 from nnxprof.processing.planning import remat_search
 from nnxprof.processing.planning.remat_recipes import blocks_of
 
-# A change may show the need for an earlier one, so they come round twice. Remat comes last, since
+# A change may show the need for an earlier one, so each is listed twice. Remat comes last, since
 # it spends whatever memory the others leave.
 _FIRST: tuple[type[Change], ...] = (
     Donate,
@@ -39,7 +39,7 @@ CODES = tuple(dict.fromkeys(kind.code for kind in _ORDER))
 _MOST_COMPILATIONS = 12
 _LONGEST_REASON = 300
 _EQUAL_TIME, _EQUAL_MEMORY = 0.02, 0.01
-# Of the room for temporary arrays. XLA begins to recompute them once less than this is free.
+# XLA begins to recompute temporary arrays once less than this fraction of their room is free.
 _XLAS_MARGIN = 0.05
 
 
@@ -57,7 +57,7 @@ class Planner:
         return compile_plan(self._request, changes, self._on_stage, count)
 
     def with_auto_remat(self, first: Planned, *, is_given: bool) -> Planned:
-        """The fastest choice that fits, or else the smallest. It may be `first` itself."""
+        """The plan with the fastest remat that fits, or else the smallest. It may be `first`."""
 
         def scored(planned: Planned) -> remat_search.Trial[Planned]:
             excess = -planned.memory.headroom_bytes
@@ -71,7 +71,7 @@ class Planner:
             )
 
         def unaided(policies: Mapping[str, str]) -> remat_search.Trial[Planned]:
-            """XLA's own remat would hide how much each choice frees."""
+            """A trial without XLA's own remat, which would hide how much each choice frees."""
             with private_aot.without_compilers_remat():
                 planned = trial(policies).plan if policies or first.is_aided else first
             memory = program_memory(planned.capture, planned.capture.everything)
@@ -99,7 +99,7 @@ def cost_of(plan: Planned) -> Cost:
 
 
 def beats(new: Cost, old: Cost) -> bool:
-    """One that fits wins, then the faster, and at equal speed the smaller.
+    """A plan that fits wins, then the faster plan, and at equal speed the smaller plan.
 
     If neither fits, memory comes before speed.
     """
@@ -115,7 +115,7 @@ def beats(new: Cost, old: Cost) -> bool:
 @dataclass(eq=False)
 class Attempt:
     kind: type[Change]
-    base: Planned  # What it was tried on.
+    base: Planned  # The plan on top of which the change was tried.
     path: str | None = None
     plan: Planned | None = None
     error: str | None = None
@@ -140,7 +140,7 @@ class _Path(NamedTuple):
 
 
 class Tuner:
-    """At any moment, `attempts` and `kept` are a whole result, so it may be interrupted."""
+    """Tries the changes. It may be interrupted, as `attempts` and `kept` are always consistent."""
 
     def __init__(
         self,
@@ -158,7 +158,7 @@ class Tuner:
         return self._best.attempts
 
     def best(self) -> Planned:
-        """With each kept change's gain in its record."""
+        """The best plan so far, with each kept change's gain in its record."""
         plan = self._best.plan
         if not self.kept or not plan.record.plan:
             return plan
@@ -170,13 +170,13 @@ class Tuner:
     def run(self) -> None:
         for path in self._improvements(self._best, self._only or CODES):
             self._best = path
-        for code in self._only or ():  # What was asked for gets an answer.
+        for code in self._only or ():  # A change that the user asked for always gets a result.
             if not any(x.kind.code == code for x in self.attempts):
                 kind = [x for x in _ORDER if x.code == code][-1]
                 self._add(Attempt(kind, self._best.plan, error=kind.if_unused))
 
     def _improvements(self, path: _Path, codes: Collection[str]) -> Iterator[_Path]:
-        """Each is better than the one before."""
+        """Yields paths that extend `path`, each better than the one before."""
         for kind in (x for x in _ORDER if x.code in codes):
             start = path
             if self._is_next(kind, start):
@@ -185,8 +185,8 @@ class Tuner:
                         yield (path := found)
 
     def _is_next(self, kind: type[Change], path: _Path) -> bool:
-        """Each is tried once on the way to a plan, and again if it failed for want of another."""
-        plans = [path.plan]  # On which an attempt would have come out as it would now.
+        """A change is tried once on a path, and again if it failed for want of another change."""
+        plans = [path.plan]  # An attempt on any of these would have the same outcome as now.
         for step in reversed(path.attempts):
             if step.kind.code in kind.needs and not any(x.plan for x in self._of(kind)):
                 break
@@ -198,7 +198,7 @@ class Tuner:
         return [x for x in self.attempts if x.kind is kind]
 
     def _with_followers(self, start: _Path, attempt: Attempt, codes: Collection[str]) -> _Path:
-        """A change that does not pay alone is tried with those that it leads to."""
+        """Extends `start` by an attempt and, if that does not pay alone, by its `leads_to`."""
         if not attempt.plan:
             return start
         path = _Path(attempt.plan, (*start.attempts, attempt))
@@ -243,7 +243,7 @@ class Tuner:
 
 
 def _refusal(error: Exception) -> str:
-    """The user's code may refuse what a change gives it."""
+    """The message for an exception that the user's code raises under a change."""
     frames = [x for x in traceback.extract_tb(error.__traceback__) if not is_library(x.filename)]
     place = f" at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
     reason = shortened(" ".join(str(error).split()), _LONGEST_REASON).rstrip(".")

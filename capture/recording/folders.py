@@ -81,7 +81,7 @@ class Folder:
             self.files.rm_file((self / name).path)
 
     def _in_made_folder(self, write: Callable[[], object]) -> None:
-        """An object store needs no folders, and `makedirs` would create a mistyped bucket."""
+        """Writes, and makes the folder only if needed: `makedirs` would make a mistyped bucket."""
         try:
             write()
         except FileNotFoundError:
@@ -106,7 +106,7 @@ def _remove_own(folder: str, process: int) -> None:
 
 
 def writable_logdir(location: str) -> Folder:
-    """The logdir, once a file has been written where its captures go."""
+    """Returns the logdir, after writing a test file where its captures will go."""
     try:
         logdir = Folder.at(location)
         captures, probe = logdir / "plugins/profile", f".{uuid.uuid4().hex}.probe"
@@ -121,7 +121,7 @@ def writable_logdir(location: str) -> Folder:
 
 
 def new_name() -> str:
-    """For a capture that starts now: its time, to the millisecond, and a random part.
+    """A name for a capture that starts now: the time, to the millisecond, and a random part.
 
     So no other job can choose it, on any file system. Nor can JAX, which names its captures by
     the second and writes over whatever it finds.
@@ -146,7 +146,7 @@ def reserved(captures: Folder, name: str, file: str) -> Iterator[Folder]:
 
 
 def copy_capture(files: Iterable[str], location: str) -> str:
-    """Returns the new capture's folder. Its files are as XProf wants them, with module rows."""
+    """Copies files to a new capture in XProf's form, with module rows, and returns its folder."""
     captures = writable_logdir(location) / "plugins/profile"
     folder = captures / new_name()
     for file in files:

@@ -34,7 +34,7 @@ _passed: defaultdict[str, set[int]] = defaultdict(set)
 
 
 class CaptureName:
-    """Made when recording starts, and chosen when the trace is there."""
+    """A capture's folder name. Make it when recording starts, and `choose` when it has ended."""
 
     def __init__(self, logdir: Folder) -> None:
         self._logdir = str(logdir)
@@ -44,7 +44,7 @@ class CaptureName:
         self.is_shared, self._place = store is not None, _call_stack()
         self._ended_before: set[int] = set()
         self._expected: set[int] = set()  # The number that goes with `_meanwhile`.
-        self._meanwhile = new_name()  # It stands if there is no store to ask at the end.
+        self._meanwhile = new_name()  # The name to use if there is no store to ask at the end.
         if store:
             with contextlib.suppress(jax.errors.JaxRuntimeError):
                 self._look_ahead(store)
@@ -94,7 +94,7 @@ class CaptureName:
 
 
 def _call_stack() -> str:
-    """Equal in two processes that came here by the same lines."""
+    """A hash of the call stack, equal in two processes that came here by the same lines."""
     lines = [(os.path.basename(x.f_code.co_filename), n) for x, n in traceback.walk_stack(None)]
     return hashlib.sha256(ascii(lines).encode()).hexdigest()
 

@@ -34,13 +34,13 @@ from nnxprof.processing.xplane.space import read_space
 PATIENCE_S = 5  # A job that is being ended may have lost the peers that its devices wait for.
 
 _claim = threading.Lock()
-# Each ends a capture that gives way to the program's own.
+# Each of these functions ends a capture of `nnxprof run`, so that the program can start its own.
 giving_way: list[Callable[[], None]] = []
 
 
 @around_user_code
 def only_capture() -> Iterator[None]:
-    """JAX has one profiler for the process."""
+    """Claims JAX's one profiler for the block, or raises if a capture is already running."""
     for give_way in giving_way:
         give_way()
     if private_jax.is_profiling() or not _claim.acquire(blocking=False):
@@ -87,7 +87,7 @@ class Session:
         WATCH.listeners.append(self._compilations.append)
 
     def stop(self, warnings: tuple[Notice, ...] = ()) -> Folder | None:
-        """Saves the capture and returns its folder. A failure here is said, and never raised."""
+        """Saves the capture and returns its folder. A failure is printed, and never raised."""
         folder = None
         try:
             _wait_unless_hurried(self._options.hurry)
@@ -176,7 +176,7 @@ class Session:
 
 
 def record_of(xplane: bytes, registry: ModuleRegistry) -> record.Record:
-    """What is known of the modules and programs in a trace."""
+    """The record of the modules and programs in a trace."""
     known, modules = registry.programs, registry.modules(variants_in(xplane))
     programs = {tag: known[tag] for tag in sorted(tags_in(xplane)) if tag in known}
     pending, registry.unnamed = registry.unnamed, {}
@@ -207,14 +207,14 @@ def _work_in(xplane: bytes) -> Work:
 def _beyond(
     modules: Mapping[str, record.ModuleRecord], program: record.ProgramRecord
 ) -> record.ProgramRecord:
-    """`program` without those of its modules that `modules` describes in the same way."""
+    """`program` without the module records that `modules` already has."""
     return program.replace(
         modules={k: x for k, x in program.modules.items() if modules.get(k) != x}
     )
 
 
 def _stop_publicly(scratch: str) -> tuple[bytes, Callable[[str], Path]]:
-    """As `private_jax.stop_trace`, by way of the files that JAX writes."""
+    """Does what `private_jax.stop_trace` does, through the files that JAX's public API writes."""
     stop: Callable[[], None] = jax.profiler.stop_trace  # Some releases give it no types.
     stop()
     (file,) = Path(scratch).rglob("*.xplane.pb")
@@ -239,7 +239,7 @@ def _wait_unless_hurried(hurry: threading.Event | None) -> None:
 
 
 def wait_for_devices() -> None:
-    """Errors are passed over: a program that failed raises when the user reads its result."""
+    """Waits for all work. It ignores errors, as a failed program raises when its result is read."""
     devices = jax.local_devices()
     queues = [[device] for device in devices]
     if devices[0].platform == "cpu" and len(devices) > 1:
@@ -267,7 +267,7 @@ def check_counts(skip: object, steps: object) -> None:
 
 
 def _count(unit: str, value: object) -> int:
-    """An array is refused, since reading it would make the host wait for the device."""
+    """Checks a step's count. It refuses an array, as reading one would wait for the device."""
     if not isinstance(value, numbers.Integral) or int(value) < 0:
         raise NnxprofError(
             f"{unit}= must be a whole number from 0, such as `batch.size`, and not a "

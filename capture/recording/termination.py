@@ -25,17 +25,17 @@ _exit = os._exit  # The real one, whatever is hooked later.
 
 _DEADLINE_S = 15
 _MAIN_THREAD_S = 0.5  # The main thread may hold locks that saving needs, so it has the first try.
-_CHECKPOINT_S = 10  # What a handler that only sets a flag gets, before saving competes with it.
+_CHECKPOINT_S = 10  # The job's time to write a checkpoint, before saving competes with it.
 
-# Each ends a job that has no handler for it. SIGTERM alone means the end where there is one.
+# Each signal ends a job that has no handler for it. With a handler, only SIGTERM means the end.
 _SIGNALS = ("SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
-# Added to a signal's number and written among those that arrive, so that our thread knows which
-# handler each met. A handler may put back the default before that thread wakes.
+# When a handler changes, one of these plus the signal's number goes into the wakeup pipe. So our
+# thread knows which handler each signal met, even if the default is back before the thread wakes.
 _NOW_DEFAULT, _NOW_HANDLED = 128, 192
 
 
 class _Guard:
-    """Stands before the program's handler and wakeup descriptor. `signal` still shows those."""
+    """Intercepts the program's handlers and wakeup descriptor, which `signal` still reports."""
 
     def __init__(self, save: Callable[[], bool], ending: threading.Event) -> None:
         self._save, self._ending = save, ending
@@ -86,7 +86,7 @@ class _Guard:
         os.close(self._wakeup)
 
     def _hold_signals(self) -> None:
-        """A new child shares our wakeup descriptor, and its signals would pass for the job's."""
+        """Blocks signals during a fork, or the child's would reach our pipe as the job's."""
         held = signal.valid_signals() if self._is_on else ()
         self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, held)
 
@@ -94,7 +94,7 @@ class _Guard:
         signal.pthread_sigmask(signal.SIG_SETMASK, self._forking.mask)
 
     def _leave_the_child(self) -> None:
-        """A data loader's workers must end at once."""
+        """Removes the guard in a forked child, as a data loader's workers must end at once."""
         try:
             self.stop()
         finally:
@@ -169,7 +169,7 @@ class _Guard:
         _die(number)
 
     def _save_later(self) -> None:
-        """For a job that goes on after its handler, or never gets to it, until it is killed."""
+        """Saves after a delay, for a job that runs on after SIGTERM until it is killed."""
         time.sleep(_CHECKPOINT_S)
         while self._is_in_their_handler:
             time.sleep(_CHECKPOINT_S)
@@ -177,12 +177,12 @@ class _Guard:
             self._save()
 
     def _save_in_time(self, end: Callable[[], None]) -> bool:
-        """Calls `end` if saving takes too long. False if the saving that we interrupted goes on."""
+        """Saves, and calls `end` if that is too slow. False if an interrupted save will resume."""
         self._ending.set()
         timer = threading.Timer(_DEADLINE_S, end)
         timer.daemon = True
         timer.start()
-        # This one works even if the profiler hangs while it holds the interpreter's lock.
+        # This timer works even if the profiler hangs while it holds the interpreter's lock.
         with contextlib.suppress(OSError):
             silent = os.open(os.devnull, os.O_WRONLY)
             faulthandler.dump_traceback_later(_DEADLINE_S + 2, file=silent, exit=True)
@@ -197,7 +197,7 @@ def _native_handler(number: int) -> int | None:
 
 
 def _die(number: int) -> None:
-    """As the signal would without a handler. `signal.signal` works only on the main thread."""
+    """Ends the process as an unhandled signal would. Unlike `signal.signal`, any thread may."""
     ctypes.pythonapi.PyOS_setsig(int(number), None)
     os.kill(os.getpid(), number)
     _exit(128 + number)  # A container's first process ignores its own signals.

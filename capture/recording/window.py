@@ -1,4 +1,4 @@
-"""Recording a stretch of a program that knows nothing of us."""
+"""Records a stretch of a program that does not call nnxprof, for `nnxprof run`."""
 
 import contextlib
 import enum
@@ -31,7 +31,7 @@ from nnxprof.processing.format.record import CompilationRecord
 
 @dataclass(frozen=True)
 class Stretch:
-    """By time, or else by steps. With neither, it is the whole program."""
+    """The part of a program to record, by time or by steps. With neither, it is the whole."""
 
     start: float | None = None  # On the monotonic clock.
     duration: float | None = None
@@ -107,11 +107,11 @@ class Window:
 
     @property
     def _is_forked(self) -> bool:
-        """A forked child has only a stale copy of the trace, and none of JAX's threads."""
+        """Whether this is a forked child, which has a stale trace and none of JAX's threads."""
         return self._process != os.getpid()
 
     def _start(self) -> None:
-        """What is being recorded is dropped."""
+        """Starts recording, and discards any recording that is under way."""
         if self._is_forked:
             return
         with self._working():
@@ -146,21 +146,21 @@ class Window:
             self._own_traces.expect(logdir)
 
     def save_now(self) -> bool:
-        """From any thread. False if a signal's handler interrupted our own work on this one."""
+        """Saves from any thread. False if a signal handler interrupted our work on this thread."""
         if self._is_working_here:
             return False
         self._finish()
         return True
 
     def _finish(self) -> Folder | None:
-        """Returns the folder of the script's own last trace."""
+        """Stops recording for good, and returns the folder of the script's own last trace."""
         self._over = True
         self._stop()
         with self._working():
             return self._own_traces.complete(self._registry)
 
     def close(self) -> Folder | None:
-        """The folder of the capture to report on, if there is one."""
+        """Stops recording, and returns the folder of the capture to report on, if there is one."""
         with self._undo:
             own = self._finish()
         if self._counter and (self._saved or not own):
@@ -178,7 +178,7 @@ class _Rank(enum.IntEnum):
 
 @dataclass(eq=False)
 class _Candidate:
-    """A function whose calls may be the steps, or the script's marks."""
+    """A function whose calls may be the steps, or the script's own step annotations."""
 
     name: str
     rank: _Rank
@@ -212,7 +212,7 @@ class StepCounter:
         # A mark is counted as it begins.
         self._marks = _Candidate("StepTraceAnnotation", _Rank.MARKED, done=-1)
         self._candidates: dict[int, _Candidate] = {}  # The user's functions by id, and not JAX's.
-        self._ranks: dict[str, _Rank] = {}  # Of the function of each name that compiled last.
+        self._ranks: dict[str, _Rank] = {}  # By name, the rank of the last function to compile.
         self._leader: _Candidate | None = None
 
     @contextlib.contextmanager
@@ -249,7 +249,7 @@ class StepCounter:
             self._count(self._candidate(called))
 
     def _candidate(self, called: Called) -> _Candidate:
-        """A function that takes the place of a dropped one of its name goes on with its count."""
+        """A function's candidate. It continues the count of a dropped function of its name."""
         with self._lock:
             known = self._candidates.get(id(called.function))
             if known and known.function and known.function() is called.function:
@@ -281,7 +281,7 @@ class StepCounter:
         return candidate.rank > leader.rank or (candidate.rank == leader.rank and leader.done <= 1)
 
     def outcome(self) -> str:
-        """What was counted, and what to do if it was too little."""
+        """A message that says which steps were recorded, or what to do if there were too few."""
         busiest = max([self._marks, *self._candidates.values()], key=lambda each: each.done)
         counted = self._leader or busiest
         done = max(counted.done + (counted is self._marks), 0)
@@ -298,7 +298,7 @@ class OwnTraces:
     """The traces that a script takes for itself. They have names, and get our record too."""
 
     def __init__(self) -> None:
-        self._logdirs: dict[str, set[str]] = {}  # With the files that each held before.
+        self._logdirs: dict[str, set[str]] = {}  # Each logdir, and the files that it held before.
         self._last: Folder | None = None
         self._token = f"nnxprof {secrets.token_hex(8)}"
 
@@ -308,12 +308,12 @@ class OwnTraces:
                 self._logdirs[str(logdir)] = set(_files(Folder.at(str(logdir))))
 
     def sign(self) -> None:
-        """Tells the trace that has just started from that of another job in the same logdir."""
+        """Marks the trace that has just started, to tell it from another job's in the logdir."""
         with jax.profiler.TraceAnnotation(self._token):
             pass
 
     def complete(self, registry: ModuleRegistry) -> Folder | None:
-        """Returns the last one's folder."""
+        """Appends our record to each new trace, and returns the last trace's folder."""
         for location, before in self._logdirs.items():
             try:
                 logdir = Folder.at(location)

@@ -65,8 +65,8 @@ def plan(
         on: Such as "1xA100", "64xH100" or "v6e-16". docs/planning.md lists them.
         add_remat: Plans the step as if these modules' calls were under `jax.checkpoint`, as in
             `{"LM/blocks.*": "dots"}`. "auto" finds the fastest choice that fits.
-        tokens_per_step: Of all devices. It gives the plan its `tokens_per_s`.
-        examples_per_step: Likewise, for `examples_per_s`.
+        tokens_per_step: The tokens in one step, over all devices. It gives `tokens_per_s`.
+        examples_per_step: The examples in one step, over all devices. It gives `examples_per_s`.
     """
     counts = step_counts(tokens_per_step, examples_per_step)
     return plan_request(request_of(step, args, kwargs, method, variables, on, counts), add_remat)
@@ -115,11 +115,11 @@ def given_remat(add_remat: object) -> list[Change]:
 
 
 def largest(plan_of: Callable[[int], Profile], /, *, multiple_of: int = 1) -> int | None:
-    """The greatest batch, length or depth `n` whose plan fits, or None if not even the least does.
+    """The greatest batch, length or depth `n` whose plan fits, or None if the least `n` does not.
 
         nnxprof.largest(lambda n: nnxprof.plan(step, model, batch_of(n), on="H100"), multiple_of=8)
 
-    That `n` was planned and fits, and the next multiple was planned and does not.
+    The returned `n` was planned and fits. The next multiple was planned and does not fit.
     """
     if not isinstance(multiple_of, numbers.Integral) or multiple_of < 1:
         raise NnxprofError(
@@ -182,7 +182,7 @@ class Search:
 
     @property
     def best(self) -> Candidate | None:
-        """Of those that fit, the one with most throughput for each device."""
+        """The candidate that fits and has the most throughput per device, or None."""
         return next((x for x in self.candidates if x.plan and x.plan.fits), None)
 
     def save(self, log_dir: str | os.PathLike[str]) -> str:
@@ -273,7 +273,7 @@ def _results(
 
 
 def _planned(candidate: Callable[..., Profile], settings: Settings, name: str) -> bytes | str:
-    """The plan's file, or the error. Either can come back from another machine."""
+    """The bytes of the plan's file, or the error's text. Either can be sent between machines."""
     try:
         with within_search(name):
             plan = candidate(**settings)

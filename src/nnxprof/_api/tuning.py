@@ -46,7 +46,7 @@ class Tuning:
         best = _tuner.best()
         #: The plan with every kept change.
         self.best = Profile(best.capture) if _tuner.kept else _before
-        #: In the order in which they were tried.
+        #: Every trial, in the order in which it was tried.
         self.trials = [self._trial(x, _tuner.kept) for x in _tuner.attempts]
         self._dropped = [_tried(x) for x in _tuner.attempts if x not in _tuner.kept]
         self._is_whole = _is_whole
