@@ -27,8 +27,8 @@ from nnxprof.processing.profile.work import selected_chip
 from nnxprof.processing.program.score_steps import ScoreSteps
 
 ATTENTION = "dot_product_attention"
-OPERANDS = ("query", "key", "value", "bias", "mask")  # That it takes by position.
-# The parts of an attention function.
+OPERANDS = ("query", "key", "value", "bias", "mask")  # In the order of its parameters.
+# The pieces of source from which `_function_for` builds an attention function.
 _CAUSAL = """
     if mask is not None and q.shape[-3] == k.shape[-3]:  # The flag is faster than the mask.
         mask, is_causal = None, True"""
@@ -93,7 +93,7 @@ class FusedAttention(Change):
         return [x for home in homes for x in wherever_imported(home, ATTENTION, ours)]
 
     def _function_for(self, steps: ScoreSteps, query: Any, key: Any, mask: Any) -> tuple[str, str]:
-        """The name and the source of one that can stand for Flax's, in other calls too."""
+        """Return the name and source of a function that can replace Flax's, in any call."""
         if query.dtype.itemsize > 2:
             raise NnxprofError(f"cuDNN's attention takes no {query.dtype}, so it needs bfloat16.")
         is_odd = self.trains and any(x.shape[-3] % 2 for x in (query, key))
@@ -128,7 +128,7 @@ class FusedAttention(Change):
             return proceed(args, kwargs)
 
     def _attend(self, attend: Any, *args: Any, **kwargs: Any) -> Any:
-        """For the user's own calls of JAX's function, or of Flax's."""
+        """Intercept the user's own call of JAX's or Flax's `dot_product_attention`."""
         site, steps = self.sources.here(), self.steps.get(self.sources.line_of_ops())
         if not site.is_direct or steps is None or kwargs.get("implementation") == "cudnn":
             return attend(*args, **kwargs)

@@ -5,7 +5,7 @@
 gives `GPT/Block/Attention/rope`: the classes from the outermost on, and the user's functions below
 them. In a program that is not made of classes, the rows start at the jitted function.
 
-JAX keeps only a stack's innermost ten frames. One that was cut short is continued by other stacks
+JAX keeps only a stack's innermost ten frames. A stack that was cut short is continued by others
 that show the same call, made from the same line:
 
     cut      Block.__call__:12 > MLP.__call__ > Linear.__call__ > ...
@@ -48,7 +48,7 @@ class Placed(NamedTuple):
 
 class CallTree:
     def __init__(self, program: Program, stacks: list[tuple[Frame, ...]], use: StackUse) -> None:
-        """`stacks` has one for each op that matters most."""
+        """`stacks` has the stack of each matmul, or of each op if there are no matmuls."""
         every = {id(op.stack): tuple(op.stack) for op in program.walk() if op.stack}.values()
         self._function = _letters(re.sub(r"^(p?jit|pmap)_", "", program.name))
         self._longest = max(map(len, every), default=0)
@@ -60,7 +60,7 @@ class CallTree:
             for x in stack
             if x.function.endswith(".__call__")
         }
-        self._callers: dict[_Call, set[Frame | None]] = defaultdict(set)  # None: it has none.
+        self._callers: dict[_Call, set[Frame | None]] = defaultdict(set)  # None marks the top.
         for stack in every:
             chain, is_whole = self._chain(stack)
             for at, (frame, callee) in enumerate(pairwise(chain)):
@@ -71,7 +71,7 @@ class CallTree:
         self.is_usable = use == "all" or (use == "classes" and self._has_layers and self.is_jitted)
         self._above: dict[_Call, set[Chain]] = {}
         self._placed: dict[tuple[Frame, ...], Placed | None] = {}
-        self.rows: dict[str, ModuleRecord] = {}  # Those placed so far.
+        self.rows: dict[str, ModuleRecord] = {}  # The rows that `place` has made so far.
 
     def place(self, stack: tuple[Frame, ...]) -> Placed | None:
         if stack not in self._placed:
@@ -154,7 +154,7 @@ class CallTree:
 
 
 def call_tree(program: Program, use: StackUse) -> CallTree | None:
-    """None where the program's own scopes name most of its work, or its stacks tell nothing."""
+    """Build the tree, or return None if scopes name most of the work or the stacks tell nothing."""
     if use == "none" or program.tag:
         return None
     main = [op for op in program.walk() if op.opcode in PRODUCTS and op.stack]
@@ -167,7 +167,7 @@ def call_tree(program: Program, use: StackUse) -> CallTree | None:
 
 
 def _agreed(options: list[list[Level]]) -> list[Level]:
-    """What all the options begin and end with."""
+    """Return the start and the end that all options share, with `…` where they differ."""
     if all(option == options[0] for option in options):
         return options[0]
 
@@ -187,7 +187,7 @@ def _letters(name: str) -> str:
 
 
 class FunctionTree(CallTree):
-    """Rows for the code outside modules. The jitted function has none, and a library has one.
+    """Rows for code outside modules. The jitted function gets no row, and a library call gets one.
 
     train_step > update > env_step > CartPole.step  gives `update/env_step/CartPole.step`
     """
@@ -206,7 +206,7 @@ class FunctionTree(CallTree):
         return self._paths[id(op.stack)]
 
     def _boundary(self, stack: tuple[Frame, ...]) -> int | None:
-        """A jitted lambda's callers may be lambdas too. It is the innermost that most ops share."""
+        """A jitted lambda is the innermost one that most ops share. Its callers may be lambdas."""
         if self._function != "lambda":
             return super()._boundary(stack)
         lambdas = (at for at, x in enumerate(stack) if self._is_jitted_function(x.function))

@@ -1,4 +1,4 @@
-"""Whose each operand of a collective is.
+"""Finds the module that each operand of a collective belongs to.
 
 XLA names a collective after whichever op it stood beside, and a merged one after any of its parts.
 So the dataflow decides. A reduction belongs to the module that made its operand. A collective that
@@ -30,14 +30,14 @@ class CollectiveEvidence:
         named: Callable[[Op], tuple[Owner, ...]],
         owner: Callable[[Op], Owner | None],
     ) -> None:
-        """`named` reads an op's own name. `owner` knows more, for an op that is no collective."""
+        """`named` reads an op's own name. `owner` uses more evidence, but takes no collective."""
         self._flow = flow
         self._weights = weights
         self._named = named
         self._owner = owner
 
     def owners(self, op: Op) -> list[Owner | None]:
-        """One for each operand of a merged collective, and otherwise one for the whole."""
+        """Return an owner for each operand of a merged collective, and otherwise a single owner."""
         own = next(iter(self._named(op)), None)
         if is_combined(op):
             pairs = [(Value(x), Value(op, (at,))) for at, x in enumerate(op.operands)]
@@ -49,7 +49,7 @@ class CollectiveEvidence:
         return [find(operand, result) or own for operand, result in pairs]
 
     def _maker(self, operand: Value, result: Value) -> Owner | None:
-        """Casts, and steps outside the modules such as the division in `pmean`, are passed over."""
+        """Find the operand's maker. Skip casts, and ops in no module, like `pmean`'s division."""
         first = None
         for _ in range(_SEARCHED):
             op = self._flow.behind_moves(operand).op
@@ -66,14 +66,14 @@ class CollectiveEvidence:
         return first
 
     def _maker_in(self, matmul: Op, modules: list[str], operand: Value, result: Value) -> str:
-        """A slice of a merged matmul is one module's gradient. All of it is their parent's sum."""
+        """A slice of a merged matmul belongs to one module, and the whole to their ancestor."""
         is_slice = operand.shape and operand.shape.size < matmul.shapes[0].size
         if is_slice and (module := self._weights.module_of_gradient(result)):
             return module
         return common_ancestor(modules) or modules[0]
 
     def _is_like(self, operand: Op, op: Op) -> bool:
-        """Whether it is a computed array of the op's size."""
+        """Whether `operand` is a computed array of the size of `op`."""
         source = self._flow.origin(Value(operand)).op
         if source.opcode in ("broadcast", "constant", "parameter") or not op.shapes:
             return False
@@ -93,7 +93,7 @@ class CollectiveEvidence:
         return shape is not None and shape.is_float
 
     def _first_reader(self, start: Value) -> Owner | None:
-        """The nearest module to compute with it, or else whatever does."""
+        """Return the nearest module that computes with `start`, or else its first other reader."""
         values, seen, first = [start], {start}, None
         for value in values:
             for result in self._flow.uses(value).results:

@@ -15,7 +15,7 @@ _SUMMED = ("fraction", "flops", "bytes", "estimated_flops", "recompute_flops")
 
 
 class Evidence(Enum):
-    """What tells an op's owner, best first."""
+    """The kinds of evidence for an op's owner, best first."""
 
     PARTS = "the names of the instructions inside it"
     NAME = "its own name"
@@ -40,7 +40,7 @@ class Share(NamedTuple):
     flops: float = 0
     bytes: float = 0
     estimated: bool = False  # Split by cost or inferred, rather than read from a name.
-    complete: bool = True  # Whether `flops` is all of them.
+    complete: bool = True  # If false, `flops` is only a lower bound.
     estimated_flops: float = 0  # The part of `flops` that no name gave this owner.
     recompute_flops: float = 0
 
@@ -108,7 +108,7 @@ def phase_of(found: Found) -> Phase:
 
 
 def in_one_phase(shares: tuple[Share, ...], found: Found) -> tuple[Share, ...]:
-    """`shares` with the op's phase, and one for each module."""
+    """Give all shares the op's phase, and merge the shares of each module into one."""
     if len(shares) == 1:
         return shares
     phase, by_path = phase_of(found), dict[str, Share]()

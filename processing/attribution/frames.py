@@ -8,7 +8,7 @@ from typing import NamedTuple
 from nnxprof.processing.program.model import Frame, Op
 
 _LIBRARY = re.compile(r"(site|dist)-packages/|/lib/python3|(^|/)third_party/|^<(frozen|embedded)")
-# Code that only hands a call on, such as a transform. A library's layers are none of it.
+# Code that only passes a call on, such as a transform. A library's layers do not count as that.
 _MACHINERY = re.compile(
     r"(^|/)(flax/(?!nnx/(nn/|helpers))|equinox/(?!nn/)|(jax|jaxtyping|beartype|typeguard|nnxprof"
     r"|haiku/_src|absl)/(?!_cli/demo))|/lib/python3[^/]*/[^/]*$|^<frozen"
@@ -52,7 +52,7 @@ def code_of(frame: Frame) -> Code:
 
 @lru_cache(maxsize=1 << 12)
 def is_update(stack: tuple[Frame, ...], *, in_scope: bool = False) -> bool:
-    """Whether an optimizer made the op. Only Keras's has a named scope of its own."""
+    """Whether an optimizer made the op. Only Keras's optimizer opens a named scope of its own."""
     files = list(map(_file, stack))
     pattern = _KERAS_OPTIMIZER if in_scope else _OPTIMIZER
     return any(map(pattern.search, files)) and not any(map(_LOSS.search, files))
@@ -74,7 +74,7 @@ def function_of(stack: Sequence[Frame], op_name: str) -> str | None:
 
 
 def jitted_callee(op_name: str) -> str | None:
-    """JAX leaves out its own frames, but names those of its functions that are jitted."""
+    """Return the name of a jitted function that the op is in. Stacks lack JAX's own functions."""
     called = "jit(" in op_name.partition("/")[2] and _JITTED.match(op_name)
     return called[1] if called else None
 

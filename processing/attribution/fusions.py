@@ -25,7 +25,7 @@ class Repeats(NamedTuple):
 
 
 def repeats_inside(op: Op) -> dict[Op, Repeats]:
-    """How often each of `parts_inside` runs in one execution. An unknown loop counts once."""
+    """Count how often each inner op runs in one execution. A loop of unknown length counts once."""
     return _repeats(op, {})
 
 
@@ -55,7 +55,7 @@ def _added(counts: Iterable[dict[Op, Repeats]]) -> dict[Op, Repeats]:
 
 
 def bytes_by_part(fusion: Op, flow: Dataflow, parts: Container[Op]) -> dict[Op, float]:
-    """An operand counts for the first of `parts` to read it, a result for the last to make it."""
+    """Divide the bytes: an operand goes to its first readers, and a result to its last maker."""
     moved: dict[Op, float] = defaultdict(float)
     body = fusion.calls[0]
     for parameter, amount in fused_reads(body).items():
@@ -89,7 +89,7 @@ class Prices:
 
     def __init__(self, kernels: Kernels) -> None:
         chip = kernels.chip
-        self.counts_bytes = chip.backend != "cpu"  # There, each part's price includes its bytes.
+        self.counts_bytes = chip.backend != "cpu"  # A CPU's prices already include the bytes.
         is_known = not self.counts_bytes or (chip.has_floors and chip.vector_flops_per_s)
         self._kernels = kernels if is_known else kernels.on(typical(chip.backend))
 
@@ -104,9 +104,9 @@ class Prices:
     ) -> dict[Owner, float]:
         """Each owner's part of the least time that `op` needs.
 
-        Its FLOPs at the peak rate come first, so that no owner computes faster than that. The
-        vector units and the memory work meanwhile. If either takes longer, the rest goes to the
-        owners that wait for them.
+        Each owner first gets the time of its FLOPs at the peak rate, so that none seems faster than
+        the peak. The vector units and the memory work meanwhile. If either takes longer, the extra
+        time goes to the owners that wait for them.
         """
         repeats = repeats_inside(op) if op.opcode in CONTROL_FLOW else {}
 
@@ -129,7 +129,7 @@ class Prices:
         return {owner: price for owner, price in prices.items() if price}
 
     def _flop_s(self, op: Op) -> float:
-        """Where the rate for its precision is unknown, that for 16 bits stands in."""
+        """Return the time of one FLOP at the op's precision, or at 16 bits if that is unknown."""
         kernel = self._kernels[op]
         is_known = kernel.compute_s > 0
         return kernel.compute_s / kernel.cost.flops if is_known else self._kernels.chip.flop_s

@@ -51,7 +51,7 @@ from nnxprof.processing.program.opcodes import (
 
 
 class NameEvidence:
-    """The owners that one instruction's own name and Python stack tell."""
+    """Finds an instruction's owners from its own name and its Python stack."""
 
     def __init__(self, resolver: ScopeResolver, calls: CallTree | None) -> None:
         self._resolver = resolver
@@ -60,7 +60,7 @@ class NameEvidence:
         self._distinct: dict[tuple[tuple[Owner, ...], bool], Found | None] = {}
 
     def find(self, op: Op) -> Found | None:
-        """Equal results are one object."""
+        """Return the op's owners. Equal results are the same object, so callers may compare ids."""
         origin = op.op_name, id(op.stack)  # Ops share their stacks, which are slow to hash.
         if origin not in self._by_origin:
             key = owners, is_certain = self._read(op)
@@ -75,7 +75,7 @@ class NameEvidence:
         return tuple(found.weights) if found else ()
 
     def _read(self, op: Op) -> tuple[tuple[Owner, ...], bool]:
-        """The owners, and whether they are certain. Those from a part of a stack are not."""
+        """Return the owners, and whether they are certain, which they are not from a cut stack."""
         owners = self._resolver.owners(op.op_name)
         if len(owners) != 1:
             return owners, True
@@ -107,7 +107,7 @@ class _Opened(NamedTuple):
     """The instructions inside an op."""
 
     op: Op
-    named: dict[Op, Found]  # Those whose owners are known.
+    named: dict[Op, Found]  # The instructions whose owners are known.
     nameless: list[Op]
 
 
@@ -182,7 +182,7 @@ class OpAttributor:
         return self._pieces[collective]
 
     def shares(self, op: Op, event_name: str = "", *, nested: bool = False) -> tuple[Share, ...]:
-        """How `op` divides. With `nested`, a loop or call has the work of its body too."""
+        """Divide `op` among its owners. With `nested`, a loop or call includes its body's work."""
         is_loop = nested and op.opcode in CONTROL_FLOW
         whole = cost(op) if is_loop else self.kernels[op].cost
         found = (self._by_parts(op) if is_loop else None) or self._find(op, event_name)
@@ -203,7 +203,7 @@ class OpAttributor:
                 found.evidence,
                 fraction,
                 whole.flops * flops.get(owner, 0.0),
-                whole.bytes * fraction,  # They count for whoever has the time in which they move.
+                whole.bytes * fraction,  # Bytes are divided as the time is.
                 is_estimate or owner in unsure,
                 whole.complete,
                 whole.flops * guessed.get(owner, 0.0),
@@ -214,7 +214,7 @@ class OpAttributor:
         return in_one_phase(shares, found)
 
     def parts_of(self, op: Op, path: str) -> dict[Op, float]:
-        """The instructions in a module's share of `op`, each with its fraction of that."""
+        """Return the instructions in a module's share of `op`, each with its fraction of it."""
         prices = {
             part: self._prices.of_part(part, op) + _LEAST_PRICE * len(part.shapes)
             for part, found in self._parts(op).items()
@@ -224,7 +224,7 @@ class OpAttributor:
         return {part: price / whole for part, price in prices.items()} if whole else {op: 1.0}
 
     def _loop_flops(self, loop: Op, whole: Cost) -> tuple[Cost, Mapping[Owner, float]]:
-        """For one that ran as a single kernel. Which of its branches ran is not known."""
+        """Count the FLOPs of a loop that ran as one kernel. Which branches ran is not known."""
         parts, counts = self._parts(loop), repeats_inside(loop)
         flops = sum_by_owner(parts, lambda part: (own_flops(part) or 0) * counts[part].least)
         if any(own_flops(part) and count.least < count.most for part, count in counts.items()):
@@ -331,7 +331,7 @@ class OpAttributor:
     def _flop_fractions(
         self, op: Op, found: Found
     ) -> tuple[Mapping[Owner, float], Mapping[Owner, float]]:
-        """Each owner's fraction of the op's FLOPs, and the fraction that it has by a guess."""
+        """Return each owner's fraction of the op's FLOPs, and the fraction that is only guessed."""
         times = fractions(found.weights)
         if found.evidence is not Evidence.PARTS:
             return times, times if found.is_estimate else {}
@@ -347,7 +347,7 @@ class OpAttributor:
         return flops, guessed
 
     def _own(self, op: Op) -> Found | None:
-        """For one instruction: its name, unless its arrays tell better."""
+        """Find one instruction's owners from its name, unless its arrays are better evidence."""
         named = self._names.find(op)
         if named and is_stacking(op):
             return self._stacking.owner(op, named) or named
@@ -365,7 +365,7 @@ class OpAttributor:
                     self._by_weight[op] = self._from_weights(op, self._names.owners(op))
             if found := self._by_weight[op]:
                 return found
-        # Such as attention's matmuls at batch 1. Their neighbours tell better.
+        # XLA leaves some ops nameless, such as attention's matmuls at batch 1. Neighbours decide.
         return None if op.opcode in _REWRITTEN and not has_own_name else named
 
     def _sure_owner(self, op: Op) -> Owner | None:
@@ -405,7 +405,7 @@ class OpAttributor:
         return Found({Owner(path, named[0].phase): x for path, x in sizes.items()}, Evidence.WEIGHT)
 
     def _between_neighbours(self, op: Op) -> Found | None:
-        """A matmul with no name and no weight, as attention's, is in what holds both its ends."""
+        """Give a matmul with no name or weight, like attention's, to its neighbours' ancestor."""
         if op.opcode not in ("convolution", "dot"):
             return None
         users = self._program.users

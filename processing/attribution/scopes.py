@@ -91,7 +91,7 @@ class ScopeResolver:
         return rows
 
     def record_at(self, path: str) -> ModuleRecord | None:
-        """For a row that no op names any more. Its path has named scopes, and keys have none."""
+        """Find the record of a row that no op names. Paths have named scopes, and keys do not."""
         key, record = "", None
         for part in parts_of(path):
             if record := self._recorded.get(child_of(key, part)):
@@ -153,7 +153,7 @@ class ScopeResolver:
 
 
 def merged_rows(each: Iterable[Mapping[str, ModuleRecord]]) -> dict[str, ModuleRecord]:
-    """The earlier ones have the say."""
+    """Merge the rows of several programs. Where their records differ, the earlier one wins."""
     rows: dict[str, ModuleRecord] = {}
     for path, record in (item for records in each for item in records.items()):
         rows[path] = _merged(rows.get(path, record), record)
@@ -169,7 +169,7 @@ def _merged(first: ModuleRecord, second: ModuleRecord) -> ModuleRecord:
 
 
 def unknown_name_notices(paths: Iterable[str]) -> list[Notice]:
-    """The cure for each kind of row that could not be given its proper name."""
+    """Return a warning, with its cure, for each kind of row that lacks its proper name."""
     parts = {path: name_of(path) for path in paths}
     notices = []
     if vague := [path for path, part in parts.items() if ANY in part.split(".")]:

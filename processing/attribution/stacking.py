@@ -36,7 +36,7 @@ def is_stacking(op: Op) -> bool:
 
 
 def writes_a_stack(op: Op) -> bool:
-    """Whether a scan writes one iteration's result with it."""
+    """Whether the op writes one iteration's result into a scan's stack."""
     if op.opcode != "dynamic-update-slice" or not is_stacking(op):
         return False
     return op.operands[1].shapes[0].size * op.shapes[0].dims[0] == op.shapes[0].size
@@ -51,12 +51,12 @@ class Stacking:
     def __init__(
         self, flow: Dataflow, weights: WeightEvidence, owners: Callable[[Op], Found | None]
     ) -> None:
-        """`owners` gives those of one instruction, by whatever evidence."""
+        """`owners` finds the owners of one instruction, by any evidence."""
         self._flow, self._weights, self._owners = flow, weights, owners
         self._found: dict[Op, Found | None] = {}
 
     def owner(self, op: Op, named: Found) -> Found | None:
-        """None unless it is a module below the one that `op` is named after."""
+        """Return the owner of the stacked array, if it is below the module in the op's name."""
         if op not in self._found:
             self._found[op] = None
             with suppress(*DAMAGED):

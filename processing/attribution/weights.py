@@ -66,7 +66,7 @@ class WeightEvidence:
         return None
 
     def of_joined(self, concatenate: Op) -> dict[str, float] | None:
-        """Each module's part, by size, if XLA joins their weights in it."""
+        """Return each module's elements, if XLA joins the weights of modules in this op."""
         if concatenate.op_name.endswith("/concatenate"):  # The user wrote it.
             return None
         return _sizes([(self.module_of_weight(Value(x)), x) for x in concatenate.operands])
@@ -82,11 +82,11 @@ class WeightEvidence:
         return next(filter(None, casts), None)
 
     def reader_of(self, argument: Op) -> str | None:
-        """The one module that computes with it, if the capture recorded that."""
+        """Return the one module that computes with `argument`, if the capture recorded that."""
         return self._readers.get(argument_name(argument))
 
     def _slices(self, matmul: Op) -> list[Op]:
-        """One slice for each part of the result."""
+        """Return one `slice` op for each distinct part of the matmul's result that is read."""
         slices: dict[Any, Op] = {}
         values = [Value(matmul, (0,) if len(matmul.shapes) > 1 else ())]
         for value in values:
@@ -98,7 +98,7 @@ class WeightEvidence:
         return list(slices.values())
 
     def module_of_gradient(self, gradient: Value) -> str | None:
-        """The module whose weight it ends up updating, or else whose backward pass casts it."""
+        """Return the module whose weight `gradient` updates, or else the module that casts it."""
         after = list(self._after(gradient, lambda x: bool(x.shapes[0].dims) and not is_matmul(x)))
         updates = (op for op in after if op.opcode in ("add", "multiply", "subtract"))
         updated = (self.module_of_weight(Value(x)) for op in updates for x in op.operands)
@@ -106,7 +106,7 @@ class WeightEvidence:
         return next(filter(None, chain(updated, casts)), None)
 
     def _phase_after(self, start: Op) -> Phase:
-        """That of the nearest named op that `start` feeds. What feeds an update is backward."""
+        """Return the phase of the next named op. If that is an update, the phase is backward."""
         owners = (x for op in self._after(Value(start), lambda op: True) for x in self._named(op))
         phase = next(owners, Owner("", "forward")).phase
         return "backward" if phase == "optimizer" else "forward" if phase == "other" else phase

@@ -31,7 +31,7 @@ class Exchange(NamedTuple):
 
 
 def exchanges(ran: Iterable[Op]) -> Iterator[Exchange]:
-    """`ran` is in the program's order."""
+    """Group the ops of `ran`, which are in the program's order, into whole collectives."""
     halves: dict[Hashable, list[tuple[Op, Op]]] = defaultdict(list)
     for op in filter(is_collective, ran):
         start = started_by(op)
@@ -53,7 +53,7 @@ def exchanges(ran: Iterable[Op]) -> Iterator[Exchange]:
 def collectives_of(
     ran: Sequence[Op], attributor: OpAttributor, mesh: Mapping[str, int]
 ) -> Iterator[CollectiveRow]:
-    """Those among `ran`, which are ops that left events, in the program's order."""
+    """Yield a row for each owner of each collective in `ran`, the traced ops in program order."""
     for ops, core, kind in exchanges(ran):
         axes, size = _span(core, mesh)
         sizes = bytes_by_owner(core, attributor, size)
@@ -64,7 +64,7 @@ def collectives_of(
 
 
 def bytes_by_owner(core: Op, attributor: OpAttributor, group_size: int | None) -> Counter[Owner]:
-    """The larger of each operand and its result."""
+    """Sum by owner the bytes of each operand, or of its result if that is larger."""
     sizes = [sum(shape.bytes for shape in operand.shapes) for operand in core.operands]
     if core.opcode.startswith("all-gather"):
         results = [shape.bytes for shape in core.shapes[-len(sizes) :]]

@@ -15,16 +15,16 @@ WHOLE = ""  # The path of the whole program.
 
 @dataclass
 class Tally:
-    """By path, with each module's children included."""
+    """FLOPs by module path. A module's figures include its children's, except in `own`."""
 
     flops: Counter[str] = field(default_factory=Counter)  # Without recomputation.
     recomputed: Counter[str] = field(default_factory=Counter)
-    own: Counter[tuple[str, str]] = field(default_factory=Counter)  # By path and phase, alone.
-    varying: set[str] = field(default_factory=set)  # Under a conditional or a loop of any length.
+    own: Counter[tuple[str, str]] = field(default_factory=Counter)  # By path and phase.
+    varying: set[str] = field(default_factory=set)  # In a branch or a loop of unknown length.
     incomplete: set[str] = field(default_factory=set)
     # Where something could not be counted, and what: ("Net/solver", "a loop of unknown length").
     gaps: dict[tuple[str, str], None] = field(default_factory=dict)
-    paths: dict[str, None] = field(default_factory=dict)  # Of all with an op, in order.
+    paths: dict[str, None] = field(default_factory=dict)  # Every path with an op, in order.
     has_backward: bool = False
 
     # These change the tally in place, and return it.

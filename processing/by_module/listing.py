@@ -23,7 +23,7 @@ class Line(NamedTuple):
     depth: int
     text: str
     op: str | None = None  # Its name. None for a heading.
-    path: str | None = None  # None for what does no work, such as a parameter.
+    path: str | None = None  # None for an op that does no work, such as a parameter.
     phase: str | None = None
     source: str | None = None
     ms: float | None = None  # Only on what ran as one kernel: a fusion, but not the ops inside.
@@ -60,7 +60,7 @@ class _Index:
         self._returned: dict[Op, set[Op]] = {}
 
     def candidates(self, body: Computation, path: str | None, names: Collection[str]) -> list[Op]:
-        """Those with a part in the module or with one of `names`, inside them too, in order."""
+        """Return the ops, in order, that are or hold a part of the module or one of `names`."""
         self._read(body)
         if path is None:
             return body.ops

@@ -1,4 +1,4 @@
-"""The words of `unfused-attention`: the call that gives the layer's result, or what prevents it.
+"""The advice of `unfused-attention`: the fused call that equals the layer, or why none does.
 
 What cuDNN refuses is from JAX's `check_layout` and `check_is_flash_attention`.
 """
@@ -60,14 +60,14 @@ class Layer(NamedTuple):
     path: str
     source: str | None
     scores: Shape
-    ops: Sequence[str]  # All that a fused kernel would replace.
-    query: Shape  # Or the keys, if they are larger.
+    ops: Sequence[str]  # The names of all ops that a fused kernel would replace.
+    query: Shape  # The shape of the queries, or of the keys if they are larger.
     head_size: int
     value_size: int
     is_float32: bool
     is_flaxs: bool  # Whether it is Flax's own layer with its default function, on one batch axis.
     is_equinoxs: bool
-    gathers_keys: bool  # From other devices.
+    gathers_keys: bool  # Whether its keys or queries are gathered from other devices.
     steps: ScoreSteps
 
     def fits_cudnn(self, chip: Chip) -> bool:
@@ -131,7 +131,7 @@ def _cudnn_advice(layer: Layer, trains: bool) -> Iterator[str]:
 
 
 def _attention_fn(steps: ScoreSteps, is_odd: bool) -> str:
-    """Flax passes keywords that JAX's function lacks. Linen passes only those that are named."""
+    """Write a lambda. It drops Flax's extra keywords, and names those that Linen must pass."""
     parameters, arguments = "q, k, v", [f"*({PADDED_OPERANDS})" if is_odd else "q, k, v"]
     if steps.is_causal:
         arguments.append("is_causal=True")
@@ -168,7 +168,7 @@ def _own_call(layer: ScoreSteps, head_size: int, *, says_its_scale: bool) -> Ite
 
 
 def _splash_advice(layer: ScoreSteps) -> Iterator[str]:
-    """This kernel takes any dtype and head size."""
+    """Splash attention takes any dtype and head size, so neither needs advice."""
     steps, scale, early_scale = layer
     causal = ", with a `CausalMask` in place of the causal mask" * layer.is_causal
     yield f"Use Pallas's splash attention{causal}."

@@ -11,13 +11,13 @@ from nnxprof.processing.program.dataflow import Value
 from nnxprof.processing.program.model import Op
 
 _LEAST = 0.15  # Of the busy time.
-_SEARCHED = 32
-_SKIPPED = 0.9  # Of the branch. How rare it is only the data can tell.
+_SEARCHED = 32  # The most ops that are looked at for one kernel.
+_SKIPPED = 0.9  # The fraction of the branch that a cure is taken to skip. Only the data tells.
 
 
 class _Cond(NamedTuple):
     source: str | None
-    branches: list[list[str]]  # The ops of each, forward and backward.
+    branches: list[list[str]]  # The names of each branch's ops, forward and backward.
 
 
 @Evidence
@@ -34,7 +34,7 @@ def _conds(ran: Ran) -> list[_Cond]:
     def ops_of(branch: Mapping[str, tuple[str, ...]]) -> Iterator[str]:
         for kernel in ran.kernels:
             parts = [kernel.main] if kernel.main else list(kernel.parts)
-            for part in parts:  # An op that XLA made has no stack, and goes with its readers.
+            for part in parts:  # An op that XLA made has no stack, so its readers decide.
                 if not part.stack and len(parts) < _SEARCHED:
                     parts += (x.op for x in attributor.flow.uses(Value(part)).results)
             if 2 * sum(is_in(branch, x) for x in parts) > sum(bool(x.stack) for x in parts):

@@ -28,7 +28,7 @@ from nnxprof.processing.program.opcodes import MOVES, is_collective, kernel_of, 
 _FEWEST_ELEMENTS = 1 << 16
 _LEAST = 0.05  # Of the busy time.
 _LEAST_CAUSE = 0.1  # Of the copies' time.
-_SMALL_PART = 16  # An update brings less than one in so many elements.
+_SMALL_PART = 16  # A partial update writes less than one in this many elements.
 _IN_PLACE = ("dynamic-update-slice", "scatter")
 # A kernel has the first of these causes that any of its ops has.
 _CURES = {
@@ -49,8 +49,8 @@ _READ_AFTER = "Its old value is still needed after the update. Read only the upd
 
 
 class Cache(NamedTuple):
-    start: Op  # The argument, or the update in a loop.
-    ops: list[Op]  # That move or update it.
+    start: Op  # The cache as an argument, or else its update in a loop.
+    ops: list[Op]  # The ops that move or update the cache.
     update: Op
     is_returned: bool
 
@@ -73,7 +73,7 @@ def caches_of(ran: Ran) -> list[Cache]:
 
 def _follow(start: Op, flow: Dataflow) -> Cache | None:
     shape = start.shapes[0]
-    least = shape.size // (shape.dims[0] if len(shape.dims) > 3 else 1) * 0.9  # A layer's.
+    least = shape.size // (shape.dims[0] if len(shape.dims) > 3 else 1) * 0.9  # One layer's size.
     ops, is_returned, is_carried = [start], False, False
     for op in ops:
         uses = flow.uses(Value(op))
@@ -86,7 +86,7 @@ def _follow(start: Op, flow: Dataflow) -> Cache | None:
     if any(map(writes_a_stack, ops)):
         before = [x.op for whole in start.operands[:1] for x in flow.moves_behind(Value(whole))]
         if all(x.opcode != "dynamic-slice" for x in before + ops):
-            return None  # It came out of no stack, so the user wants each value from the scan.
+            return None  # It is not sliced from a stack, so it is an output of the scan.
     update = next(
         (x for x in ops if _is_partial_update(x, flow) and not _restacks(x, ops, flow)), None
     )
@@ -96,7 +96,7 @@ def _follow(start: Op, flow: Dataflow) -> Cache | None:
 
 
 def _is_partial_update(op: Op, flow: Dataflow) -> bool:
-    """Whether it brings a few new values into an array."""
+    """Whether the op writes a few new values into an array."""
 
     def is_new(operand: Op, depth: int = 2) -> bool:
         source = flow.origin(Value(operand)).op
@@ -112,7 +112,7 @@ def _is_partial_update(op: Op, flow: Dataflow) -> bool:
 
 
 def _restacks(op: Op, ops: list[Op], flow: Dataflow) -> bool:
-    """Whether it writes a whole layer's cache, which is among `ops`, into a stack."""
+    """Whether `op` writes a layer's whole cache, the result of one of `ops`, into a stack."""
     if op.opcode not in _IN_PLACE:
         return False
     layer = op.operands[1 if op.opcode == "dynamic-update-slice" else -1]
@@ -122,7 +122,7 @@ def _restacks(op: Op, ops: list[Op], flow: Dataflow) -> bool:
 class _Copy(NamedTuple):
     cause: str
     shape: Shape
-    order: str  # In which the matmuls want its axes, in words.
+    order: str  # The order of axes that the matmuls need, as a part of the message.
     path: str
     source: str | None
     is_donated: bool
@@ -142,7 +142,7 @@ def _copies(ran: Ran) -> dict[str, _Copy]:
         stacks = [x for x in ops if _restacks(x, ops, flow)]
         fills = [flow.origin(Value(x.operands[0]), but=[x]).op for x in stacks]
         causes = {op: "scan" if stacks else _cause(op, flow) for op in ops[1:] + fills}
-        # A copy or a transpose may only serve one of these, and then goes with it.
+        # A copy or a transpose may only serve an update or a repeat, and then gets that cause.
         root = next((x for x in ("update", "repeat") if x in causes.values()), None)
         for op in sorted(causes, key=lambda op: -list(_CURES).index(causes[op])):
             kernel = attributor.kernels[kernel_of(op, program)]
@@ -167,7 +167,7 @@ def _cause(op: Op, flow: Dataflow) -> str:
 
 def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
     copies = unclaimed.having(_copies)
-    if selected.profile.backend == "cpu":  # It computes in float32, whatever the code says.
+    if selected.profile.backend == "cpu":  # A CPU casts to float32, whatever the code says.
         copies = {row: x for row, x in copies.items() if x.cause != "cast"}
     ops = sorted((unclaimed.ops[row] for row in copies), key=lambda op: -op.ms) if copies else []
     if (ms := unclaimed.ms(ops)) <= _LEAST * unclaimed.busy_ms:

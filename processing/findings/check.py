@@ -1,4 +1,4 @@
-"""What a check is made of, and what the checks share. docs/architecture.md shows how to add one."""
+"""The types and helpers that all checks share. docs/architecture.md shows how to add a check."""
 
 import re
 from collections import defaultdict
@@ -28,9 +28,9 @@ if TYPE_CHECKING:  # A cached profile has its evidence, and needs none of the re
 _Item = TypeVar("_Item")
 _Kept = TypeVar("_Kept", covariant=True)
 
-LEAST_STEPS = 3  # Fewer show no pattern.
-EVIDENCE: list["Evidence[object]"] = []  # Of the checks that have been imported.
-_MOST = 0.6
+LEAST_STEPS = 3  # Fewer steps show no pattern.
+EVIDENCE: list["Evidence[object]"] = []  # Each `Evidence` adds itself when it is imported.
+_MOST = 0.6  # The fraction of an amount that a module must have to be named as its holder.
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ class Evidence(Generic[_Kept]):
         EVIDENCE.append(self)
 
     def of(self, program: ProgramRow) -> _Kept | None:
-        """None if there was nothing to keep, or the program could not be read."""
+        """Return the stored evidence, or None if there was none or the program was unreadable."""
         if (kept := program.evidence.get(self.name)) is None:
             return None
         rebuilt: _Kept = msgspec.convert(kept, get_type_hints(self.gather)["return"])
@@ -157,15 +157,15 @@ class Unclaimed:
         self._selected = selected
         self.busy_ms = selected.per_step(summary(selected).busy_ms)  # Claimed or not, in one step.
         self._left: dict[int, float] = defaultdict(lambda: 1.0)
-        self.claimed_idle_ms = 0.0  # Of the gaps inside programs, in one step.
+        self.claimed_idle_ms = 0.0  # The claimed idle time inside programs, in one step.
 
     @cached_property
     def ops(self) -> dict[int, WholeOp]:
-        """Those that have any time left, by their rows in `Profile.ops`."""
+        """The ops that still have unclaimed time, by their rows in `Profile.ops`."""
         return dict(ops_by_row(self._selected))
 
     def having(self, evidence: Evidence[dict[str, _Item]]) -> dict[int, _Item]:
-        """By row, the evidence on those that have any."""
+        """Return the evidence of each unclaimed op that has any, by the op's row."""
         programs = enumerate(self._selected.profile.programs)
         kept = {(n, name): x for n, row in programs for name, x in (evidence.of(row) or {}).items()}
         ops = self.ops.items() if kept else ()
@@ -179,15 +179,15 @@ class Unclaimed:
         return [x for x in self.ops.values() if x.phase == "optimizer" and x.kind != "collective"]
 
     def ms(self, ops: Iterable[WholeOp]) -> float:
-        """What is left of them, for one step on one device."""
+        """Return the unclaimed time of these ops, for one step on one device."""
         return self._selected.per_step(sum(op.ms * self._left[op.row] for op in ops))
 
     def claim(self, ops: Iterable[WholeOp], part: float = 1) -> float:
-        """Takes that part of what is left of each, and returns it for one step on one device."""
+        """Claim a fraction of each op's unclaimed time. Return it for one step on one device."""
         return self.claim_parts({op.row: part for op in ops})
 
     def claim_parts(self, parts: Mapping[int, float]) -> float:
-        """`parts` is by row."""
+        """Like `claim`, but `parts` gives each op its own fraction, by the op's row."""
         ms = 0.0
         for row, part in parts.items():
             if part > 0 and (op := self.ops.get(row)):
@@ -198,15 +198,15 @@ class Unclaimed:
         return self._selected.per_step(ms)
 
     def claim_ms(self, ops: Sequence[WholeOp], ms: float) -> float:
-        """Takes that much of them, or all that is left."""
+        """Claim `ms` of these ops' time in proportion, or all that is left if that is less."""
         return self.claim(ops, ms / (self.ms(ops) or 1))
 
 
 class Check(NamedTuple):
-    codes: tuple[str, ...]  # Of its findings.
+    codes: tuple[str, ...]  # The codes of the findings that it can give.
     find: Callable[[Selected, Unclaimed], Iterator[Finding]]
-    # Whether a finding is left out if it has little of the step at stake. One that costs memory,
-    # or time that is not spent in every step, is not.
+    # If true, a finding with little of the step's time at stake is dropped. It is false for checks
+    # about memory, or about time that is not spent in every step.
     is_about_time: bool = True
 
 
@@ -222,7 +222,10 @@ class Place(NamedTuple):
 
 
 def place(paths: Sequence[str], source: str | None) -> Place:
-    """`paths` has the heaviest first. Modules that are not equal layers go by what holds them."""
+    """Name equal layers by their pattern, and other modules by their common ancestor.
+
+    `paths` has the heaviest module first.
+    """
     distinct = list(dict.fromkeys([x for x in paths if not is_special(x)] or paths))
     patterns = list(dict.fromkeys(map(pattern_of, distinct)))
     path, name, layers = distinct[0], distinct[0], None
@@ -247,7 +250,7 @@ def is_older(profile: Profile, package: str, *release: int) -> bool:
 
 
 def holder(profile: Profile, own: Floats) -> str | None:
-    """The deepest row that, with its children, holds most of what each row holds in `own`."""
+    """Return the deepest module that, with its children, has most of `own`, an amount per row."""
     own = own.clip(0)
     rows = (with_descendants(profile.modules, own) > _MOST * own.sum()).nonzero()[0]
     return profile.modules[rows[-1]].path if len(rows) else None

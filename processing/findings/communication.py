@@ -38,11 +38,12 @@ Cargo = Literal[
     "written",
 ]
 
-_NEEDLESS = 0.1  # Of the busy time, for collectives that the sharding can do without,
-_HIDDEN = 0.15  # for those that could run beside the computation,
-_NEEDED = 0.4  # and for those that only another sharding avoids.
+# The fraction of the busy time from which a wait for collectives is reported.
+_NEEDLESS = 0.1  # If the sharding can do without the collectives.
+_HIDDEN = 0.15  # If they could run beside the computation.
+_NEEDED = 0.4  # If only another sharding avoids them.
 _PIPELINED = 0.7  # The part of FSDP's exposed time that pipelining hides, in plans.
-_SCALARS, _STATISTICS = 1 << 10, 1 << 16  # Bytes. BatchNorm must sum its own over the batch.
+_SCALARS, _STATISTICS = 1 << 10, 1 << 16  # Bytes. BatchNorm's statistics must be summed.
 _AFTER_A_SUM = ("-done", "slice")
 _WHAT_MOVES: dict[Cargo, str] = {
     "unpinned": "Nothing holds the activations to the batch's sharding, so XLA moves them",
@@ -61,7 +62,7 @@ _PIPELINE = (
     'With `jax.config.update("jax_optimization_level", "O1")`, XLA gathers the next layer\'s while '
     "this one computes."
 )
-# Each with the part of the wait that it saves.
+# Each cure's words, and the fraction of the wait that it saves.
 _CURES: dict[Cargo, tuple[str, float]] = {
     "unpinned": (
         "Write `x = jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, {spec}))` after "
@@ -99,7 +100,7 @@ class _Exchanges(NamedTuple):
     cargo: dict[str, Cargo]  # By op.
     is_pipelined: bool
     batch_axes: Sequence[str]
-    gathered_bytes: int  # Of the weights, if each device had them whole.
+    gathered_bytes: int  # The size of the gathered weights, if each device kept them whole.
 
 
 @Evidence
@@ -119,7 +120,7 @@ def _exchanges(ran: Ran) -> _Exchanges | None:
 
 
 def _cargo(core: Op, start: Op, ran: Ran) -> Cargo:
-    """Of a combined collective, that of its largest array."""
+    """Say what a collective moves. For a combined collective, the largest array decides."""
     attributor, flow, peak = ran.attributor, ran.flow, ran.opened.peak
     at, operand = max(enumerate(core.operands), key=lambda x: x[1].shapes[0].bytes)
     shape, phase = operand.shapes[0], attributor.owner(start).phase
@@ -149,7 +150,7 @@ def _sides(shape: Shape) -> tuple[int, ...]:
 
 @shared
 def _weights_sides(ran: Ran) -> set[tuple[int, ...]]:
-    """Of each weight on one device, and of one layer of it, if it is a stack."""
+    """Return the sorted axis sizes of each weight's shard, and of one layer of a stacked weight."""
     shapes = [x.shapes[0] for x in ran.weights]
     layers = [x._replace(dims=x.dims[1:]) for x in shapes if len(x.dims) > 2]
     return set(map(_sides, shapes + layers))
@@ -204,7 +205,7 @@ def _is_most(ops: list[WholeOp], counts: Callable[[WholeOp], bool]) -> bool:
 
 
 def _could_be_hidden_ms(moving: list[WholeOp], selected: Selected) -> float:
-    """In each loop, as much of their exposed time as the links rest while the device computes."""
+    """Return the exposed time of `moving` that fits into the links' idle time in each loop."""
     number, totals, ms = moving[0].program, op_totals(selected), 0.0
     program, names = selected.profile.programs[number], {op.name for op in moving}
     for loop in program.loops:
@@ -219,7 +220,7 @@ def _could_be_hidden_ms(moving: list[WholeOp], selected: Selected) -> float:
 def _cure(
     cargo: Cargo, share: float, ops: list[WholeOp], known: _Exchanges, selected: Selected
 ) -> tuple[str, float] | None:
-    """What to do, and the part of the wait that this saves."""
+    """Return the advice and the fraction of the wait that it saves, or None for a short wait."""
     if cargo == "weights" and share > _HIDDEN:
         plan = selected.profile.plan
         has_room = not plan or known.gathered_bytes < plan.headroom_bytes - plan.doubt_bytes

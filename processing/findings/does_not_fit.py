@@ -1,7 +1,7 @@
-"""`does-not-fit`: who holds the memory of a plan that is too large, and the fewest cures.
+"""`does-not-fit`: what holds the memory of a plan that is too large, and the fewest cures for it.
 
 Each cure rewrites the list of the program's arrays, each with its size and the ops between which it
-is live. What a cure frees is the fall of the highest moment, which may then be another one.
+is live. A cure frees as much as the peak falls. The new peak may be at another op.
 """
 
 import math
@@ -26,11 +26,11 @@ if TYPE_CHECKING:
 
 Lives = list["Life"]
 
-_NAMED = 3
+_NAMED = 3  # The most modules that the message names.
 _LEAST = 0.01  # Of the memory, for a cure to be worth naming.
 _NOTABLE = 0.02  # Of a layer's activations.
-_MARGIN = 0.97  # Of the limit, which an estimate must stay under.
-_FRACTION = 0.95
+_MARGIN = 0.97  # An estimate must stay under this fraction of the limit.
+_FRACTION = 0.95  # Of a GPU's memory, for the advice to enlarge JAX's pool.
 _PARTS = (2, 4, 8, 16, 32)
 _ACCUMULATE = (
     "accumulate the gradients of {} micro-batches in a `scan`, which keeps the training unless a "
@@ -40,13 +40,13 @@ _STATE = ("parameters", "optimizer_state")
 
 
 class _Cure(NamedTuple):
-    name: str  # Of cures with one name, at most one is taken.
+    name: str  # Cures with the same name are alternatives, so at most one is taken.
     words: str
     apply: Callable[[Lives], Lives] = list
 
 
 class _Cures:
-    """Those that apply to one program. Those that keep the training as it is come first."""
+    """The cures that apply to one program. Cures that leave the training as it is come first."""
 
     def __init__(self, ran: Ran, peak: "PeakMemory", plan: PlanRecord, devices: int) -> None:
         self._ran, self._peak, self._plan, self._devices = ran, peak, plan, devices
@@ -98,7 +98,7 @@ class _Cures:
         return self._buffer(life.held).kind
 
     def _layers(self, life: "Life") -> int:
-        """How many a scan has stacked in it."""
+        """Return the number of layers that a scan has stacked in the array, or 1."""
         first, *_ = (*life.shape.dims, 1)
         return first if first in self._trips and len(life.shape.dims) > 2 else 1
 
@@ -106,7 +106,7 @@ class _Cures:
         return self._kind(life) in ("inputs", "kv_cache") and life.held not in self._weights
 
     def _batch(self) -> int:
-        """The examples on one device. The last axis of tokens is their sequence."""
+        """Return the batch size on one device. The last axis of tokens is their sequence."""
         inputs = [
             x.shape for x in self._peak.lives if self._kind(x) == "inputs" and self._is_data(x)
         ]
@@ -178,7 +178,7 @@ def _scaled(life: "Life", factor: float) -> "Life":
 
 
 def _matrix(shape: Shape) -> tuple[int, ...]:
-    """What an array of this shape has in common with its casts and transposes."""
+    """Return the sizes of the last two axes, sorted, which no cast or transpose changes."""
     return tuple(sorted(shape.dims[-2:]))
 
 
@@ -223,9 +223,9 @@ def _advice(ran: Ran) -> str | None:
 def _fewest(
     cures: list[_Cure], excess: Callable[[tuple[_Cure, ...]], float], slack: float
 ) -> tuple[_Cure, ...]:
-    """Adds cures in their order until the step fits, and then drops those that it can do without.
+    """Add cures in their order until the step fits, and then drop each cure that is not needed.
 
-    If it never fits, those are kept that free more than `slack`.
+    If the step never fits, keep the cures that free more than `slack`.
     """
     chosen: dict[str, _Cure] = {}
     best: tuple[_Cure, ...] = ()
@@ -242,7 +242,7 @@ def _fewest(
 
 
 def _by_module(peak: "PeakMemory") -> Counter[str]:
-    """Down to the third level. A module above that has only its own bytes, and is marked so."""
+    """Sum the bytes by module, to depth 3. A parent has only its own, and is marked as itself."""
     own = Counter[str]()
     for path, held in peak.own_bytes.items():
         own[pattern_of("/".join(parts_of(path)[:3]))] += held

@@ -36,7 +36,7 @@ class _Unusable(NamedTuple):
 
 @shared
 def undonated(ran: Ran) -> list["Life"]:
-    """The outputs that renew the program's state, in buffers of their own."""
+    """Return the outputs that are new state, but do not reuse the old state's buffers."""
     if not (peak := ran.opened.peak):
         return []
     free = Counter(x.shapes[0] for x in ran.program.arguments if x.shapes and x not in ran.donated)
@@ -51,7 +51,7 @@ def undonated(ran: Ran) -> list["Life"]:
 
 @Evidence
 def renewed(ran: Ran) -> dict[str, tuple[int, int]]:
-    """For each whole argument of a plan, the bytes that it could still donate, and all it has.
+    """Return the bytes of each argument of a plan that could still be donated, and all its bytes.
 
     XLA gives a donated buffer to any result of its shape, so every result is looked at.
     """
@@ -62,8 +62,8 @@ def renewed(ran: Ran) -> dict[str, tuple[int, int]]:
     results = [Value(root, (n,) * is_tuple) for n in range(len(root.shapes))]
     state = [*filter(peak.renews_state, results), *(x.held.value for x in undonated(ran))]
     replaced = {_replaced_by(x, ran) for x in state if x}
-    # An update that is written out is not known as an optimizer's. A gradient with weight decay is
-    # made from a weight too, but never by adding to the weight itself.
+    # A hand-written update has no optimizer phase, so it is known by adding to an argument. A
+    # gradient with weight decay also depends on a weight, but never adds to the weight itself.
     if ran.trains and any(_adds_to_an_argument(x, ran) for x in results):
         replaced |= {_replaced_by(x, ran) for x in results}
     replaced -= ran.donated
@@ -80,7 +80,7 @@ def _adds_to_an_argument(output: Value, ran: Ran) -> bool:
 
 
 def _replaced_by(output: Value, ran: Ran) -> Op | None:
-    """The nearest argument of its shape that it is made from, but for the factors of a matmul."""
+    """Return the nearest argument of its shape behind `output`, not counting a matmul's factors."""
     flow, arguments = ran.flow, set(ran.program.arguments)
     values = [flow.origin(output)]
     for value in values:
@@ -93,7 +93,10 @@ def _replaced_by(output: Value, ran: Ran) -> Op | None:
 
 @Evidence
 def _twice(ran: Ran) -> tuple[int, int] | None:
-    """Their bytes, and what donation would free. Until an output is written, XLA uses its space."""
+    """Return the bytes of the undonated outputs, and the bytes that donation would free.
+
+    The two differ, because XLA keeps temporaries in an output's space until the output is written.
+    """
     if not (peak := ran.opened.peak) or not (twice := {x.held for x in undonated(ran)}):
         return None
     return sum(x.bytes for x in twice), peak.freed_with(
@@ -110,7 +113,7 @@ def _is_filter_jit(ran: Ran) -> bool:
 
 @Evidence
 def _copies(ran: Ran) -> dict[str, bool]:
-    """The copies of arguments, and whether those are weights.
+    """Find the ops that copy arguments, each with whether those arguments are weights.
 
     A program may not write to an argument that was not donated, nor return it as it is.
     """
@@ -125,7 +128,7 @@ def _copies(ran: Ran) -> dict[str, bool]:
 
 @Evidence
 def _unusable(ran: Ran) -> list[_Unusable]:
-    """Those beside a result that is much like them, and so was meant to take their place."""
+    """Find donated arguments that were not reused, though a result of a similar shape exists."""
     program, peak = ran.program, ran.opened.peak
     if not peak:
         return []
@@ -148,7 +151,7 @@ def _unusable(ran: Ran) -> list[_Unusable]:
 
 
 def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
-    """Memory is at stake, and the time of the copies that the program makes of its arguments."""
+    """Donation saves memory. The time at stake is only that of copying the arguments."""
     if (number := main_program(selected)) == NO_PROGRAM:
         return
     program = selected.profile.programs[number]

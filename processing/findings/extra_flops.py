@@ -29,7 +29,7 @@ _LEAST = 1e-3  # Of all FLOPs.
 
 @Evidence
 def _dilated(ran: Ran) -> dict[str, bool]:
-    """XLA runs a transposed convolution over zeros between its pixels, as any cure would."""
+    """Find transposed convolutions. XLA runs them over inserted zeros, and no cure avoids that."""
     flow, found = ran.flow, {}
     for kernel in ran.kernels:
         if kernel.kind == "convolution" and kernel.main:
@@ -40,7 +40,7 @@ def _dilated(ran: Ran) -> dict[str, bool]:
 
 
 def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
-    """All of a module's own time shrinks with its FLOPs, as its other ops move the same arrays."""
+    """All of a module's time is taken to shrink with its FLOPs, as its ops share their arrays."""
     times, written = selected.times, model_flops(selected)
     rows = (times.kind == COMPUTE) & (times.phase != PHASES.index("optimizer"))
     ran, wasted = (
@@ -86,7 +86,7 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
 
 
 def _ratios(paths: list[str], ran: Floats, written: Floats) -> dict[str, float]:
-    """The modules that ran far more FLOPs than their code has, and how many times as many."""
+    """Return the ratio of executed to written FLOPs, for each module where that is large."""
     extra = (ran - written) * (ran > _MORE_FLOPS * written) * (written > 0)
     # FLOPs that only went to a neighbour's row, as those of a merged matmul may, are not extra.
     if not np.isfinite(written).all() or ran.sum() - written.sum() < extra.sum() / 2:

@@ -28,8 +28,8 @@ from nnxprof.processing.findings.check import EVIDENCE as EVIDENCE, Finding, Unc
 from nnxprof.processing.profile.selected import Selected, once
 from nnxprof.processing.profile.steps import mean_step
 
-# Time goes to the first of these that claims it. Cures that remove work come before those that
-# speed it up, and a cure that another needs comes before that one.
+# An op's time goes to the first check that claims it. Cures that remove work come before cures that
+# speed it up, and each cure comes before any cure that depends on it.
 CHECKS = (
     does_not_fit.CHECK,
     laggard.CHECK,
@@ -54,12 +54,12 @@ CHECKS = (
     host_waits.CHECK,
     recompilation.CHECK,
 )
-_MOST = 8
+_MOST = 8  # Findings in one report.
 _LEAST_SHARE = 0.02  # Of the step.
 
 
 def findings(selected: Selected) -> list[Finding]:
-    """`does-not-fit` first, then most time at stake. They concern whole steps, and all of them."""
+    """Return `does-not-fit` first, then by stake. A selection of a step or phase is ignored."""
     return list(_found(selected.where(step=None, phase=None).in_steps))
 
 

@@ -1,10 +1,10 @@
 """`nnx-traversal`, `input-pipeline`, `blocking-read`, `dispatch`: the device waits for its host.
 
-This divides the steps' idle time by what the launching thread did in it. If the host had been
-blocked on a result, it could have launched meanwhile, so that much of the launching is the read's.
-Python between calls is the read's only if the wait would have hidden most of it: a slower loader is
-slow with or without the read. NNX's traversal keeps all of its time, because it can be cured in a
-loop that must read its results.
+The device's idle time is divided by what the launching thread did meanwhile. While the host waits
+for a result it could have launched the next step, so dispatch up to the length of that wait counts
+as `blocking-read`. Python between calls counts as that too, but only if the wait could have hidden
+most of it: a slower loader is slow with or without the read. NNX's traversal never counts as
+`blocking-read`, because it can be cured even in a loop that must read its results.
 """
 
 from collections.abc import Iterator
@@ -32,10 +32,10 @@ from nnxprof.processing.profile.selected import Selected, host_of_devices
 from nnxprof.processing.profile.steps import step_table
 
 _CAUSES = ("nnx-traversal", "input-pipeline", "blocking-read", "dispatch")
-_LEAST_IDLE = 0.2  # Of the median step, for all causes,
-_LEAST_CAUSE = 0.1  # and for each one that is named.
-_LEAST_MS, _LEAST_CPU_MS = 0.1, 0.5  # Any launch takes a part of this.
-_STALL = 3  # Times its median. What a step waits beyond that, as for a checkpoint, is no habit.
+_LEAST_IDLE = 0.2  # The fraction of the median step that all causes together must take.
+_LEAST_CAUSE = 0.1  # The fraction that one cause must take to be named.
+_LEAST_MS, _LEAST_CPU_MS = 0.1, 0.5  # A shorter wait is normal for any launch.
+_STALL = 3  # A wait is cut off at this many medians, so that a rare checkpoint does not count.
 _MOST = 0.75
 _MANY_ARRAYS = 50
 
@@ -46,7 +46,7 @@ def _arguments(ran: Ran) -> int:
 
 
 def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
-    """For the host whose devices wait longest. Code without jit has a warning in their place."""
+    """Check the host whose devices wait longest. Code without jit gets a warning instead."""
     profile, steps = selected.profile, step_table(selected)
     if any(host.is_eager for host in profile.hosts):
         return
@@ -75,8 +75,9 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
 class _Waits:
     """One host's idle time. `by_step` has each cause's milliseconds on the mean device.
 
-    It has some more entries: "put" and "python" are parts of two causes, "kernels" is the part of
-    "dispatch" inside programs, and "blocked" is the host's wait while the device works.
+    `by_step` also has "put", which is a part of "input-pipeline", "python", which is a part of
+    "blocking-read", and "kernels", which is the part of "dispatch" inside programs. Its "blocked"
+    is the time that the host waits while the device works.
     """
 
     def __init__(self, selected: Selected) -> None:
@@ -107,18 +108,18 @@ class _Waits:
         self._scale = min(float(steps.idle_ms.mean() / recorded_ms), 1) if recorded_ms else 0
 
     def ms(self, name: str) -> float:
-        """In the mean step."""
+        """Return the time of an entry of `by_step` in the mean step, with rare stalls cut off."""
         ms = self.by_step[name]
         return float(np.minimum(ms, _STALL * lower_median(ms)).mean()) * self._scale
 
     def marked(self, *names: str) -> Bools:
-        """Which of the thread's spans have one of these names."""
+        """Return a mask of the launching thread's spans that have one of these names."""
         is_named = np.array([label in names for label in self.selected.profile.labels], bool)
         is_mark = self._of_kind("annotation") | self._of_kind("read")
         return np.asarray(is_named[self._spans.label] & is_mark)
 
     def _next_launches(self, device: Ints, times: Floats) -> Floats:
-        """When the host launched the first program that each device starts from that time on."""
+        """For each device and time, return when the host launched that device's next program."""
         every: Runs = self.selected.where(program=None, only_steps=False).runs
         every = every.take(every.program != NO_PROGRAM)
         launches = np.zeros(len(times))
@@ -130,7 +131,7 @@ class _Waits:
         return launches
 
     def _divided(self, starts: Floats, launches: Floats, ends: Floats) -> dict[str, Floats]:
-        """Spans nest, and an instant before the launch goes to the first layer that holds it."""
+        """Divide each gap by cause. Where the host's spans overlap, the first of `layers` wins."""
         layers = {
             "compile": self._of_kind("compile"),
             "blocking-read": self._reads,
@@ -166,7 +167,7 @@ class _Waits:
         return overlap(self._spans.start_ms[rows], self._spans.end_ms[rows], starts, ends)
 
 
-# Each of these returns when the device waits, and advice that leaves out what the run does already.
+# Each function below returns two texts: when the device waits, and the advice that still applies.
 
 
 def _traversal(waits: _Waits) -> tuple[str, str]:

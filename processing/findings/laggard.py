@@ -1,4 +1,4 @@
-"""`slow-host` and `slow-device`: one among equals works much longer than the others."""
+"""`slow-host` and `slow-device`: one host or device works much longer than its peers."""
 
 from collections.abc import Iterator
 
@@ -17,7 +17,7 @@ _SLOW_CPU_DEVICE = 2.5  # One host's CPU devices take turns on its cores.
 
 
 def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
-    """The others wait for a laggard in their collectives, so time in those does not count."""
+    """Time in collectives does not count, because the peers wait there for the slow one."""
     if len(selected.devices) < 2 or len(selected.steps) < LEAST_STEPS:
         return
     profile, runs = selected.profile, selected.runs

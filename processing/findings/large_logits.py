@@ -34,24 +34,24 @@ LAST_POSITION = "take the last position before the head, if only the next token 
 _FEWEST_WORDS, _FEWEST_ROWS = 4096, 256
 _PICKS = ("dynamic-slice", "gather", "slice")
 _LEAST_BYTES = 256 << 20
-_OF_A_DEVICE = 0.05  # Less than that is not worth a second matmul.
-_LEAST = 0.25  # Of the step's memory,
-_LEAST_TIME = 0.1  # or in serving of the busy time.
+_OF_A_DEVICE = 0.05  # To free less of a device's memory is not worth a second matmul.
+_LEAST = 0.25  # Of the step's memory.
+_LEAST_TIME = 0.1  # Of the busy time, in serving.
 
 
 class Logits(NamedTuple):
     head: Op  # The kernel that makes them.
-    shape: Shape  # Rows by words.
+    shape: Shape  # Positions by the size of the vocabulary.
     weight_bytes: int
     has_a_loss: bool  # If not, they are returned whole, or a few of their rows are picked.
 
     def are(self, shape: Shape) -> bool:
-        """Whether an array is the logits, or one like them. A loss may leave out a position."""
+        """Whether an array is about the logits' shape. A loss may leave out a position."""
         is_as_large = 0.8 < shape.size / self.shape.size < 1.1
         return is_as_large and any(abs(x - self.shape.dims[1]) < 128 for x in shape.dims)
 
     def cured(self, lives: Sequence["Life"]) -> list["Life"]:
-        """The chunks need a sum of the head's gradients beside them."""
+        """Return `lives` with smaller logits. Chunks also need a sum of the head's gradients."""
         own = [x for x in lives if self.are(x.shape)]
         parts = CHUNKS if self.has_a_loss else self.shape.dims[0]
         lives = [x._replace(bytes=x.bytes // parts) if self.are(x.shape) else x for x in lives]
@@ -60,7 +60,7 @@ class Logits(NamedTuple):
 
 @shared
 def logits_of(ran: Ran) -> Logits | None:
-    """They come from the matmul with the widest weight, and no forward matmul reads them."""
+    """Logits are the result of the matmul with the widest weight, if no forward matmul reads."""
     program, owner = ran.program, ran.attributor.owner
     matmuls = [x for x in ran.kernels if x.precision and owner(x.op).phase in ("forward", "other")]
     heads = (head for x in matmuls if x.kind == "matmul" for head in _as_a_head(x, ran))
@@ -69,7 +69,7 @@ def logits_of(ran: Ran) -> Logits | None:
         return None
     body = program.computation_of[found.head]
     if body is not program.entry and sum(program.computation_of[x.op] is body for x in matmuls) < 2:
-        return None  # Its loop is over chunks already.
+        return None  # The head already runs in a loop over chunks.
     firsts = ((op, shape) for op in program.walk() for x in op.operands[:1] for shape in x.shapes)
     readers = [op for op, shape in firsts if found.are(shape)]
     if any(op.opcode == "exponential" for op in readers):
@@ -82,7 +82,7 @@ def logits_of(ran: Ran) -> Logits | None:
 
 
 def _as_a_head(kernel: "Kernel", ran: Ran) -> Iterator[Logits]:
-    """Its result, for each operand that may be a head's weight."""
+    """Yield the matmul's result as logits, once for each operand that may be a head's weight."""
     assert kernel.main
     result, operands = kernel.main.shapes[0], kernel.main.operands[:2]
     depth = (own_flops(kernel.main) or 0) // (2 * result.size or 1) or 1

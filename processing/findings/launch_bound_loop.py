@@ -19,9 +19,9 @@ UNROLL = 16
 _GONE = 1 - 1 / UNROLL  # The part of its iterations that a cured loop no longer has.
 _LEAST_ITERATIONS = 2 * UNROLL
 _LEAST_SAVED = 0.1  # Of the step.
-_MOST_USED = 0.2  # Of its kernels' time, in their floors.
-_TINY_MS = 5e-3  # A kernel of this length is little but its launch.
-_FUSED = ("elementwise", "copy")  # Unrolled, XLA makes one kernel of such ops' many copies.
+_MOST_USED = 0.2  # A loop is launch-bound if its kernels' floors are below this part of their time.
+_TINY_MS = 5e-3  # A kernel this short is mostly launch overhead.
+_FUSED = ("elementwise", "copy")  # XLA fuses the copies of such an op in an unrolled loop.
 _WIDER = "A wider batch would cost little more."
 _OF_A_SCAN = (
     f"Give the `scan`, `fori_loop` or `RNN` `unroll={UNROLL}`, which compiles for longer. {_WIDER}"
@@ -38,7 +38,7 @@ _OF_A_MAP = (
 
 @Evidence
 def _unrolled(ran: Ran) -> list[str]:
-    """The lines of the loops in whose bodies most ops stand several times."""
+    """Return the lines of loops that are already unrolled, so that most ops have many copies."""
     found = []
     for loop in ran.loops:
         parts = (x for op in loop.calls[0].ops for x in ran.attributor.kernels[op].parts)
@@ -62,7 +62,7 @@ def _mapped(ran: Ran) -> list[str]:
         state = [flow.origin(Value(x)).op for x in changed]
         others = [x.shapes[0] for x in state if x.shapes and not writes_a_stack(x)]
         is_counting = all(x.size == 1 and x.dtype in ("s32", "s64") for x in others)
-        # Of a line's loops the first is the forward one. The backward one carries the gradients.
+        # A line's first loop is the forward one, and decides. The backward one carries gradients.
         carries.setdefault(line, not is_counting or len(others) == len(state))
     return [line for line, has_a_carry in carries.items() if not has_a_carry]
 
@@ -72,7 +72,7 @@ def _is_result(element: Op) -> bool:
 
 
 def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
-    """A line's loops, forward and backward, are one finding."""
+    """The forward and backward loops of one source line make one finding."""
     if selected.profile.backend != "gpu":
         return
     for number, program in enumerate(selected.profile.programs):
@@ -83,7 +83,7 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
 
 
 def _saved_by_unrolling(inside: list[WholeOp]) -> dict[int, float]:
-    """Of the kernels that are left, each other kind still needs one fused kernel after it."""
+    """Return each op's saved fraction. One fused kernel stays after each that cannot be fused."""
     fused = [x for x in inside if x.kind in _FUSED and x.ms < _TINY_MS * x.executions]
     kept = min(len(inside) - len(fused), len(fused) * 0.75) / max(len(fused), 1)
     return {op.row: (1 - kept) * _GONE for op in fused}

@@ -50,7 +50,7 @@ _EAGER_CURE = (
 
 
 def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
-    """Each function's, on the host where they took longest. Code without jit has a warning."""
+    """Report each function on the host where it compiled longest. Eager code gets a warning."""
     profile, selection, step = selected.profile, selected.selection, mean_step(selected)
     if not step or any(host.is_eager for host in profile.hosts):
         return
@@ -82,7 +82,7 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
 def _of_host(
     everything: Selected, host: int
 ) -> Iterator[tuple[list[CompilationRecord], CompilationRecord]]:
-    """Each function's repeats, and the first with their most common kind of cause."""
+    """Yield each function's recompilations, and the first that has their most common cause."""
     profile, main = everything.profile, main_program(everything)
     if main == NO_PROGRAM:
         return
@@ -108,7 +108,7 @@ def _of_host(
     )
     in_order = np.argsort(launches)
     following = np.searchsorted(launches[in_order], again.end_ms).clip(max=len(runs) - 1)
-    step = runs.step[in_order[following]]  # That each compilation held up.
+    step = runs.step[in_order[following]]  # The step that each compilation held up.
 
     for rows in split(again.label):
         function = profile.labels[again.label[rows[0]]]

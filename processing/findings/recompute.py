@@ -32,7 +32,7 @@ def uses_remat(ran: Ran) -> bool:
 
 @Evidence
 def kept_by_policy(ran: Ran) -> _Kept | None:
-    """Attention's scores, and the logits of a loss in chunks, are too large to keep."""
+    """Work out what a policy should keep. Attention's scores and chunked logits are too large."""
     executions, attributor = ran.opened.executions, ran.attributor
     matmuls = [x for x in ran.kernels if x.kind in ("matmul", "convolution")]
     again = [x for x in matmuls if attributor.owner(x.op).phase == "recompute"]
@@ -56,7 +56,7 @@ def kept_by_policy(ran: Ran) -> _Kept | None:
 
 
 def _is_a_chunks_head(kernel: "Kernel", ran: Ran) -> bool:
-    """Whether it is alone in a loop with a softmax and its own two gradients."""
+    """Whether the matmul shares its loop with a softmax and at most its own two gradients."""
     body_of = ran.program.computation_of
     beside = [x for x in ran.kernels if body_of[x.op] is body_of[kernel.op]]
     return any(x.pattern == "softmax" for x in beside) and sum(x.has_matmuls for x in beside) <= 3

@@ -17,7 +17,7 @@ _LARGE_WEIGHT = 1 << 20  # Bytes.
 
 @Evidence
 def _state(ran: Ran) -> dict[str, int]:
-    """By module, the bytes at the peak that shrink when its weights are sharded."""
+    """Return each module's bytes at the peak that would shrink if its weights were sharded."""
     held, peak = Counter[str](), ran.opened.peak
     for buffer in peak.buffers if peak and any(x.kind == "collective" for x in ran.kernels) else ():
         if buffer.kind in ("parameters", "gradients", "optimizer_state"):
@@ -26,7 +26,7 @@ def _state(ran: Ran) -> dict[str, int]:
 
 
 def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
-    """The largest, if it is no smaller than the usual sharded weight."""
+    """Report the largest replicated weight, if it is no smaller than the median sharded one."""
     if (number := main_program(selected)) == NO_PROGRAM:
         return
     program = selected.profile.programs[number]

@@ -16,7 +16,7 @@ from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.tree import with_descendants
 
 _SLOW_MS = 10_000
-_CURABLE_MS = 1_000  # With a plain cause, less is worth a word.
+_CURABLE_MS = 1_000  # The threshold for a compilation whose cause is known.
 _LARGE_CONSTANTS = 32 << 20
 _LEAST_LAYERS = 8
 _MOST = 0.5
@@ -24,7 +24,7 @@ _NAMED_MODULES = 3
 
 
 def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
-    """It happens once, so no time of a step is at stake."""
+    """A function compiles once, so no time of a step is at stake."""
     candidates = [
         x
         for x in compilation_records(selected)
@@ -68,7 +68,7 @@ def _cures(x: CompilationRecord, unrolled: Fold | None) -> Iterator[str]:
 def _where_the_ops_are(
     selected: Selected, function: str
 ) -> tuple[Fold | None, list[tuple[str, float]]]:
-    """Equal layers that hold most of them, and the modules that hold most, with their shares."""
+    """Return any equal layers that hold most ops, and the largest modules with their shares."""
     profile = selected.profile
     own = _shares_of_ops(profile, function)
     paths = [module.path for module in profile.modules]
@@ -86,7 +86,7 @@ def _where_the_ops_are(
 
 
 def _shares_of_ops(profile: Profile, function: str) -> Floats:
-    """Each module's own part of the ops in the function's programs."""
+    """Return each module's own fraction of the ops in the function's programs."""
     key = function_key(function)
     is_its = np.array([*(function_key(x.function) == key for x in profile.programs), False])
     shares = profile.shares

@@ -26,15 +26,15 @@ from nnxprof.processing.program.opcodes import kernel_of, parts_of
 if TYPE_CHECKING:
     from nnxprof.processing.program.cost.kernels import Kernel
 
-_ABOVE_FLOOR = 4  # For a matmul, whose good kernel is the least certain.
+_ABOVE_FLOOR = 4  # A matmul must be this far above its floor, as its best time is uncertain.
 _ABOVE_GOOD_KERNEL = 2
 _TENSOR_CORE = 8  # Elements. Other sizes get slower kernels, or are padded first.
 _LARGE_WINDOW = 1024
 _LONG_ROW = 4096
-_LARGEST_K = 256  # For which XLA has a top-k kernel in float32, from JAX 0.12.
-_OLD_TOP_K = 0.6  # The part of a sort that `top_k` saves before that, where most k are sorted too.
+_LARGEST_K = 256  # The largest k for which XLA has a float32 top-k kernel, from JAX 0.12.
+_OLD_TOP_K = 0.6  # The part of a sort that `top_k` saves in older JAX, which sorts for most k.
 _CONTENDED = 1024  # Updates to each element.
-_FEW_ROWS = 1024  # Up to which a one-hot matmul is several times faster than atomic adds.
+_FEW_ROWS = 1024  # Up to here, a one-hot matmul is several times faster than atomic adds.
 _RENAMES = ("bitcast", "get-tuple-element")
 _CURES = {
     "pooling": "XLA runs the gradient of `max_pool` as a second pooling, a fill and a scatter. "
@@ -66,11 +66,11 @@ class _Suspect(NamedTuple):
     """An op that was slow on some device, for a cause with a cure. Times are for one execution."""
 
     what: str
-    slow_ms: float  # From which it counts as slow.
+    slow_ms: float  # The op counts as slow above this time.
     good_ms: float
     helpers: list[str]  # The ops that run only to serve it.
     cause: str
-    size: int  # That is to blame.
+    size: int  # The size that makes it slow, for the message.
 
 
 @Evidence
@@ -132,7 +132,7 @@ def _scatters_cause(kernel: "Kernel", scatter: Op, ran: Ran) -> tuple[str, int] 
 
 
 def _is_a_shard(part: Shape, whole: Shape) -> bool:
-    """Whether it is the same but for one axis, which it divides."""
+    """Whether `part` differs from `whole` in one axis only, and divides `whole` along it."""
     others = [(x, y) for x, y in zip(part.dims, whole.dims, strict=False) if x != y]
     return len(part.dims) == len(whole.dims) and [y % (x or 1) for x, y in others] == [0]
 
@@ -159,7 +159,7 @@ def _sorts_cause(sort: Op, ran: Ran) -> tuple[str, int] | None:
 
 
 def _pooling_helpers(scatter: "Kernel", ran: Ran) -> Iterator[Op]:
-    """The pooling that finds each maximum's place, and the fill of the array to scatter into."""
+    """Yield the pooling that finds each maximum's position, and the fill of the scatter's array."""
     users = ran.program.users
     for op in scatter.op.operands if scatter.pattern == "pooling-gradient" else ():
         while op.opcode in _RENAMES:

@@ -1,4 +1,4 @@
-"""`slow-sibling`: one among equal layers takes much longer. The dashboard's badges ask here too."""
+"""`slow-sibling`: one of several equal layers is much slower. The dashboard's badges use it too."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
@@ -24,7 +24,7 @@ LEAST_EXCESS_MS = 0.5
 _SLOW_LAYER = 1.75
 _MORE_FLOPS = 1.2
 _LEAST_SHARE = 0.03  # Of the busy time.
-_MOST_STEPS = 0.8  # A row that is slow in fewer may have been held up by another process.
+_MOST_STEPS = 0.8  # A row that is slow in fewer steps may have been held up by another process.
 
 
 class SlowLayer(NamedTuple):
@@ -32,7 +32,7 @@ class SlowLayer(NamedTuple):
     ms: float  # In its median step.
     usual_ms: float
     others: Ints
-    flops_ratio: float | None  # If it runs more than they do.
+    flops_ratio: float | None  # Its FLOPs over the others', if it runs more.
 
 
 class LayerTimes:
@@ -68,7 +68,7 @@ class LayerTimes:
 
 
 def slow_rows(ms: Floats, factor: float, least_ms: float) -> Iterator[tuple[int, float, float]]:
-    """The rows that are slow in most steps (columns), with their time and that of the others."""
+    """Yield each row that is slow in most steps (columns), its time, and the usual time."""
     usual = lower_median(ms)
     slow = (ms > factor * usual) & (ms > usual + least_ms) & (usual > 0)
     for row in np.flatnonzero(slow.mean(axis=1) >= _MOST_STEPS).tolist():
@@ -102,7 +102,7 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
 
 
 def families(modules: tuple[ModuleNode, ...]) -> list[Ints]:
-    """Siblings of one class, size, shapes and number of calls, outer ones first."""
+    """Group the siblings of equal class, size, shapes and calls. Outer groups come first."""
     members: dict[Hashable, list[int]] = defaultdict(list)
     for row, module in enumerate(modules):
         record, name = module.record, name_of(module.path)

@@ -18,7 +18,7 @@ _MOST_LAYERS = 100  # More would take too long to compile.
 
 @Evidence
 def _stacking(ran: Ran) -> dict[str, tuple[int, str | None]]:
-    """The kernels that fill or write a stack, each with the layers and the line of its scan."""
+    """Find the kernels that fill or write a stack, each with its scan's length and source line."""
     owner = ran.attributor.owner
     # Under `prevent_cse=False`, as is usual in a scan, unrolling would undo a remat.
     if not ran.trains or ran.has_remat:

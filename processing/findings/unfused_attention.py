@@ -55,8 +55,8 @@ _SOURCES = ("broadcast", "constant", "iota", "parameter")  # Layers may share th
 class _Chain(NamedTuple):
     exponential: Op
     inside: list[Op]  # Their results have the scores' size.
-    before: list[Op]  # The matmuls that make such arrays,
-    after: list[Op]  # and all other ops that read them.
+    before: list[Op]  # The matmuls that make arrays of that size.
+    after: list[Op]  # All other ops that read such arrays.
 
 
 def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
@@ -107,7 +107,7 @@ def _fused_ms(layer: Layer, matmuls: list[WholeOp], chip: Chip) -> float:
 
 @shared
 def layers_of(ran: Ran) -> list[Layer]:
-    """One for each module and size. Recomputation makes a second chain, which joins it."""
+    """Return a layer for each module and size of scores. A recomputed chain joins its layer."""
     program, attributor = ran.program, ran.attributor
     if ran.chip.backend == "cpu" or 0 < ran.chip.generation < 8:
         return []  # JAX has no fused attention for a CPU, or a GPU before Ampere.
@@ -159,7 +159,7 @@ def _follow(exponential: Op, flow: Dataflow) -> _Chain:
 
 
 def _first_matmul(chain: _Chain, ran: Ran) -> Op | None:
-    """That of queries and keys. A loss's or a router's softmax follows a weight's matmul."""
+    """Find the matmul of queries and keys. A loss's or a router's matmul has a weight instead."""
     if not _forward_matmuls(chain.after, ran.attributor):
         return None
     for matmul in _forward_matmuls(chain.before, ran.attributor):
@@ -172,7 +172,7 @@ def _first_matmul(chain: _Chain, ran: Ran) -> Op | None:
 
 
 def _steps(chain: _Chain, attributor: "OpAttributor", operands: Operands) -> list[ScoreSteps]:
-    """One for each matmul with the values. Layers that share a bias are in one chain."""
+    """Read the steps before each matmul with the values. Layers that share a bias share a chain."""
     scores = _forward_matmuls(chain.before, attributor)
     inside = {op for op in chain.inside if op.opcode != "reduce-window"}
     for op in scores:  # The chain also has the masks and biases that are as large as the scores.
@@ -194,7 +194,7 @@ def _stops_the_gradient(chains: list[_Chain], attributor: "OpAttributor") -> boo
         return attributor.owner(op).phase == "backward"
 
     matmuls = [op for x in chains for op in x.after if is_matmul(op)]
-    products = [op for x in chains for op in x.inside if op.opcode == "multiply"]  # A softmax's.
+    products = [op for x in chains for op in x.inside if op.opcode == "multiply"]  # In the softmax.
     return any(map(is_backward, matmuls)) and not any(map(is_backward, products))
 
 
@@ -226,7 +226,7 @@ def _layer(
 
 
 def _is_flaxs(op: Op) -> bool:
-    """Whether Flax's attention layer made it, by way of nothing but its default function."""
+    """Whether Flax's attention layer made the op through its default attention function."""
     own = takewhile(lambda frame: _FLAXS_FILE.search(frame.file), op.stack)
     codes = [code_of(frame) for frame in own]
     is_default = all(

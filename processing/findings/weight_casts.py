@@ -10,8 +10,8 @@ from nnxprof.processing.profile.summary import summary
 from nnxprof.processing.program.dataflow import Value
 from nnxprof.processing.program.model import bits
 
-_LEAST = 0.05  # Of the busy time,
-_LEAST_IN_TRAINING = 0.15  # and where float32 weights are usual.
+_LEAST = 0.05  # Of the busy time.
+_LEAST_IN_TRAINING = 0.15  # The threshold is higher in training, where float32 weights are usual.
 
 
 class _Cast(NamedTuple):
@@ -21,7 +21,7 @@ class _Cast(NamedTuple):
 
 @Evidence
 def _casts(ran: Ran) -> dict[str, _Cast]:
-    """A kernel that only casts would go, and one that casts as it reads would read less."""
+    """The cure removes a kernel that only casts. A kernel that also does other work reads less."""
     found = {}
     for kernel in ran.kernels:
         # In a large matmul, the weight's bytes are hidden behind the arithmetic.

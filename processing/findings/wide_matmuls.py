@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from nnxprof.processing.program.cost.kernels import Kernel
 
 _WIDE = ("float32", "high", "highest", "float64")
-_OF_ATTENTION = 0.3  # It keeps its scores in float32, whatever its dtype.
+_OF_ATTENTION = 0.3  # The most that 16 bits save of attention, whose scores stay in float32.
 _MOST_FLOPS = 0.5
 _LEAST_FLOPS = 0.02  # A router or a small head is often wide on purpose.
 _LEAST_SAVED = 0.1  # Of the busy time, for a change of the whole model's rounding.
@@ -31,14 +31,14 @@ _LEAST_SAVED = 0.1  # Of the busy time, for a change of the whole model's roundi
 
 class _Wide(NamedTuple):
     savings: dict[str, float]  # By op, the part of its time that 16 bits would save.
-    share: float  # Of the matmuls' FLOPs.
-    precision: str  # Of most of those.
+    share: float  # The fraction of the matmuls' FLOPs that are wide.
+    precision: str  # The precision of most of the wide FLOPs.
     casts_ms: float  # What casting the wide weights would take.
 
 
 @Evidence
 def _written(ran: Ran) -> tuple[dict[str, str], dict[str, str]] | None:
-    """The record's `dtypes` and `promotions`. A CPU runs every matmul in float32."""
+    """Keep the dtypes and promotions as written, since a CPU runs every matmul in float32."""
     record = ran.opened.written
     return (dict(record.dtypes), dict(record.promotions)) if record else None
 
@@ -47,7 +47,7 @@ def _written(ran: Ran) -> tuple[dict[str, str], dict[str, str]] | None:
 def _wide(ran: Ran) -> _Wide | None:
     chip, flops = ran.chip, Counter[str]()
     for kernel in ran.kernels if chip.has_floors else ():
-        if kernel.precision and not kernel.shapes[0].dtype.startswith("c"):  # None has 16 bits.
+        if kernel.precision and not kernel.shapes[0].dtype.startswith("c"):  # Complex stays wide.
             flops[kernel.precision] += kernel.cost.flops
     if (wide := sum(flops[x] for x in _WIDE)) <= _LEAST_FLOPS * flops.total():
         return None
@@ -61,7 +61,7 @@ def _wide(ran: Ran) -> _Wide | None:
 
 
 def _saving(kernel: "Kernel", chip: Chip, share: float) -> float:
-    """Which other ops would narrow with the matmuls is not known, so each does by their `share`."""
+    """Return the fraction saved. An op that is no wide matmul narrows with probability `share`."""
     if (dtype := kernel.shapes[0].dtype) not in ("f32", "f64"):
         return 0
     narrowing, is_wide = 16 / bits(dtype), kernel.precision in _WIDE
@@ -110,7 +110,7 @@ def _whole_model(
 ) -> Iterator[Finding]:
     ops = unclaimed.named(main_program(selected), wide.savings)
     trains, chip = selected.has_phase("backward"), selected_chip(selected)
-    # Beside a gradient, the other ops outside the model keep their dtype too.
+    # The optimizer keeps its dtype. In training, so do the other ops outside the model.
     is_model = {"optimizer": False, "other": not trains}
     ops = [op for op in ops if is_model.get(op.phase, True) or op.kind == "matmul"]
     matmuls = [op for op in ops if op.kind in ("matmul", "convolution") and wide.savings[op.name]]

@@ -1,1 +1,1 @@
-"""What capture writes into a trace and processing reads back. It is kept for ever."""
+"""What capture writes into a trace and processing reads back. Every later release must read it."""

@@ -64,7 +64,7 @@ class WeightRecord(Frozen, frozen=True):
     name: str  # "kernel"
     argument: str | None  # None where it cannot be told from an equal array of the module.
     shape: str  # Of the whole array: "f32[8,64]".
-    axes: tuple[tuple[str, ...], ...] | None  # The mesh axes that split each of its own.
+    axes: tuple[tuple[str, ...], ...] | None  # The mesh axes that split each of the array's axes.
     shard_bytes: _Count | None
 
 
@@ -79,24 +79,24 @@ class BatchedCond(Frozen, frozen=True):
 class ProgramRecord(Frozen, frozen=True):
     """What a program's jaxpr says, and XLA's rewriting hides. New in format 2."""
 
-    devices: _Size  # That run it together.
+    devices: _Size  # The number of devices that run it together.
     # Each module's own FLOPs by phase, in one call, on all those devices, without recomputation.
     flops: Mapping[str, Mapping[str, _Amount]]
     # The modules whose FLOPs the jaxpr does not tell: those under a conditional or a loop of
     # unknown length, and those with an opaque op.
     varying: tuple[str, ...]
-    # For each argument that only one module computes with, by its name: that module.
+    # By an argument's name, the module that computes with it, if only one module does.
     readers: Mapping[str, str]
-    arguments: tuple[str, ...] = ()  # Their names. A TPU's compiler overwrites some.
+    arguments: tuple[str, ...] = ()  # The arguments' names. A TPU's compiler overwrites some.
     mesh: Mapping[str, _Size] = {}  # Each axis's size, in order.
     weights: tuple[WeightRecord, ...] = ()
     # For each module with matmuls of its own in the forward pass, the dtype of most of their FLOPs.
     dtypes: Mapping[str, str] = {}
     # "input", "weight" or "state" for each of `arguments`, where more is known than their names.
     roles: tuple[str, ...] = ()
-    # Its modules as they were traced for it, where `Record.modules` says otherwise.
+    # The modules as they were traced for this program, where they differ from `Record.modules`.
     modules: Mapping[str, ModuleRecord] = {}
-    # For each root that has no given name, which of the process's models of its class it was.
+    # For each root that the user did not name, its number among the process's models of its class.
     instances: Mapping[str, _Count] = {}
     graph: str = ""  # The dataflow between its modules; see `by_module.graph.packed`.
     donated: tuple[_Count, ...] = ()  # Positions in `arguments`.
@@ -108,15 +108,15 @@ class ProgramRecord(Frozen, frozen=True):
 
 
 class UnreadRecord(Frozen, frozen=True):
-    """An unread argument of a planned function, or another array of the script's, on one device."""
+    """An argument or other array that takes a device's memory, but that the step never reads."""
 
     name: str
     shape: str
     bytes: _Count
 
 
-# Why a line has no code: it makes other calls too, or a library makes the call for it, or its
-# policy cannot be spelt, or it holds a string and the plan was stored.
+# Why no edit is given for a line: it makes other calls too, a library makes the call for it, its
+# policy cannot be written as code, or it holds a string and the plan was stored.
 RematDoubt = Literal["shared", "indirect", "policy", "private"]
 
 
@@ -124,16 +124,16 @@ class RematSite(Frozen, frozen=True):
     """A line of the user's at which a plan added remat."""
 
     source: str | None  # "model.py:41"
-    # By path, the function to wrap it in, and the policy as code. No policy is empty.
+    # By a module's path, the function to wrap it in, and the policy as code, or "" for none.
     wrapped: Mapping[str, tuple[str, str]]
     doubt: RematDoubt | None = None
-    # The line as it is, and as it should be. Both are empty unless that gives the planned program.
+    # The line before and after the edit. Both are empty unless the edit gives the planned program.
     old: str = ""
     new: str = ""
     imports: tuple[str, ...] = ()  # The statements that `new` needs, and its file lacks.
 
     def without_strings(self) -> "RematSite":
-        """For a file, as a string in the user's source may be a secret."""
+        """Drop code that has a string before it is stored, as the string may be a secret."""
         return RematSite(self.source, self.wrapped, "private") if _has_strings(self.old) else self
 
 
@@ -165,12 +165,12 @@ class EditRecord(Frozen, frozen=True):
 
 
 def _has_strings(code: str) -> bool:
-    """An earlier edit may have brought in one of ours."""
+    """Whether the code has a string, other than the one that our own attention edit adds."""
     return bool(re.search("['\"]", code.replace('implementation="cudnn"', "")))
 
 
 class Cost(Frozen, frozen=True):
-    """Of a planned step, on one device."""
+    """The time and memory of a planned step, on one device."""
 
     ms: _Amount
     bytes: _Count
@@ -184,8 +184,8 @@ class ChangeRecord(Frozen, frozen=True):
     summary: str  # "Compute in bfloat16"
     exact: bool
     path: str | None = None
-    edits: tuple[EditRecord, ...] = ()  # Those of added remat are the plan's `remat_edits`.
-    # Before and after it, as they were predicted then. Only a tuning's best plan has them.
+    edits: tuple[EditRecord, ...] = ()  # Edits that add remat are in the plan's `remat_edits`.
+    # The predicted cost before and after the change. Only a tuning's best plan has it.
     gain: tuple[Cost, Cost] | None = None
 
     def without_strings(self) -> "ChangeRecord":
@@ -215,7 +215,7 @@ class PlanRecord(Frozen, frozen=True):
     added_remat: Mapping[str, str] = {}  # Policies' names, by path.
     remat_edits: tuple[RematSite, ...] = ()
     remat_sites: tuple[RematCall, ...] = ()  # It is read, and no longer written.
-    usable_set_by: PoolSetting | None = None  # With which the user chose `usable_bytes`.
+    usable_set_by: PoolSetting | None = None  # The setting that decided `usable_bytes`, if any.
     changes: tuple[ChangeRecord, ...] = ()  # In the order in which to make them.
 
     def without_strings(self) -> "PlanRecord":
@@ -240,7 +240,7 @@ CauseKind = Literal[
 
 
 class CompilationRecord(Frozen, frozen=True):
-    """One function's way from Python to an executable."""
+    """The times and the cause of one compilation of a function."""
 
     function: str
     trace_ms: _Amount = 0.0
@@ -250,7 +250,7 @@ class CompilationRecord(Frozen, frozen=True):
     cause: str | None = None  # None the first time: "batch: f32[8,16] → f32[24,16]".
     kind: CauseKind | None = None  # Of the cause.
     is_jaxs: bool = False  # Whether the function is one of JAX's own ops, run outside jit.
-    tracing_ms: Mapping[str, _Amount] = {}  # Of the slowest modules.
+    tracing_ms: Mapping[str, _Amount] = {}  # The tracing time of the slowest modules.
     constant_bytes: _Count = 0  # Of the arrays that it closes over.
     largest_constant: str | None = None  # "f32[4096,4096]"
 
@@ -266,16 +266,16 @@ class Record(Frozen, frozen=True):
     modules: Mapping[str, ModuleRecord] = {}
     versions: Mapping[str, str] = {}  # Of nnxprof, jax and flax.
     warnings: tuple[Notice, ...] = ()
-    persistent_cache: bool = False  # If JAX's was on, events may give their program a stale id.
-    # By the tag on each one's first argument; see `scope_syntax.tagged`.
+    persistent_cache: bool = False  # With JAX's cache on, events may have a stale program id.
+    # By the tag on each program's first argument; see `scope_syntax.tagged`.
     programs: Mapping[str, ProgramRecord] = {}
-    # A program with no module has no tag. By function, what the findings need of those.
+    # A program with no module has no tag, so what findings need of it is kept by function name.
     plain_programs: Mapping[str, ProgramRecord] = {}
     # For each `recording.step()`, in order, what the user counted: {"tokens": 8192}.
     counts: tuple[Mapping[str, _Count], ...] = ()
     plan: PlanRecord | None = None
-    in_call_order: bool = False  # Whether siblings in `modules` are.
-    compilations: tuple[CompilationRecord, ...] | None = None  # In order. None is unknown.
+    in_call_order: bool = False  # Whether siblings in `modules` are in the order of their calls.
+    compilations: tuple[CompilationRecord, ...] | None = None  # In order, or None if unknown.
     processes: _Count | None = None  # Of the whole run.
 
 

@@ -20,7 +20,7 @@ from nnxprof.processing.base.paths import path_part
 OPTIMIZER_SCOPE = "[nnxprof.optimizer]"
 # In a name, for the part that differs between modules that cannot be told apart: `blocks.*`.
 ANY = "*"
-# Every name with a tag has it; see `tagged`.
+# Every tagged name contains this word; see `tagged`.
 TAG_WORD = "nnxprof"
 
 # XLA cuts a name off at "@" and joins merged names with ";". XProf drops a name with ":", and a
@@ -139,7 +139,7 @@ def numbered(name: str, number: int) -> str:
 
 
 def variants_in(xplane: bytes) -> set[int]:
-    """At least the variants that a trace's names refer to."""
+    """Return the variants that a trace's names refer to, and perhaps some more."""
     return {1, *map(int, set(_VARIANT.findall(xplane)))}
 
 
@@ -154,7 +154,7 @@ def tagged(arguments: Sequence[str], tag: str) -> list[str]:
 
 
 def program_ending(tag: str) -> str:
-    """The same tag for the end of a program's name. `untagged` takes it off."""
+    """Return the tag as a suffix for a program's name. `untagged` takes it off."""
     return f"_nnxprof{tag}"
 
 
@@ -222,7 +222,7 @@ def _parse_segments(segments: list[str]) -> OpName:
 
 @_remembered
 def _parse_stack(segments: tuple[str, ...]) -> OpName:
-    """A name without its primitive, which many ops share."""
+    """Parse a name without its primitive. Many ops share such a name, so the result is cached."""
     segments = _without_remats_echoes(_without_echoes(segments))
     scopes: list[Scope] = []
     transformed_at: dict[Scope, int] = {}

@@ -17,17 +17,17 @@ Speedups = Mapping[Precision, float]
 
 
 class Chip(NamedTuple):
-    """What one device can do at most. Unknown is None."""
+    """The peak rates and sizes of one device. An unknown figure is None."""
 
     backend: str  # "cpu", "gpu" or "tpu"
     model: str | None = None  # "NVIDIA H100"
     flops_per_s: float | None = None  # For 16-bit matmuls.
     bytes_per_s: float | None = None
-    # The rate at each precision, over that at 16 bits. One that is absent is unknown, and None is
-    # the same rate for all.
+    # The rate at each precision, over the rate at 16 bits. An absent precision's rate is unknown.
+    # None means that all precisions have the same rate.
     speedups: Speedups | None = None
     vector_flops_per_s: float | None = None  # For elementwise ops.
-    cache_bytes: int | None = None  # Its largest cache. What a TPU keeps on the chip, XLA places.
+    cache_bytes: int | None = None  # Its largest cache. A TPU has none, as XLA places its arrays.
     cache_bytes_per_s: float | None = None
     clock_hz: float | None = None
     generation: int = 0  # An NVIDIA GPU's major compute capability.
@@ -70,7 +70,7 @@ class Peaks(NamedTuple):
 
 
 def _speedups(float32: float | None, *narrow: float | None) -> dict[Precision, float]:
-    """`narrow` has those of float8, int8 and 4 bits."""
+    """`narrow` has the speedups of float8, int8 and 4-bit matmuls, in that order."""
     names: tuple[Precision, ...] = ("high", "float32", "16-bit", "float8", "int8", "4-bit")
     return {name: x for name, x in zip(names, (float32, float32, 1, *narrow), strict=True) if x}
 
@@ -116,8 +116,8 @@ _NVIDIA = {
     r"RTX 3090$": (71, _GEFORCE_30),
     r"GTX 1080 Ti": (11.3, _PASCAL),
 }
-# For any other, and for a MIG slice: 16-bit FLOPs for each core and clock cycle. These are the
-# compute capabilities whose chips all have one rate. Among the others it differs up to sevenfold.
+# 16-bit FLOPs per core and cycle, for any other card and for a MIG slice. Only compute capabilities
+# whose chips all have one rate are listed. Within the others, the rate differs up to sevenfold.
 _NVIDIA_CORES = {
     (6, 1): (256, _PASCAL),
     (7, 0): (1024, _VOLTA),
@@ -154,7 +154,7 @@ _TPUS = {
 
 
 class GpuFacts(NamedTuple):
-    """What a trace says of a GPU. Unknown is None or 0."""
+    """What a trace says of a GPU. An unknown fact is None or 0."""
 
     name: str | None
     capability: tuple[int, int]
@@ -164,7 +164,7 @@ class GpuFacts(NamedTuple):
 
 
 def nvidia(gpu: GpuFacts, bytes_per_s: float | None = None) -> Chip:
-    """A trace has the bandwidth."""
+    """Describe an NVIDIA GPU. The bandwidth is an argument, because a trace states it."""
     lanes = 64 if gpu.capability in ((7, 0), (7, 5), (8, 0)) else 128
     cache_mib = _NVIDIA_CACHES.get(gpu.capability, _BLACKWELL_CACHE)
     flops_per_s, speedups = _nvidia_rates(gpu)
@@ -229,6 +229,6 @@ def tpu(name: str | None) -> Chip:
 
 
 def typical(backend: str) -> Chip:
-    """In place of a chip whose rates are unknown. Generations have much the same proportions."""
+    """Return a chip to use where the rates are unknown. Generations have similar proportions."""
     h100 = GpuFacts("H100", (9, 0), 132, 1.98e9, 0)
     return nvidia(h100, 3.35232e12) if backend == "gpu" else tpu("v6e")

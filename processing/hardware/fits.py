@@ -1,7 +1,7 @@
 """How close real kernels come to their device's peak rates.
 
 `benchmarks/time_model.py` fits the GPU's figures and prints them, and docs/how-it-works.md explains
-them. Each stands for a cause that all kernels share, and none for a kind of program.
+them. Each figure stands for a cause that all kernels share. None is fitted to a kind of program.
 """
 
 import math
@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 class Fit(NamedTuple):
     launch_s: float  # What the smallest kernel takes.
-    pipeline_s: float  # What a large matmul takes more, to load its first tile and store its last.
-    # The part that a large kernel reaches of the peak rate of the memory, the largest cache and
-    # the matrix units.
+    pipeline_s: float  # A large matmul's extra time, to load its first tile and store its last.
+    # The fraction of the peak rate that a large kernel reaches: in the memory, in the largest
+    # cache and in the matrix units.
     memory: float
     cache: float
     matrix: float
@@ -24,14 +24,14 @@ class Fit(NamedTuple):
     convolution: float = 1
     attention_backward: float = 1
     mask_instructions: float = 0  # For each score of a softmax that makes its own mask.
-    column_s: float = 0  # For each row that a reduction goes down, waiting for its loads.
+    column_s: float = 0  # The wait for loads in a column reduction, for each row.
     sustained: float = 1  # The part of the matrix units' peak that the power limit allows for long.
 
     def matrix_on(self, generation: int) -> float:
         return self.matrix * (self.blackwell if generation == 10 else 1)
 
     def together(self, *seconds: float) -> float:
-        """Units that work at once still get in each other's way, most when equally busy.
+        """Combine the times of units that work at once. They interfere most when equally busy.
 
         This is the p-norm of their times: their sum for a `p` of 1, and the longest for infinity.
         """
@@ -61,7 +61,7 @@ FITS = {
     "tpu": Fit(1e-7, 0, 0.85, 1, 0.85, math.inf),  # No measurement is behind it.
 }
 
-# A CPU's peak rates are unknown, and its caches hide what is read from memory. So there these two
-# have a price, in elementwise operations. They were fitted on convolutional models.
+# A CPU's peak rates are unknown, and its caches hide what is read from memory. So a matmul's
+# FLOP and a moved element are priced in elementwise operations, as fitted on convolutional models.
 CPU_MATMUL_FLOP = 1 / 24
 CPU_ELEMENT = 1 / 2

@@ -10,14 +10,14 @@ import numpy as np
 Place = tuple[int, ...]
 
 _EFFICIENCY = 0.8  # Of a link's rate, between TPUs and between hosts.
-# NCCL's, within an NVLink domain. A small group cannot keep every link busy.
+# NCCL's efficiency by group size in an NVLink domain. A small group cannot keep every link busy.
 _BY_GROUP_SIZE = ((2, 4, 8), (0.58, 0.69, 0.79))
 _SWITCH_SUMS = 1.12  # From 8 GPUs on, an all-reduce is this much faster, as the switches sum.
-_FIRST_CHANNELS = 110e9  # Bytes a second, for a send until it is large enough for more channels.
+_FIRST_CHANNELS = 110e9  # Bytes a second, until a send is large enough to get more channels.
 _MORE_CHANNELS_S = 400e-6
 _LAUNCH_S, _NCCL_LAUNCH_S = 5e-6, 13e-6
-_OWN_KERNEL_BYTES = 256 << 10  # Up to which XLA sums over NVLink in one step, without NCCL.
-# What NCCL's pipeline takes to fill, from this size on. A sum's is twice as long.
+_OWN_KERNEL_BYTES = 256 << 10  # Up to this size XLA sums over NVLink in one step, without NCCL.
+# The time to fill NCCL's pipeline, and the size that fills it. A sum doubles both.
 _RAMP_S, _RAMP_BYTES = 22e-6, 8 << 20
 _NEAR_HOP_S, _FAR_HOP_S = 1.2e-6, 5e-6  # Over NVLink or between TPUs, and over a network.
 _SWITCH_SUM_S = 38e-6  # The latency of a sum in the switches, for any number of GPUs.
@@ -33,9 +33,9 @@ class Switched(NamedTuple):
     inside: float  # Over NVLink, or else over PCIe.
     network: float  # To another domain.
     domain: int  # How many GPUs those links join.
-    nvlinks: int = 18  # Of each. With them, XLA runs small collectives in kernels of its own.
+    nvlinks: int = 18  # Per GPU. With NVLink, XLA runs small collectives in its own kernels.
     efficiency: float = 1.0  # How much of `inside` NCCL reaches, against a Hopper.
-    switch_sums: bool = True  # NVLink's switches can from Hopper on.
+    switch_sums: bool = True  # Whether the switches can sum, as NVLink's can from Hopper on.
 
 
 class Torus(NamedTuple):
@@ -54,11 +54,11 @@ class Route(NamedTuple):
 
 class LinkTimes:
     def __init__(self, links: Switched | Torus, places: Sequence[Place]) -> None:
-        """`places` has one for each of the program's devices."""
+        """`places` has the place of each of the program's devices."""
         self._links, self.places = links, places
 
     def seconds(self, groups: Sequence[Sequence[int]], kind: str, size_bytes: int) -> float:
-        """Of the slowest group. Its members are the program's devices, by number."""
+        """Return the time of the slowest group. A group lists the program's devices by number."""
         places = ([self.places[x] for x in group] for group in groups)
         return max(self.seconds_in(group, kind, size_bytes) for group in places)
 
@@ -89,7 +89,7 @@ class LinkTimes:
 
 
 def sent_per_byte(kind: str, group_size: int | None) -> float | None:
-    """Each device sends all but its own part, and twice in an all-reduce."""
+    """Return the bytes sent for each byte: all but a device's own part, twice in an all-reduce."""
     if kind in ("collective-permute", "collective-broadcast"):
         return 1.0
     return (1 - 1 / group_size) * (2 if kind == "all-reduce" else 1) if group_size else None

@@ -1,7 +1,7 @@
 """The hardware that a run can be planned for, by names such as "8xH100" and "v6e-16".
 
 A GPU's memory is what CUDA reports on a real one, which is less than its maker says. Its other
-figures are those of XLA's target configs where those have it, and else the maker's, as for links.
+figures come from XLA's target configs where those have them. The rest, and links, are the maker's.
 """
 
 import difflib
@@ -104,7 +104,7 @@ _TPU_NAME = re.compile(r"(?:tpu-?)?(\w+)(?:-([0-9]{1,9})|:([0-9]{1,4}(?:x[0-9]{1
 
 
 def find_target(name: object) -> Target:
-    """Case and spaces do not matter."""
+    """Return the hardware of this name. Case and spaces do not matter."""
     if not isinstance(name, str):
         raise NnxprofError(f'Name the hardware with a string, such as "8xH100", not {name!r}.')
     text = "".join(name.split())
@@ -175,7 +175,7 @@ def _tpu_target(generation: str, extents: tuple[int, ...]) -> Target:
 
 
 def _slices(generation: str) -> dict[int, tuple[int, ...]]:
-    """The usual shapes, by the number in their names. Each doubles the last one's shortest axis."""
+    """The usual slices by the number in their names. Each doubles the last one's shortest axis."""
     tpu = _TPUS[generation]
     found = {tpu.counted_per_chip: (1,) * tpu.axes}
     extents = [2, 2, 1][: tpu.axes]

@@ -1,1 +1,1 @@
-"""What is worked out for a program that has not run: its schedule, its remat, its largest size."""
+"""Predictions for a program that has not run: its schedule, its best remat and its largest size."""

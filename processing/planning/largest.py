@@ -34,7 +34,7 @@ def greatest_fitting(headroom: Callable[[int], int]) -> int:
 
 
 def _beyond(tried: dict[int, int], low: int) -> int:
-    """While everything has fitted, the most careful of the curves."""
+    """Guess the next size while all have fitted. The curve that runs out of room first decides."""
     if len(tried) == 1:
         return _SECOND_TRIAL
     sizes = sorted(tried)

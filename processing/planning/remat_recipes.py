@@ -1,4 +1,4 @@
-"""The blocks of a planned model, the ways to rematerialise one, and what each way may be worth."""
+"""The blocks of a planned model, the recipes for a block's remat, and their estimated effects."""
 
 import math
 from collections import Counter, defaultdict
@@ -31,7 +31,7 @@ class Part:
     row: Module
     held: int  # Its activations at the peak, with its children's.
     output_bytes: float
-    stacking_ms_per_byte: float  # To write its residuals once. It is 0 outside a scan.
+    stacking_ms_per_byte: float  # The time to stack a byte of residuals. It is 0 outside a scan.
     children: list["Part"] = field(default_factory=list)
     is_repeated: bool = False
 
@@ -54,11 +54,11 @@ class Part:
 class Worth(NamedTuple):
     """An estimate of what a recipe changes."""
 
-    dropped_bytes: float = 0  # The activations that it does not keep,
-    kept_bytes: float = 0  # and the results that it keeps in their place.
+    dropped_bytes: float = 0  # The activations that the recipe does not keep.
+    kept_bytes: float = 0  # The results that it keeps in their place.
     matmul_ms: float = 0  # Of recomputation.
     other_ms: float = 0
-    stacking_ms: float = 0  # Below 0, for the arrays that a scan no longer stacks.
+    stacking_ms: float = 0  # It is negative: the time saved on arrays that a scan no longer stacks.
 
 
 def blocks_of(selected: Selected, memory: MemorySummary) -> list[Part]:
@@ -102,7 +102,7 @@ def _blocks(part: Part) -> list[Part]:
 
 
 def policies_for(blocks: Sequence[Part]) -> list[str]:
-    """Those that keep matmuls. "dots" does not keep a convolution's result, and the other does."""
+    """Return the policy, if any, that keeps the matmuls. A convolution needs `dots_saveable`."""
     layers = [layer for block in blocks for layer in block.matmuls()]
     kinds = {"dots_saveable" if layer.is_convolution else "dots" for layer in layers}
     return sorted(kinds, reverse=True)[:1]
@@ -150,7 +150,7 @@ def _worth(part: Part, policy: str) -> Worth:
 
 
 def as_patterns(policies: Mapping[str, str], blocks: Sequence[Part]) -> dict[str, str]:
-    """With a star in place of the layers' numbers, where all those layers have one policy."""
+    """Rewrite the paths with a star for the layer's number, where all layers have one policy."""
     alike: dict[str, list[str]] = defaultdict(list)
     for part in (x for block in blocks for x in (block, *block.children)):
         alike[pattern_of(part.path)].append(part.path)

@@ -25,11 +25,11 @@ _Plan = TypeVar("_Plan")
 Choice = tuple[Recipe, ...]  # One for each block.
 
 _COMPILATIONS = 7
-_FOR_MIXES = 2  # The last of them.
+_FOR_MIXES = 2  # The last compilations are kept for mixes of two recipes.
 _GAIN = 0.003  # Of the step or the memory. Less is not worth a compilation, or more remat.
-# An untried recipe gets the benefit of the doubt, in bytes and in time.
+# The estimates for an untried recipe are made optimistic by these, in bytes and in time.
 _MAY_FREE, _MAY_COST = 1.15, 0.03
-_LEAST_COST = 0.5  # Of its estimate, however little the trials took.
+_LEAST_COST = 0.5  # A recipe costs at least this part of its estimate, whatever the trials took.
 
 
 class Trial(NamedTuple, Generic[_Plan]):
@@ -50,7 +50,7 @@ def fastest_fitting(
     plan_with: Callable[[Mapping[str, str]], Trial[_Plan]],
     most_plans: int,
 ) -> Trial[_Plan]:
-    """If nothing fits, it is the plan that needs least memory. It may always make two plans."""
+    """Return the fastest trial that fits, or else the smallest. Two plans are always allowed."""
     trials: dict[Choice, Trial[_Plan]] = {((),) * len(blocks): as_written}
 
     def attempt(choice: Choice) -> bool:
@@ -82,7 +82,7 @@ def fastest_fitting(
 
 
 def best(trials: Sequence[Trial[_Plan]]) -> Trial[_Plan]:
-    """Of those that are as good as equal, the first, which is the simplest."""
+    """Return the best trial. Among nearly equal trials the first wins, as it is the simplest."""
     if fitting := [x for x in trials if x.excess_bytes <= 0]:
         return next(x for x in fitting if x.ms <= min(x.ms for x in fitting) * (1 + _GAIN))
     least = min(x.excess_bytes for x in trials)
@@ -96,7 +96,7 @@ def _worth(choice: Choice, blocks: Sequence[Part]) -> Floats:
 def _guessed(
     untried: Sequence[Choice], tried: Sequence[_Point], blocks: Sequence[Part]
 ) -> list[_Point]:
-    """The estimates, with their terms scaled so that they agree with the trials."""
+    """Estimate the untried choices, with each term scaled so that it agrees with the trials."""
     start, known = tried[0], np.array([_worth(x.choice, blocks) for x in tried])
 
     def scaled(terms: Floats, expected: list[int], measured: list[float]) -> Floats:
@@ -134,7 +134,7 @@ def _has_all(larger: Choice, choice: Choice) -> bool:
 def _hopes(
     tried: Sequence[_Point], guessed: Sequence[_Point], blocks: Sequence[Part]
 ) -> Iterator[tuple[float, Choice]]:
-    """Times that may be had within the memory, each with the trial that comes first on the way."""
+    """Yield each step time that may be reached within the memory, and the next trial towards it."""
     for point in guessed:
         if point.excess_bytes <= 0:
             yield point.ms, point.choice
@@ -147,7 +147,7 @@ def _hopes(
 
 
 def _mix(large: _Point, small: _Point, blocks: Sequence[Part]) -> tuple[float, Choice]:
-    """`large`, with as few of `small`'s recipes as should make it fit. The best buys come first."""
+    """Give the fewest blocks `small`'s recipe that make `large` fit, cheapest per byte first."""
     changes = np.array(
         [
             np.subtract(worth(new, block), worth(old, block))

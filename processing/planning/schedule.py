@@ -8,7 +8,7 @@ engine, and its second half waits for whatever is left of that:
     all-gather-done    2 ms   from 3 to 5: the exposed part
 
 Copies within the device share main memory with the ops, so they advance only while those leave it
-idle. Those to and from the host are too slow to be in their way.
+idle. Copies to and from the host are too slow to compete with the ops for it.
 """
 
 import math
@@ -33,7 +33,7 @@ from nnxprof.processing.program.opcodes import COMPLETIONS, CONTROL_FLOW, PLUMBI
 
 # A longer loop is drawn with fewer and longer iterations. Its totals stay the same.
 _MOST_EVENTS_IN_A_LOOP = 100_000
-_NCCL_CORES = 24  # It keeps one busy for each of its channels, of which it opens 16 to 32.
+_NCCL_CORES = 24  # NCCL keeps a core busy for each of its 16 to 32 channels.
 # The host launches a GPU's loop anew for each iteration: a few kernels one by one, and more as one
 # CUDA graph. The figure is a third of the step in QuantEcon/lecture-python-programming#440.
 _HOST_LAUNCH_S, _MOST_LAUNCHES = 2.7e-6, 4
@@ -45,7 +45,7 @@ class Events(Table, frozen=True):
     op: Ints
     start_s: Floats
     length_s: Floats
-    flight_s: Floats  # Of the work that it starts, in one execution.
+    flight_s: Floats  # The time of the asynchronous work that the op starts, in one execution.
     executions: Floats
 
 
@@ -76,7 +76,7 @@ class _Queue:
 
 
 class Schedule:
-    """`events` refer to `ops`."""
+    """The predicted events of one run of a program. `events.op` is an index into `ops`."""
 
     def __init__(
         self, program: Program, attributor: OpAttributor, target: Target, plan: PlanRecord
@@ -95,7 +95,7 @@ class Schedule:
         self.ops = self._ops.all
 
     def _sum_matmuls(self, computation: Computation) -> float:
-        """Their time at the peak rates."""
+        """Return the time of the computation's matmuls at the peak rates."""
         seconds = 0.0
         for op in computation.ops:
             if op.opcode in CONTROL_FLOW:
@@ -142,7 +142,7 @@ class Schedule:
         return _Played(Events.concatenate([own, *inner]), now)
 
     def _kernel_s(self, op: Op) -> float:
-        """Of one execution. For the start of an asynchronous op, of the work that it starts."""
+        """Return the time of one execution, or of the work that an asynchronous op starts."""
         kernel, chip = self._kernels[op], self._target.chip
         if math.isnan(kernel.floor_s):
             raise ValueError("its instruction is damaged")
@@ -156,7 +156,7 @@ class Schedule:
         return seconds + self._throttled * kernel.matmul_s
 
     def _transfers(self, computation: Computation) -> tuple[dict[Op, float], dict[Op, Op]]:
-        """The time of the collectives that each op starts, and the start that others wait for."""
+        """Return the time of each starting op's collectives, and each waiting op's starting op."""
         seconds: dict[Op, float] = {}
         starts: dict[Op, Op] = {}
         for exchange in exchanges(computation.ops):
@@ -211,7 +211,7 @@ def _repeated(body: _Played, trips: int) -> _Played:
 
 
 def estimated_cycles(op: Op) -> int | None:
-    """What a TPU's compiler expects of the code that it made for `op`."""
+    """Return the cycles that a TPU's compiler expects `op` to take, if it says."""
     with suppress(LookupError, TypeError, ValueError):
         cycles = int(op.attributes["backend_config"]["window_config"]["estimated_cycles"])
         return cycles if 0 < cycles < 1 << 62 else None  # The largest integer stands for unknown.

@@ -1,4 +1,4 @@
-"""Tells a program's data from its weights, which would otherwise be wired to every module."""
+"""Tells a program's inputs from its weights, which a graph would otherwise link to every module."""
 
 import re
 from collections.abc import Container, Iterable, Sequence
@@ -17,7 +17,7 @@ _NOT_LEARNED = re.compile(r"\b(batch_stats|cache|opt_state)\b")
 
 
 def roles(arguments: Sequence[Op]) -> dict[Op, Role]:
-    """A compiled program has only its arguments' names to go by."""
+    """Give each argument a role. In a compiled program, only its name and dtype can tell."""
     models = model_arguments(map(argument_name, arguments))
     if any(op.op_name for op in arguments):
         # JAX passes the arrays that a function closes over as arguments without a name.
@@ -29,7 +29,7 @@ def roles(arguments: Sequence[Op]) -> dict[Op, Role]:
 
 
 def model_arguments(names: Iterable[str]) -> set[str]:
-    """The arguments that hold a model, judged by their arrays' names: one weight is enough."""
+    """Return the whole arguments that hold a model. One array with a weight's name is enough."""
     return {whole_argument(name) for name in names if _OF_A_MODEL.search(name)}
 
 
@@ -45,7 +45,7 @@ def argument_name(op: Op) -> str:
 
 
 def restore_names(program: Program, names: Sequence[str], *, every: bool = False) -> None:
-    """A TPU's compiler names an argument that goes straight into a loop after that loop."""
+    """Restore the arguments' names. A TPU's compiler renames those that go straight into a loop."""
     parameters = program.arguments
     if len(parameters) >= len(names):  # Arrays that the function closes over come first.
         for op, name in zip(reversed(parameters), reversed(names), strict=False):

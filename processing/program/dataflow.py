@@ -25,7 +25,7 @@ DEEPEST_TUPLE = 8
 DAMAGED = (DecodeError, LookupError, RecursionError, ValueError)
 _MOST_NAMES = 200_000
 _MOST_MOVES = 48
-_FEW = 16  # Operands, which are quicker to search than to index.
+_FEW = 16  # Fewer operands than this are quicker to search than to index.
 
 
 class Value(NamedTuple):
@@ -36,7 +36,7 @@ class Value(NamedTuple):
 
     @property
     def shape(self) -> Shape | None:
-        """None for the tuple itself."""
+        """The array's shape, or None if the value is a whole tuple."""
         shapes = self.op.shapes
         if not self.element:
             return shapes[0] if len(shapes) == 1 and self.op.opcode != "tuple" else None
@@ -68,7 +68,8 @@ class Dataflow:
     def origin(self, value: Value, but: Container[Op] = ()) -> Value:
         """The result of the innermost op that computes `value`, or the argument that it is.
 
-        In a loop there are two: the op in the body, and, if that is in `but`, the first value's.
+        A loop's state comes from an op in the body. If that op is in `but`, the result is the
+        origin of the state's initial value.
         """
         if value.op.opcode in ARITHMETIC:
             return value
@@ -80,7 +81,7 @@ class Dataflow:
                 if current.op in but:
                     continue
                 return current
-            if current.op.opcode == "parameter":  # What a loop computes beats its first value.
+            if current.op.opcode == "parameter":  # Prefer a loop's result to its initial value.
                 sources.reverse()
             pending += [source for source in reversed(sources) if source not in seen]
             seen.update(sources)
@@ -154,7 +155,7 @@ class Dataflow:
         return [self._parameter(caller.calls[0], at) for at in positions]
 
     def sources(self, value: Value) -> list[Value] | None:
-        """The names that `value` had just before this one. None if its own op computes it."""
+        """Step back by one name of `value`. Return None if its own op computes it."""
         op, index = value
         opcode, operands = op.opcode, op.operands
         if opcode == "get-tuple-element":
@@ -175,16 +176,16 @@ class Dataflow:
             return [Value(body.root, index[1:]) for body in op.calls]
         if opcode == "custom-call" and op.target.startswith("AsyncCollective"):  # A TPU's marker.
             moving = [x for x in operands if collective_kind(x.opcode)]
-            is_operand = index[:1] == (0,)  # The start returns that, and then the result.
+            is_operand = index[:1] == (0,)  # The start returns its operand, then the result.
             return [Value(x.operands[0] if is_operand else x) for x in moving] or None
         if op.is_container:
             return [Value(body.root, index) for body in _result_bodies(op)]
         return None
 
     def _passed(self, caller: Op, body: Computation, parameter: Value) -> list[Value]:
-        """What `caller` passes for a parameter of `body`, and what a loop's iteration does."""
+        """Return what `caller` passes for a parameter, and in a loop what the body passes too."""
         position, operands = parameter.op.attributes["parameter_number"], caller.operands
-        if caller.opcode == "conditional":  # Its first operand chooses, then each branch has one.
+        if caller.opcode == "conditional":  # The predicate comes before the branches' operands.
             position = caller.calls.index(body) + 1
         elif caller.opcode == "async-start":  # A TPU may give the operands only at the update.
             for user in self._program.users.get(caller, ()):
@@ -229,7 +230,7 @@ class Dataflow:
 
     @cached_property
     def _returns(self) -> dict[Op, list[Op]]:
-        """For a body's root, the ops whose result it is."""
+        """The callers of each body, by the root op whose value they return."""
         returns: dict[Op, list[Op]] = {}
         for body, callers in self._program.callers.items():
             for caller in callers:
@@ -249,7 +250,7 @@ def _check_finite(element: tuple[int, ...], names: int) -> None:
 
 
 def trip_count(loop: Op, flow: Dataflow) -> int | None:
-    """A TPU's compiler never states it, so it is read from `while i < n: i += k`, as in a scan."""
+    """Return a loop's length. A TPU states none, so there it is read from `while i < n: i += k`."""
     if "trip_count" in loop.attributes:
         return int(loop.attributes["trip_count"])
     with suppress(*DAMAGED, AttributeError, TypeError, ZeroDivisionError):
@@ -268,7 +269,7 @@ def trip_count(loop: Op, flow: Dataflow) -> int | None:
 
 
 def _constant(value: Value, flow: Dataflow) -> int:
-    """Raises KeyError if it is computed."""
+    """Return a constant's value. Raises KeyError if `value` is computed."""
     op = flow.origin(value).op
     while op.opcode == "copy":
         op = flow.origin(Value(op.operands[0])).op

@@ -90,7 +90,7 @@ class Op:
 
     name: str
     opcode: str
-    shapes: tuple[Shape, ...]  # Of its results, tuples flattened.
+    shapes: tuple[Shape, ...]  # The shapes of its results, with tuples flattened.
     operands: tuple["Op", ...] = ()
     op_name: str = ""  # JAX's name stack.
     stack: Sequence[Frame] = ()  # Innermost first.
@@ -117,7 +117,7 @@ class Op:
 
     @property
     def primitive(self) -> str:
-        """JAX's name for it, such as `reduce_sum`. Empty for what XLA added."""
+        """JAX's name for the op, such as `reduce_sum`. It is empty for an op that XLA added."""
         _, slash, name = self.op_name.partition(";")[0].rpartition("/")
         return name if slash and name.replace("-", "_").isidentifier() else ""
 
@@ -140,7 +140,7 @@ class Program:
 
     name: str
     entry: Computation
-    computations: list[Computation]  # The entry among them.
+    computations: list[Computation]  # These include the entry.
     tag: str | None = None  # Its key among the record's programs.
     # Every op of a compiled program, by the instruction id that its buffers refer to.
     ops_by_id: Mapping[int, Op] = field(default_factory=dict)
@@ -151,7 +151,7 @@ class Program:
 
     @cached_property
     def arguments(self) -> list[Op]:
-        """In the order in which it takes them. Arrays that its function closes over come first."""
+        """The parameters in order. Arrays that the function closes over come first."""
         parameters = [op for op in self.entry.ops if op.opcode == "parameter"]
         return sorted(parameters, key=lambda op: op.attributes["parameter_number"])
 
@@ -175,7 +175,7 @@ class Program:
 
     @cached_property
     def checksum(self) -> int:
-        """Equal for the copies of a program that several hosts compiled, whose ids may differ."""
+        """A hash that is equal on every host that compiled the program, even if the ids differ."""
         checksum = zlib.crc32("\n".join(self.ops).encode(errors="replace"))
         for each in ("op_name", "shapes"):  # Both have few distinct values.
             values = Numbering[Any]()
@@ -199,7 +199,7 @@ class Program:
 
 @cache
 def short_name(dtype: str) -> str:
-    """As a jaxpr writes it, from NumPy's name (`int32`, `bool`) or HLO's (`s32`, `pred`)."""
+    """Return a dtype's jaxpr name, from NumPy's (`int32`, `bool`) or HLO's (`s32`, `pred`)."""
     for long, short in _PREFIXES.items():
         if dtype.startswith(long):
             return short + dtype.removeprefix(long).replace("_", "")
@@ -208,6 +208,6 @@ def short_name(dtype: str) -> str:
 
 @cache
 def bits(dtype: str) -> int:
-    """Of one element, by its short name."""
+    """Return the bits in one element of a dtype, given its short name."""
     width = re.search(r"\d+", dtype)
     return int(width[0]) if width else 8 * (dtype in ("bool", "pred"))

@@ -72,7 +72,7 @@ _COMBINABLE = ("all-gather", *REDUCTIONS)
 
 
 def is_compilers_remat(name: str) -> bool:
-    """Whether XLA made the op of this name to save memory. The longer word is for a mere fill."""
+    """Whether XLA made the op to save memory. ".rematerialized" marks a mere fill instead."""
     return ".remat" in name.replace(".rematerialized", "")
 
 
@@ -81,7 +81,7 @@ def wraps(op: Op) -> bool:
 
 
 def kernel_of(op: Op, program: Program) -> Op:
-    """The outermost fusion around it, or the op itself."""
+    """Return the outermost fusion around the op, or else the op itself."""
     while (callers := program.callers.get(program.computation_of[op])) and wraps(callers[0]):
         op = callers[0]
     return op
@@ -116,7 +116,7 @@ def collective_kind(name: str) -> str | None:
 
 
 def is_collective(op: Op) -> bool:
-    """A TPU may wrap one in a fusion, or in a call to its sparse cores.
+    """Whether the op is a collective, which a TPU may wrap in a fusion or a sparse core's call.
 
     A matmul that a collective was fused with, to run beside it, stays a matmul.
     """
@@ -150,7 +150,7 @@ def is_combined(op: Op) -> bool:
 
 
 def unwrapped(op: Op) -> Op:
-    """The op that an `async-start`, `-update` or `-done` runs. Any other op is itself."""
+    """Return the op that an `async-start`, `-update` or `-done` runs, or else `op` itself."""
     if not op.opcode.startswith("async-"):
         return op
     # Only the start need say what it runs.
@@ -160,7 +160,7 @@ def unwrapped(op: Op) -> Op:
 
 
 def started_by(op: Op) -> Op:
-    """The first half of an asynchronous op. Any other op is itself."""
+    """Return the first half of an asynchronous op, or else `op` itself."""
     while op.opcode in COMPLETIONS and op.operands:
         op = op.operands[0]
     return op

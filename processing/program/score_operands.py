@@ -68,15 +68,15 @@ class Operands:
             op, roles = op.operands[0], moved
 
     def constant(self, op: Op) -> float:
-        """The one value of all its elements. NaN if it is not proved to have one."""
+        """Return the value that all the op's elements have, or NaN if that is not proved."""
         return float(self.corners(Array(op, ()), 0)[0, 0])
 
     def is_one_number(self, op: Op) -> bool:
-        """Whether it is broadcast from a scalar, which is the only way to lose every axis."""
+        """Whether the op is broadcast from a scalar, which is the only source that has no axis."""
         return "mixed" not in self.source(op, tuple("mixed" for _ in op.shapes[0].dims)).roles
 
     def corners(self, array: Array, length: int, depth: int = 0) -> Corners:
-        """Its values in a square of `length` queries and keys, the same for every other axis."""
+        """Return the corner values in a square of side `length`, if no other axis changes them."""
         array = self.source(*array, past_casts=False)
         if (array, length) not in self._corners:
             with np.errstate(all="ignore"):
@@ -116,7 +116,7 @@ class Operands:
 
 
 def is_alignment(op: Op) -> bool:
-    """Whether XLA pads a matmul's array to a multiple of 8 with it, or slices that off again."""
+    """Whether the op is XLA's padding of a matmul's array to a multiple of 8, or undoes that."""
     if op.opcode not in ("pad", "slice") or op.primitive in ("pad", "slice"):
         return False
     sides = zip(op.shapes[0].dims, op.operands[0].shapes[0].dims, strict=True)
@@ -135,7 +135,7 @@ def _is_rounding(op: Op) -> bool:
 
 
 def _roles_before(op: Op, roles: tuple[Role, ...]) -> tuple[Role, ...] | None:
-    """Those of its operand, or None if the op does more than move it."""
+    """Return the roles of the operand's axes, or None if the op does more than move the operand."""
     if op.opcode in _COPIES:
         return roles
     if op.opcode == "slice":
@@ -155,7 +155,7 @@ def _roles_before(op: Op, roles: tuple[Role, ...]) -> tuple[Role, ...] | None:
 
 
 def _spans(op: Op, in_memory: bool) -> list[tuple[int, int]]:
-    """For each axis, the elements between two of its steps, and those that all its steps cover."""
+    """Return each axis's stride in elements, and that stride times the axis's size."""
     dims = op.shapes[0].dims
     order: Sequence[int] = op.attributes["layout"] if in_memory else range(len(dims))[::-1]
     strides = {axis: math.prod(dims[x] for x in order[:at]) for at, axis in enumerate(order)}
@@ -205,7 +205,7 @@ def _is_flat(values: Corners) -> bool:
 
 
 def _is_exact(values: Corners, op: Op) -> bool:
-    """Whether the op's dtype holds them. In bfloat16, for example, 257 is 256."""
+    """Whether the op's dtype holds the values exactly. In bfloat16, for example, 257 is 256."""
     shape = op.shapes[0]
     if _is_flat(values) and (shape.is_float or np.isin(values, (0, 1)).all()):
         return True

@@ -29,8 +29,8 @@ class ScoreSteps(NamedTuple):
     """What a fused kernel must do to the scores in order to give the layer's result."""
 
     steps: Sequence[ScoreStep]
-    scale: float | None  # Of the product of the queries and the keys. None if it is not proved.
-    early_scale: float = 1  # The part of that which is applied to the queries or the keys.
+    scale: float | None  # The factor on the product of queries and keys. None if not proved.
+    early_scale: float = 1  # The part of `scale` that is applied to the queries or the keys.
 
     @property
     def is_causal(self) -> bool:
@@ -38,7 +38,7 @@ class ScoreSteps(NamedTuple):
 
     @staticmethod
     def of_all(layers: Sequence["ScoreSteps"]) -> "ScoreSteps":
-        """What is true of each of several layers, such as local and global ones that alternate."""
+        """Combine several layers, such as alternating local and global ones, into one advice."""
         steps = {step for layer in layers for step in layer.steps}
         if "causal" in steps and not all(layer.is_causal for layer in layers):
             steps.add("mask")
@@ -52,7 +52,7 @@ UNREAD = ScoreSteps(["other"], None)
 def steps_before(
     matmul: Op, position: int, scores: Container[Op], operands: Operands
 ) -> ScoreSteps:
-    """The softmax's result is the operand at `position`. `scores` has the ops on the way to it."""
+    """Read back from the matmul's operand at `position`, through the ops in `scores`."""
     with suppress(*DAMAGED, ArithmeticError, AttributeError, TypeError):
         last = operands.source(matmul.operands[position], _roles(matmul, position))
         return _Reader(scores, operands).read(last)
@@ -90,7 +90,7 @@ class _Reader:
         return ScoreSteps(sorted(self._steps), scale if math.isfinite(scale) else None, early)
 
     def _path(self, array: Array, is_end: Callable[[Op], bool]) -> Iterator[tuple[Array, int]]:
-        """Each op from this one back, and which of its operands the scores are."""
+        """Yield each op from `array` backwards, with the position of its scores operand."""
         while not is_end(array.op) and not is_matmul(array.op):
             sources = [self._operands.source(x, array.roles) for x in array.op.operands]
             positions = [at for at, x in enumerate(sources) if x.op in self._scores]
@@ -160,7 +160,7 @@ class _Reader:
         return score * self._scale <= _HIDDEN and "soft-cap" not in self._steps
 
     def _by_region(self, operand: Op, array: Array) -> Iterator[list[float]]:
-        """Its value below, on and above the diagonal, for each axis that may be the queries'."""
+        """Yield the values below, on and above the diagonal, for each possible query axis."""
         for axis, size in enumerate(array.op.shapes[0].dims):
             if size == self._keys and array.roles[axis] == "row":
                 roles = (*array.roles[:axis], "query", *array.roles[axis + 1 :])
@@ -185,7 +185,7 @@ class _Reader:
         return op.opcode == "exponential" and op in self._scores
 
     def _multiplier(self, op: Op, position: int) -> float:
-        """The constant by which it multiplies its operand at `position`, or NaN."""
+        """Return the constant by which `op` multiplies its operand at `position`, or NaN."""
         if op.opcode == "multiply":
             return self._operands.constant(op.operands[1 - position])
         if (op.opcode, position) == ("divide", 0):
@@ -201,7 +201,7 @@ class _Reader:
         return float(_cublas(op).get("alpha_real", 1)) if len(op.operands) == 2 else 1
 
     def _behind(self, arrays: Sequence[Op]) -> Iterator[Op]:
-        """The ops that they are computed from, nearest first, as far back as a matmul."""
+        """Yield the ops that `arrays` are computed from, nearest first, as far as a matmul."""
         found = [self._operands.source(x).op for x in arrays]
         for op in found:
             yield op
@@ -217,7 +217,7 @@ def _is_random(op: Op) -> bool:
 
 
 def _roles(matmul: Op, position: int) -> tuple[Role, ...]:
-    """Of the axes of the softmax's result. The matmul sums over its keys."""
+    """Return the roles of the axes of the softmax's result. The matmul sums over its keys."""
     side, attributes = ("lhs", "rhs")[position], matmul.attributes
     if matmul.opcode == "convolution":  # A TPU's matmul.
         _, key, *batch = attributes["convolution_axes"][position]

@@ -34,7 +34,7 @@ _BATCH = 1 << 16
 _TEXT_KINDS = ("str_value", "bytes_value", "ref_value")
 
 _Part = tuple[Ints, Ints]  # Some rows, and their values.
-_Found = tuple[list[_Part], Ints, Ints | list[bytes]]  # The same, after the stat's other parts.
+_Found = tuple[list[_Part], Ints, Ints | list[bytes]]  # A stat's parts, and one more to add.
 
 # Learning a layout takes as long as protobuf takes for this many events.
 FEWEST = 24
@@ -57,7 +57,7 @@ _U = np.uint64
 class Slot(NamedTuple):
     """Where a value lies in each event of a layout."""
 
-    name: str  # Its field's.
+    name: str  # The name of the value's protobuf field.
     offset: int
     size: int
 
@@ -66,7 +66,7 @@ class Slot(NamedTuple):
 class Layout:
     mask: bytearray  # The bits that all its events have in common.
     heads: dict[str, Slot]
-    stats: list[tuple[int, Slot]]  # With each one's metadata id.
+    stats: list[tuple[int, Slot]]  # Each stat's metadata id, and its slot.
 
 
 class Alike:
@@ -108,7 +108,7 @@ class Alike:
 
 
 def by_layout(data: memoryview, starts: Ints, ends: Ints) -> Iterator[tuple[Ints, Alike | None]]:
-    """The rows of each layout among the events of `data`. None stands for the rare layouts."""
+    """Yield the rows and events of each layout in `data`. Rows of rare layouts come with None."""
     # Events are copied in whole words and one more, so one at the very end is left to protobuf.
     sizes = np.where(ends + 16 <= len(data), np.minimum(ends - starts, _LONGEST_BYTES), 0)
     counts = np.bincount(sizes)
@@ -126,7 +126,7 @@ def by_layout(data: memoryview, starts: Ints, ends: Ints) -> Iterator[tuple[Ints
 def _of_one_size(
     rows: Ints, block: NDArray[np.void], size: int
 ) -> Generator[tuple[Ints, Alike], None, Ints]:
-    """Returns the rows that are left over."""
+    """Yield the layouts among events of one size, and return the rows that are left over."""
     misses = 0
     while len(rows) >= FEWEST and misses < _MOST_MISSES:
         layout = _learn(memoryview(block[0].tobytes()[:size]))
@@ -174,7 +174,7 @@ def _learn(data: memoryview) -> Layout:
 
 
 class Texts:
-    """A plane's strings, numbered: its stat names, which stats refer to, then any others met."""
+    """Numbers a plane's strings: first its stat names, which stats refer to, then all others."""
 
     def __init__(self, stat_names: Mapping[int, str]) -> None:
         self._texts = Numbering[str]()
@@ -237,7 +237,7 @@ class Events:
         return len(self.metadata_id)
 
     def number(self, stat: str) -> Ints:
-        """Each event's value for `stat`, an unsigned one as the signed number with its bits."""
+        """Return each event's value for `stat`. An unsigned value's bits are read as signed."""
         return self._column(self._numbers[stat], ABSENT, np.int64)
 
     def text(self, stat: str) -> Ints:
@@ -245,7 +245,7 @@ class Events:
         return self._column(self._texts[stat], -1, np.int32)
 
     def having(self, stat: str) -> Ints:
-        """The rows that have the number `stat`, in order."""
+        """Return the rows of the events that have the numeric stat `stat`, in order."""
         if not self._numbers[stat]:
             return np.zeros(0, np.intp)
         has = np.zeros(len(self), bool)

@@ -39,7 +39,7 @@ StatValue = int | float | str | bytes
 # About 13 days. Times are clipped to it, so that no sum of a few of them can overflow.
 _LONGEST_PS = 1 << 60
 _PLANES, _ERRORS, _WARNINGS, _LINES, _EVENTS = 1, 2, 3, 3, 4
-_COST = 100  # Of a plane or a line, in an `Allowance`, beside an event's 1.
+_COST = 100  # What a plane or a line spends of an `Allowance`. An event spends 1.
 LARGEST_RATIO = 100  # Real traces compress about fivefold.
 _AT_ANY_RATIO_BYTES = 8 << 20
 
@@ -112,12 +112,12 @@ class Plane:
 
     @cached_property
     def metadata(self) -> list[Any]:
-        """What the events of each name have in common. `name_numbers` leads here from events."""
+        """The metadata of each event name. `name_numbers` gives an event's row in this list."""
         return [entry.value for entry in self._message.event_metadata]
 
     @cached_property
     def names(self) -> list[str]:
-        """The name in each of `metadata`, and last an empty one, which number -1 finds."""
+        """The name of each row of `metadata`, and then an empty name for the row -1."""
         return [_text(entry.name) for entry in self.metadata] + [""]
 
     def has_stat(self, name: str) -> bool:
@@ -237,7 +237,7 @@ def _text(data: bytes | memoryview) -> str:
 
 
 def open_space(file: str) -> Space:
-    """Whatever is whole in `file`. Errors name the file."""
+    """Open the parts of `file` that are intact. Errors name the file."""
     if storage.size(file) > LARGEST_BYTES:
         raise NnxprofError(
             f"{file} is over {LARGEST_BYTES >> 30} GiB, which is more than JAX writes and than "
@@ -270,7 +270,7 @@ def whole_xplane(file: str) -> bytes:
 
 
 def explain(damage: Damaged) -> str:
-    """The rest of a sentence that starts with the file's name."""
+    """Explain the damage, as the rest of a sentence that starts with the file's name."""
     if isinstance(damage, Truncated):
         return (
             "is cut short: it is still being written, or a copy was interrupted. Wait for the "
@@ -284,7 +284,7 @@ def _decompress(file: str, data: bytes) -> tuple[bytes, Damaged | None]:
     try:
         with gzip.GzipFile(fileobj=stored) as stream:
             while whole.write(stream.read1(1 << 20)):
-                # By what was read so far, so that a file of zeros is refused at its start.
+                # The limit follows the bytes read, so a file of zeros is refused at its start.
                 limit = min(LARGEST_BYTES, _AT_ANY_RATIO_BYTES + LARGEST_RATIO * stored.tell())
                 if whole.tell() > limit:
                     raise NnxprofError(

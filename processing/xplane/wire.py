@@ -90,7 +90,7 @@ def fields(
 
 
 def signed(number: int) -> int:
-    """An id as columns hold it: writers differ on whether ids are signed."""
+    """Return an id as a signed number, as columns hold it. Some writers' ids are unsigned."""
     return (number + (1 << 63)) % (1 << 64) - (1 << 63)
 
 
@@ -111,7 +111,7 @@ def varint(data: memoryview, position: int) -> tuple[int, int]:
 
 
 class _Opening(NamedTuple):
-    """The bytes before an event's offset, as the end of a word: tag, length, tag, metadata id."""
+    """A pattern for the bytes before an event's offset: tag, length, tag and metadata id."""
 
     length_size: int
     size: int

@@ -1,4 +1,4 @@
-"""What each argument of a program is, and whose.
+"""Finds the kind of each argument of a program, and the module that it belongs to.
 
 A name such as `model.states[0][17]` names no module, so the dataflow decides. A parameter belongs
 to the module that computes with it, and optimizer state to the parameter whose update it feeds.
@@ -49,7 +49,7 @@ class ArgumentOwner(NamedTuple):
 class _Reach(NamedTuple):
     """Which ops first compute with an argument."""
 
-    model: Owner | None  # The first module, or else other part of the loss, to compute with it.
+    model: Owner | None  # The first module that computes with it, or else another part of the loss.
     optimizer: bool
 
 
@@ -64,7 +64,7 @@ class Arguments:
         self._attributor = attributor
         self._next: dict[Value, list[Value]] = {}
         self.owners: dict[Value, ArgumentOwner] = {}
-        # For each array on the way from a parameter or its state to the new one, their module.
+        # The module of each array between a parameter, or its state, and the updated value.
         self.updates: dict[Value, str] = {}
         self.labels = labels
         reaches = {argument: self._reach(argument) for argument in arguments}
@@ -76,7 +76,7 @@ class Arguments:
             for argument, reach in reaches.items()
             if reach.model and kinds[argument] == "parameters"
         }
-        # Of a parameter that this program never computes with, only the model is known.
+        # A parameter that this program never computes with goes to the model's root.
         roots = {lineage(path)[0] for path in users.values()} - {OUTSIDE}
         root = roots.pop() if len(roots) == 1 else OUTSIDE
         for argument, kind in kinds.items():
@@ -93,7 +93,7 @@ class Arguments:
                 self.owners[argument] = ArgumentOwner(path, kind)
 
     def _is_cache(self, argument: Value, name: str, reach: _Reach) -> bool:
-        """By its name, or because a module writes a slice into it and computes with the whole."""
+        """A cache is named as one, or a module writes a slice into it and reads all of it."""
         shape = argument.shape
         if not shape or len(shape.dims) < 3 or reach.optimizer or not reach.model:
             return False
@@ -166,7 +166,7 @@ def argument_labels(program: Program, known: Sequence[ArgumentLabel]) -> dict[Va
     parameters = program.arguments
     labels = {Value(op): (argument_name(op), role) for op, role in roles(parameters).items()}
     values = list(labels)
-    if len(parameters) == 1 and len(parameters[0].shapes) > 1:  # A TPU's way with very many.
+    if len(parameters) == 1 and len(parameters[0].shapes) > 1:  # A TPU packs very many in a tuple.
         values = [Value(parameters[0], (at,)) for at in range(len(parameters[0].shapes))]
         labels |= dict.fromkeys(values, labels[Value(parameters[0])])
     # JAX passes the arrays that a function closes over before its own arguments.
@@ -174,7 +174,7 @@ def argument_labels(program: Program, known: Sequence[ArgumentLabel]) -> dict[Va
 
 
 def kind_by_name(name: str) -> Kind:
-    """For an argument that no op reads."""
+    """Guess the kind of an argument that no op reads from its name."""
     if _STATE_NAME.search(name):
         return "optimizer_state"
     if _GRADIENT_NAME.search(name):

@@ -32,14 +32,14 @@ class RunOrder:
         self._flow = flow
         self.ops: list[Op] = []
         self._index: dict[Op, int] = {}
-        self._last_index: dict[Op, int] = {}  # Of the ops that run others.
-        self._loops: dict[Op, tuple[Op, ...]] = {}  # Around an op, outermost first.
+        self._last_index: dict[Op, int] = {}  # For control flow, the index of the last op inside.
+        self._loops: dict[Op, tuple[Op, ...]] = {}  # The loops around an op, outermost first.
         self._asynchronous: dict[Op, Op] = {}  # The `async-start` around an op.
         self._roots: set[Op] = set()
         self._run(program.entry, ())
 
     def live_range(self, value: Value) -> tuple[int, int] | None:
-        """The first and last index. None if the value is only a name for another's buffer."""
+        """Return the value's first and last index in `ops`, or None if it has no own buffer."""
         op = value.op
         if op not in self._index or op.opcode == "parameter":
             return None
@@ -148,11 +148,11 @@ _LARGEST = 1 << 46  # Bytes. It also keeps our sums within 64 bits.
 _TPU_PAGE = 1 << 14  # A TPU's temporary space is a whole number of these.
 # Moments at which the temporary space is this close to its fullest differ by a few scalars.
 _NEARLY_FULLEST = 0.99
-_NOTABLE = 1e-4  # Of the total, for a temporary to be followed through the run.
+_NOTABLE = 1e-4  # A temporary is followed through the run if it is this part of the total.
 
 
 class Held(NamedTuple):
-    """Bytes that are held at the peak. Those with no value are gaps in the temporary space."""
+    """Bytes that are held at the peak. Without a `value`, they are gaps in the temporary space."""
 
     role: Literal["argument", "output", "temporary"]
     bytes: int
@@ -176,7 +176,7 @@ class Totals(NamedTuple):
 
 
 class LiveRange(NamedTuple):
-    """When a buffer is at an offset of an allocation, as indices into the order of the ops."""
+    """A buffer's place in an allocation, and the indices of the first and last op that need it."""
 
     allocation: int
     offset: int
@@ -213,9 +213,9 @@ class Assignment:
         schedule = RunOrder(program, flow)
         self.ops: Sequence[Op] = schedule.ops
         self.temporary_bytes: Ints  # In the heap, while each of `ops` runs.
-        self.peak: int  # Into those.
-        self.spans: list[tuple[int, int, Held]] = []  # From which of `ops` to which each is live.
-        self.reused = list(self._arguments(groups["donated"]))  # Those that a result takes over.
+        self.peak: int  # The index in `ops` of the peak.
+        self.spans: list[tuple[int, int, Held]] = []  # Each array's first and end index in `ops`.
+        self.reused = list(self._arguments(groups["donated"]))  # Donated, and reused by a result.
         self.held = [
             *self._arguments(groups["argument"]),
             *self.reused,
@@ -267,7 +267,7 @@ class Assignment:
                     first, _ = schedule.live_range(value) or (0, 0)
                     written[number] = first, len(self.ops), Held("output", slot.size, value)
                 # An empty array, such as a call's unused workspace, is put on top of others.
-                # A tuple's table of pointers is in nobody's way.
+                # A tuple's table of pointers is too small to count.
                 if slot.size and value.shape and (live_range := schedule.live_range(value)):
                     ranges.append(LiveRange(number, slot.offset, *live_range, size))
                     values.append(value)
@@ -325,7 +325,7 @@ class Assignment:
 
 
 def live_bytes(start: Ints, end: Ints, size: Ints, ops: int) -> Ints:
-    """While each op runs."""
+    """Return the bytes that are live while each op runs."""
     changes = np.zeros(ops + 1, np.int64)
     np.add.at(changes, start, size)
     np.subtract.at(changes, end, size)
@@ -333,7 +333,7 @@ def live_bytes(start: Ints, end: Ints, size: Ints, ops: int) -> Ints:
 
 
 def _ends(ranges: Sequence[LiveRange]) -> Ints:
-    """One past the last op of each. An op that works in place ends the range of its operand."""
+    """Return one past each range's last op. An in-place op ends the range of its operand."""
     allocation, offset, start, last, _ = np.array(ranges, np.int64).reshape(-1, 5).T
     end: Ints = last + 1
     order = np.lexsort((start, offset, allocation))

@@ -84,7 +84,7 @@ def peak_memory(
     attributor: OpAttributor,
     labels: Sequence[ArgumentLabel] = (),
 ) -> "PeakMemory | None":
-    """The memory of `program`, which was read from `hlo_proto`. None if that has no buffers.
+    """Return the memory of `program`, read from `hlo_proto`, or None if that has no buffers.
 
     `labels` has each argument's name and role, if the program's own names do not tell.
     """
@@ -152,7 +152,7 @@ class PeakMemory:
         ]
 
     def freed_with(self, lives: Sequence[Life]) -> int:
-        """How much lower the peak would be with these in place of `lives`, wherever it then is."""
+        """Return how far the peak falls if `lives` replace `self.lives`. The peak may move."""
         # The outputs' space is held throughout, and temporaries fill only a part of it early on.
         totals, heap = self.totals, int(self._assignment.temporary_bytes.max(initial=0))
         fixed = sum(x.bytes for x in self._held if x.role == "argument") + totals.output_bytes
@@ -165,7 +165,7 @@ class PeakMemory:
         return self.highest(self.lives)
 
     def highest(self, lives: Sequence[Life]) -> int:
-        """The most bytes of them that are live at once."""
+        """Return the most bytes of `lives` that are live at once."""
         first, end, size = np.array([x[:3] for x in lives], np.int64).reshape(-1, 3).T
         return int(live_bytes(first, end, size, len(self._assignment.ops)).max(initial=0))
 
@@ -175,12 +175,12 @@ class PeakMemory:
 
     @cached_property
     def host_buffers(self) -> tuple[Buffer, ...]:
-        """What it keeps in the host's memory, largest first."""
+        """The buffers that the program keeps in the host's memory, largest first."""
         buffers = [self.buffer_of(x) for x in self._assignment.on_host if x.bytes]
         return tuple(sorted(buffers, key=lambda buffer: -buffer.bytes))
 
     def renews_state(self, output: Value) -> bool:
-        """Whether it is a weight, optimizer state or KV cache, as it came in or updated."""
+        """Whether `output` is a weight, optimizer state or KV cache, unchanged or updated."""
         source = self._source(output)
         if source in self.arguments.owners:
             return self.arguments.owners[source].kind in _STATE
@@ -200,7 +200,7 @@ class PeakMemory:
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
-        """Largest first."""
+        """The buffers that are held at the peak, largest first."""
         with _reading(self.program):
             buffers = [*map(self._buffer, self._held, self._paths), *self._added]
         return tuple(sorted(buffers, key=lambda buffer: -buffer.bytes))
@@ -237,7 +237,7 @@ class PeakMemory:
         return self.arguments.updates.get(source) or self._attributor.owner_of(source).path
 
     def _source(self, value: Value) -> Value:
-        """What `value` holds: the result of an op with a name, or an argument."""
+        """Trace `value` back past copies and stacks, to the op or argument with its contents."""
         source = self._flow.origin(value)
         for _ in range(_SEARCHED):
             op = source.op
@@ -299,7 +299,7 @@ class PeakMemory:
         return Buffer(held.bytes, kind, path, shape, value.op.name, source_line(source.op))
 
     def _is_read_backward(self, start: Value) -> bool:
-        """That may be by way of a copy, an asynchronous op or the stack that it grows into."""
+        """Whether the backward pass reads `start`, also through a copy, an async op or a stack."""
         values = [start]
         for value in values:
             for result in self._flow.uses(value, inside_fusions=False).results:
@@ -382,7 +382,7 @@ def beside_the_program(plan: PlanRecord, peak: PeakMemory) -> Iterator[Buffer]:
 
 
 def _workspace_bytes(op: Op) -> int:
-    """Only the device could tell the compiler its size."""
+    """Estimate a cuDNN call's workspace, whose size the compiler knows only with a device."""
     if op.target.startswith("__cudnn$fmha") and "Backward" in op.target:
         return 4 * op.operands[0].shapes[0].size
     if op.target.startswith("__cudnn$conv"):

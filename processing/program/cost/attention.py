@@ -20,7 +20,7 @@ class Mask(NamedTuple):
     is_known: bool = True  # If not, the kernel may skip more or less than this says.
 
     def computed(self, queries: int, keys: int) -> float:
-        """The part of the scores that is left: half of a square, for a causal mask alone."""
+        """Return the fraction of the scores that is computed: a half for a square causal mask."""
         if not self.is_causal or not queries * keys:
             return 1
         hidden = _triangle(max(queries - self.window, 0), keys) if self.window else 0
@@ -70,7 +70,7 @@ def _transformer_engine(config: Mapping[str, Any]) -> Mask:
 
 class AttentionKernel(NamedTuple):
     gives: Literal["output", "dq", "dkv"]  # With "dkv", a fused kernel gives the query's too.
-    keys_axis: int  # Of the keys' array: a TPU's has the heads before it, and a GPU's after.
+    keys_axis: int  # The sequence axis. The heads come before it on a TPU, and after it on a GPU.
 
     @property
     def is_for_tpu(self) -> bool:
@@ -95,7 +95,7 @@ def attention_kernel(op: Op) -> AttentionKernel | None:
 
 
 def _mosaic_gpu(op: Op) -> AttentionKernel | None:
-    """These have no names, and the backward ones no source lines, so their operands tell."""
+    """Identify a Mosaic GPU kernel by its operands. None has a name, and no backward one a line."""
     shapes = [shape for operand in op.operands for shape in operand.shapes]
     ranks = [len(shape.dims) for shape in shapes]
     if ranks == [4, 4, 4] and any(frame.file.endswith(_MOSAIC_GPU_FILE) for frame in op.stack):
@@ -108,7 +108,7 @@ def _mosaic_gpu(op: Op) -> AttentionKernel | None:
 
 
 def pallas_attention(op: Op, kernel: AttentionKernel, computed: Callable[[int, int], float]) -> int:
-    """`computed` gives the part of the scores that the mask leaves, from the queries and keys."""
+    """Count a kernel's FLOPs. `computed(queries, keys)` is the fraction that the mask leaves."""
     floats = [x.shapes[0] for x in op.operands if x.shapes and x.shapes[0].is_float]
     query, key, value = floats[:3]
     queries, keys = query.dims[kernel.keys_axis], key.dims[kernel.keys_axis]
@@ -118,6 +118,6 @@ def pallas_attention(op: Op, kernel: AttentionKernel, computed: Callable[[int, i
         return of_query + of_value
     if kernel.gives == "dq":  # The scores, their gradient, and that of the query.
         return 2 * of_query + of_value
-    # The same for the keys, and the values' gradient.
+    # The scores, their gradient, and the gradients of the keys and values, and maybe of the query.
     gradients = sum(x.dtype == query.dtype and len(x.dims) >= len(key.dims) for x in op.shapes)
     return (3 if gradients > 2 else 2) * of_query + 2 * of_value

@@ -27,7 +27,7 @@ class Count(Protocol):
     def times(self, repeats: int) -> Self: ...
 
     def larger(self, other: Self) -> Self:
-        """Each figure from whichever has more of it."""
+        """Take the larger of the two for each figure."""
 
 
 _Count = TypeVar("_Count", bound=Count)
@@ -72,7 +72,7 @@ def cost(op: Op, *, nested: bool = True) -> Cost:
 
 
 def through_bodies(op: Op, count: Callable[[Computation], _Count], nothing: _Count) -> _Count:
-    """The count of a loop, call or conditional, from that of each computation that it runs.
+    """Count a loop, call or conditional, given the count of each computation that it runs.
 
     A conditional counts as its costliest branch, a loop of unknown length as one iteration, and a
     `shard_map` once for each shard.
@@ -109,7 +109,7 @@ def _total(costs: Iterable[Cost]) -> Cost:
 
 
 def own_flops(op: Op) -> int | None:
-    """The FLOPs of an op that is no loop or conditional. None is unknown."""
+    """Return the FLOPs of an op that is no loop or conditional, or None if they are unknown."""
     if op.opcode in NO_ARITHMETIC:
         return 0
     try:
@@ -128,13 +128,13 @@ def _float_elements(shape: Shape) -> int:
 
 
 def _nested(op: Op) -> int | None:
-    """A fusion or call inside a fusion, as Triton's have."""
+    """Count a fusion or a call inside another fusion, as in Triton's fusions."""
     inside = _total(map(_body, op.calls))
     return inside.flops if inside.complete else None
 
 
 def _per_element(op: Op) -> int:
-    """The FLOPs of the scalar function that `op` applies. A jaxpr's is implied by the primitive."""
+    """Count the scalar function that `op` applies. In a jaxpr, the primitive implies it."""
     return _body(op.calls[-1]).flops if op.calls else int(op.shapes[0].is_float)
 
 

@@ -27,8 +27,8 @@ from nnxprof.processing.program.opcodes import (
     parts_of,
 )
 
-# What tells a kernel from the others of its kind. A matmul of "one-row" has `MATMUL_HALVES`, and
-# XLA writes the gradient of `max_pool` as a scatter.
+# A special case within a kind of kernel. A "one-row" matmul is written as `MATMUL_HALVES`, and
+# "pooling-gradient" is the scatter that XLA makes of the gradient of `max_pool`.
 Pattern = Literal["one-row", "softmax", "pooling", "pooling-gradient", "top-k"]
 
 _SCRATCH = ("s8", "u8")  # A library call returns its workspace as such a vector.
@@ -54,12 +54,12 @@ class Kernel(NamedTuple):
     pattern: Pattern | None = None
     main: Op | None = None  # The part that decides its kind, such as its largest matmul.
     precision: Precision | None = None  # Of that matmul.
-    wasted_flops: float = 0  # Those of `cost` that its instructions show to be XLA's addition.
-    uncached_bytes: float = 0  # Those of `cost` that no cache can have held.
-    compute_s: float = math.nan  # For its FLOPs, at the peak rate for its precision.
-    matmul_s: float = math.nan  # For those of its matmuls alone, at 16 bits if theirs is unknown.
-    traffic_s: float = math.nan  # For its bytes, at the peak rates of the memory and the cache.
-    floor_s: float = math.nan  # It cannot be faster.
+    wasted_flops: float = 0  # The FLOPs in `cost` that XLA is known to have added.
+    uncached_bytes: float = 0  # The bytes in `cost` that no cache can have held.
+    compute_s: float = math.nan  # The time of its FLOPs, at the peak rate for its precision.
+    matmul_s: float = math.nan  # The same for its matmuls alone. An unknown rate counts as 16-bit.
+    traffic_s: float = math.nan  # The time of its bytes, at the peak rates of memory and cache.
+    floor_s: float = math.nan  # The least time in which it could run.
 
     @property
     def has_matmuls(self) -> bool:
@@ -76,7 +76,7 @@ class Kernel(NamedTuple):
 
 
 class Kernels(dict[Op, Kernel]):
-    """Those of one program on one chip. Each is worked out when it is first looked up."""
+    """The kernels of one program on one chip. Each is worked out when it is first looked up."""
 
     def __init__(self, program: Program, flow: Dataflow, chip: Chip) -> None:
         self.chip, self._program, self._flow = chip, program, flow
@@ -129,7 +129,7 @@ class Kernels(dict[Op, Kernel]):
         return kernel._replace(floor_s=max(traffic_s, compute_s if is_sure else 0))
 
     def _matmuls(self, kernel: Kernel) -> tuple[int, float, bool]:
-        """Their FLOPs, their time over that in 16 bits, and whether all their rates are known."""
+        """Return the matmuls' FLOPs, their slowdown against 16 bits, and if all rates are known."""
         flops, weighted, is_known, speedups = 0, 0.0, True, self.chip.speedups
         for matmul in filter(is_matmul, kernel.parts) if kernel.precision else ():
             count, (precision, passes) = own_flops(matmul) or 0, precision_of(matmul)
@@ -181,7 +181,7 @@ def _halves_of_matmul(parts: Sequence[Op]) -> list[Op]:
 
 
 def _largest_array(op: Op, parts: Sequence[Op] = ()) -> Shape:
-    """The slice that it writes, or else the largest of its results and of what it reduces."""
+    """Return the slice that the op writes, or else the largest array that it returns or reduces."""
     shapes = [x for x in op.shapes if x.dtype not in _SCRATCH or len(x.dims) != 1] or [*op.shapes]
     for part in reversed(parts):
         if part.opcode == "dynamic-update-slice" and part.operands[1:]:

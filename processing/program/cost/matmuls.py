@@ -65,7 +65,7 @@ def dot(op: Op) -> int:
 
 
 def product(lhs: Shape, contracting: Iterable[int], result: Shape) -> int:
-    """A matrix product that sums over the axes `contracting` of `lhs`."""
+    """Count the FLOPs of a matmul that sums over the axes `contracting` of `lhs`."""
     return _per_multiply_add(result) * result.size * math.prod(lhs.dims[i] for i in contracting)
 
 
@@ -75,7 +75,7 @@ def ragged_dot(op: Op) -> int:
 
 
 def grouped_product(op: Op, bound: Container[int]) -> int:
-    """Each element of the left side meets only its own group's matrix.
+    """Count a grouped matmul, in which each element of the left side meets one group's matrix.
 
     `bound` has the contracted, batch and group axes of the right side.
     """
@@ -89,7 +89,7 @@ def convolution(op: Op) -> int:
 
 
 def convolve(op: Op, source: Shape, kernel: Shape, result: Shape) -> int:
-    """The convolution with the window and axes of `op`, on arrays of these shapes."""
+    """Count the FLOPs of a convolution with the window and axes of `op`, on these shapes."""
     axes: ConvolutionAxes = op.attributes["convolution_axes"]
     window: Sequence[WindowAxis] = op.attributes.get("window", ())
     taps = math.prod(
@@ -104,7 +104,7 @@ def convolve(op: Op, source: Shape, kernel: Shape, result: Shape) -> int:
 
 
 def fewest_channels(op: Op) -> int | None:
-    """Of the input and the output of a cuDNN convolution, in whichever pass. None for other ops."""
+    """Return the smaller of a cuDNN convolution's input and output channels, or else None."""
     if not op.target.startswith("__cudnn$conv") or len(op.operands) < 2:
         return None
     kernel = (op if "BackwardFilter" in op.target else op.operands[1]).shapes[0]
@@ -122,21 +122,21 @@ def is_depthwise(op: Op) -> bool:
 
 
 def taps_in_order(op: Op) -> int:
-    """cuDNN goes through the window of a forward convolution one position after another.
+    """Return the window size of a forward cuDNN convolution, which visits each position in turn.
 
-    XLA writes the weight's gradient of a transposed convolution as such a one, whose window is a
-    whole image.
+    XLA writes the weight's gradient of a transposed convolution as a forward convolution whose
+    window is a whole image.
     """
     is_forward = op.target.startswith("__cudnn$conv") and "Backward" not in op.target
     return math.prod(axis.size for axis in op.attributes.get("window", ())) if is_forward else 0
 
 
 def _taps(inputs: int, outputs: int, axis: WindowAxis) -> int:
-    """The pairs of a position and a kernel position that count, along one axis.
+    """Count the pairs of an image position and a kernel position that are multiplied on one axis.
 
-    The longest of the input, the output and the kernel is the one that the other two slide over. A
-    gradient, or a transposed convolution, is the same three with their roles exchanged, and with
-    padding and zeros that JAX adds only to write it as a convolution. So it gets the same count.
+    The count is the product of the two shortest of the input, the output and the kernel. A gradient
+    or a transposed convolution has the same three lengths in other roles, plus padding and zeros
+    that JAX adds only to write it as a convolution. So it gets the same count.
     """
     if inputs == outputs == axis.size and {axis.stride, axis.lhs_dilation} == {inputs, inputs - 1}:
         # This is how a TPU writes a matrix product's batch axis.
@@ -155,7 +155,7 @@ def is_matmul(op: Op) -> bool:
 
 
 def precision_of(matmul: Op) -> tuple[Precision, int]:
-    """The precision whose rate it runs at, and the passes that it makes at that."""
+    """Return the precision that sets the matmul's rate, and its number of passes at that rate."""
     asked = str(matmul.attributes.get("precision"))
     if precision := _ALGORITHMS.get(asked.partition("_")[0]):
         passes = asked.partition("_X")[2]
@@ -195,7 +195,7 @@ def library_copies(fusion: Op, matmul: Op) -> Copies:
 
 
 def _opcodes_behind(result: Op) -> set[str]:
-    """Of all that a fusion does to compute `result`."""
+    """Return the opcodes of all ops inside a fusion that `result` is computed from."""
     ops = [result]
     for op in ops:
         ops += [x for x in op.operands if x not in ops]
@@ -203,9 +203,9 @@ def _opcodes_behind(result: Op) -> set[str]:
 
 
 def library_flops(op: Op) -> int | None:
-    """Of a custom call, or None for an opaque one. ROCm's use cuBLAS's and cuDNN's names."""
+    """Count a custom call's FLOPs, or None if opaque. ROCm uses cuBLAS's and cuDNN's names."""
     target, config = op.target, op.attributes.get("backend_config", {})
-    if kernel := attention_kernel(op):  # What these state of themselves includes masked blocks.
+    if kernel := attention_kernel(op):  # Their own cost estimates include masked blocks.
         return pallas_attention(op, kernel, mask_of(op).computed)
     if estimate := cost_estimate(op):
         return int(estimate.get("flops", 0)) + int(estimate.get("transcendentals", 0))
@@ -265,7 +265,7 @@ def _cudnn_convolution(op: Op, target: str, config: Mapping[str, Any]) -> int:
 
 
 def _attention(op: Op, target: str, config: Mapping[str, Any]) -> int:
-    """Only the matmuls, at the positions that its mask leaves."""
+    """Count only the matmuls of cuDNN's attention, at the positions that its mask leaves."""
     *heads, queries, keys = map(int, config["intermediate_tensor_shape"]["dimensions"])
     scores = round(math.prod(heads) * queries * keys * mask_of(op).computed(queries, keys))
     query, _, value = (operand.shapes[0].dims[-1] for operand in op.operands[:3])

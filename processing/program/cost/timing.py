@@ -33,21 +33,21 @@ _INSTRUCTIONS = {
     }.items()
     for opcode in opcodes.split()
 }
-# A GPU lowers its clock once matmuls have kept it busy for the first, and in full by the second.
+# A GPU starts to lower its clock after `_COOL_S` of matmuls, and has done so fully by `_HOT_S`.
 _COOL_S, _HOT_S = 5e-3, 20e-3
-_SPREAD = 0.02  # How much equal GPUs differ then, as pilot7747/bux measured among its B300s.
+_SPREAD = 0.02  # How much equal GPUs differ when hot, as pilot7747/bux measured among its B300s.
 _SOFTMAX_INSTRUCTIONS = 5  # For a score in fused attention: max, scale, exp2, sum and cast.
-_INTEGER_LANES = 64  # Of a core, which may have twice as many for floats.
+_INTEGER_LANES = 64  # In one core, which may have twice as many lanes for floats.
 _SCORE_TILE = 128  # Fused attention skips only whole tiles of this side.
 _CHANNELS_IN_A_TILE = 64
-# From an H200's embeddings and poolings, in the vector instructions that take as long.
+# An atomic add takes as long as this many vector instructions in an H200's embeddings and poolings.
 _ATOMIC_INSTRUCTIONS = 400
 # Updates to one address take turns. In 16 bits each is a loop that retries until none interferes.
 # Both are from openxla/xla#26371, on a GH200.
 _TURN_S, _NARROW_TURN_S = 9.6e-9, 180e-9
-_TAP_S = 46e-9  # For each of `taps_in_order`. From jax-ml/jax#31662.
+_TAP_S = 46e-9  # For each position that `taps_in_order` counts. From jax-ml/jax#31662.
 _SORTING_STEP_S = 0.4e-6  # From an H200's sort of 4,096 keys.
-_DOUBLINGS_IN_A_TILE = 12  # XLA sorts so many keys in one kernel.
+_DOUBLINGS_IN_A_TILE = 12  # XLA sorts up to 2**12 keys in one kernel.
 _SECTOR_BYTES = 32  # The least that a GPU reads from its memory.
 # These make CUB as fast as XLA's sort at about the sizes where XLA changes over.
 _RADIX_PASS_S, _RADIX_KEY_S = 10e-6, 0.7e-9
@@ -58,7 +58,7 @@ class Attention(NamedTuple):
 
     queries: float  # Of all heads and examples.
     head_size: int
-    keys: float  # That a query sees, on average.
+    keys: float  # The number of keys that a query sees, on average.
     mask: Mask
     is_backward: bool
 
@@ -69,7 +69,7 @@ class Attention(NamedTuple):
 
 
 def attention_s(call: Attention, flop_s: float, moving_s: float, chip: Chip) -> float:
-    """`flop_s` is a matmul's FLOP at the peak rate, and `moving_s` is for its arrays."""
+    """Time a call, given the time of one FLOP at the peak rate and that of moving its arrays."""
     fit, is_gpu = FITS[chip.backend], chip.backend == "gpu"
     is_causal, window, _ = call.mask
     # A row of tiles takes half a tile to start, and half a tile more at each edge of the mask.
@@ -92,9 +92,9 @@ def attention_s(call: Attention, flop_s: float, moving_s: float, chip: Chip) -> 
 
 
 def throttling(matmuls_s: float, devices: int, chip: Chip) -> float:
-    """What the power limit adds to each matmul of a step, over its time at the peak rate.
+    """Return the time that the power limit adds to a matmul, relative to its peak-rate time.
 
-    `matmuls_s` is the sum of those times. Devices that work together wait for the slowest.
+    `matmuls_s` is the peak-rate time of all matmuls in a step. All devices wait for the slowest.
     """
     fit = FITS[chip.backend]
     cool = 1 / fit.matrix_on(chip.generation)
@@ -104,7 +104,7 @@ def throttling(matmuls_s: float, devices: int, chip: Chip) -> float:
 
 
 def good_s(kernel: "Kernel", chip: Chip) -> float:
-    """What a good kernel takes for this work."""
+    """Return the time that a well-written kernel would take for the same work."""
     if not kernel.cost.flops and not kernel.cost.bytes and kernel.op.opcode != "fusion":
         return 0
     if call := _attention(kernel):
@@ -114,7 +114,7 @@ def good_s(kernel: "Kernel", chip: Chip) -> float:
 
 
 def expected_s(kernel: "Kernel", chip: Chip) -> float:
-    """What XLA's kernel takes, with its atomic adds, passes or empty tiles."""
+    """Return the time that XLA's kernel takes, with its atomic adds, passes or empty tiles."""
     good = good_s(kernel, chip)
     if not good or chip.backend != "gpu" or not (main := kernel.main):
         return good
@@ -170,7 +170,7 @@ def _moving_s(kernel: "Kernel", chip: Chip) -> float:
 
 
 def _instructions(kernel: "Kernel", chip: Chip) -> float:
-    """On a GPU, what is no FLOP counts too, such as the shifts that make random bits."""
+    """Count vector instructions. On a GPU that includes integer ops, such as an RNG's shifts."""
     lanes = (chip.vector_flops_per_s or 0) / chip.cores / (chip.clock_hz or math.inf)
     # A fusion computes only the elements that its results need.
     most, count = 0 if kernel.precision else kernel.shapes[0].size, 0.0
@@ -218,7 +218,7 @@ def _sectors_s(op: Op, chip: Chip) -> float:
 
 
 def _column_length(reduce: Op) -> int:
-    """Or 0 if it reduces rows, whose elements lie side by side. XLA splits very long columns."""
+    """Return the length of the reduced columns, or 0 for rows. XLA splits very long columns."""
     source, axes = reduce.operands[0].shapes[0], reduce.attributes.get("dimensions", ())
     innermost = next((x for x in reduce.operands[0].attributes["layout"] if source.dims[x] > 1), 0)
     return 0 if innermost in axes else math.prod(source.dims[axis] for axis in axes)

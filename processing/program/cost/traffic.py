@@ -28,7 +28,7 @@ _SLICES = ("dynamic-slice", "gather", "slice")
 # These write their first operand in place. The number is that of the operand with the new values.
 _UPDATES = {"dynamic-update-slice": 1, "scatter": -1}
 _READ_A_PART = frozenset({*_SLICES, *_UPDATES, "fusion"})
-# For a part of their result, these need only as much of their operands.
+# To compute a part of their result, these need only the same part of their operands.
 _ELEMENT_BY_ELEMENT = ARITHMETIC | {
     *("and", "bitcast", "bitcast-convert", "compare", "convert", "copy", "not", "or"),
     *("reduce-precision", "reshape", "reverse", "select", "transpose", "xor"),
@@ -52,7 +52,7 @@ def bytes_moved(op: Op) -> int:
 
 
 def crosses_to_host(op: Op) -> bool:
-    """Whether it reads or writes the host's memory. A TPU's small memories are no HBM either."""
+    """Whether the op reads or writes host memory, as opposed to HBM or a TPU's on-chip memory."""
     ops = (x for x in (op, *op.operands) if not all(shape.in_hbm for shape in x.shapes))
     return op.opcode not in CONTROL_FLOW and any(_ON_HOST in x.attributes["type"] for x in ops)
 
@@ -122,7 +122,7 @@ def fused_reads(body: Computation) -> dict[Op, int]:
     parameters = [op for op in body.ops if op.opcode == "parameter"]
     if not _reads_a_part(body):
         return {op: _size(op) for op in parameters}
-    # The part of each op's result. An update that is itself a result is made in place.
+    # The fraction of each op's result that is needed. An update at the root is made in place.
     needed = {x: float(behind_bitcasts(x).opcode not in _UPDATES) for x in _results(body)}
     for op in (x for x in reversed(body.ops) if x is not body.root or x.opcode != "tuple"):
         own = min(needed.get(op, 0), 1)
@@ -136,7 +136,7 @@ def _reads_a_part(body: Computation) -> bool:
 
 
 def _part_needed(op: Op, position: int, own: float) -> float:
-    """Of one operand, for the part `own` of the result."""
+    """Return the fraction of an operand that is needed for the fraction `own` of the result."""
     if op.opcode in _ELEMENT_BY_ELEMENT or (position == 0 and op.opcode in _UPDATES):
         return own
     operand = op.operands[position]
@@ -234,7 +234,7 @@ class Cache:
         return amount * (1 - self._size / distance) if distance > self._size else 0
 
     def _traffic_in(self, computation: Computation) -> int:
-        """A loop inside it counts once, as its iterations mostly touch the same arrays."""
+        """Return the total traffic. A loop counts once, as its iterations share most arrays."""
         if computation not in self._traffic:
             self._traffic[computation] = 0  # In a damaged file, it may call itself.
             self._traffic[computation] = sum(map(self._traffic_of, computation.ops))

@@ -1,4 +1,4 @@
-"""The details of an HLO instruction, decoded when first asked for: most never are."""
+"""The details of an HLO instruction. They are decoded on first use, as most are never needed."""
 
 import json
 import math
@@ -35,7 +35,7 @@ _MOST_DEVICES = 1 << 20
 
 
 class Undecoded(NamedTuple):
-    """What a program's attributes are made from. All but `payloads` are by instruction."""
+    """The source of a program's attributes. Each field but `payloads` has an entry for each op."""
 
     instructions: Sequence[bytes]
     opcodes: Sequence[str]
@@ -55,7 +55,7 @@ class Attributes(Mapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         source, row = self._source, self._row
-        # These are asked of every op, or are dear to make, so they stay out of the rest.
+        # These are needed for every op, or are slow to make, so they are not among `_details`.
         if _NUMBERS.get(source.opcodes[row]) == key:
             return source.numbers[row]
         if key == "type":
@@ -180,7 +180,7 @@ def _scalar(literal: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _array(literal: Any) -> NDArray[Any] | None:
-    """None for other dtypes than booleans and the usual floats, or if XLA left the values out."""
+    """Return a constant's values, or None unless it is bool, f32, f16 or bf16 and XLA kept them."""
     dtype = DTYPES.get(literal.shape.dtype, "")
     code = {"pred": "?", "f32": "<f4", "f16": "<f2", "bf16": "<u2"}.get(dtype)
     if not code or not (data := getattr(literal, dtype)):
@@ -217,14 +217,14 @@ def _backend_config(text: bytes) -> Iterator[tuple[str, Any]]:
 
 
 def _nesting(shape: Any, numbers: Iterator[int]) -> Any:
-    """Its tuples, with each array's position among `Op.shapes`: `((0, 1), 2)`."""
+    """Return nested tuples of each array's position in `Op.shapes`, such as `((0, 1), 2)`."""
     if shape.dtype == TUPLE:
         return tuple(_nesting(element, numbers) for element in shape.elements)
     return next(numbers)
 
 
 def _type_text(shape: Any) -> str:
-    """As XLA prints it, with the layout: `f32[8,64]{1,0}`."""
+    """Write a type as XLA prints it, with the layout: `f32[8,64]{1,0}`."""
     if shape.dtype == TUPLE:
         return f"({', '.join(map(_type_text, shape.elements))})"
     layout = shape.layout

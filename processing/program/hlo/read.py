@@ -23,8 +23,8 @@ from nnxprof.processing.program.hlo.schema import (
 )
 from nnxprof.processing.program.model import Computation, Frame, Op, Program, Shape
 
-_BATCH = 2000  # Each reuses the memory of the last.
-# An instruction may have no number in a field, or many. This follows its last one.
+_BATCH = 2000  # Instructions that are decoded at once. Each batch reuses the last one's memory.
+# An instruction may have any count of numbers in a field, so `_END` is added after its last one.
 _END = -1
 _NUMBERS = ("id", "operand_ids", "called_ids", "parameter_number", "tuple_index")
 _ENDS = ColumnsMessage(**{field: [_END] for field in _NUMBERS}).SerializeToString()
@@ -71,7 +71,7 @@ class Columns:
         return Ragged(at - np.arange(len(at)), values[at])
 
     def numbers(self, field: str) -> Ints:
-        """One for each instruction. Protobuf leaves a zero out."""
+        """Return one number for each instruction. It is 0 where protobuf left the field out."""
         rows, values = self.lists(field)
         numbers = np.zeros(self._count, np.int64)
         numbers[rows] = values
@@ -145,7 +145,7 @@ def _read_module(module: Any) -> Program:
 def _read_ops(
     instructions: list[bytes], origins: "_Origins", payloads: list[bytes]
 ) -> tuple[list[Op], Columns]:
-    """The ops still lack their operands and calls, whose ids are among the columns."""
+    """Return the ops without their operands and calls, and the columns with the ids of those."""
     decoders: dict[str, Callable[[bytes], Any]] = {
         "name": bytes.decode,
         "opcode": _Decoded(bytes.decode).__getitem__,
@@ -194,20 +194,20 @@ def _link_operands(ops: list[Op], index: _Index, operand_ids: Ragged) -> None:
 def _dealt_out(
     ops: list[Op], rows: Ints, values: Iterable[_Value]
 ) -> Iterator[tuple[Op, tuple[_Value, ...]]]:
-    """Each op that has any of `values`, with its own. `rows` has each value's op, in order."""
+    """Pair each op with its own `values`, if it has any. `rows` has each value's op, in order."""
     counts = np.bincount(rows)
     own = map(tuple(values).__getitem__, _stretches(counts[counts > 0]))
     return zip(compress(ops, counts.tolist()), own, strict=True)
 
 
 def _stretches(sizes: Ints) -> Iterator[slice]:
-    """Those of a list in which parts of these sizes follow each other."""
+    """Return the slices that cut a list into consecutive parts of these sizes."""
     ends = np.cumsum(sizes).tolist()
     return map(slice, [0, *ends], ends)
 
 
 def _nesting_depth(callers: list[int], callees: list[int]) -> int:
-    """Takes the numbers of the computations at both ends of each call, in the callers' order."""
+    """Return the depth of nested calls. Each call is a pair of computations, sorted by caller."""
     depths: dict[int, int] = {}
     for caller, callee in zip(callers, callees, strict=True):
         if callee >= caller:  # This rules out cycles.

@@ -58,7 +58,7 @@ _classes = declare(
         "Literal": """repeated bool preds 2, repeated int32 s32s 4, repeated int64 s64s 5,
             repeated uint64 u32s 6, repeated uint64 u64s 7, bytes f32s 8, repeated double f64s 9,
             bytes f16s 11, bytes bf16s 13""",
-        # A constant's elements as they lie in the message, which is as they lie in memory.
+        # A constant's elements as raw bytes, which are in the order of the array's layout.
         "Constant": "Elements literal 8",
         "Elements": "Shape shape 1, bytes pred 2, bytes f32 8, bytes f16 11, bytes bf16 13",
         "Window": "repeated WindowDimension dimensions 1",
