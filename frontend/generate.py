@@ -18,7 +18,7 @@ from nnxprof.processing.base.units import UNITS, UNKNOWN
 from nnxprof.processing.by_module.memory.arguments import Kind
 from nnxprof.processing.loading.details import Origin
 from nnxprof.report.dashboard.views import VIEWS
-from nnxprof.report.dashboard.views.compare import Comparison
+from nnxprof.report.dashboard.views.compare import Comparison, Ranking
 from nnxprof.report.dashboard.views.shared import Listing
 from nnxprof.report.data.encoding import JSON_KEYS, Inlined
 from nnxprof.report.wording.steps import PART_WORDS
@@ -95,7 +95,7 @@ def source() -> str:
         name: view if isinstance(view, type) else typing.get_type_hints(view)["return"]
         for name, view in VIEWS.items()
     }
-    lines += interface("Views", views | {"compare": Comparison})
+    lines += interface("Views", views | {"compare": Comparison, "ranking": Ranking})
     for cls in classes:  # It grows meanwhile.
         lines += interface(cls.__name__, fields_of(cls))
     # TypeScript would merge two interfaces of one name.

@@ -14,10 +14,13 @@ from nnxprof.processing.loading.capture import Capture, CaptureCache, capture_by
 from nnxprof.processing.loading.discovery import CaptureFiles, contents, find_captures
 from nnxprof.processing.loading.memo import Memo
 from nnxprof.report.dashboard.views.shared import Listing
+from nnxprof.report.exports.search import Outcome
 from nnxprof.tb_plugin.jobs import Jobs
 
 _PROFILES_BYTES = 384 << 20
 _XPROF_LAYOUT = re.compile(r"plugins[/\\]profile[/\\][^/\\]+[/\\][^/\\]+\.xplane\.pb$")
+# A candidate's run is named by its settings, such as `batch=16,tp=2`.
+_CANDIDATE = re.compile(r"(.*[/\\])\w+=[^/\\]*[/\\]plugins[/\\]profile[/\\][^/\\]+")
 
 Contents = Literal["captures", "other", "nothing", "unknown"]
 
@@ -73,6 +76,12 @@ def logdirs(logdir: str | None, logdir_spec: str | None) -> list[Logdir]:
     return found
 
 
+def _search_folder(capture: CaptureFiles) -> str | None:
+    """The folder that `Search.save` was given, if this is one of the plans that it saved."""
+    match = has_a_plans_name(capture.files[0]) and _CANDIDATE.fullmatch(capture.folder)
+    return match[1] if match and capture.run != "." else None
+
+
 class CaptureIndex:
     def __init__(self, folders: Sequence[Logdir]) -> None:
         self._folders = folders
@@ -111,14 +120,33 @@ class CaptureIndex:
                     outside_xprof.append(unique)
         self._captures, self._stamps = captures, {}
         plans = [name for name, x in captures.items() if has_a_plans_name(x.files[0])]
-        return Listing(list(captures), plans, outside_xprof, problems)
+        searches = [name for name in plans if _search_folder(captures[name])]
+        return Listing(list(captures), plans, searches, outside_xprof, problems)
 
-    def open(self, name: str) -> Capture:
+    def search(self, name: str) -> dict[str, Outcome]:
+        """By name, the candidates that were saved with this one. Each run gives its newest plan."""
+        chosen = self._files(name)
+        folder, newest = _search_folder(chosen), dict[str, str]()
+        for other, files in self._captures.items():
+            if folder and _search_folder(files) == folder:
+                newest.setdefault(files.run, other)
+        outcomes = {}
+        for other in (newest | {chosen.run: name}).values():
+            try:
+                outcomes[other] = Outcome({}, self.open(other).everything, None)
+            except NnxprofError as error:
+                outcomes[other] = Outcome({}, None, str(error))
+        return outcomes
+
+    def _files(self, name: str) -> CaptureFiles:
         if name not in self._captures:
             self.listing()
-        capture = self._captures.get(name)
-        if capture is None:
+        if name not in self._captures:
             raise NnxprofError(f"There is no capture {name!r} in this logdir. Choose another.")
+        return self._captures[name]
+
+    def open(self, name: str) -> Capture:
+        capture = self._files(name)
         # In a bucket a stamp takes a request for each host, so it lasts until the next listing.
         stamp = self._stamps.get(capture) or self._stamps.setdefault(capture, str(capture.stamps()))
         return self._opened.get(stamp, lambda: self._load(name, capture))

@@ -10,7 +10,8 @@ from werkzeug import Request, Response
 
 from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.report.dashboard.html import bundle
-from nnxprof.report.dashboard.views import answer
+from nnxprof.report.dashboard.views import answer, as_json
+from nnxprof.report.dashboard.views.compare import Ranking
 from nnxprof.tb_plugin.index import CaptureIndex
 from nnxprof.tb_plugin.jobs import Jobs
 
@@ -42,6 +43,8 @@ class Routes:
         return self._when_done(request, lambda: self._answer(query))
 
     def _answer(self, query: Mapping[str, str]) -> str:
+        if query.get("name") == "ranking":
+            return as_json(Ranking(self._index.search(query.get("capture", ""))))
         capture = self._index.open(query.get("capture", ""))
         baseline = self._index.open(query["baseline"]) if "baseline" in query else None
         return answer(query.get("name", ""), capture, query, baseline)

@@ -21,7 +21,9 @@ export function App({ source, shell }: { source: Source; shell: Shell }) {
   const amend = (change: UrlState) =>
     setUrlState((old) => {
       // A stretch of the Timeline would hide the step that has just been chosen.
-      const isNewStep = "step" in change && change.step !== old.step;
+      const isNewStep = (["step", "program"] as const).some(
+        (key) => key in change && change[key] !== old[key],
+      );
       return { ...old, ...(isNewStep ? { range: undefined } : {}), ...change };
     });
   function go(change: UrlState, series?: string) {
@@ -56,7 +58,7 @@ export function App({ source, shell }: { source: Source; shell: Shell }) {
   return (
     <>
       <Loaded from={listing} doing="Looking for captures">
-        {({ captures, plans, outside_xprof, problems, reloads }) => (
+        {({ captures, plans, searches, outside_xprof, problems, reloads }) => (
           <>
             {problems.map((problem) => (
               <p class="banner" role="alert">
@@ -72,6 +74,7 @@ export function App({ source, shell }: { source: Source; shell: Shell }) {
                   traceViewer: outside_xprof.includes(capture) ? undefined : shell.traceViewer,
                   captures,
                   plans,
+                  searches,
                   capture,
                   urlState,
                   go,

@@ -3,9 +3,17 @@ import type { ComponentType } from "preact";
 import { useLayoutEffect, useMemo } from "preact/hooks";
 import { classColours } from "./colours";
 import { CompareView } from "./compare/CompareView";
-import { filtersOf, type Shown, ShownContext, useSession, useView } from "./context";
+import {
+  filtersOf,
+  type Shown,
+  ShownContext,
+  useSelectionAmong,
+  useSession,
+  useView,
+} from "./context";
+import { RankingView } from "./compare/RankingView";
 import type { Modules, Overview, Row } from "./data/generated";
-import { Filters, NO_FILTERS } from "./Filters";
+import { Filters, NO_FILTERS, opensCapture } from "./Filters";
 import { isSpecial } from "./format";
 import { GraphView } from "./graph/GraphView";
 import { Notes, Summary } from "./Header";
@@ -13,7 +21,7 @@ import { MemoryView } from "./memory/MemoryView";
 import { ModulesView } from "./modules/ModulesView";
 import { withFolds } from "./modules/trees";
 import { OpsView } from "./ops/OpsView";
-import { Absent, Panel } from "./panel/Panel";
+import { Panel } from "./panel/Panel";
 import { ShardingView } from "./sharding/ShardingView";
 import { type Filter, FILTERS } from "./shell";
 import { StepBar } from "./StepBar";
@@ -26,17 +34,34 @@ interface View {
   Body: ComponentType;
   /** The filters that it heeds. */
   filters: readonly Filter[];
-  panel: boolean;
+  /** Those that it has no menu for, and heeds all the same. It says that it ignores any other. */
+  follows?: readonly Filter[];
+  panel?: boolean;
+  /** Whether it has modules in which no op ran, and so clears a lost selection by itself. */
+  hasOwnRows?: boolean;
 }
 
 const VIEWS: View[] = [
+  { name: "Ranking", Body: RankingView, filters: [], follows: FILTERS },
   { name: "Modules", Body: ModulesView, filters: FILTERS, panel: true },
-  { name: "Ops", Body: OpsView, filters: FILTERS, panel: false },
-  { name: "Timeline", Body: TimelineView, filters: ["host", "step"], panel: true },
+  { name: "Ops", Body: OpsView, filters: FILTERS },
+  {
+    name: "Timeline",
+    Body: TimelineView,
+    filters: ["program", "step", "host"],
+    follows: ["phase"],
+    panel: true,
+  },
   { name: "Graph", Body: GraphView, filters: FILTERS, panel: true },
-  { name: "Memory", Body: MemoryView, filters: ["program"], panel: false },
-  { name: "Sharding", Body: ShardingView, filters: ["program"], panel: false },
-  { name: "Compare", Body: CompareView, filters: ["program"], panel: false },
+  {
+    name: "Memory",
+    Body: MemoryView,
+    filters: ["program"],
+    follows: ["step", "host", "device"],
+    hasOwnRows: true,
+  },
+  { name: "Sharding", Body: ShardingView, filters: FILTERS, hasOwnRows: true },
+  { name: "Compare", Body: CompareView, filters: ["program"], hasOwnRows: true },
 ];
 
 export function CaptureView() {
@@ -48,17 +73,7 @@ export function CaptureView() {
           <CapturePicker
             label="Capture"
             value={capture}
-            onChange={(id) =>
-              go({
-                ...NO_FILTERS,
-                programs: undefined,
-                range: undefined,
-                op: undefined,
-                of: undefined,
-                capture: id,
-                baseline: urlState.baseline === id ? undefined : urlState.baseline,
-              })
-            }
+            onChange={(id) => go(opensCapture(id, urlState))}
           />
         ) : (
           <h1>{capture}</h1>
@@ -94,7 +109,7 @@ function Filtered({ overview }: { overview: Overview }) {
   );
   return (
     <Loaded from={modules} doing="Adding up the modules" remedy={clear}>
-      {(table) => <Frame overview={overview} modules={table} />}
+      {(table) => <Frame overview={overview} modules={table} isSettled={!modules.pending} />}
     </Loaded>
   );
 }
@@ -109,8 +124,9 @@ function slowest(modules: Modules): Row | undefined {
   return (real.length ? real : rows).toSorted((a, b) => b.self_ms - a.self_ms)[0];
 }
 
-function Frame({ overview, modules }: { overview: Overview; modules: Modules }) {
-  const { source, captures, urlState, go, amend } = useSession();
+function Frame(props: Pick<Shown, "overview" | "modules" | "isSettled">) {
+  const { modules } = props;
+  const { source, captures, searches, capture, urlState, go } = useSession();
   const { rows, colourOf, fallback } = useMemo(() => {
     const all = [...modules.rows, ...modules.folds, ...modules.classes];
     return {
@@ -126,23 +142,21 @@ function Frame({ overview, modules }: { overview: Overview; modules: Modules }) 
     [row, urlState.module],
   );
   const shown: Shown = {
-    overview,
-    modules,
+    ...props,
     rows,
     colourOf,
-    selected: urlState.module === undefined ? fallback : row,
+    selected: row ?? fallback,
     chosen,
     select: (id, series) => go({ module: id }, series),
   };
-  const views = VIEWS.filter(
-    ({ Body }) => source.live || captures.length > 1 || Body !== CompareView,
-  );
-  const view = views.find(({ name }) => name.toLowerCase() === urlState.view) ?? VIEWS[0];
-  // A selection that came along from another capture, which this one lacks.
-  useLayoutEffect(() => {
-    const isWhole = FILTERS.every((name) => name === "program" || urlState[name] === undefined);
-    if (urlState.module && !row && view.panel && isWhole) amend({ module: undefined });
-  }, []);
+  const isOffered: Record<string, boolean> = {
+    Ranking: searches.includes(capture),
+    Compare: source.live || captures.length > 1,
+  };
+  const views = VIEWS.filter(({ name }) => isOffered[name] ?? true);
+  const view = views.find(({ name }) => name.toLowerCase() === urlState.view) ?? views[0];
+  const heeded = [...view.filters, ...(view.follows ?? [])];
+  const ignored = FILTERS.filter((name) => urlState[name] !== undefined && !heeded.includes(name));
   return (
     <ShownContext.Provider value={shown}>
       <Summary />
@@ -159,13 +173,23 @@ function Frame({ overview, modules }: { overview: Overview; modules: Modules }) 
       </nav>
       <main>
         <section class="view" role="tabpanel" aria-label={view.name}>
+          {ignored.length > 0 && (
+            <p class="toolbar muted hint">
+              {view.name} ignores the {ignored.join(" and the ")} that you chose.
+            </p>
+          )}
+          {!view.hasOwnRows && <OnlyRows />}
           <Guard key={view.name}>
             <view.Body />
           </Guard>
         </section>
         {view.panel && shown.selected && <Panel row={shown.selected} />}
-        {view.panel && !shown.selected && urlState.module && <Absent id={urlState.module} />}
       </main>
     </ShownContext.Provider>
   );
+}
+
+function OnlyRows() {
+  useSelectionAmong(() => false);
+  return null;
 }

@@ -3,13 +3,24 @@ import { type Filter, FILTERS, type UrlState } from "./shell";
 
 export const NO_FILTERS: UrlState = Object.fromEntries(FILTERS.map((name) => [name, undefined]));
 
+/** Another capture has other programs, steps and ops, so only the view and the module stay. */
+export const opensCapture = (capture: string, { baseline }: UrlState): UrlState => ({
+  ...NO_FILTERS,
+  programs: undefined,
+  range: undefined,
+  op: undefined,
+  of: undefined,
+  capture,
+  baseline: baseline === capture ? undefined : baseline,
+});
+
 /** A menu for each of `offered` that has a choice in it. A filter in force is always shown. */
 export function Filters({ offered }: { offered: readonly Filter[] }) {
   const { source, urlState, go } = useSession();
   const { overview, modules } = useShown();
   const choices: Record<Filter, string[]> = {
     program: overview.programs,
-    step: modules.step_numbers.map((_, step) => String(step)),
+    step: modules.step_names.map((_, step) => String(step)),
     phase: overview.phases,
     // In a plan, every device does the same.
     host: overview.plan ? [] : overview.hosts,
@@ -37,7 +48,7 @@ export function Filters({ offered }: { offered: readonly Filter[] }) {
           <option value="">All {name}s</option>
           {choices[name].map((choice) => (
             <option value={choice}>
-              {name === "step" ? `Step ${modules.step_numbers[Number(choice)] ?? choice}` : choice}
+              {name === "step" ? modules.step_names[Number(choice)] : choice}
             </option>
           ))}
         </select>

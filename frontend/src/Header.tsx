@@ -1,4 +1,4 @@
-import { useState } from "preact/hooks";
+import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { useSession, useShown } from "./context";
 import { bytes, count, percent, plural, time } from "./format";
 import type { Filter, UrlState } from "./shell";
@@ -95,18 +95,29 @@ export function Summary() {
   );
 }
 
-const NOTES_AT_FIRST = 2;
-
 function withCode(message: string) {
   return message.split(/`([^`]+)`/).map((part, i) => (i % 2 ? <code>{part}</code> : part));
 }
 
 /** Whether a plan fits and what it added, warnings on how far to trust the numbers, and findings. */
 export function Notes() {
-  const { overview, modules, select } = useShown();
-  const ignored = unfiltered(useSession().urlState, "step", "phase");
+  const { urlState, go } = useSession();
+  const { overview, modules, rows } = useShown();
+  const ignored = unfiltered(urlState, "step", "phase");
+  // A finding is about all steps and phases, so its module may have no op in the chosen ones.
+  const select = (module: string) =>
+    go(rows.has(module) ? { module } : { module, step: undefined, phase: undefined });
   const [hidden, setHidden] = useState(false);
   const [all, setAll] = useState(false);
+  const list = useRef<HTMLUListElement>(null);
+  const [isCut, setIsCut] = useState(false);
+  const measure = () =>
+    setIsCut(!!list.current && list.current.scrollHeight > list.current.clientHeight + 1);
+  useLayoutEffect(() => {
+    measure();
+    addEventListener("resize", measure);
+    return () => removeEventListener("resize", measure);
+  });
   const findings = modules.findings.map((note) => ({ ...note, kind: "Finding" }));
   const remat = overview.plan?.remat.join(" ");
   const notes = [
@@ -128,19 +139,24 @@ export function Notes() {
   }
   return (
     <div class="notes">
-      <ul aria-label="Warnings and findings">
+      <ul
+        ref={list}
+        class={all ? "" : isCut ? "folded cut" : "folded"}
+        aria-label="Warnings and findings"
+        onScroll={() => setAll(true)}
+      >
         {changes.map(({ code, message, edits }, index) => (
           <li>
             <span class="badge change">
               {index + 1}. {code}
             </span>
-            <details>
+            <details onToggle={(event) => event.currentTarget.open && setAll(true)}>
               <summary>{withCode(message)}</summary>
               <pre>{edits.join("\n")}</pre>
             </details>
           </li>
         ))}
-        {notes.slice(0, all ? undefined : NOTES_AT_FIRST).map(({ kind, message, path }) => (
+        {notes.map(({ kind, message, path }) => (
           <li>
             <span class={`badge ${kind.toLowerCase()}`}>
               {kind === "Finding" ? kind + ignored : kind}
@@ -156,9 +172,9 @@ export function Notes() {
           </li>
         ))}
       </ul>
-      {notes.length > NOTES_AT_FIRST && (
+      {(isCut || all) && (
         <button class="link" aria-expanded={all} onClick={() => setAll(!all)}>
-          {all ? "Show fewer" : `${notes.length - NOTES_AT_FIRST} more`}
+          {all ? "Show less" : `Show all (${notes.length + changes.length})`}
         </button>
       )}
       <button class="link" aria-expanded onClick={() => setHidden(true)}>

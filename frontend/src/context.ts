@@ -1,6 +1,6 @@
 // What every view of one capture shares.
 import { createContext } from "preact";
-import { useContext } from "preact/hooks";
+import { useContext, useLayoutEffect } from "preact/hooks";
 import { type Loading, useLoading } from "./data/loading";
 import { entries, type Query, type Source } from "./data/source";
 import type { Modules, Overview, Row, Views } from "./data/generated";
@@ -11,6 +11,7 @@ export interface Session {
   traceViewer: Shell["traceViewer"];
   captures: string[];
   plans: string[];
+  searches: string[];
   capture: string;
   urlState: UrlState;
   /** A step that the Back button undoes. A run of steps of one `series` is undone together. */
@@ -25,6 +26,8 @@ export interface Session {
 export interface Shown {
   overview: Overview;
   modules: Modules;
+  /** False while `modules` is still that of the filters before. */
+  isSettled: boolean;
   /** Modules and groups, by id. */
   rows: Map<string, Row>;
   /** The row that the user chose, or until then the one with the most self time. */
@@ -59,6 +62,15 @@ export function useSearch(): [string, (text: string) => void] {
 
 export function filtersOf(urlState: UrlState): Query {
   return Object.fromEntries(FILTERS.map((filter) => [filter, urlState[filter]]));
+}
+
+/** Clears the selection if it is no module of the capture, nor one that `isKnown` to this view. */
+export function useSelectionAmong(isKnown: (id: string) => boolean) {
+  const { urlState, amend } = useSession();
+  const { rows, isSettled } = useShown();
+  const id = urlState.module;
+  const isGone = isSettled && id !== undefined && !rows.has(id) && !isKnown(id);
+  useLayoutEffect(() => void (isGone && amend({ module: undefined })), [isGone]);
 }
 
 /** The filters that decide which program is shown. A file has answers for one at a time. */

@@ -22,7 +22,9 @@ function figure(value: number): string {
 const inUnits = (quantity: string) =>
   orUnknown((value) => {
     const [, unit, suffix] = UNITS[quantity].findLast(([least]) => Math.abs(value) >= least)!;
-    const isWhole = unit === 1 && quantity !== "duration";
+    // A count may be a mean or a ratio, such as 0.25 FLOPs for each byte.
+    const isWhole =
+      unit === 1 && (quantity === "size" || (quantity === "count" && value % 1 === 0));
     return (isWhole ? Math.round(value) : figure(value / unit)) + suffix;
   });
 
@@ -42,7 +44,9 @@ export function milliseconds(ms: Maybe, largest: number): string {
   return ms.toFixed(decimals);
 }
 
-export const percent = orUnknown((fraction) => `${(100 * fraction).toFixed(1)}%`);
+export const percent = orUnknown((fraction) =>
+  fraction > 0 && fraction < 0.0005 ? "<0.1%" : `${(100 * fraction).toFixed(1)}%`,
+);
 
 export function signed(value: Maybe, write: (value: number) => string): string {
   if (value == null) return UNKNOWN;

@@ -35,7 +35,9 @@ def duration(ms: float | None) -> str:
 
 
 def percent(fraction: float | None) -> str:
-    return UNKNOWN if fraction is None else f"{fraction:.1%}"
+    if fraction is None:
+        return UNKNOWN
+    return "<0.1%" if 0 < fraction < 0.0005 else f"{fraction:.1%}"
 
 
 def count(value: float | None) -> str:
@@ -57,5 +59,6 @@ def _in_units(value: float | None, quantity: str) -> str:
         return UNKNOWN
     units = UNITS[quantity]
     _, unit, suffix = next((x for x in reversed(units) if abs(value) >= x[0]), units[0])
-    is_whole = unit == 1 and quantity != "duration"
+    # A count may be a mean or a ratio, such as 0.25 FLOPs for each byte.
+    is_whole = unit == 1 and (quantity == "size" or (quantity == "count" and value % 1 == 0))
     return f"{round(value) if is_whole else figure(value / unit)}{suffix}"

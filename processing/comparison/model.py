@@ -32,6 +32,11 @@ class Change:
     def scaled_after_ms(self) -> float:
         return (self.after_ms or 0) * self.scale
 
+    @property
+    def compared_ms(self) -> float | None:
+        """The time to show beside `before_ms`, so that times and verdicts have one measure."""
+        return self.after_ms and self.scaled_after_ms
+
 
 @dataclass(frozen=True)
 class ModuleChange(Change):
@@ -52,6 +57,9 @@ class ModuleChange(Change):
     # The PartitionSpec of each of its own weights that has one.
     before_specs: Mapping[str, str] = field(default_factory=dict)
     after_specs: Mapping[str, str] = field(default_factory=dict)
+
+    def change_in(self, phase: Phase) -> float:
+        return self.after_phases.get(phase, 0) * self.scale - self.before_phases.get(phase, 0)
 
 
 def has_changed(row: ModuleChange) -> bool:

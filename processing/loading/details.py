@@ -82,14 +82,13 @@ def listings(
     return [Listing(profile.programs[x].name, per_step(ms), lines[x]) for x, ms in wanted.items()]
 
 
-def op_listing(capture: Capture, name: str, selected: Selected) -> Listing:
-    """One op of the selected program, opened."""
-    selected, number = selected.where(phase=None).in_steps, selected.selection.program
-    if number is None or (ms := whole_op_ms(selected)[number].get(name)) is None:
+def op_lines(capture: Capture, name: str, selected: Selected) -> list[Line]:
+    """The IR of one op of the selected program. It has no times, so it suits every filter."""
+    number = selected.selection.program
+    if number is None or name not in whole_op_ms(selected)[number]:
         raise NnxprofError(f"No op called {name!r} ran here. Choose one from the list of ops.")
-    opened, times = _open(capture, number, selected), {name: selected.per_step(ms)}
-    lines = list_module(opened.program, opened.attributor, _NO_PATH, times=times, own_ops={name})
-    return Listing(selected.profile.programs[number].name, times[name], lines)
+    opened = _open(capture, number, selected)
+    return list_module(opened.program, opened.attributor, _NO_PATH, own_ops={name})
 
 
 def program_to_draw(

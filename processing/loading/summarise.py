@@ -1,14 +1,15 @@
 """Sums one host's events into a `Profile`, which is small enough to send, merge and cache."""
 
+import re
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from nnxprof.processing.attribution.scopes import merged_rows
 from nnxprof.processing.base.errors import NnxprofError
-from nnxprof.processing.base.paths import lineage
+from nnxprof.processing.base.paths import child_of, lineage, name_of, parent_of, pattern_of
 from nnxprof.processing.base.speed import without_cycle_collection
 from nnxprof.processing.base.tables import Floats, Ints, total
 from nnxprof.processing.format.record import Record
@@ -154,7 +155,9 @@ def _modules(
     slices = trace.activity.slices
     first = np.full(len(trace.ops), np.iinfo(np.int64).max)
     np.minimum.at(first, slices.op, slices.start)
-    shares = [share for op in np.argsort(first).tolist() for share in trace.ops[op].shares]
+    # Within a fusion, a module without arithmetic is one that feeds it, such as an embedding.
+    ops = (trace.ops[op] for op in np.argsort(first).tolist())
+    shares = [share for op in ops for share in sorted(op.shares, key=lambda x: bool(x.flops))]
     # Modules are ordered by their forward arithmetic, as XLA hoists other ops to the start.
     best: dict[str, tuple[bool, bool, int]] = {}
     for position, share in enumerate(shares):
@@ -166,23 +169,51 @@ def _modules(
     counted = [path for row in programs for path in row.model_flops or ()]
     paths = [*sorted(best, key=lambda path: best[path][2]), *named, *holding, *counted]
     record = trace.record or Record()
-    if record.in_call_order:
-        paths = _in_call_order(
-            paths, [k for k, x in record.modules.items() if x.inputs is not None]
-        )
+    called = [key for key, module in record.modules.items() if module.inputs is not None]
+    paths = _in_call_order(paths, called if record.in_call_order else ())
     unnamed = {x for path in paths if path not in named for x in lineage(path)}
     found = {x: own for x in unnamed if (own := trace.programs.resolver.record_at(x))}
     return build_tree(paths, ChainMap(named, found))
 
 
-def _in_call_order(paths: Iterable[str], recorded: Iterable[str]) -> list[str]:
-    """Siblings that have a record change places. The others, such as plain scopes, keep theirs."""
-    rank = {path: number for number, path in enumerate(recorded)}
+def _in_call_order(paths: Iterable[str], keys: Sequence[str]) -> list[str]:
+    """Sort siblings by the record's `keys`. A row with no recorded module in it keeps its place.
+
+    Without keys, equal layers take the order of the first, since XLA reorders each in its own way.
+    """
+    paths = [module.path for module in build_tree(paths, {})]
+    rank = _call_ranks(paths, keys)
     siblings = defaultdict(list)
-    for module in build_tree(paths, {}):
-        siblings[module.parent].append(module.path)
-    ordered = []
-    for group_paths in siblings.values():
-        called = iter(sorted((path for path in group_paths if path in rank), key=rank.__getitem__))
-        ordered += [next(called) if path in rank else path for path in group_paths]
+    for path in paths:
+        siblings[parent_of(path)].append(path)
+    ordered: list[str] = []
+    first_layers: dict[tuple[str, frozenset[str]], list[str]] = {}
+    for parent, children in siblings.items():
+        called = iter(sorted((path for path in children if path in rank), key=rank.__getitem__))
+        names = [name_of(next(called) if path in rank else path) for path in children]
+        if not rank:
+            names = first_layers.setdefault((pattern_of(parent), frozenset(names)), names)
+        ordered += [child_of(parent, name) for name in names]
     return ordered
+
+
+def _call_ranks(paths: Sequence[str], keys: Sequence[str]) -> dict[str, int]:
+    """Give each row the position in `keys` of its module, or of the first module in its scope.
+
+    A key is a path without the named scopes, whose root may have a variant: `GPT~2/blocks.0`.
+    """
+    variants: dict[str, dict[str, int]] = defaultdict(dict)
+    for position, key in enumerate(keys):
+        root, slash, rest = key.partition("/")
+        variants[root][re.sub(r"~\d+$", "", root) + slash + rest] = position
+    positions: dict[str, int] = {}
+    for variant in sorted(variants.values(), key=lambda each: len(each.keys() & paths)):
+        positions |= variant  # The variant with most of the rows has the last word.
+    rank: dict[str, int] = {}
+    key_of = {"": ""}
+    for path in paths:
+        key = child_of(key_of[parent_of(path)], name_of(path))
+        key_of[path] = key if key in positions else key_of[parent_of(path)]
+        for above in lineage(path) if key in positions else ():
+            rank[above] = min(rank.get(above, len(keys)), positions[key])
+    return rank

@@ -178,13 +178,16 @@ def step_bounds(selected: Selected) -> dict[int, tuple[float, float]]:
     return dict(zip(selected.steps.tolist(), zip(starts, ends, strict=True), strict=True))
 
 
-def step_numbers(selected: Selected) -> list[int]:
-    """What the user and the trace viewer call each step. Selections count from 0."""
+def step_names(selected: Selected) -> list[str]:
+    """Name each step as the timeline does, by the user's `step_num`. Selections count from 0.
+
+    A selected program's steps are its calls, and are called so unless each is in a step of its own.
+    """
     own, runs = selected.steps.tolist(), selected.runs
-    marks = runs.step[group(selected.step_of(runs))[0]][-len(own) :].tolist() if own else []
-    is_one_each = len(set(marks)) == len(marks) and NO_STEP not in marks
-    has_numbers = selected.profile.step_numbers and is_one_each
-    return list(map(selected.profile.step_number, marks)) if has_numbers else own
+    steps = runs.step[group(selected.step_of(runs))[0]][-len(own) :].tolist() if own else []
+    if len(set(steps)) < len(steps) or NO_STEP in steps:
+        return [f"Call {call}" for call in own]
+    return [f"Step {selected.profile.step_number(step)}" for step in steps]
 
 
 def step_times(selected: Selected, path: str | None = None) -> dict[int, float]:

@@ -8,6 +8,7 @@ from nnxprof.processing.attribution.scopes import Owner
 from nnxprof.processing.base.paths import PHASES, depth_of
 from nnxprof.processing.base.tables import Floats, Frozen, Ints, Table
 from nnxprof.processing.profile.model import PS_PER_MS, ModuleNode
+from nnxprof.processing.profile.selected import Selected, host_of_devices
 from nnxprof.processing.profile.tree import build_tree
 from nnxprof.processing.trace.ops import AttributedOp
 from nnxprof.processing.trace.read import HostTrace
@@ -33,6 +34,7 @@ class ModuleSpans(Table, frozen=True):
 
     track: Ints
     depth: Ints
+    run: Ints
     module: Ints
     phase: Ints
     start_ms: Floats
@@ -68,6 +70,15 @@ class Timeline(Frozen, frozen=True, eq=False, weakref=True):
     events: OpEvents
     spans: ModuleSpans
     memory: MemorySamples
+
+
+def run_rows(timeline: Timeline, selected: Selected, host: int) -> Ints:
+    """For each run in a host's timeline, its row among the selected runs, or -1."""
+    devices, runs = np.flatnonzero(host_of_devices(selected.profile) == host), selected.runs
+    starts = zip(runs.device.tolist(), runs.start_ms.tolist(), strict=True)
+    rows = {start: row for row, start in enumerate(starts)}
+    own = zip(devices[timeline.runs.device].tolist(), timeline.runs.start_ms.tolist(), strict=True)
+    return np.array([rows.get(start, -1) for start in own], np.int64)
 
 
 def build_timeline(trace: HostTrace, *, in_words: bool = False) -> Timeline:
@@ -129,6 +140,7 @@ def module_spans(events: OpEvents, modules: tuple[ModuleNode, ...]) -> ModuleSpa
             ModuleSpans(
                 events.track[first],
                 np.full(len(first), depth, np.int16),
+                events.run[first],
                 module[first],
                 events.phase[first],
                 events.start_ms[first],

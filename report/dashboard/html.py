@@ -22,17 +22,15 @@ from nnxprof.report.dashboard.views.shared import Listing, Overview, Query
 
 # Answers go in, most useful first, until they fill this much.
 _BUDGET_BYTES = 4_000_000
-# Each module's ops and IR take a pass over the whole profile. This bounds modules × ops.
+# The details of a module or an op take a pass over all ops. This bounds their number × ops.
 _BUDGET_OPS = 2_000_000
-_FEWEST_MODULES = 30
+_FEWEST_DETAILED = 30  # Of the modules, and again of the ops.
 _MOST_CHOICES = 32  # Of one filter.
 # The views that a filter sends back to the capture's files, and for how many of its choices.
-_REREAD = {
-    "program": ("graph", "memory", "sharding"),
-    "host": ("timeline", "graph", "memory", "sharding"),
-}
+_REREAD = {"program": ("graph", "memory"), "host": ("timeline", "graph", "memory")}
 _MOST_REREAD = 4
-_MOST_OPENED = 30  # Ops, whose own IR a click shows.
+# The ops of one step take a pass over all events. This bounds steps × events.
+_BUDGET_EVENTS = 2_000_000
 _PANEL = ("details", "ir", "origins")
 # There is no server to ask for more, so a file's timeline is many screens wide.
 _TIMELINE_PIXELS = 100_000
@@ -92,7 +90,7 @@ def comparison_html(baseline: Capture, capture: Capture, selection: Selection) -
 
 
 def _page(titles: list[str], start: Query, answers: list[tuple[str, Query, str]]) -> Page:
-    listing = Listing(titles, plans=[], outside_xprof=[], problems=[])._asdict()
+    listing = Listing(titles, plans=[], searches=[], outside_xprof=[], problems=[])._asdict()
     data = json.dumps({"listing": listing, "filters": start, "answers": answers})
     script = bundle()
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
@@ -143,23 +141,32 @@ def _further_requests(capture: Capture, filters: Query) -> Iterator[tuple[str, Q
     if filters:
         yield "modules", {}
     yield from ((name, {}) for name in ("ops", "graph", "memory", "sharding", "timeline"))
-    programs = capture.profile.programs
-    for op in whole_ops(capture.everything.in_steps)[:_MOST_OPENED]:
-        if op.program != NO_PROGRAM:
-            yield "ir", {"op": op.name, "program": programs[op.program].name}
-    panels = ((name, {"path": path}) for path in _slowest(capture) for name in _PANEL)
-    yield from itertools.islice(panels, len(_PANEL) * _FEWEST_MODULES)
+    profile = capture.profile
+    most = max(_FEWEST_DETAILED, _BUDGET_OPS // (len(profile.ops) + len(profile.modules) + 1))
+    opened = (
+        ("ir", {"op": op.name, "program": profile.programs[op.program].name})
+        for op in whole_ops(capture.everything)[:most]
+        if op.program != NO_PROGRAM
+    )
+    panels = ((name, {"path": path}) for path in _slowest(capture)[:most] for name in _PANEL)
+    yield from itertools.islice(opened, _FEWEST_DETAILED)
+    yield from itertools.islice(panels, len(_PANEL) * _FEWEST_DETAILED)
 
+    with_ops = max(_MOST_REREAD, _BUDGET_EVENTS / (profile.op_times.executions.sum() + 1))
+    is_sharded = any(program.collectives for program in profile.programs)
     facts = vars(Overview(capture, {})) | {"steps": capture.everything.steps.tolist()}
     for key in ("phase", "program", "host", "device", "step"):
         choices = list(map(str, facts[f"{key}s"]))
         wanted = [filters[key]] if key in filters else []
         wanted += choices[:_MOST_CHOICES] if len(choices) > 1 else []
         for rank, choice in enumerate(dict.fromkeys(wanted)):
-            names = ["modules", *(["ops"] if rank < _MOST_REREAD else [])]
+            names = ["modules"]
+            names += ["ops"] if rank < with_ops else []
+            names += ["sharding"] if rank < with_ops or not is_sharded else []
             names += _REREAD.get(key, ()) if rank < _MOST_REREAD else ()
             yield from ((name, {key: choice}) for name in names)
     yield from panels
+    yield from opened
 
 
 def _slowest(capture: Capture) -> list[str]:
@@ -167,5 +174,4 @@ def _slowest(capture: Capture) -> list[str]:
     view = Modules(capture, {})
     folded_away = {path for fold in view.folds for path in fold.members[1:]}
     rows = sorted(view.rows, key=lambda row: (row.id in folded_away, -row.module.value.total_ms))
-    most = _BUDGET_OPS // (len(capture.profile.ops) + len(rows) + 1)
-    return [row.id for row in rows[: max(_FEWEST_MODULES, most)]]
+    return [row.id for row in rows]

@@ -8,12 +8,12 @@ import numpy as np
 
 from nnxprof.processing.base.paths import PHASES, name_of
 from nnxprof.processing.base.protos import declare
-from nnxprof.processing.base.tables import Floats, Ints, distinct_rows, split
+from nnxprof.processing.base.tables import Floats, Ints, distinct, distinct_rows, split
 from nnxprof.processing.base.text import printable
 from nnxprof.processing.loading.capture import Capture
-from nnxprof.processing.profile.model import ACTIVITIES, Profile, Runs
+from nnxprof.processing.profile.model import ACTIVITIES, Profile
 from nnxprof.processing.profile.selected import Selected, host_of_devices
-from nnxprof.processing.trace.timeline import ModuleSpans, Timeline, module_spans
+from nnxprof.processing.trace.timeline import ModuleSpans, Timeline, module_spans, run_rows
 from nnxprof.report.wording.plans import predicted_for
 
 # The numbers are those of perfetto_trace.proto in google/perfetto.
@@ -63,19 +63,16 @@ class _Writer:
 
 def export(capture: Capture, selected: Selected, depth: int | None) -> bytes:
     profile = capture.profile
-    writer, runs = _Writer(), selected.runs
     if profile.plan:  # Every device does the same, and the timeline has the first one's.
-        runs = selected.where(host=None, device=0).runs
-    hosts = host_of_devices(profile)
-    for rows in split(hosts[runs.device]):
-        host = int(hosts[runs.device[rows[0]]])
+        selected = selected.where(host=None, device=0)
+    writer = _Writer()
+    for host in distinct(host_of_devices(profile)[selected.devices]).tolist():
         name = predicted_for(profile.plan) if profile.plan else printable(profile.hosts[host].name)
         process = writer.track(process={"pid": host + 1, "process_name": name})
         if selected.selection.step is None and selected.selection.program is None:
             _add_host_spans(writer, process, profile, host)
-        devices = np.flatnonzero(hosts == host)
         timeline = capture.timeline(host)
-        spans = _spans(timeline, devices, runs.take(rows), selected)
+        spans = _spans(timeline, selected, host)
         if depth is not None:
             spans = spans.take(spans.depth <= depth)
         for members in split(spans.track):
@@ -85,13 +82,8 @@ def export(capture: Capture, selected: Selected, depth: int | None) -> bytes:
     return bytes(writer.trace.SerializeToString())
 
 
-def _spans(timeline: Timeline, devices: Ints, runs: Runs, selected: Selected) -> ModuleSpans:
-    """One host's spans in `runs`. `devices` are the profile's rows for that host."""
-    wanted = set(zip(runs.device.tolist(), runs.start_ms.tolist(), strict=True))
-    starts = zip(
-        devices[timeline.runs.device].tolist(), timeline.runs.start_ms.tolist(), strict=True
-    )
-    keep = np.array([start in wanted for start in starts], bool)[timeline.events.run]
+def _spans(timeline: Timeline, selected: Selected, host: int) -> ModuleSpans:
+    keep = run_rows(timeline, selected, host)[timeline.events.run] >= 0
     if selected.selection.phase is not None:
         keep &= timeline.events.phase == PHASES.index(selected.selection.phase)
     return module_spans(timeline.events.take(keep), timeline.modules)

@@ -1,12 +1,12 @@
 """A comparison as a table."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from nnxprof.processing.base import units
 from nnxprof.processing.base.paths import Phase, is_special, is_within_depth
 from nnxprof.processing.base.text import printable
 from nnxprof.processing.base.units import figure
-from nnxprof.processing.comparison.model import ComparisonResult, ModuleChange
+from nnxprof.processing.comparison.model import ComparisonResult, ModuleChange, has_changed
 from nnxprof.report.terminal.lines import Cells, Text, cells_of, indented, table, warning_lines
 from nnxprof.report.wording.verdicts import (
     comparison_facts,
@@ -22,10 +22,11 @@ _STYLES = {"slower": "red", "added": "red", "faster": "blue", "removed": "blue"}
 
 
 def comparison_legend(comparison: ComparisonResult) -> str:
+    span = "one step" if comparison.step.scale == 1 else "a step of the earlier size"
     if any(comparison.plans):
-        return "Times are ms for one step on one device. A plan's are predicted."
+        return f"Times are ms for {span} on one device. A plan's are predicted."
     return (
-        "Times are mean ms for one step on one device. Verdicts compare the quicker steps, and "
+        f"Times are mean ms for {span} on one device. Verdicts compare the quicker steps, and "
         "allow for noise."
     ) + (" net: the change that they rest on, without drift." if shows_net(comparison) else "")
 
@@ -46,7 +47,11 @@ def comparison_lines(comparison: ComparisonResult, depth: int | None = None) -> 
 
 def timed_rows(comparison: ComparisonResult, depth: int | None) -> list[ModuleChange]:
     rows = [row for row in comparison.modules if is_within_depth(row.path, depth)]
-    return [row for row in rows if row.before_ms or row.after_ms or not is_special(row.path)]
+    return [
+        row
+        for row in rows
+        if row.before_ms or row.after_ms or (has_changed(row) and not is_special(row.path))
+    ]
 
 
 def comparison_cells(rows: list[ModuleChange], label: Callable[[str], str], *, net: bool) -> Cells:
@@ -54,14 +59,11 @@ def comparison_cells(rows: list[ModuleChange], label: Callable[[str], str], *, n
     columns = {
         "module": [label(row.path) for row in rows],
         "before": [figure(row.before_ms) for row in rows],
-        "after": [figure(row.after_ms) for row in rows],
-        "change": [signed_text((row.after_ms or 0) - (row.before_ms or 0), figure) for row in rows],
+        "after": [figure(row.compared_ms) for row in rows],
+        "change": [signed_text(row.scaled_after_ms - (row.before_ms or 0), figure) for row in rows],
         "verdict": [verdict_text(row) for row in rows],
         "net": [signed_text(row.net_ms or 0, figure) if net else "" for row in rows],
-        **{
-            title: [_phase(row.before_phases, row.after_phases, phase) for row in rows]
-            for phase, title in _PHASE_TITLES.items()
-        },
+        **{title: [_phase(row, phase) for row in rows] for phase, title in _PHASE_TITLES.items()},
         "FLOPs": [_both(row.before_flops, row.after_flops, units.count) for row in rows],
         "params": [_both(row.before_params, row.after_params, units.count) for row in rows],
         "memory": [_both(row.before_peak_bytes, row.after_peak_bytes, units.size) for row in rows],
@@ -74,9 +76,9 @@ def comparison_cells(rows: list[ModuleChange], label: Callable[[str], str], *, n
     return cells_of(columns, left=("module", "verdict"), always=5)
 
 
-def _phase(before: Mapping[Phase, float], after: Mapping[Phase, float], phase: Phase) -> str:
-    ran = phase in before or phase in after
-    return signed_text(after.get(phase, 0) - before.get(phase, 0), figure) if ran else ""
+def _phase(row: ModuleChange, phase: Phase) -> str:
+    ran = phase in row.before_phases or phase in row.after_phases
+    return signed_text(row.change_in(phase), figure) if ran else ""
 
 
 def _both(before: int | None, after: int | None, spell: Callable[[int | None], str]) -> str:

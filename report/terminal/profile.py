@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from nnxprof.processing.base.paths import Phase, is_special, name_of, parent_of
+from nnxprof.processing.base.paths import Phase, child_of, is_special, name_of, parent_of
 from nnxprof.processing.base.text import printable, shortened
 from nnxprof.processing.base.units import ESTIMATED, UNKNOWN, count, figure, percent, size
 from nnxprof.processing.findings.find import findings
@@ -55,7 +55,8 @@ def report_lines(selected: Selected, depth: int | None = None, layout: Layout = 
             lines += [Text(), Text(printable(profile.programs[number].name), "bold")]
         if rows := shown_rows(part.in_steps, depth):
             found = arranged(rows, part.in_steps, layout)
-            found = _without_whole_scopes(found) if layout.is_tree and not layout.wide else found
+            if layout.is_tree and not layout.wide:
+                found = _without_whole_scopes(_without_namesakes(_without_zeros(found)))
             titles, *_ = cells = line_cells(found, part.in_steps, layout)
             lines += heading(part)
             if of_step := part_cells(part):
@@ -95,6 +96,32 @@ def _filled(notes: Sequence[str]) -> list[str]:
         else:
             lines.append(note)
     return lines
+
+
+def _without_zeros(lines: Sequence[Line]) -> list[Line]:
+    """Leave out each module that takes no time and holds no memory, unless all are like that."""
+    return [x for x in lines if x.figures.total_ms or x.figures.peak_bytes] or list(lines)
+
+
+def _without_namesakes(lines: Sequence[Line]) -> list[Line]:
+    """Make one row of `mlp/mlp`: a module and a scope of its name, just inside or around it."""
+    children = Counter(parent_of(line.name) for line in lines)
+    kept: list[Line] = []
+    shown_as = {"": ""}
+    for number, line in enumerate(lines):
+        parent, name, row = parent_of(line.name), name_of(line.name), line.figures
+        outer = lines[number - 1].figures
+        is_namesake = name_of(parent) == name and children[parent] == 1
+        if is_namesake and None in (row.class_name, outer.class_name):
+            self_ms = kept[-1].figures.self_ms + row.self_ms
+            module = outer if outer.class_name else row
+            described = {key: getattr(module, key) for key in ("class_name", "params", "repeats")}
+            merged = replace(kept[-1].figures, self_ms=self_ms, **described)
+            kept[-1], shown_as[line.name] = kept[-1]._replace(figures=merged), shown_as[parent]
+        else:
+            shown_as[line.name] = child_of(shown_as.get(parent, parent), name)
+            kept.append(line._replace(name=shown_as[line.name]))
+    return kept
 
 
 def _without_whole_scopes(lines: Sequence[Line]) -> list[Line]:

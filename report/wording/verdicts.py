@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Iterator
 
+from nnxprof.processing.base.paths import is_within
 from nnxprof.processing.base.units import UNKNOWN, count, duration, plural, size
 from nnxprof.processing.comparison.model import Change, ComparisonResult, ModuleChange
 from nnxprof.report.wording.plans import fit, predicted_for
 
 _NOTABLE_MACHINE = 1.1
+_LEAST_BESIDE_REMAT = 0.1  # Of the busy time. Remat itself moves the other phases a little.
+_MOST = 0.6
 _EXACT: tuple[tuple[str, str, Callable[[int | None], str]], ...] = (
     ("FLOPs", "flops", count),
     ("memory", "peak_bytes", size),
@@ -37,13 +40,10 @@ def _answer(comparison: ComparisonResult) -> str:
     if any(comparison.plans):
         return _between_plans(comparison) if all(comparison.plans) else _against_plan(comparison)
     if traded := _remat(comparison):
-        return traded
+        other = _beside_remat(comparison)
+        return f"{_cause(other, comparison)}. {traded}" if other else traded
     if cause := comparison.culprit or comparison.improved:
-        net = _net(cause, drifted=_machine(comparison) is not None)
-        if cause.verdict in ("added", "removed"):
-            return f"{cause.path} was {cause.verdict} ({net})"
-        mostly = f", mostly {cause.phase}" if cause.phase else ""
-        return f"{cause.path} is {verdict_text(cause)} ({net}){mostly}"
+        return _cause(cause, comparison)
     if step.verdict != "same":
         is_idle = idle.verdict == step.verdict and abs(idle.net_ms or 0) > abs(step.net_ms or 0) / 2
         waits = "longer" if step.verdict == "slower" else "less"
@@ -55,6 +55,14 @@ def _answer(comparison: ComparisonResult) -> str:
         return f"{exact[0].upper()}{exact[1:]}; no time changed beyond noise"
     machine = _machine(comparison)
     return f"No module changed beyond noise{f': {machine}' if machine else ''}"
+
+
+def _cause(cause: ModuleChange, comparison: ComparisonResult) -> str:
+    net = _net(cause, drifted=_machine(comparison) is not None)
+    if cause.verdict in ("added", "removed"):
+        return f"{cause.path} was {cause.verdict} ({net})"
+    mostly = f", mostly {cause.phase}" if cause.phase else ""
+    return f"{cause.path} is {verdict_text(cause)} ({net}){mostly}"
 
 
 def exact_changes(comparison: ComparisonResult) -> Iterator[str]:
@@ -79,6 +87,26 @@ def _remat(comparison: ComparisonResult) -> str | None:
     step = comparison.step
     time = "the same within noise" if step.verdict == "same" else verdict_text(step)
     return f"{trade}, and the step is {time} ({_net(step)})"
+
+
+def _beside_remat(comparison: ComparisonResult) -> ModuleChange | None:
+    """The deepest module with most of a large change that recomputation does not explain."""
+
+    def size_of(row: ModuleChange) -> float:
+        return abs(row.net_ms or 0)
+
+    step, idle = comparison.step, comparison.idle
+    least = _LEAST_BESIDE_REMAT * (step.scaled_after_ms - idle.scaled_after_ms)
+    changed = [
+        row
+        for row in comparison.modules
+        if row.verdict != "same" and size_of(row) > max(least, 3 * abs(row.change_in("recompute")))
+    ]
+    largest = max(changed, key=size_of, default=None)
+    if largest is None:
+        return None
+    inside = (row for row in changed if is_within(row.path, largest.path))
+    return [row for row in inside if size_of(row) > _MOST * size_of(largest)][-1]
 
 
 def _between_plans(comparison: ComparisonResult) -> str:
@@ -125,21 +153,21 @@ def sides(comparison: ComparisonResult) -> str | None:
 def comparison_facts(comparison: ComparisonResult) -> Iterator[str]:
     def both(change: Change) -> str:
         verdict = f" ({verdict_text(change)})" if comparison.is_judged else ""
-        return f"{duration(change.before_ms)} → {duration(change.after_ms)}{verdict}"
+        return f"{duration(change.before_ms)} → {duration(change.compared_ms)}{verdict}"
 
-    idle = comparison.idle
+    idle, step = comparison.idle, step_title(comparison)
     if exact := " | ".join(exact_changes(comparison)):
         yield exact
     yield from counted_rates(comparison)
     if described := sides(comparison):
         yield described
         # A plan's idle time is only rounding, so a ratio to it would mean nothing.
-        before, after = (duration(x and round(x, 6)) for x in (idle.before_ms, idle.after_ms))
+        before, after = (duration(x and round(x, 6)) for x in (idle.before_ms, idle.compared_ms))
         waits = "" if all(comparison.plans) else f" | idle {before} → {after}"
-        yield f"step {both(comparison.step)}{waits}"
+        yield f"{step} {both(comparison.step)}{waits}"
         return
     steps = f"{comparison.before_steps:,} → {plural(comparison.after_steps, 'step')}"
-    yield f"step {both(comparison.step)} | idle {both(idle)} | {steps}"
+    yield f"{step} {both(comparison.step)} | idle {both(idle)} | {steps}"
     if note := drift_note(comparison):
         yield note
 
@@ -148,8 +176,21 @@ def counted_rates(comparison: ComparisonResult) -> Iterator[str]:
     step, counted = comparison.step, comparison.counted
     if counted and step.before_ms and step.after_ms:
         rates = counted.before / step.before_ms * 1e3, counted.after / step.after_ms * 1e3
-        judged = f". Verdicts are of the time per {counted.unit[:-1]}." * (counted.scale != 1)
-        yield f"{counted.unit}/s {count(rates[0])} → {count(rates[1])}{judged}"
+        said = f"{counted.unit}/s {count(rates[0])} → {count(rates[1])}"
+        if counted.scale != 1:
+            said += (
+                f". The later step has {count(counted.after)} {counted.unit} and takes "
+                f"{duration(step.after_ms)}, so its times below are scaled to "
+                f"{count(counted.before)}."
+            )
+        yield said
+
+
+def step_title(comparison: ComparisonResult) -> str:
+    """What the compared times are for: a step, or as many tokens as the earlier step had."""
+    counted = comparison.counted
+    is_scaled = counted and counted.scale != 1
+    return f"{count(counted.before)} {counted.unit} take" if counted and is_scaled else "step"
 
 
 def drift_note(comparison: ComparisonResult) -> str | None:

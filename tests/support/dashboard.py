@@ -60,6 +60,18 @@ def panel(frame):
     return frame.get_by_label("Selected module")
 
 
+# The edges that have a point well inside a closed module or another node.
+THROUGH_BOXES = """() => {
+  const boxes = [...document.querySelectorAll(".graph g:not(.open) > rect:first-child")];
+  const inside = ({ x, y }, b) =>
+    x > b.left + 3 && x < b.right - 3 && y > b.top + 3 && y < b.bottom - 3;
+  return [...document.querySelectorAll(".edge path")].filter((path) =>
+    Array.from({ length: 100 }, (_, i) => path.getPointAtLength((path.getTotalLength() * i) / 99))
+      .map((point) => point.matrixTransform(path.getScreenCTM()))
+      .some((point) => boxes.some((box) => inside(point, box.getBoundingClientRect()))),
+  ).length;
+}"""
+
 # What sticks out of the window, and neighbours in a bar that lie on each other.
 _MISPLACED = """() => {
   const found = [];

@@ -34,13 +34,15 @@ _CORPUS_TARGETS = {
 }
 
 
-def save_corpus_plan(name, folder, **changes):
+def save_corpus_plan(name, folder, tokens=None, **changes):
     """`changes` are to its `PlanRecord`."""
     compiled = corpus.read(name)
     target, places = _CORPUS_TARGETS[name.partition(".")[0].partition("-")[0]]
     usable = most_usable_bytes(find_target(target))
     plan = record.PlanRecord(target, tuple(places[: compiled.devices]), usable, False, {}, {})
     described = read_record(read_space(compiled.record)).replace(plan=plan.replace(**changes))
+    if tokens:
+        described = described.replace(counts=({"tokens": tokens},))
     file = Path(folder, "plugins/profile/first", PLAN_FILE_NAME)
     file.parent.mkdir(parents=True)
     file.write_bytes(encode_plan(read_hlo(compiled.hlo_proto).name, compiled.hlo_proto, described))

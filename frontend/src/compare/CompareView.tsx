@@ -1,14 +1,14 @@
 import { useMemo } from "preact/hooks";
-import { useChoice, useSearch, useSession, useShown, useView } from "../context";
+import { useChoice, useSearch, useSelectionAmong, useSession, useShown, useView } from "../context";
 import type { Change, Comparison, ModuleChange } from "../data/generated";
-import { NO_FILTERS } from "../Filters";
+import { opensCapture } from "../Filters";
 import { lastPart, parentOf, time } from "../format";
 import { matcher } from "../modules/search";
 import { CapturePicker, type Fact, Facts, Legend, Search } from "../widgets/controls";
 import { Empty, Loaded } from "../widgets/states";
 import { treeOfPaths } from "../widgets/tree";
 import { TreeTable } from "../widgets/TreeTable";
-import { changeColumns, difference, Verdict } from "./columns";
+import { changeColumns, compared, difference, Verdict } from "./columns";
 
 /** The capture before this one, from the same run if there is one. */
 function earlier(captures: string[], capture: string): string | undefined {
@@ -28,7 +28,7 @@ export function CompareView() {
     return (
       <Empty>
         No capture is earlier than this one.{" "}
-        <button class="link" onClick={() => go({ capture: later, baseline: capture })}>
+        <button class="link" onClick={() => go({ ...opensCapture(later!, {}), baseline: capture })}>
           Compare {later} with it
         </button>
       </Empty>
@@ -56,7 +56,12 @@ export function CompareView() {
         </span>
         <button
           onClick={() =>
-            go({ ...NO_FILTERS, program: urlState.program, capture: baseline, baseline: capture })
+            go({
+              ...opensCapture(baseline, {}),
+              program: urlState.program,
+              programs: urlState.programs,
+              baseline: capture,
+            })
           }
         >
           Swap
@@ -83,6 +88,7 @@ function Changes({ comparison }: { comparison: Comparison }) {
   const [shown, setShown] = useChoice("changed", ["all", "only"]);
   const changedOnly = shown === "only";
   const tree = useMemo(() => treeOfPaths(modules), [modules]);
+  useSelectionAmong((id) => tree.nodes.has(id));
   const columns = useMemo(() => changeColumns(comparison), [modules]);
   const matches = useMemo(() => {
     const named = matcher(search);
@@ -94,13 +100,16 @@ function Changes({ comparison }: { comparison: Comparison }) {
   const resharded = modules.filter((row) => row.sharding);
   const both = (change: Change) => (
     <>
-      {time(change.before_ms)} → {time(change.after_ms)} <Verdict change={change} />
+      {time(change.before_ms)} → {time(compared(change))} <Verdict change={change} />
     </>
   );
+  const title = comparison.step_title.replace(/^./, (first) => first.toUpperCase());
   const facts: Fact[] = [
-    ["Step", both(step), "From a step's start to the next one's, waiting included."],
-    ["Idle", both(idle), "The part of a step in which a device runs nothing."],
+    [title, both(step), "From a step's start to the next one's, waiting included."],
   ];
+  if (!comparison.before_predicted || !comparison.after_predicted) {
+    facts.push(["Idle", both(idle), "The part of a step in which a device runs nothing."]);
+  }
   if (!sides) facts.push(["Steps", `${comparison.before_steps} → ${comparison.after_steps}`]);
   return (
     <>

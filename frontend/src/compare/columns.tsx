@@ -10,7 +10,10 @@ import type { Column } from "../widgets/TreeTable";
 
 type Amount = "flops" | "params" | "peak_bytes" | "collective_bytes";
 
-export const difference = (change: Change) => (change.after_ms ?? 0) - (change.before_ms ?? 0);
+/** The later time for as many tokens or examples as the earlier step had, as in the verdict. */
+export const compared = ({ after_ms, after_scale }: Change) => after_ms && after_ms * after_scale;
+
+export const difference = (change: Change) => (compared(change) ?? 0) - (change.before_ms ?? 0);
 
 const TONES = {
   slower: "slower",
@@ -25,7 +28,7 @@ export function Verdict({ change }: { change: Change }) {
 }
 
 const inPhase = (row: ModuleChange, phase: Phase) =>
-  (row.after_phases[phase] ?? 0) - (row.before_phases[phase] ?? 0);
+  (row.after_phases[phase] ?? 0) * row.after_scale - (row.before_phases[phase] ?? 0);
 
 /** Each phase's change: savings to the left of the middle, and costs to the right. */
 function PhaseChanges({ row, of }: { row: ModuleChange; of: number }) {
@@ -81,7 +84,7 @@ export function changeColumns(comparison: Comparison): Column<ModuleChange>[] {
   const { modules: rows, sides: hasPlan, shows_net } = comparison;
   const most = (size: (row: ModuleChange) => number) =>
     rows.reduce((largest, row) => Math.max(largest, size(row)), 0);
-  const longest = most((row) => Math.max(row.before_ms ?? 0, row.after_ms ?? 0));
+  const longest = most((row) => Math.max(row.before_ms ?? 0, compared(row) ?? 0));
   const widest = most((row) =>
     PHASES.reduce((sum, phase) => sum + Math.abs(inPhase(row, phase)), 0),
   );
@@ -108,10 +111,10 @@ export function changeColumns(comparison: Comparison): Column<ModuleChange>[] {
     {
       title: "After ms",
       optional: true,
-      tip: "The same in this capture.",
+      tip: `The same in this capture${comparison.step.after_scale === 1 ? "" : ", scaled to the earlier step's size"}.`,
       width: "74px",
-      value: (row) => row.after_ms,
-      cell: (row) => ms(row.after_ms),
+      value: compared,
+      cell: (row) => ms(compared(row)),
     },
     {
       title: "Change",

@@ -17,10 +17,12 @@ export interface Views {
   memory: Memory;
   sharding: Sharding;
   compare: Comparison;
+  ranking: Ranking;
 }
 export interface Listing {
   captures: string[];
   plans: string[];
+  searches: string[];
   outside_xprof: string[];
   problems: string[];
 }
@@ -38,7 +40,8 @@ export interface Overview {
 export interface Modules {
   step: Step | null;
   holders: Partial<Record<"ideal" | "extra_flops" | "matmul_traffic" | "slow_matmuls" | "other_ops" | "recompute" | "communication" | "transfers" | "idle", Holder[]>>;
-  step_numbers: number[];
+  step_names: string[];
+  step_window_ms: [number, number] | null;
   floor_ms: number | null;
   busy_ms: number;
   program_share: number | null;
@@ -84,8 +87,6 @@ export interface Timeline {
   host: string;
   hint: string | null;
   extent_ms: [number, number];
-  first_ms: [number, number];
-  steps_ms: Record<string, [number, number]>;
   window_ms: [number, number];
   labels: Label[];
   tracks: Track[];
@@ -134,10 +135,15 @@ export interface Comparison {
   judged_per: string;
   modules: ModuleChange[];
   warnings: Notice[];
+  step_title: string;
   sides: string | null;
   exact: string[];
   drift: string | null;
   shows_net: boolean;
+}
+export interface Ranking {
+  titles: string[];
+  candidates: Candidate[];
 }
 export interface PlanSummary {
   title: string;
@@ -247,6 +253,7 @@ export interface Label {
   kind: "module" | "op" | "step" | "idle" | "compile" | "host";
   path: string | null;
   phase: Phase | null;
+  program: string | null;
   op: string | null;
   shared: string[];
 }
@@ -337,6 +344,7 @@ export interface Change {
   net_ms: number | null;
   judged: boolean;
   verdict_text: string;
+  after_scale: number;
 }
 export interface ModuleChange {
   path: string;
@@ -361,8 +369,14 @@ export interface ModuleChange {
   before_specs: Record<string, string>;
   after_specs: Record<string, string>;
   verdict_text: string;
+  after_scale: number;
   changed: boolean;
   sharding: string;
+}
+export interface Candidate {
+  capture: string;
+  cells: string[];
+  fits: boolean;
 }
 export interface ChangeSummary {
   code: string;

@@ -1,6 +1,6 @@
 import { useLayoutEffect, useMemo, useState } from "preact/hooks";
 import { heat } from "../colours";
-import { useProgramFilters, useSearch, useShown, useView } from "../context";
+import { useProgramFilters, useSearch, useSession, useShown, useView } from "../context";
 import type { Graph, Row } from "../data/generated";
 import { plural, time } from "../format";
 import { matcher } from "../modules/search";
@@ -71,14 +71,15 @@ function find(model: Model, rows: Map<string, Row>, search: string): Part[] {
 
 function Nested({ graph }: { graph: Graph }) {
   const model = useMemo(() => nest(graph), [graph]);
-  if (model.tree.roots.length <= MOST_CHILDREN) return <Canvas model={model} note={graph.note} />;
+  if (model.tree.roots.length <= MOST_CHILDREN) return <Canvas model={model} graph={graph} />;
   return (
     <Empty>The top level has {plural(model.tree.roots.length, "part")}: too many to draw.</Empty>
   );
 }
 
-function Canvas({ model, note }: { model: Model; note: string | null }) {
-  const { rows, select, chosen: paths } = useShown();
+function Canvas({ model, graph }: { model: Model; graph: Graph }) {
+  const { urlState } = useSession();
+  const { overview, rows, select, chosen: paths } = useShown();
   const chosen = model.tree.nodes.get(moduleId(paths[0] ?? ""));
   const above = (part: Part | undefined) => ancestors(part).map(({ id }) => id);
   const [open, setOpen] = useState(
@@ -183,7 +184,13 @@ function Canvas({ model, note }: { model: Model; note: string | null }) {
           {time(hottest_ms)}
         </span>
       </div>
-      {note && <p class="toolbar muted">{note}.</p>}
+      <p class="toolbar muted hint">
+        The forward pass of {graph.program}.
+        {urlState.program === undefined &&
+          overview.programs.length > 1 &&
+          " The times are those of all programs."}
+        {graph.note && ` ${graph.note}.`}
+      </p>
       <div ref={ref} class="stage" tabIndex={0} aria-label="Graph">
         <svg class="graph" width={width} height={height}>
           <marker

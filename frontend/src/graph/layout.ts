@@ -108,17 +108,18 @@ export function layOut(model: Model, open: Set<string>, module?: Part): Drawing 
     boxes.set(end, { key, part: typeof end === "string" ? undefined : end, x: 0, y: 0, ...size });
     graph.setNode(key, { width: size.width, height: size.height });
   }
-  // Dagre breaks a cycle, as of tied embeddings, by a search from its first nodes. So the inputs
-  // come first.
+  // Dagre breaks a cycle by a search from its first nodes. So those come first that a part which is
+  // called later leads back to, such as a tied embedding.
   const links = model.links.get(module) ?? [];
-  const reached = new Set(links.map(({ to }) => to));
-  const ends = new Set([
-    ...(module?.children ?? model.tree.roots),
+  const parts = module?.children ?? model.tree.roots;
+  const order = new Map<Part | string, number>(parts.map((part, position) => [part, position]));
+  const leadsBack = ({ from, to }: Link) => order.get(to)! < order.get(from)!;
+  const returnedTo = new Set(links.filter(leadsBack).map(({ to }) => to));
+  for (const part of new Set([
+    ...parts.filter((each) => returnedTo.has(each)),
+    ...parts,
     ...links.flatMap(({ from, to }) => [from, to]),
-  ]);
-  for (const part of [...ends].toSorted(
-    (a, b) => Number(reached.has(a)) - Number(reached.has(b)),
-  )) {
+  ])) {
     if (typeof part === "string") {
       add(part, { width: 1, height: 1 });
       continue;

@@ -1,5 +1,5 @@
 import { useMemo } from "preact/hooks";
-import { useProgramFilters, useSession, useShown, useView } from "../context";
+import { useProgramFilters, useSelectionAmong, useSession, useShown, useView } from "../context";
 import type { Memory, ModuleMemory as MemoryRow } from "../data/generated";
 import { bytes, insideAny, percent } from "../format";
 import { Bar, spaced } from "../widgets/controls";
@@ -91,6 +91,7 @@ function Peak({ memory }: { memory: Memory }) {
   const { chosen, select } = useShown();
   const { program, total_bytes, constant_bytes, kinds } = memory;
   const tree = useMemo(() => treeOfPaths(memory.modules), [memory]);
+  useSelectionAmong((id) => tree.nodes.has(id));
   return (
     <>
       <div class="peak">

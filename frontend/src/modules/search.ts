@@ -3,9 +3,9 @@ import type { Row } from "../data/generated";
 type Named = Pick<Row, "id" | "name" | "class">;
 
 /** In a word, `*` stands for a layer's number, as in the title of folded layers. */
-function pattern(word: string): RegExp {
+export function pattern(word: string): RegExp {
   const parts = word.split("*").map((part) => part.replace(/[.+?^${}()|[\]\\]/g, "\\$&"));
-  return new RegExp(parts.join("\\d*"), "i");
+  return new RegExp(parts.join("[\\d*]*"), "i");
 }
 
 /** A test for the rows whose path or class has every word of `search`. */

@@ -1,10 +1,11 @@
 // Every op of the step, ranked. A click opens its IR beside the table.
-import { useState } from "preact/hooks";
+import { useLayoutEffect, useState } from "preact/hooks";
 import { filtersOf, useSearch, useSession, useShown, useView } from "../context";
 import type { Op, Ops } from "../data/generated";
-import { count, percent, plural, time, UNKNOWN } from "../format";
+import { count, insideAny, percent, plural, time, UNKNOWN } from "../format";
+import { pattern } from "../modules/search";
 import { IrListing } from "../panel/IrListing";
-import { type Fact, Facts, Search } from "../widgets/controls";
+import { type Fact, Facts, Legend, Search } from "../widgets/controls";
 import { Empty, Loaded } from "../widgets/states";
 import { describe, Owners, opensOp } from "./describe";
 
@@ -16,16 +17,30 @@ const COLUMNS: [title: string, tip: string, (op: Op) => number | null, typeof ti
 ];
 
 export function OpsView() {
-  const { source, urlState } = useSession();
+  const { source, urlState, go } = useSession();
+  const { overview, rows } = useShown();
   const [search, setSearch] = useSearch();
+  const row = rows.get(urlState.module ?? "");
   // A file has the slowest ops only, and is searched here.
-  const query = { ...filtersOf(urlState), search: source.live && search ? search : undefined };
+  const narrowed = source.live ? { search: search || undefined, module: row?.id } : {};
+  const query = { ...filtersOf(urlState), ...narrowed };
   return (
     <div class="split">
       <div class="view">
         <div class="toolbar">
           <Search of="ops" value={search} onChange={setSearch} />
-          <span class="muted clipped">By what they compute, module, phase, line or name.</span>
+          {row ? (
+            <>
+              <span class="clipped">
+                Ops of <b>{row.members ? (row.title ?? row.name) : row.id}</b>
+              </span>
+              <button onClick={() => go({ module: undefined })}>All modules</button>
+            </>
+          ) : (
+            <span class="muted clipped">By what they compute, module, phase, line or name.</span>
+          )}
+          <span class="spacer" />
+          <Legend names={overview.phases} />
         </div>
         <Loaded from={useView("ops", query)} doing="Ranking the ops">
           {(found) => <Ranking found={found} search={search} />}
@@ -38,16 +53,16 @@ export function OpsView() {
 
 function matches(op: Op, search: string): boolean {
   const text = [op.name, op.kind, op.what, op.phase, op.source, ...op.paths].join(" ");
-  const words = search.toLowerCase().split(/\s+/);
-  return words.every((word) => text.toLowerCase().includes(word));
+  return search.split(/\s+/).every((word) => pattern(word).test(text));
 }
 
 function Ranking({ found, search }: { found: Ops; search: string }) {
   const { urlState, go } = useSession();
-  const { modules } = useShown();
+  const { modules, chosen } = useShown();
   const [order, setOrder] = useState(COLUMNS[0]);
+  const isChosen = insideAny(chosen);
   const ops = found.ops
-    .filter((op) => matches(op, search))
+    .filter((op) => op.paths.some(isChosen) && matches(op, search))
     .toSorted((a, b) => (order[2](b) ?? -1) - (order[2](a) ?? -1));
   if (!ops.length) return <Empty>{search ? "No op matches." : "No op ran here."}</Empty>;
   const columns = COLUMNS.filter(([, , value]) => found.ops.some((op) => value(op) !== null));
@@ -90,10 +105,12 @@ function Ranking({ found, search }: { found: Ops; search: string }) {
 }
 
 function Opened({ name, program }: { name: string; program: string | undefined }) {
-  const { source, urlState, go } = useSession();
-  const filters = source.live ? filtersOf(urlState) : {};
+  const { source, urlState, go, amend } = useSession();
+  const filters = filtersOf(urlState);
   const found = useView("ops", source.live ? { ...filters, search: name } : filters);
   const op = found.data?.ops.find((x) => x.name === name && (x.program ?? undefined) === program);
+  const isGone = !op && !found.pending && found.data?.ops_left_out === 0;
+  useLayoutEffect(() => void (isGone && amend({ op: undefined, of: undefined })), [isGone]);
   return (
     <aside class="panel" aria-label="Selected op">
       <div class="title">
@@ -106,7 +123,7 @@ function Opened({ name, program }: { name: string; program: string | undefined }
       {op && <Facts facts={factsOf(op)} />}
       <div class="listing">
         {program ? (
-          <IrListing query={{ op: name, program }} />
+          <IrListing key={`${program} ${name}`} query={{ op: name, program }} />
         ) : (
           <Empty>It belongs to no program, so it has no IR.</Empty>
         )}

@@ -32,9 +32,11 @@ function Lines({ ir }: { ir: Ir }) {
       <p class="muted">Optimised HLO of {ir.program}</p>
       {ir.lines.map(({ text, indent, ms, note, own }) => (
         <div class={own ? "" : "faded"} data-tip={note}>
-          <span class="number" style={ms ? { background: heat(ms / longest) } : undefined}>
-            {ms !== null && time(ms)}
-          </span>
+          {longest > 0 && (
+            <span class="number" style={ms ? { background: heat(ms / longest) } : undefined}>
+              {ms !== null && time(ms)}
+            </span>
+          )}
           <code style={{ marginLeft: `${2 * indent}ch` }}>{highlight(text)}</code>
         </div>
       ))}

@@ -6,7 +6,7 @@ import { bytes, count, percent, plural, time } from "../format";
 import { EXECUTED, marked, estimate } from "../modules/columns";
 import { FILTERS } from "../shell";
 import { Bar, type Fact, Facts, Tabs } from "../widgets/controls";
-import { Empty, Loaded } from "../widgets/states";
+import { Loaded } from "../widgets/states";
 import { IrListing } from "./IrListing";
 import { OpList } from "./OpList";
 import { Origins } from "./Origins";
@@ -30,21 +30,6 @@ export function Panel({ row }: { row: Row }) {
       )}
       <Figures row={row} />
       <Work row={row} />
-    </aside>
-  );
-}
-
-/** In place of the panel, when the selected module is not in what is shown. */
-export function Absent({ id }: { id: string }) {
-  const { go } = useSession();
-  return (
-    <aside class="panel" aria-label="Selected module">
-      <Empty>
-        {id.replace(/^\/(fold|class)\//, "")} has no op in this part of the capture.{" "}
-        <button class="link" onClick={() => go({ module: undefined })}>
-          Select the slowest
-        </button>
-      </Empty>
     </aside>
   );
 }

@@ -8,7 +8,7 @@ const MOST_BARS = 120;
 export function StepChart({ details }: { details: Details }) {
   const { steps, step_ms: times } = details;
   const { source, urlState, go } = useSession();
-  const { step_numbers } = useShown().modules;
+  const { step_names } = useShown().modules;
   const sorted = times.toSorted((a, b) => a - b);
   const longest = sorted.at(-1);
   if (times.length < 2 || !longest) return null;
@@ -33,7 +33,7 @@ export function StepChart({ details }: { details: Details }) {
         {bars.map((i) => (
           <span
             class={String(steps[i]) === urlState.step ? "chosen" : ""}
-            data-tip={`Step ${step_numbers[steps[i]] ?? steps[i]}: ${time(times[i])}`}
+            data-tip={`${step_names[steps[i]]}: ${time(times[i])}`}
             onClick={() => source.live && toggle(String(steps[i]))}
           >
             <i style={{ height: `${(100 * times[i]) / longest}%` }} />

@@ -1,5 +1,5 @@
 import { useMemo } from "preact/hooks";
-import { useProgramFilters, useSession, useShown, useView } from "../context";
+import { filtersOf, useSelectionAmong, useSession, useShown, useView } from "../context";
 import type { Sharding, ShardingRow } from "../data/generated";
 import { bytes, insideAny, milliseconds, time, UNKNOWN, withUnit } from "../format";
 import { Bar, Legend } from "../widgets/controls";
@@ -12,8 +12,9 @@ const MOST_LISTED = 40;
 const MOST_AXES = 3;
 
 export function ShardingView() {
+  const { urlState } = useSession();
   return (
-    <Loaded from={useView("sharding", useProgramFilters())} doing="Adding up the collectives">
+    <Loaded from={useView("sharding", filtersOf(urlState))} doing="Adding up the collectives">
       {(sharding) =>
         sharding.mesh || sharding.collectives.length ? (
           <Sharded sharding={sharding} />
@@ -69,6 +70,7 @@ function columnsOf({ modules, axes }: Sharding): Column<ShardingRow>[] {
 function Sharded({ sharding }: { sharding: Sharding }) {
   const { chosen, select } = useShown();
   const tree = useMemo(() => treeOfPaths(sharding.modules), [sharding]);
+  useSelectionAmong((id) => tree.nodes.has(id));
   const mesh = sharding.mesh?.map(({ name, size }) => `${name} ${size}`).join(" × ");
   return (
     <>

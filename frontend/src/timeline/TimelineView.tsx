@@ -1,14 +1,17 @@
 import { useEffect, useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { useSession, useShown, useView } from "../context";
 import type { Query } from "../data/source";
-import type { Timeline } from "../data/generated";
+import type { Label, Timeline } from "../data/generated";
 import { insideAny, plural, time } from "../format";
+import type { UrlState } from "../shell";
 import { usePanZoom, useSize } from "../widgets/hooks";
 import { Empty, Loaded } from "../widgets/states";
 import { fullHeight, msPerPx, paint, type Range, type Span, spanAt, timeAt } from "./drawing";
 
 const SHORTEST_MS = 1e-4;
 const SETTLE_MS = 120;
+
+const spell = (range: Range) => range.map((ms) => ms.toFixed(6)).join(",");
 
 /** The filters that decide which host is shown. A file has no timeline for each device. */
 function useHostFilters(): Query {
@@ -50,16 +53,20 @@ function useDetail(whole: Timeline, range: Range, width: number) {
 /** The time in view: that in the URL, or else the chosen step. It goes there once it is at rest. */
 function useRange(whole: Timeline): [Range, (range: Range) => void] {
   const { urlState, go } = useSession();
-  const settled = useMemo(() => {
+  const step = useShown().modules.step_window_ms;
+  const settled = useMemo((): Range => {
     const linked = urlState.range?.split(",").map(Number) ?? [];
     if (linked[0] < linked[1]) return linked as Range;
-    return whole.steps_ms[urlState.step ?? ""] ?? whole.first_ms;
-  }, [urlState.range, urlState.step]);
+    const [first, last] = whole.extent_ms;
+    const [start, end] = step ?? whole.extent_ms;
+    const spare = Math.max((end - start) / 20, SHORTEST_MS);
+    return [Math.max(first, start - spare), Math.min(last, end + spare)];
+  }, [urlState.range, step]);
   const [moving, setMoving] = useState<Range>();
   useEffect(() => {
     if (!moving) return;
     const timer = setTimeout(() => {
-      go({ range: moving.map((ms) => ms.toFixed(6)).join(",") }, "zoom");
+      go({ range: spell(moving) }, "zoom");
       setMoving(undefined);
     }, SETTLE_MS);
     return () => clearTimeout(timer);
@@ -68,8 +75,8 @@ function useRange(whole: Timeline): [Range, (range: Range) => void] {
 }
 
 function Chart({ whole }: { whole: Timeline }) {
-  const { traceViewer, capture, dark, go } = useSession();
-  const { overview, chosen, select, colourOf } = useShown();
+  const { traceViewer, capture, urlState, dark, go } = useSession();
+  const { overview, modules, chosen, colourOf } = useShown();
   const [ref, { width, height }] = useSize<HTMLDivElement>();
   const canvas = useRef<HTMLCanvasElement>(null);
   const [range, setRange] = useRange(whole);
@@ -97,9 +104,28 @@ function Chart({ whole }: { whole: Timeline }) {
     },
   });
 
+  const { program, phase, step } = urlState;
+  const inProgram = (label: Label) => program === undefined || label.program === program;
+  const inPhase = (label: Label) => phase === undefined || label.phase === phase;
+
   useLayoutEffect(() => {
-    if (width) paint(canvas.current!, scene, { colourOf, isChosen: insideAny(chosen) });
-  }, [data, range, scroll, width, height, dark, colourOf, chosen]);
+    const inModule = insideAny(chosen);
+    const isChosen = (label: Label) => inModule(label.path!) && inProgram(label) && inPhase(label);
+    if (width) paint(canvas.current!, scene, { colourOf, isChosen });
+  }, [data, range, scroll, width, height, dark, colourOf, chosen, program, phase]);
+
+  /** The panel shows the span's module, so each filter that leaves the span out gives way. */
+  function select({ label, start_ms, end_ms }: Span) {
+    const [start, end] = modules.step_window_ms ?? whole.extent_ms;
+    const inStep = step === undefined || (start < end_ms && start_ms < end);
+    const widened: UrlState = {
+      ...(inStep ? {} : { step: undefined }),
+      ...(inPhase(label) ? {} : { phase: undefined }),
+      ...(inProgram(label) ? {} : { program: label.program ?? undefined, step: undefined }),
+    };
+    const stays = Object.keys(widened).length ? { range: spell(range) } : {};
+    go({ module: label.path!, ...widened, ...stays });
+  }
 
   const under = (event: MouseEvent) => spanAt(scene, event.offsetX, event.offsetY);
   return (
@@ -135,8 +161,8 @@ function Chart({ whole }: { whole: Timeline }) {
           style={{ width: `${width}px`, height: `${height}px` }}
           onPointerMove={(event) => (event.currentTarget.dataset.tip = describe(under(event)))}
           onClick={(event) => {
-            const path = under(event)?.label.path;
-            if (path) select(path);
+            const span = under(event);
+            if (span?.label.path) select(span);
             else go({ module: undefined });
           }}
           onDblClick={(event) => {
@@ -156,7 +182,7 @@ function describe(span: Span | undefined): string {
   const owner = label.path && `${label.path}, ${label.phase}`;
   const shared = label.shared.length > 0 && `shared with ${label.shared.join(", ")}`;
   const name = [label.kind !== "module" && label.text, label.op !== label.text && label.op]
-    .concat(owner, shared)
+    .concat(owner, shared, label.program)
     .filter(Boolean)
     .join("\n");
   const length = time(span.end_ms - span.start_ms);

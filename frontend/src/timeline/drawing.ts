@@ -73,7 +73,7 @@ export function spanAt(scene: Scene, x: number, y: number): Span | undefined {
 
 export interface Look {
   colourOf(path: string): string;
-  isChosen(path: string): boolean;
+  isChosen(label: Label): boolean;
 }
 
 export function paint(canvas: HTMLCanvasElement, scene: Scene, look: Look) {
@@ -101,10 +101,10 @@ export function paint(canvas: HTMLCanvasElement, scene: Scene, look: Look) {
   pen.fillStyle = theme("line");
   for (const ms of marks) pen.fillRect(Math.round(xOf(ms)), 0, 1, height);
 
-  const styles = data.labels.map(({ kind, path, phase }) => ({
+  const styles = data.labels.map(({ kind, path, phase }, row) => ({
     fill: kind === "module" ? look.colourOf(path!) : theme(kind === "op" ? phase! : `span-${kind}`),
     ink: ["module", "op", "compile"].includes(kind) ? INK : theme("text"),
-    alpha: path === null || look.isChosen(path) ? 1 : 0.35,
+    alpha: path === null || look.isChosen(data.labels[row]) ? 1 : 0.35,
   }));
 
   function paintLane(lane: Lane, y: number) {

@@ -22,6 +22,7 @@ from nnxprof.processing.trace.readers.planes import Thread
 
 NUMBERS = ("step_num", BLOCK_STAT, EAGER_STAT, HOST_STAT, MEMORY_STAT, "_p", "_c")
 
+_OUR_STEP = "step"  # The name of the marks that `recording.step()` makes.
 _DISPATCH = r"PjitFunction\((.*)\)|JaxCompiledFunction\((.*)\)"
 EXECUTE = r"\w*Executable::Execute(HelperOnSingleDevice| \(.*\))?|PJRT_LoadedExecutable_Execute"
 # A hit in the persistent cache is lowered but never reaches the backend.
@@ -130,10 +131,8 @@ class HostReader:
         having = thread.events.having
         dispatches, executes = thread.named(_DISPATCH), thread.named(EXECUTE)
         found = len(self._spans)
-        self._add_rows("step", thread, steps := having("step_num"))
-        if len(steps):
-            numbers = thread.events.number("step_num")[steps].tolist()
-            self._step_numbers.update(zip(thread.starts[steps].tolist(), numbers, strict=True))
+        if len(marks := having("step_num")):
+            self._add_steps(thread, marks)
         self._add_rows("dispatch", thread, dispatches)
         self._add_rows("put", thread, thread.named(_PUT))
         self._add_rows("block", thread, having(BLOCK_STAT), nested=True)
@@ -176,6 +175,26 @@ class HostReader:
             self._spans.append(
                 Spans(thread, np.full(count, ACTIVITIES.index(kind)), labels, starts, ends)
             )
+
+    def _add_steps(self, thread: Thread, marks: Ints) -> None:
+        """Where a loop has both `recording.step()` and its own marks, it keeps its own numbers."""
+        marks = marks[np.argsort(thread.starts[marks], kind="stable")]
+        numbers = thread.events.number("step_num").copy()
+        is_ours = is_among(marks, thread.named(_OUR_STEP))
+        ours, users = marks[is_ours], marks[~is_ours]
+        around = _enclosing(thread, ours, thread.starts[users])
+        renumbered, first = np.unique(around[around >= 0], return_index=True)
+        offsets = numbers[users[around >= 0][first]] - numbers[renumbered]
+        # The recording can stop inside the user's last mark, which is then not in the trace.
+        if len(set(offsets.tolist())) == 1:
+            numbers[ours] += offsets[0]
+        else:
+            numbers[renumbered] += offsets
+        steps = _outermost(thread, np.append(ours, users[around < 0]))
+        starts, shown = thread.starts[steps], numbers[steps].tolist()
+        self._step_numbers.update(zip(starts.tolist(), shown, strict=True))
+        labels = np.array([self._labels[f"step {number}"] for number in shown])
+        self._add("step", labels, starts, thread.ends[steps])
 
     def _add_reads(self, thread: Thread) -> None:
         rows, marks = thread.named(_READ), thread.named(_AWAIT)

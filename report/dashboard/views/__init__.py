@@ -35,4 +35,8 @@ def answer(name: str, capture: Capture, query: Query, baseline: Capture | None =
         view = VIEWS[name](capture, query)
     else:
         raise NnxprofError(f"There is no view {name!r} of one capture. Reload the page.")
+    return as_json(view)
+
+
+def as_json(view: object) -> str:
     return json.dumps(json_data(view), allow_nan=False, separators=(",", ":"))

@@ -1,17 +1,19 @@
 """The side panel: one module's steps, ops and IR."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, get_args
 
-from nnxprof.processing.base.paths import OUTSIDE, is_within
+from nnxprof.processing.base.paths import OUTSIDE, is_within, lineage
 from nnxprof.processing.by_module.listing import Line
 from nnxprof.processing.loading.capture import Capture
-from nnxprof.processing.loading.details import Origin, listings, op_listing, self_time_by
+from nnxprof.processing.loading.details import Origin, listings, op_lines, self_time_by
 from nnxprof.processing.profile.model import NO_PROGRAM
 from nnxprof.processing.profile.ops import WholeOp, op_stats, what_it_computes, whole_ops
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.steps import step_times
+from nnxprof.report.dashboard.views.modules import members_of
 from nnxprof.report.dashboard.views.shared import Query, selected_by
 from nnxprof.report.data.encoding import Inlined
 
@@ -51,11 +53,15 @@ class Details:
 
 
 def ops(capture: Capture, query: Query) -> Ops:
-    """The slowest of the whole step, among those that have every word of the search."""
-    selected, words = selected_by(capture, query).in_steps, query.get("search", "").lower().split()
-    found = [
-        op for op in whole_ops(selected) if all(word in _words_of(op, selected) for word in words)
-    ]
+    """The slowest ops of the step, or of the selected row, that have every word of the search."""
+    selected = selected_by(capture, query).in_steps
+    found = whole_ops(selected)
+    if "module" in query:
+        members = members_of(query["module"], selected)
+        found = [op for op in found if any(members.intersection(lineage(x)) for x in op.paths)]
+    for word in query.get("search", "").lower().split():
+        pattern = re.compile(re.escape(word).replace(r"\*", r"[\d*]*"))  # A layer's number.
+        found = [op for op in found if pattern.search(_words_of(op, selected))]
     return Ops(found, selected, _MOST_RANKED)
 
 
@@ -102,7 +108,7 @@ class Ir:
         path, selected = query.get("path"), selected_by(capture, query)
         program, lines = None, list[Line]()
         if name := query.get("op"):
-            program, _, lines = op_listing(capture, name, selected)
+            program, lines = query.get("program"), op_lines(capture, name, selected)
         elif any(op.program != NO_PROGRAM for op in op_stats(selected, path)):
             [listing] = listings(capture, path, selected, most=1, spelled_out=_MOST_LINES)
             program, _, lines = listing

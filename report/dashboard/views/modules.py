@@ -16,7 +16,7 @@ from nnxprof.processing.profile.layout import Fold, by_class, folds, odd_ones
 from nnxprof.processing.profile.modules import Module, combined, module_stats, per_step
 from nnxprof.processing.profile.programs import CompileTime, compile_time
 from nnxprof.processing.profile.selected import Selected
-from nnxprof.processing.profile.steps import Holder, Part, Step, holders, mean_step, step_numbers
+from nnxprof.processing.profile.steps import Holder, Part, Step, holders, mean_step, step_names
 from nnxprof.processing.profile.summary import (
     Throughput,
     program_share,
@@ -26,7 +26,10 @@ from nnxprof.processing.profile.summary import (
 )
 from nnxprof.processing.profile.work import is_estimate, peak_bytes_per_s, peak_flops_per_s
 from nnxprof.report.dashboard.views.shared import Query, selected_by
+from nnxprof.report.dashboard.views.timeline import step_window
 from nnxprof.report.data.encoding import Inlined
+
+_FOLD, _CLASS = "/fold/", "/class/"  # A group's id starts with one of these, and no path does.
 
 
 class Outlier(NamedTuple):
@@ -70,7 +73,8 @@ class Modules:
         every_step = selected.where(step=None, host=None, device=None)
         self.step: Step | None = mean_step(selected)
         self.holders: Mapping[Part, list[Holder]] = holders(selected)
-        self.step_numbers: list[int] = step_numbers(every_step)
+        self.step_names: list[str] = step_names(every_step)
+        self.step_window_ms: tuple[float, float] | None = step_window(selected)
         self.floor_ms: float | None = floor and selected.per_step(floor)
         self.busy_ms: float = selected.per_step(totals.busy_ms)
         self.program_share: float | None = program_share(selected)
@@ -93,6 +97,14 @@ class Modules:
         self.classes: list[Row] = [_class(*each, selected) for each in by_class(stats).items()]
 
 
+def members_of(row_id: str, selected: Selected) -> set[str]:
+    """The paths of the modules that a row stands for."""
+    stats = module_stats(selected)
+    groups = {_FOLD + fold.members[0].path: fold.members for fold in folds(stats)}
+    groups |= {_CLASS + name: members for name, members in by_class(stats).items()}
+    return {row.path for row in groups.get(row_id, ())} or {row_id}
+
+
 def _group(name: str, members: Sequence[Module], selected: Selected) -> Row:
     group = Row(combined(members, selected), selected)
     group.name = name
@@ -102,7 +114,7 @@ def _group(name: str, members: Sequence[Module], selected: Selected) -> Row:
 
 def _fold(fold: Fold, slow: dict[str, SlowLayer], selected: Selected) -> Row:
     group = _group(fold.name, fold.members, selected)
-    group.id, group.title = f"/fold/{fold.members[0].path}", fold.pattern
+    group.id, group.title = _FOLD + fold.members[0].path, fold.pattern
     group.outliers = _outliers(slow, fold.differs)
     return group
 
@@ -117,5 +129,5 @@ def _outliers(slow: dict[str, SlowLayer], differs: Sequence[bool]) -> list[Outli
 
 def _class(name: str, members: Sequence[Module], selected: Selected) -> Row:
     group = _group(name, members, selected)
-    group.id, group.parent = f"/class/{name}", None
+    group.id, group.parent = _CLASS + name, None
     return group

@@ -39,6 +39,7 @@ def number(query: Query, key: str, kind: Callable[[str], _Number]) -> _Number | 
 class Listing(NamedTuple):
     captures: list[str]  # Newest first, by the names that XProf gives them too.
     plans: list[str]  # Those that are predicted.
+    searches: list[str]  # The plans that are candidates of a saved search.
     outside_xprof: list[str]  # Those that the trace viewer cannot open.
     problems: list[str]  # Of the logdirs that could not be read.
 

@@ -51,12 +51,9 @@ class Timeline:
         drawn = [[x.reduce(start, end, pixels) for x in track.lanes] for track in whole.tracks]
         used = np.unique(Blocks.concatenate([blocks for track in drawn for blocks in track]).label)
         on_host = selected.where(host=host, step=None, phase=None)
-        steps = _step_windows(on_host, first, last)
         self.host: str = capture.profile.hosts[host].name
         self.hint: str | None = _hint(on_host)
         self.extent_ms: _Span = first, last
-        self.first_ms: _Span = [*steps.values(), (first, last)][len(steps) // 2]  # A typical step.
-        self.steps_ms: dict[int, _Span] = steps
         self.window_ms: _Span = start, end
         self.labels: list[Label] = [whole.labels[label] for label in used.tolist()]
         self.tracks: list[Track] = [
@@ -81,13 +78,11 @@ def _hint(selected: Selected) -> str | None:
     )
 
 
-def _step_windows(selected: Selected, first: float, last: float) -> dict[int, _Span]:
-    """Each step, with a little to spare."""
-    windows = {}
-    for step, (start, end) in step_bounds(selected).items():
-        spare = max((end - start) / 20, 1e-4)
-        windows[step] = max(first, start - spare), min(last, end + spare)
-    return windows
+def step_window(selected: Selected) -> _Span | None:
+    """When the chosen step ran, or else the middle one, on the host that the timeline shows."""
+    host = selected_host(selected.profile, selected.selection) or 0
+    steps = list(step_bounds(selected.where(host=host, phase=None)).values())
+    return steps[len(steps) // 2] if steps else None
 
 
 def _to_send(blocks: Blocks, used: Ints) -> Blocks:

@@ -11,7 +11,7 @@ from nnxprof.processing.base.intervals import Nesting
 from nnxprof.processing.base.paths import PHASES, Phase, name_of
 from nnxprof.processing.base.tables import Floats, Ints, Table, distinct_rows, total
 from nnxprof.processing.loading.capture import Capture
-from nnxprof.processing.profile.model import ACTIVITIES, PS_PER_MS, Profile
+from nnxprof.processing.profile.model import ACTIVITIES, NO_PROGRAM, PS_PER_MS, Profile
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.profile.steps import step_bounds
 from nnxprof.processing.trace.timeline import (
@@ -20,6 +20,7 @@ from nnxprof.processing.trace.timeline import (
     OpEvents,
     Timeline,
     module_spans,
+    run_rows,
 )
 
 # A shorter gap is the ordinary pause between two ops.
@@ -112,6 +113,7 @@ class Label(NamedTuple):
     kind: Literal["module", "op", "step", "idle", "compile", "host"]
     path: str | None = None
     phase: Phase | None = None
+    program: str | None = None
     op: str | None = None  # XLA's name for it.
     shared: tuple[str, ...] = ()  # The other modules that have a part in it.
 
@@ -146,6 +148,10 @@ class _Arranger:
         self._host = host
         self._timeline = timeline
         self._labels: list[Label] = []
+        self._selected = Selected(profile).where(host=host)
+        rows = run_rows(timeline, self._selected, host)
+        self._program_of_run = np.append(self._selected.runs.program, NO_PROGRAM)[rows]
+        self._programs = [*(row.name for row in profile.programs), None]  # And for NO_PROGRAM.
 
     def arrange(self) -> Tracks:
         tracks = [self._steps(), *self._threads(), self._idle(), *self._devices()]
@@ -158,7 +164,7 @@ class _Arranger:
         return rows.astype(np.int32) + (len(self._labels) - len(labels))
 
     def _steps(self) -> LaneGroup:
-        bounds = step_bounds(Selected(self._profile).where(host=self._host))
+        bounds = step_bounds(self._selected)
         starts, ends = np.array(list(bounds.values())).reshape(-1, 2).T
         labels = [Label(f"step {self._profile.step_number(step)}", "step") for step in bounds]
         rows = self._number(labels, np.arange(len(labels)))
@@ -171,11 +177,6 @@ class _Arranger:
         found, rows = distinct_rows(spans.kind, spans.label)
         labels = [_activity(ACTIVITIES[kind], self._profile.labels[name]) for kind, name in found]
         label = self._number(labels, rows)
-        marks = np.flatnonzero(spans.kind == ACTIVITIES.index("step"))
-        known = self._profile.step_numbers
-        numbers = known if len(known) == len(marks) else range(len(marks))
-        steps = [Label(f"step {number}", "step") for number in numbers]
-        label[marks] = self._number(steps, np.arange(len(marks)))
         threads = np.unique(spans.thread).tolist()
         return [
             LaneGroup(
@@ -193,13 +194,14 @@ class _Arranger:
         spans = self._profile.host_spans
         begun = (spans.start_ms[spans.host == self._host], timeline.events.start_ms)
         beginning = np.concatenate(begun).min(initial=np.inf)
+        last = max((end for _, end in step_bounds(self._selected).values()), default=0)
         lanes = []
         for owner in owners:
             on = np.array([device == owner for device in timeline.track_devices])
             starts = timeline.events.start_ms[on[timeline.events.track]]
             order = np.argsort(starts, kind="stable")
             reach = np.maximum.accumulate(timeline.events.end_ms[on[timeline.events.track]][order])
-            starts, reach = starts[order], np.insert(reach, 0, beginning)[:-1]
+            starts, reach = np.append(starts[order], last), np.insert(reach, 0, beginning)
             gaps = np.flatnonzero(starts - reach >= _IDLE_MS)
             text = "idle" if owner is None else f"{names[owner]} idle"
             label = self._number([Label(text, "idle")], np.zeros(len(gaps), int))
@@ -229,20 +231,23 @@ class _Arranger:
 
     def _modules(self, spans: ModuleSpans) -> list[tuple[int, Lane]]:
         """A lane for each depth of each track, outermost first."""
-        found, rows = distinct_rows(spans.module, spans.phase)
-        places = [(self._timeline.modules[module].path, PHASES[phase]) for module, phase in found]
-        labels = [Label(name_of(path), "module", path, phase) for path, phase in places]
+        found, rows = distinct_rows(spans.module, spans.phase, self._program_of_run[spans.run])
+        labels = [
+            Label(name_of(path), "module", path, PHASES[phase], self._programs[program])
+            for module, phase, program in found
+            for path in [self._timeline.modules[module].path]
+        ]
         lanes = Lane(spans.start_ms, spans.end_ms, self._number(labels, rows))
         parts = _runs(spans.depth, spans.track)
         return [(int(spans.track[part.start]), lanes.take(part)) for part in parts]
 
     def _ops(self, events: OpEvents) -> Lane:
-        found, rows = distinct_rows(events.op)
-        ops = [self._timeline.ops[op] for (op,) in found]
-        labels = [
-            Label(op.what or op.name, "op", op.owner.path, op.owner.phase, op.name, op.sharers)
-            for op in ops
-        ]
+        found, rows = distinct_rows(events.op, self._program_of_run[events.run])
+        labels = []
+        for number, program in found:
+            op = self._timeline.ops[number]
+            place = op.owner.path, op.owner.phase, self._programs[program]
+            labels.append(Label(op.what or op.name, "op", *place, op.name, op.sharers))
         return Lane(events.start_ms, events.end_ms, self._number(labels, rows))
 
 
@@ -252,7 +257,7 @@ def _as_one_track(events: OpEvents) -> OpEvents:
     rows, starts, ends = Nesting(starts, ends).slices()
     same = np.zeros(len(rows), np.int8)
     start_ms, end_ms = starts / PS_PER_MS, ends / PS_PER_MS
-    return events.take(rows).replace(track=same, run=same, start_ms=start_ms, end_ms=end_ms)
+    return events.take(rows).replace(track=same, start_ms=start_ms, end_ms=end_ms)
 
 
 def _activity(kind: str, name: str) -> Label:

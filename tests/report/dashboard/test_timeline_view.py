@@ -13,8 +13,8 @@ from support.layers import Net, X
 from support.traces import op, profile_of, tpu_trace
 
 
-def view(profile, name="timeline"):
-    return json.loads(answer(name, profile._capture, {}))
+def view(profile, name="timeline", **query):
+    return json.loads(answer(name, profile._capture, query))
 
 
 def texts(timeline, kind):
@@ -45,8 +45,63 @@ def test_a_gap_is_explained_and_steps_have_the_users_numbers(tmp_path, python_tr
     assert any("read_batch" in text for text in host) == bool(python_tracer)
     assert not [text for text in host if "::" in text]
     assert {"step 1000", "step 1002"} < texts(timeline, "step")
-    assert view(recording.profile, "modules")["step_numbers"] == [1000, 1001, 1002]
-    assert timeline["first_ms"][1] - timeline["first_ms"][0] > 5  # It opens on the wait too.
+    modules = view(recording.profile, "modules")
+    assert modules["step_names"] == ["Step 1000", "Step 1001", "Step 1002"]
+    start, end = modules["step_window_ms"]
+    assert end - start > 5  # It opens on the wait too.
+
+
+def marks_around(recording, number, work):
+    with jax.profiler.StepTraceAnnotation("train", step_num=number):
+        work()
+        recording.step()
+
+
+def marks_inside(recording, number, work):
+    with jax.profiler.StepTraceAnnotation("train", step_num=number):
+        work()
+    recording.step()
+
+
+def marks_alone(recording, number, work):
+    with jax.profiler.StepTraceAnnotation("step", step_num=number):
+        if number != 502:
+            work()
+
+
+@pytest.mark.parametrize(
+    ("loop", "options", "marked", "with_work"),
+    [
+        (marks_alone, {}, [500, 501, 502, 503, 504], [500, 501, 503, 504]),
+        (marks_inside, {}, [500, 501, 502, 503, 504], [500, 501, 502, 503, 504]),
+        (marks_inside, {"skip": 1, "steps": 3}, [501, 502, 503], [501, 502, 503]),
+        (marks_around, {"skip": 1, "steps": 3}, [501, 502, 503], [501, 502, 503]),
+    ],
+)
+def test_every_track_has_the_users_numbers(tmp_path, loop, options, marked, with_work):
+    model, predict = Net(), nnx.jit(lambda m, x: m(x))
+    with nnxprof.trace(tmp_path, **options) as recording:
+        for number in range(500, 505):
+            loop(recording, number, lambda: predict(model, X).block_until_ready())
+
+    timeline = view(recording.profile)
+
+    numbers = {
+        track["name"]: [timeline["labels"][x]["text"] for x in track["lanes"][0]["label"]]
+        for track in timeline["tracks"]
+    }
+    assert numbers["Steps"] == [f"step {number}" for number in with_work]
+    assert [x for x in numbers["Host"] if x.startswith("step")] == [f"step {x}" for x in marked]
+
+
+def test_a_programs_calls_are_named_by_their_steps_or_else_as_calls(tmp_path):
+    ops = [op("add.1", "Net", at=20 * n, ms=9, program="train", run=n) for n in range(3)]
+    ops += [op("add.1", "Net", at=30 + n, program="log", run=n) for n in range(2)]
+    ops += [op("add.1", "Net", at=50, program="evaluate")]
+    profile = profile_of(tpu_trace(*ops), folder=tmp_path)
+
+    assert view(profile, "modules", program="evaluate")["step_names"] == ["Step 2"]
+    assert view(profile, "modules", program="log")["step_names"] == ["Call 0", "Call 1"]
 
 
 def test_time_before_a_devices_first_op_is_idle(tmp_path):

@@ -14,7 +14,7 @@ from playwright.sync_api import expect
 import nnxprof
 from nnxprof.report.dashboard.views import answer
 from support.browser import open_tab, tensorboard
-from support.dashboard import SAVED, button, panel, row, stack_trace, tab
+from support.dashboard import SAVED, THROUGH_BOXES, button, panel, row, stack_trace, tab
 from support.folders import ROOT
 from support.plans import save_corpus_plan
 from support.traces import op, save, tpu_trace
@@ -28,17 +28,6 @@ CUT_OFF = """(x) => {
   text.selectNodeContents(x);
   const room = x.closest("td, li").getBoundingClientRect();
   return text.getBoundingClientRect().right > room.right + 1;
-}"""
-# The edges that have a point well inside a closed module.
-THROUGH_BOXES = """() => {
-  const boxes = [...document.querySelectorAll(".module:not(.open) > rect:first-child")];
-  const inside = ({ x, y }, b) =>
-    x > b.left + 3 && x < b.right - 3 && y > b.top + 3 && y < b.bottom - 3;
-  return [...document.querySelectorAll(".edge path")].filter((path) =>
-    Array.from({ length: 100 }, (_, i) => path.getPointAtLength((path.getTotalLength() * i) / 99))
-      .map((point) => point.matrixTransform(path.getScreenCTM()))
-      .some((point) => boxes.some((box) => inside(point, box.getBoundingClientRect()))),
-  ).length;
 }"""
 
 
