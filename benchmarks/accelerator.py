@@ -230,7 +230,7 @@ def check_tuning(name: str, out: Path) -> None:
             source, _ = drafts.followed(draft.source, str(tuned))
             print(f"{name:<12}{str(tuned).splitlines()[0]}")
         except nnxprof.NnxprofError as error:
-            print(f"{name:<12}is rewritten by hand, as it cannot be tuned here: {error}")
+            print(f"{name:<12}takes its full rewrite, as it cannot be tuned here: {error}")
             source = drafts.rewritten(draft)
         measured = []
         for text, when in (draft.source, "draft"), (source, "tuned"):

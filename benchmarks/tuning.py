@@ -1,4 +1,4 @@
-"""Tunes first drafts, follows the printed edits, and compares the result with a rewrite by hand.
+"""Tunes first drafts, follows the printed edits, and compares the result with a full rewrite.
 
 It needs `make gpu-compiler`. The drafts are in `tests/support/drafts.py`.
 
@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from support import compilers, drafts
 
-PLANS = ("before", "best", "followed", "by_hand")
+PLANS = ("before", "best", "followed", "rewrite")
 
 
 def main(names):

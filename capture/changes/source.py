@@ -28,6 +28,7 @@ _IMPORTS = {
     "functools": "import functools",
     "jax": "import jax",
     "jnp": "import jax.numpy as jnp",
+    "nnx": "from flax import nnx",
 }
 _MOST_STEPS = 4  # How many assignments are followed from a name to its value.
 

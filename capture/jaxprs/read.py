@@ -14,6 +14,7 @@ from nnxprof import capture
 from nnxprof.capture.internals import private_jax
 from nnxprof.capture.internals.releases import jaxprs_in_params
 from nnxprof.capture.jaxprs.primitives import OPCODES, attributes_of, shape_of
+from nnxprof.processing.format.scope_syntax import escape
 from nnxprof.processing.program.arguments import Role
 from nnxprof.processing.program.model import Computation, Frame, Op, Program, Shape
 
@@ -21,6 +22,7 @@ _INSPECTION = os.path.join(capture.FOLDER, "inspection", "")
 # These are the only parameters of a call that are worth showing.
 _OF_CALLS = ("name", "length", "reverse")
 _LONGEST_PARAMETER = 120
+_SEGMENTS = {"remat2": "/checkpoint", "checkpoint": "/checkpoint", "scan": "/while/body"}
 
 
 class Argument(NamedTuple):
@@ -156,7 +158,7 @@ class _Body:
         shapes = tuple(shape_of(variable.aval) for variable in eqn.outvars)
         names = [next(self._reader.variables) for _ in shapes]
         is_library = self._caller.stack is not None or is_jax_function(eqn)
-        inside = f"{prefix}/checkpoint" if primitive in ("remat2", "checkpoint") else prefix
+        inside = prefix + _segments_inside(eqn)
         caller = _Caller(inside, stack if is_library else None)
         op, first = self._operation(eqn, operands, shapes, caller)
         op.op_name, op.stack = f"{prefix}/{primitive}", stack
@@ -266,6 +268,13 @@ class _Body:
                 inputs.append(body._input(parameter, slot, variable, text))
             op.calls += (body.finish(body.read(closed.jaxpr, inputs)),)
         return op
+
+
+def _segments_inside(eqn: Any) -> str:
+    """What XLA adds to the names of the ops inside `eqn`, as far as their readers need it."""
+    if eqn.primitive.name == "jit":
+        return f"/jit({escape(eqn.params['name'])})"
+    return _SEGMENTS.get(eqn.primitive.name, "")
 
 
 def _unused_initialisers(jaxpr: Any) -> set[int]:

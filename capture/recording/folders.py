@@ -7,6 +7,7 @@ import re
 import secrets
 import shutil
 import tempfile
+import time
 import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -126,6 +127,7 @@ def new_name() -> str:
     So no other job can choose it, on any file system. Nor can JAX, which names its captures by
     the second and writes over whatever it finds.
     """
+    time.sleep(0.001)  # So that of two captures that are saved in a row, the second is the newer.
     return f"{datetime.now():%Y_%m_%d_%H_%M_%S_%f}"[:-3] + f"_{secrets.token_hex(4)}"
 
 

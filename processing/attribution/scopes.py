@@ -78,13 +78,18 @@ class ScopeResolver:
         """What is known of each row that `names` pass through, parents first."""
         rows: dict[str, ModuleRecord] = {}
         seen: set[tuple[str, str]] = set()
-        for scopes in dict.fromkeys(name.scopes for name in names if not name.optimizer):
+        stacks = list(map(self._levels, dict.fromkeys(x.scopes for x in names if not x.optimizer)))
+        # A named scope has its parent's key, or that of a module with its name, as Linen's would.
+        with_class = {x.key for levels in stacks for x in levels if x.scope.class_name}
+        for levels in stacks:
             parent_key = ""
-            for level in self._levels(scopes):
+            for level in levels:
                 if (level.path, level.key) not in seen:
                     seen.add((level.path, level.key))
                     record = ModuleRecord(class_name=level.scope.class_name)
-                    if level.key != parent_key:  # A named scope has its parent's key.
+                    if level.scope.class_name or (
+                        level.key != parent_key and level.key not in with_class
+                    ):
                         record = self._recorded.get(level.key, record)
                     rows[level.path] = _merged(rows.get(level.path, record), record)
                 parent_key = level.key
@@ -142,6 +147,11 @@ class ScopeResolver:
             return
         path = child_of(parent.path if parent else "", path_part(scope.name))
         key = self._key(parent, scope) or (parent.key if parent else "")
+        if scope.class_name and key not in self._recorded:
+            # A named scope above may have been taken for the module whose name it has.
+            owner = next((x for x in reversed(levels) if x.scope.class_name), None)
+            if (own := self._key(owner, scope)) and own in self._recorded:
+                key = own
         levels.append(_Level(scope, path, key))
 
     def _key(self, parent: _Level | None, scope: Scope) -> str | None:

@@ -1,6 +1,7 @@
 """The one graph builder: a program's dataflow between modules, or between the ops of one."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -90,6 +91,7 @@ class FlatProgram:
 
 
 _LABELLED_OPS = 3
+_FUNCTION = re.compile(r"/jit\(_?([a-z]\w*)\)/[\w-]+$")
 
 _T = TypeVar("_T")
 
@@ -379,11 +381,17 @@ def _op_label(op: Op) -> str:
     return str(op.attributes.get("primitive", op.name))
 
 
+def _name_in_code(op: Op) -> str:
+    """The jitted function that the op is directly in, such as `relu`, or else its primitive."""
+    function = _FUNCTION.search(op.op_name)
+    return function[1] if function else str(op.attributes.get("primitive", op.opcode))
+
+
 def _run_label(run: list[Op]) -> str:
     kinds: tuple[Callable[[Op], bool], ...] = (
         lambda op: op.opcode in PRODUCTS,
         lambda op: op.opcode in ARITHMETIC or op.opcode in ("concatenate", "map"),
     )
     telling = [op for is_kind in kinds for op in run if is_kind(op)] or run
-    names = list(dict.fromkeys(op.attributes.get("primitive", op.opcode) for op in telling))
+    names = list(dict.fromkeys(map(_name_in_code, telling)))
     return ", ".join(names[:_LABELLED_OPS]) + (", ..." if len(names) > _LABELLED_OPS else "")

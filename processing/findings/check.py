@@ -57,9 +57,6 @@ class Ran:
         self.program, self.attributor = self.opened.program, self.opened.attributor
         self.flow, self.chip = self.attributor.flow, self.attributor.kernels.chip
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.opened, self.kernels, self.slowest_ms, self.known))
-
     @cached_property
     def loops(self) -> list[Op]:
         return [op for op in self.opened.executions if op.opcode == "while"]

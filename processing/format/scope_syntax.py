@@ -223,7 +223,7 @@ def _parse_segments(segments: list[str]) -> OpName:
 @_remembered
 def _parse_stack(segments: tuple[str, ...]) -> OpName:
     """Parse a name without its primitive. Many ops share such a name, so the result is cached."""
-    segments = _without_remats_echoes(_without_echoes(segments))
+    segments = _without_remats_echoes(_without_jvps_echoes(_without_echoes(segments)))
     scopes: list[Scope] = []
     transformed_at: dict[Scope, int] = {}
     seen: set[str] = set()
@@ -258,6 +258,22 @@ def _without_echoes(segments: tuple[str, ...]) -> tuple[str, ...]:
         if (segment == "while" and after == segments[0]) or "jit(_threefry_" in segment:
             return segments[: index + 1]
     return segments
+
+
+def _without_jvps_echoes(segments: tuple[str, ...]) -> tuple[str, ...]:
+    """A differentiated scan repeats the scopes around a `custom_jvp`: `body/a/b/a/b/jit(relu)`."""
+    if "body" not in segments or not any("jvp(" in segment for segment in segments):
+        return segments
+    kept, start = list(segments[: segments.index("body")]), 0
+    for segment in segments[len(kept) :]:
+        if segment.startswith("jit("):
+            run = kept[start:]
+            lengths = (n for n in range(1, len(run)) if run == run[:n] * (len(run) // n))
+            del kept[start + next(lengths, len(run)) :]
+        kept.append(segment)
+        if segment in ("body", "closed_call", "checkpoint") or segment.startswith("jit("):
+            start = len(kept)
+    return tuple(kept)
 
 
 def _without_remats_echoes(segments: tuple[str, ...]) -> tuple[str, ...]:

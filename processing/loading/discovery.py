@@ -21,7 +21,7 @@ from nnxprof.processing.base.tables import Frozen
 
 _SUFFIXES = (".xplane.pb", ".xplane.pb.gz")
 _RENAMED_SUFFIXES = (".pb", ".pb.gz", ".xplane", ".xplane.gz")
-_TIMESTAMP = re.compile(r"(\d{4})_(\d\d)_(\d\d)_(\d\d)_(\d\d)_(\d\d)")
+_TIMESTAMP = re.compile(r"(\d{4})_(\d\d)_(\d\d)_(\d\d)_(\d\d)_(\d\d)(?:_(\d{3})_)?")
 _HOW_TO_RECORD = 'Record one with `with nnxprof.trace("logs"):`, or try `nnxprof demo`.'
 
 
@@ -118,7 +118,8 @@ def _recorded_at(capture: CaptureFiles) -> float:
     file = capture.files[0]
     try:
         if match := _TIMESTAMP.match(capture.name):
-            return datetime.fromisoformat("{}-{}-{}T{}:{}:{}".format(*match.groups())).timestamp()
+            text = "{}-{}-{}T{}:{}:{}.{}".format(*match.groups("000"))
+            return datetime.fromisoformat(text).timestamp()
         if not storage.is_url(file):
             return os.stat(file).st_mtime
         system, inner = storage.filesystem(file)

@@ -118,7 +118,7 @@ def with_evidence(profile: Profile, trace: HostTrace) -> Profile:
     ran = {number: Ran(each, [], {}, {}) for number, each in opened if each}
     for op, ms in zip(trace.ops, slowest.tolist(), strict=True):
         if op.kernel:
-            _, kernels, slowest_ms, _ = ran[op.row.program]
+            kernels, slowest_ms = ran[op.row.program].kernels, ran[op.row.program].slowest_ms
             if op.kernel.op not in slowest_ms:
                 kernels.append(op.kernel)
             slowest_ms[op.kernel.op] = max(ms, slowest_ms.get(op.kernel.op, 0))

@@ -42,7 +42,7 @@ def ids(*shape): return jax.random.randint(KEY, shape, 0, 10)
 
 class Draft(NamedTuple):
     source: str
-    by_hand: dict = {}  # Replacements that make the rewrite.  # noqa: RUF012
+    rewrite: dict = {}  # Replacements that make the rewrite.  # noqa: RUF012
     on: str = "H100"
     fsdp: bool = False  # On several devices, the last argument is the batch.
 
@@ -347,7 +347,7 @@ DRAFTS = FIVE | {
 
 def rewritten(draft):
     source = draft.source
-    for old, new in draft.by_hand.items():
+    for old, new in draft.rewrite.items():
         source = source.replace(old, new)
     return source
 
@@ -464,17 +464,17 @@ def scored(name, folder):
         "before": figures(tuned.before),
         "best": figures(tuned.best),
         "followed": figures(planned(draft, source, folder, before)),
-        "by_hand": figures(planned(draft, rewritten(draft), folder)) if draft.by_hand else None,
+        "rewrite": figures(planned(draft, rewritten(draft), folder)) if draft.rewrite else None,
         "exact_apart": apart("\n".join(x.edit for x in only_exact.trials if x.kept and x.exact)),
         "all_apart": apart(str(tuned)),
     }
 
 
 def faults(score):
-    best, followed, by_hand = score["best"], score["followed"], score["by_hand"]
+    best, followed, rewrite = score["best"], score["followed"], score["rewrite"]
     checks = {
         "does not fit": best["fits"] and followed["fits"],
-        "slower than by hand": not by_hand or best["ms"] < 1.1 * by_hand["ms"],
+        "slower than the rewrite": not rewrite or best["ms"] < 1.1 * rewrite["ms"],
         "the edits give another time": abs(followed["ms"] / best["ms"] - 1) < 0.02,
         "the edits give other memory": abs(followed["bytes"] / best["bytes"] - 1) < 0.02,
         "an exact change is not": score["exact_apart"] < 1e-4,

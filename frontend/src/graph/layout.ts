@@ -108,18 +108,9 @@ export function layOut(model: Model, open: Set<string>, module?: Part): Drawing 
     boxes.set(end, { key, part: typeof end === "string" ? undefined : end, x: 0, y: 0, ...size });
     graph.setNode(key, { width: size.width, height: size.height });
   }
-  // Dagre breaks a cycle by a search from its first nodes. So those come first that a part which is
-  // called later leads back to, such as a tied embedding.
   const links = model.links.get(module) ?? [];
   const parts = module?.children ?? model.tree.roots;
-  const order = new Map<Part | string, number>(parts.map((part, position) => [part, position]));
-  const leadsBack = ({ from, to }: Link) => order.get(to)! < order.get(from)!;
-  const returnedTo = new Set(links.filter(leadsBack).map(({ to }) => to));
-  for (const part of new Set([
-    ...parts.filter((each) => returnedTo.has(each)),
-    ...parts,
-    ...links.flatMap(({ from, to }) => [from, to]),
-  ])) {
+  for (const part of new Set([...parts, ...links.flatMap(({ from, to }) => [from, to])])) {
     if (typeof part === "string") {
       add(part, { width: 1, height: 1 });
       continue;
@@ -133,17 +124,21 @@ export function layOut(model: Model, open: Set<string>, module?: Part): Drawing 
     }
   }
 
+  // Dagre is given those the other way round, or it would choose where to break each cycle.
+  const back = linksBack(parts, links);
   for (const link of links) {
     const [source, target] = [boxes.get(link.from)!, boxes.get(link.to)!];
     // An edge goes on inside an open module, so there each array has a line of its own.
     const name = source.inside || target.inside ? link.source : "";
-    const known = graph.edge(source.key, target.key, number(name));
+    const [upper, lower] = back.has(link) ? [target.key, source.key] : [source.key, target.key];
+    const id = number(`${back.has(link)} ${name}`);
+    const known = graph.edge(upper, lower, id);
     const labels: Set<string> = known?.labels ?? new Set();
     const [first] = labels.add(link.label);
     const isPart = !source.part || !target.part; // Of an edge whose label is further out.
     const text = isPart ? "" : labels.size > 1 ? `${first} +${labels.size - 1}` : first;
     const size = { labelpos: "c", width: 6 * text.length, height: 10 };
-    graph.setEdge(source.key, target.key, { labels, text, link, ...size }, number(name));
+    graph.setEdge(upper, lower, { labels, text, link, ...size }, id);
   }
   pinPorts(graph, boxes);
 
@@ -155,8 +150,9 @@ export function layOut(model: Model, open: Set<string>, module?: Part): Drawing 
     if (typeof end === "string") ports.set(end, { x, y });
   }
   const edges = graph.edges().flatMap((edge) => {
-    const { points, text, x, y, link } = graph.edge(edge);
+    const { points: downwards, text, x, y, link } = graph.edge(edge);
     if (!link) return [];
+    const points = back.has(link) ? downwards.toReversed() : downwards;
     const [source, target] = [boxes.get(link.from)!, boxes.get(link.to)!];
     const [start, end] = [port(source, `out ${link.source}`), port(target, `in ${link.source}`)];
     const goesUp = source.y > target.y;
@@ -167,7 +163,13 @@ export function layOut(model: Model, open: Set<string>, module?: Part): Drawing 
     ];
     return { points: whole, label: text, x, y, goesOn: !!end || typeof link.to === "string" };
   });
-  const { width, height } = graph.graph();
+  // Dagre's width leaves out the edges that have no label, and those must stay inside too.
+  const xs = edges.flatMap(({ points }) => points.map(({ x }) => x));
+  const left = xs.reduce((a, b) => Math.min(a, b), 0);
+  const right = xs.reduce((a, b) => Math.max(a, b), graph.graph().width);
+  const places = [...boxes.values(), ...ports.values(), ...edges.flatMap((x) => [x, ...x.points])];
+  for (const place of new Set(places)) place.x -= left;
+  const [width, height] = [right - left, graph.graph().height];
   return { width, height, boxes: [...boxes.values()].filter((box) => box.part), ports, edges };
 }
 
@@ -202,7 +204,7 @@ function pinPorts(graph: Dagre, boxes: Map<Part | string, { key: string }>) {
     const isPort = (end: Part | string) => typeof end === "string" && end.startsWith(side);
     if (!ends.some(isPort)) continue;
     graph.setNode(side, { width: 0, height: 0 });
-    const outermost = new Set(side === "in" ? graph.sources() : deadEnds(graph));
+    const outermost = new Set(side === "in" ? graph.sources() : graph.sinks());
     for (const [end, { key }] of boxes) {
       if (!outermost.has(key)) continue;
       const [from, to] = side === "in" ? [side, key] : [key, side];
@@ -211,21 +213,18 @@ function pinPorts(graph: Dagre, boxes: Map<Part | string, { key: string }>) {
   }
 }
 
-/** The nodes from which no edge leads further down: the sinks, and those that close a cycle. */
-function deadEnds(graph: Dagre): string[] {
-  const [seen, above] = [new Set<string>(), new Set<string>()];
-  const found: string[] = [];
-  function visit(key: string) {
-    if (seen.has(key)) return;
-    seen.add(key);
-    above.add(key);
-    const below = (graph.successors(key) || []).filter((next) => !above.has(next));
-    if (!below.length) found.push(key);
-    below.forEach(visit);
-    above.delete(key);
+/** The links that close a cycle, as to a tied embedding: they lead to a part that is called earlier. */
+function linksBack(parts: Part[], links: Link[]): Set<Link> {
+  const order = new Map<Link["to"], number>(parts.map((part, position) => [part, position]));
+  const leaving = Map.groupBy(links, ({ from }) => from);
+  function isInCycle({ from, to }: Link) {
+    const reached = new Set([to]);
+    for (const part of reached) leaving.get(part)?.forEach((link) => reached.add(link.to));
+    return reached.has(from);
   }
-  graph.nodes().forEach(visit);
-  return found;
+  return new Set(
+    links.filter((link) => order.get(link.to)! < order.get(link.from)! && isInCycle(link)),
+  );
 }
 
 export const canOpen = (part: Part) =>

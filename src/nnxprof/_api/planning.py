@@ -174,9 +174,9 @@ class Search:
     """The result of `nnxprof.search`. It prints as a table."""
 
     def __init__(self, _candidates: Sequence[Candidate], _unfinished: int) -> None:
-        order = ranked([each._outcome() for each in _candidates])
+        self._order = ranked([each._outcome() for each in _candidates])
         #: Best first. Those that fit come before the others, and those with an error come last.
-        self.candidates = [_candidates[number] for number in order]
+        self.candidates = [_candidates[number] for number in self._order]
         self._outcomes = [each._outcome() for each in self.candidates]
         self._as_tried, self._unfinished = _candidates, _unfinished
 
@@ -186,12 +186,15 @@ class Search:
         return next((x for x in self.candidates if x.plan and x.plan.fits), None)
 
     def save(self, log_dir: str | os.PathLike[str]) -> str:
-        """Saves each plan as a run of its own, named by its settings, and returns the logdir."""
+        """Saves each plan as a run that is named by its settings, and returns the logdir.
+
+        The best is saved last, so the tab and `nnxprof report` open on it.
+        """
         logdir = os.fspath(log_dir)
         names = folder_names([each.settings for each in self._as_tried])
-        for each, name in zip(self._as_tried, names, strict=True):
-            if each.plan:
-                each.plan.save(f"{logdir.rstrip('/')}/{name}")
+        for number in reversed(self._order):
+            if plan := self._as_tried[number].plan:
+                plan.save(f"{logdir.rstrip('/')}/{names[number]}")
         return logdir
 
     def __repr__(self) -> str:

@@ -1,7 +1,6 @@
 """`nnxprof.tune`, which tries changes with the compiler and lists those that worked."""
 
 import os
-import time
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -68,7 +67,6 @@ class Tuning:
         """Saves the runs `before` and `best`, and returns the logdir. The tab opens on the best."""
         logdir = os.fspath(log_dir)
         self.before.save(f"{logdir.rstrip('/')}/before")
-        time.sleep(0.002)  # The newest opens first, and captures are dated to the millisecond.
         self.best.save(f"{logdir.rstrip('/')}/best")
         return logdir
 

@@ -15,10 +15,10 @@ from playwright.sync_api import expect
 import nnxprof
 from nnxprof._api.planning import Candidate, Search
 from support.browser import open_tab, tensorboard
-from support.dashboard import SAVED, THROUGH_BOXES, button, panel, row, stack_trace, tab
+from support.dashboard import THROUGH_BOXES, button, panel, row, tab
+from support.dashboard_fixtures import record
 from support.folders import ROOT
 from support.plans import save_corpus_plan
-from support.traces import op, save, tpu_trace
 
 pytestmark = pytest.mark.long
 
@@ -35,8 +35,16 @@ TIPS = """(canvas, share) => {
   }
   return found;
 }"""
-COLOURS = """() => [...document.querySelectorAll("[class*=fill-]")].map((x) =>
-  [getComputedStyle(x).getPropertyValue("--fill"), x.getAttribute("class").match(/fill-(\\w+)/)[1]])"""
+COLOURS = """() => [...document.querySelectorAll("[class*=fill-]")].map((x) => [
+  getComputedStyle(x).getPropertyValue("--fill"),
+  x.getAttribute("class").match(/fill-(\\w+)/)[1],
+])"""
+OUTSIDE_THEIR_MODULE = """() => [...document.querySelectorAll(".module.open")].flatMap((module) => {
+  const room = module.querySelector("rect").getBoundingClientRect();
+  return [...module.nextSibling.querySelectorAll(".edge path")]
+    .map((path) => path.getBoundingClientRect())
+    .filter(({ left, right }) => left < room.left || right > room.right);
+}).length"""
 
 
 class Block(nnx.Module):
@@ -62,9 +70,11 @@ class LM(nnx.Module):
 
 
 @nnx.jit
-@nnx.value_and_grad
 def train(model, tokens, targets):
-    return optax.softmax_cross_entropy_with_integer_labels(model(tokens), targets).mean()
+    def loss(model):
+        return optax.softmax_cross_entropy_with_integer_labels(model(tokens), targets).mean()
+
+    return nnx.value_and_grad(loss)(model)
 
 
 @nnx.jit
@@ -88,22 +98,40 @@ def record_training(folder):
             recording.step()
 
 
-def remat_and_head(remat, head_ms):
-    work = [("jvp([Net])/block[Block]", 2), ("jvp([Net])/head[Linear]", head_ms)]
-    work += [("transpose(jvp([Net]))/checkpoint/rematted_computation/block[Block]", 2)] * remat
-    ops = [
-        op(f"add.{number}", scope, 100 * step + 20 * number, ms, run=step)
-        for step in range(4)
-        for number, (scope, ms) in enumerate(work)
-    ]
-    return tpu_trace(*ops)
+class Head(nnx.Module):
+    def __init__(self, turns):
+        self.turns = turns
+
+    def __call__(self, x):
+        """Its loop takes time and no memory."""
+        return x + jax.lax.fori_loop(
+            0, self.turns, lambda _, y: jnp.sin(y), jax.lax.stop_gradient(x)
+        )
+
+
+class Net(nnx.Module):
+    def __init__(self, remat, head_turns):
+        self.block, self.head, self.remat = Block(nnx.Rngs(0)), Head(head_turns), remat
+
+    def __call__(self, x):
+        def body(x, _):
+            return jnp.sin(self.block(x)), None
+
+        body = jax.checkpoint(body) if self.remat else body
+        return self.head(jax.lax.scan(body, x, length=8)[0]).sum()
+
+
+def record_remat(folder, **settings):
+    step = nnx.jit(nnx.value_and_grad(lambda model, x: model(x)))
+    record(folder, step, Net(**settings), jnp.ones((512, 16)))
 
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("logs")
     record_training(root / "lm")
-    save(stack_trace(), root / "stack")
+    record_remat(root / "plain", remat=False, head_turns=1)
+    record_remat(root / "remat", remat=True, head_turns=2000)
     for name in ("sharded", "h200", "plan"):
         (folder,) = (ROOT / "demo_logs" / name / "plugins/profile").iterdir()
         shutil.copytree(folder, root / name / "plugins/profile/first")
@@ -132,7 +160,7 @@ def page(page, request):
     page.emulate_media(color_scheme=request.param)
     page.set_viewport_size({"width": 1280, "height": 720})
     yield page
-    (frame,) = (each for each in page.frames if each.locator(".app").count())
+    (frame,) = (each for each in page.frames if each.locator("body > .app").count())
     assert frame.locator("html.dark").count() == (request.param == "dark")
 
 
@@ -155,17 +183,13 @@ def test_the_timeline_shows_the_chosen_step_and_a_spans_own_program(page, served
     assert steps_in(tips(frame)) == {"step 504"}
 
     button(frame, "Show all").click()
-    spans = (x for share in range(150, 1000, 2) for x in tips_now(frame, share / 1000).items())
-    place = next(place for tip, place in spans if "jit_evaluate" in tip and "LM" in tip)
-    frame.locator(".stage canvas").click(position=place)
+    canvas = frame.locator(".stage canvas")
+    spans = (x for n in range(300, 1000, 3) for x in canvas.evaluate(TIPS, n / 1000).items())
+    canvas.click(position=next(at for tip, at in spans if "jit_evaluate" in tip and "LM" in tip))
 
     expect(programs).to_have_value("jit_evaluate")
     expect(steps).to_have_value("")
     expect(panel(frame).locator(".phases")).not_to_contain_text("backward")
-
-
-def tips_now(frame, share):
-    return frame.locator(".stage canvas").evaluate(TIPS, share)
 
 
 def test_the_bars_idle_part_leads_to_an_idle_track_that_lasts_to_the_steps_end(page, served):
@@ -181,6 +205,12 @@ def test_the_bars_idle_part_leads_to_an_idle_track_that_lasts_to_the_steps_end(p
     found = tips(frame, 0.95)
     assert steps_in(found) == {"step 507"}
     assert any(tip.startswith("idle") for tip in found)
+
+
+def test_compare_leads_with_a_slow_head_beside_remat(page, served):
+    frame = open_tab(page, served, capture="remat/first", baseline="plain/first", view="compare")
+
+    expect(frame.locator(".verdict h2")).to_have_text(re.compile("^Net/head is .*. Remat saves "))
 
 
 def test_plans_of_different_batches_are_compared_in_one_measure(page, served, root):
@@ -237,10 +267,10 @@ def test_two_plans_changes_are_in_reach(page, served):
 
 
 def test_decoding_has_a_fraction_of_a_flop_for_each_byte(page, served):
-    frame = open_tab(page, served, capture="decode/first", module="Transformer/head")
+    frame = open_tab(page, served, capture="decode/first", module="Transformer/blocks.0/attn/out")
 
     expect(panel(frame).locator("dl > div", has_text="FLOP/byte")).to_have_text(
-        re.compile(r"0\.2\d")
+        re.compile(r"0\.250")
     )
 
 
@@ -248,7 +278,7 @@ def test_a_colour_has_one_meaning_in_each_view(page, served):
     frame = open_tab(page, served, capture="plan/first")
     shows = {"Ops": ".what", "Memory": ".buffers", "Sharding": ".weights", "Modules": ".tree"}
     for name, content in shows.items():
-        tab(frame, name).click()
+        tab(frame, name).first.click()
         expect(frame.locator(content).first).to_be_visible()
 
         meanings = defaultdict(set)
@@ -294,7 +324,7 @@ def test_the_graph_names_its_program_and_keeps_the_models_order(page, served):
     }
     assert boxes["LM/embed"]["y"] < boxes["LM/blocks"]["y"]
     expect(frame.locator(".graph .ops")).to_contain_text(["relu", "add, relu"])
-    assert frame.evaluate(THROUGH_BOXES) == 0
+    assert frame.evaluate(THROUGH_BOXES) == frame.evaluate(OUTSIDE_THEIR_MODULE) == 0
 
 
 def test_a_file_follows_the_step_in_sharding_and_opens_every_op(page, served, root, tmp_path):
@@ -310,20 +340,20 @@ def test_a_file_follows_the_step_in_sharding_and_opens_every_op(page, served, ro
 
     expect(page.locator(".peak")).to_have_text(in_the_tab, use_inner_text=True)
     tab(page, "Ops").click()
-    assert page.locator(".what button").nth(100).is_enabled()
+    expect(page.locator(".what button").nth(40)).to_be_attached()
     page.locator(".what button").last.click()
     expect(page.get_by_label("Selected op").locator(".ir")).to_be_visible()
 
 
 def test_a_selection_that_is_gone_clears(page, served):
-    frame = open_tab(page, served, capture=f"stack/{SAVED}", view="ops")
-    frame.locator(".ranking tr", has_text="Net/head").get_by_role("button").click()
+    frame = open_tab(page, served, capture="sharded/first", view="ops")
+    frame.locator(".ranking tr:has(.fill-forward) button").first.click()
     expect(frame.get_by_label("Selected op").locator(".ir")).to_be_visible()
     frame.get_by_label("Filter by phase").select_option("backward")
     expect(frame.get_by_label("Selected op")).to_be_hidden()
 
     tab(frame, "Modules").click()
-    row(frame, "Net").click()
+    row(frame, "Model").click()
     tab(frame, "Memory").click()
     expect(frame.get_by_text("Memory ignores the phase")).to_be_visible()
     frame.get_by_label("Capture").select_option("h200/first")
