@@ -97,16 +97,25 @@ def _beside_remat(comparison: ComparisonResult) -> ModuleChange | None:
 
     step, idle = comparison.step, comparison.idle
     least = _LEAST_BESIDE_REMAT * (step.scaled_after_ms - idle.scaled_after_ms)
-    changed = [
-        row
-        for row in comparison.modules
-        if row.verdict != "same" and size_of(row) > max(least, 3 * abs(row.change_in("recompute")))
-    ]
+    changed = [row for row in comparison.modules if size_of(row) > least and _is_not_remats(row)]
     largest = max(changed, key=size_of, default=None)
     if largest is None:
         return None
     inside = (row for row in changed if is_within(row.path, largest.path))
     return [row for row in inside if size_of(row) > _MOST * size_of(largest)][-1]
+
+
+def _is_not_remats(row: ModuleChange) -> bool:
+    """Whether something other than remat must have caused the change.
+
+    Remat slows the backward pass too, as XLA fuses recomputation into it. But it does not slow the
+    forward pass, and it does not double the FLOPs.
+    """
+    if row.verdict == "same" or not row.net_ms or row.change_in("recompute") / row.net_ms > 1 / 3:
+        return False
+    fewer, more = sorted((row.before_flops or 0, (row.after_flops or 0) * row.scale))
+    outside = row.change_in("forward") + row.change_in("optimizer") + row.change_in("other")
+    return outside / row.net_ms > 1 / 5 or more > 2 * fewer
 
 
 def _between_plans(comparison: ComparisonResult) -> str:

@@ -150,7 +150,7 @@ export function layOut(model: Model, open: Set<string>, module?: Part): Drawing 
     if (typeof end === "string") ports.set(end, { x, y });
   }
   const edges = graph.edges().flatMap((edge) => {
-    const { points: downwards, text, x, y, link } = graph.edge(edge);
+    const { points: downwards, text, x = 0, y = 0, link } = graph.edge(edge);
     if (!link) return [];
     const points = back.has(link) ? downwards.toReversed() : downwards;
     const [source, target] = [boxes.get(link.from)!, boxes.get(link.to)!];

@@ -193,7 +193,8 @@ class HostReader:
         steps = _outermost(thread, np.append(ours, users[around < 0]))
         starts, shown = thread.starts[steps], numbers[steps].tolist()
         self._step_numbers.update(zip(starts.tolist(), shown, strict=True))
-        labels = np.array([self._labels[f"step {number}"] for number in shown])
+        names = (thread.plane.names[name] for name in thread.names[steps].tolist())
+        labels = np.array([self._labels[f"{x} {n}"] for x, n in zip(names, shown, strict=True)])
         self._add("step", labels, starts, thread.ends[steps])
 
     def _add_reads(self, thread: Thread) -> None:

@@ -150,7 +150,7 @@ class _Arranger:
         self._labels: list[Label] = []
         self._selected = Selected(profile).where(host=host)
         rows = run_rows(timeline, self._selected, host)
-        self._program_of_run = np.append(self._selected.runs.program, NO_PROGRAM)[rows]
+        self._program_of_run = np.concatenate([self._selected.runs.program, [NO_PROGRAM]])[rows]
         self._programs = [*(row.name for row in profile.programs), None]  # And for NO_PROGRAM.
 
     def arrange(self) -> Tracks:
@@ -261,9 +261,11 @@ def _as_one_track(events: OpEvents) -> OpEvents:
 
 
 def _activity(kind: str, name: str) -> Label:
-    is_users = kind in ("step", "block", "annotation", "python") and name
+    if kind == "step":  # Its name ends in its number: "train 500".
+        return Label(f"step {name.rpartition(' ')[2]}", "step")
+    is_users = kind in ("block", "annotation", "python") and name
     text = name if is_users else _PLAIN_NAMES.get(kind) or f"{kind} {name}".strip()
-    return Label(text, "step" if kind == "step" else "compile" if kind == "compile" else "host")
+    return Label(text, "compile" if kind == "compile" else "host")
 
 
 def _runs(*columns: Ints) -> list[slice]:

@@ -104,9 +104,8 @@ class Head(nnx.Module):
 
     def __call__(self, x):
         """Its loop takes time and no memory."""
-        return x + jax.lax.fori_loop(
-            0, self.turns, lambda _, y: jnp.sin(y), jax.lax.stop_gradient(x)
-        )
+        start = jax.lax.stop_gradient(x)
+        return x + jax.lax.fori_loop(0, self.turns, lambda _, y: jnp.sin(y), start)
 
 
 class Net(nnx.Module):

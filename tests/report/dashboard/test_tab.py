@@ -123,7 +123,7 @@ def test_the_keyboard_the_charts_and_the_filters_share_one_place_in_the_url(page
 
     frame.get_by_label("Filter by phase").select_option("backward")
     expect(row(frame, "Net").locator("b")).to_have_text("4.000")
-    place = {"capture": UNEVEN, "module": "Net/head", "phase": "backward"}
+    place = {"capture": UNEVEN, "phase": "backward"}  # The head has no such op, and is let go.
     expect(page).to_have_url(
         link(address, **place, chart="Roofline", fold="off", zoom="Net/layers.1")
     )
@@ -150,7 +150,7 @@ def test_the_timeline_zooms_pans_selects_and_links_to_the_same_range(page, addre
     expect(shown).to_have_text("30.8 ms")
     in_the_slow_layer = {"x": 440, "y": 140}
     canvas.hover(position=in_the_slow_layer)
-    expect(frame.get_by_role("tooltip")).to_have_text("Net/layers.2, forward\n11.0 ms")
+    expect(frame.get_by_role("tooltip")).to_have_text("Net/layers.2, forward\njit_step\n11.0 ms")
     canvas.dblclick(position=in_the_slow_layer)
     expect(title(frame)).to_have_text("Net/layers.2")
     expect(shown).to_have_text("12.1 ms")

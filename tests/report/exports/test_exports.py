@@ -139,7 +139,7 @@ def test_perfetto_has_each_hosts_steps_and_devices(export):
     one = perfetto_slices(export("perfetto", "--host", 1, "--device", "TPU:1", traces=traces))
 
     assert len(tracks) == 2 * 3
-    assert tracks["host0/Steps"] == [("train", "step", 0, 15), ("train", "step", 15, 30)]
+    assert tracks["host0/Steps"] == [("train 0", "step", 0, 15), ("train 1", "step", 15, 30)]
     assert list(one) == ["host1/Steps", "host1/TPU:1 XLA Ops"]
 
 
