@@ -80,20 +80,20 @@ def test_a_capture_that_did_not_record_the_order_of_calls_has_it_from_its_ops():
     assert [name.split()[0] for name in shown[first + 3 : first + 6]] == ["query", "key", "value"]
 
 
-class Wasteful(nnx.Module):
-    def __init__(self):
-        self.unused, self.used = (nnx.Linear(8, 8, rngs=nnx.Rngs(n)) for n in range(2))
-
+class TimesOne(nnx.Module):
     def __call__(self, x):
-        self.unused(x)
-        return self.used(x)
+        return x * 1.0
 
 
 def test_a_module_with_no_time_and_no_memory_has_no_line(record):
-    profile = record(jax.jit(lambda model, x: model(x)), Wasteful(), jnp.ones((4, 8)))
+    first, last = (nnx.Linear(8, 8, rngs=nnx.Rngs(n)) for n in range(2))
+    model = nnx.Sequential(first, TimesOne(), last)
 
-    assert profile.modules["Wasteful/unused"].total_ms == 0
-    assert names(profile) == ["Wasteful", "  used (Linear)"]
+    profile = record(nnx.jit(lambda model, x: model(x)), model, jnp.ones((4, 8)))
+
+    assert profile.modules["Sequential/layers.1"].total_ms == 0
+    assert [name for name in names(profile) if "TimesOne" in name] == []
+    assert "  layers.2 (Linear)" in names(profile)
 
 
 def test_a_diff_of_different_batches_has_one_measure(tmp_path):
