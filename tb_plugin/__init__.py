@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 class ModulesPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
     """The Modules tab.
 
-    A failed import in this file would stop all of TensorBoard, which does survive one in a method.
+    A failed import at the top of this file would stop TensorBoard, so the methods do the importing.
     """
 
     plugin_name = "nnxprof"

@@ -29,9 +29,9 @@ _LEAST_REST_S, _REST_PER_SEARCH = 60, 20
 
 
 class Lookout:
-    """What a logdir holds. TensorBoard asks on every refresh, and waits for the answer.
+    """Finds out what a logdir holds. TensorBoard asks on every refresh, and waits for the answer.
 
-    A bucket is searched in the background, seldom, and no more once it has a capture.
+    A bucket is searched in the background, at long intervals, until a capture is found in it.
     """
 
     def __init__(self, logdir: str) -> None:
@@ -43,7 +43,7 @@ class Lookout:
         if not is_url(self._logdir):
             return self._search()
         if time.monotonic() >= self._next_search:
-            # The key is new for each search, so that an uncollected one does not stand in for it.
+            # Each search has a new key, so that an old uncollected result is not returned.
             self._jobs.collect(self._next_search, self._search, _PATIENCE_S)
         return self._known
 
@@ -60,7 +60,7 @@ class Lookout:
 
 
 class Logdir(NamedTuple):
-    prefix: str  # Of its captures' names.
+    prefix: str  # It goes before the names of this logdir's captures.
     path: str
 
 
@@ -93,7 +93,7 @@ class CaptureIndex:
         self._progress: dict[str, tuple[int, int]] = {}
 
     def is_worth_a_tab(self) -> bool:
-        """With no files at all, no other tab has anything to show, and ours says how to record."""
+        """Whether to show our tab. It also shows for an empty logdir, to say how to record."""
         found = [lookout.contents() for lookout in self._lookouts]
         return "captures" in found or "unknown" in found or "other" not in found
 
@@ -124,7 +124,7 @@ class CaptureIndex:
         return Listing(list(captures), plans, searches, outside_xprof, problems)
 
     def search(self, name: str) -> dict[str, Outcome]:
-        """By name, the candidates that were saved with this one. Each run gives its newest plan."""
+        """Return the candidates of this plan's search, by name. Each run gives its newest plan."""
         chosen = self._files(name)
         folder, newest = _search_folder(chosen), dict[str, str]()
         for other, files in self._captures.items():
@@ -147,12 +147,12 @@ class CaptureIndex:
 
     def open(self, name: str) -> Capture:
         capture = self._files(name)
-        # In a bucket a stamp takes a request for each host, so it lasts until the next listing.
+        # In a bucket, a stamp costs a request for each host, so it is kept until the next listing.
         stamp = self._stamps.get(capture) or self._stamps.setdefault(capture, str(capture.stamps()))
         return self._opened.get(stamp, lambda: self._load(name, capture))
 
     def progress(self, name: str) -> tuple[int, int]:
-        """The bytes of a capture that have been read, and all of them, while it is being read."""
+        """Return the bytes read so far and the total bytes, while a capture is being read."""
         return self._progress.get(name, (0, 0))
 
     def _load(self, name: str, capture: CaptureFiles) -> Capture:

@@ -9,14 +9,14 @@ _UNCOLLECTED = 16
 
 
 class Jobs:
-    """A browser has six connections to a server, so a long request would hold up other tabs."""
+    """Runs slow work in threads. A long request would hold one of a browser's six connections."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._jobs: dict[Hashable, Future[str]] = {}
 
     def collect(self, key: Hashable, work: Callable[[], str], patience_s: float) -> str | None:
-        """What `work` returns or raises, or None if it needs longer. Asking again joins it."""
+        """Return `work`'s result, or None if it needs longer. The same `key` rejoins the job."""
         with self._lock:
             job = self._jobs.get(key)
             if job is None:

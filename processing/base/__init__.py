@@ -1,1 +1,1 @@
-"""What every other room uses: errors, module paths, NumPy tables, storage, text and units."""
+"""What all of `processing` uses: errors, module paths, NumPy tables, storage, text and units."""

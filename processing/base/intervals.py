@@ -19,7 +19,7 @@ class Nesting:
         # Row -1 stands for "none". It never ends, so every search outward stops there.
         self._ends = np.append(ends[self._order], np.iinfo(np.int64).max)
         self._order = np.append(self._order, -1)
-        # Each one's nearest predecessor that outlasts it, found by pointer doubling.
+        # Pointer doubling finds each interval's nearest predecessor that outlasts it.
         own_ends = self._ends[:-1]
         self._outer = np.arange(-1, len(starts) - 1)
         self._outer[np.maximum.accumulate(own_ends) == own_ends] = -1
@@ -30,7 +30,7 @@ class Nesting:
         return self._order[self._climb(_last_before(self._starts, times), times)]
 
     def slices(self) -> tuple[Ints, Ints, Ints]:
-        """The stretches in which one interval is innermost: its row, their starts, their ends."""
+        """Return the rows, starts and ends of the stretches in which one interval is innermost."""
         if (self._ends[:-2] <= self._starts[1:]).all():  # None is inside another.
             lasting = np.flatnonzero(self._ends[:-1] > self._starts)
             return self._order[lasting], self._starts[lasting], self._ends[lasting]
@@ -42,7 +42,7 @@ class Nesting:
         return rows[rows >= 0], times[lasting], times[lasting + 1]
 
     def _climb(self, rows: Ints, times: Ints) -> Ints:
-        """Moves each of `rows` outward, in place, until it lasts beyond its time."""
+        """Move each of `rows` outward, in place, to an interval that ends after its time."""
         ended = np.flatnonzero(self._ends[rows] <= times)
         for _ in range(DEEPEST):
             if not len(ended):
@@ -71,7 +71,7 @@ def containing(starts: Ints, ends: Ints, times: Ints) -> Ints:
 def _last_before(starts: Ints, times: Ints) -> Ints:
     """For each of `times`, the last of the sorted `starts` that is no later, or -1."""
     if len(starts) < len(times) // 8 and (times[:-1] <= times[1:]).all():
-        # It is quicker to look the few up among the many.
+        # It is quicker to search for the few starts among the many times.
         counts = np.diff(np.searchsorted(times, starts), prepend=0, append=len(times))
         return np.repeat(np.arange(-1, len(starts)), counts)
     rows = np.searchsorted(starts, times, side="right")

@@ -27,12 +27,12 @@ _Row = TypeVar("_Row")
 
 
 def is_special(path: str) -> bool:
-    """Whether it is one of the rows that are no module, or a function below one."""
+    """Whether `path` is a bracketed row such as `[optimizer]`, or a function below one."""
     return path.partition("/")[0] in SPECIAL_ROWS
 
 
 def path_part(name: str) -> str:
-    """`name` as one part of a path, where a slash would start the next part."""
+    """Escape the slashes in `name`, so that it can be one part of a path."""
     return name.replace("%2F", "%252F").replace("/", "%2F")
 
 
@@ -45,7 +45,7 @@ def name_of(path: str) -> str:
 
 
 def parent_of(path: str) -> str:
-    """Empty for a root."""
+    """Return the parent's path, which is empty for a root."""
     return path.rpartition("/")[0]
 
 
@@ -54,7 +54,7 @@ def child_of(parent: str, name: str) -> str:
 
 
 def depth_of(path: str) -> int:
-    """0 for a root."""
+    """Return the number of levels below the root, whose own depth is 0."""
     return path.count("/")
 
 
@@ -64,12 +64,12 @@ def lineage(path: str) -> list[str]:
 
 
 def pattern_of(path: str) -> str:
-    """With a star for each layer's number: `GPT/blocks.*/attn`."""
+    """Replace each layer's number with a star, as in `GPT/blocks.*/attn`."""
     return _LAYER_NUMBER.sub("*", path)
 
 
 def next_layers(path: str) -> list[str]:
-    """`path` with each of its layers' numbers in turn raised by one."""
+    """Return a copy of `path` for each layer number in it, with that number raised by one."""
     numbers = _LAYER_NUMBER.finditer(path)
     return [f"{path[: x.start()]}{int(x[0]) + 1}{path[x.end() :]}" for x in numbers]
 
@@ -80,7 +80,7 @@ def is_within(path: str, ancestor: str | None) -> bool:
 
 
 def common_ancestor(paths: Sequence[str]) -> str | None:
-    """The deepest row that holds all of `paths`, itself being one of them or not."""
+    """Return the deepest row that holds all of `paths`. It may be one of them."""
     shared = (x for x in lineage(paths[0]) if all(is_within(path, x) for path in paths))
     return max(shared, key=len, default=None)
 
@@ -97,7 +97,7 @@ class UnknownModuleError(NnxprofError, KeyError):
 
 
 def known_path(path: str, paths: Collection[str]) -> str:
-    """`path` if it is among `paths`. Otherwise an error that suggests the nearest ones."""
+    """Return `path` if it is among `paths`. Otherwise raise an error that suggests the nearest."""
     if path in paths:
         return path
     typed = str(path).strip("/")

@@ -17,7 +17,7 @@ _MOST_THREADS = 4  # Beyond that they wait for the GIL, and each holds its tempo
 def in_parallel(
     work: Callable[[_Item], _Result], items: Sequence[_Item], nbytes: int
 ) -> Iterator[_Result]:
-    """`map` over `nbytes` of arrays, in threads, as NumPy lets go of the GIL inside its loops."""
+    """Like `map`, but in threads if `nbytes` is large. NumPy releases the GIL inside its loops."""
     threads = min(len(items), os.cpu_count() or 1, _MOST_THREADS)
     if threads < 2 or nbytes < _WORTH_THREADS_BYTES:
         yield from map(work, items)
@@ -36,7 +36,7 @@ def in_parallel(
 
 @contextmanager
 def without_cycle_collection() -> Iterator[None]:
-    """A program is many small objects, which the collector would walk again and again in vain."""
+    """Pause the garbage collector, which would keep walking a program's many small objects."""
     was_on = gc.isenabled()
     gc.disable()
     try:

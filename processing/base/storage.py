@@ -16,7 +16,7 @@ def is_url(path: str) -> bool:
 
 
 def normalise(path: str | os.PathLike[str]) -> str:
-    """A URL, or an absolute path. Glob characters mean only themselves."""
+    """Return a URL or an absolute path. Glob characters are taken literally."""
     text = os.fspath(path)
     if is_url(text) and not text.startswith("file://"):
         return text.rstrip("/") if text.count("/") > 2 else text
@@ -25,7 +25,7 @@ def normalise(path: str | os.PathLike[str]) -> str:
 
 def filesystem(url: str) -> tuple[Any, str]:
     """The fsspec file system of `url`, and the path inside it."""
-    from fsspec.core import url_to_fs  # Slow to import, and local files do without.
+    from fsspec.core import url_to_fs  # It is slow to import, and local files do not need it.
 
     try:
         system, path = url_to_fs(url)

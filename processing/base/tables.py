@@ -15,7 +15,7 @@ _Key = TypeVar("_Key")
 
 
 class Frozen(msgspec.Struct, frozen=True):
-    """A frozen dataclass, but one whose class takes microseconds to make and not a millisecond."""
+    """Like a frozen dataclass, but defining the class takes microseconds, not a millisecond."""
 
     def replace(self, **changes: object) -> Self:
         return msgspec.structs.replace(self, **changes)
@@ -102,15 +102,15 @@ def group(*keys: Ints) -> tuple[Ints, Ints]:
 
 
 def distinct_rows(*keys: Ints) -> tuple[list[tuple[int, ...]], Ints]:
-    """As `group`, but with each group's values of `keys`, for Python to go through."""
+    """Like `group`, but return each group's values of `keys` as a tuple, in place of a row."""
     members, groups = group(*keys)
     return list(zip(*(key[members].tolist() for key in keys), strict=True)), groups
 
 
 def _compact(values: Ints) -> tuple[Ints, int]:
-    """`values` renumbered from 0 in sorted order, and how many differ."""
+    """Return `values` renumbered from 0 in sorted order, and the number of distinct values."""
     changes = np.flatnonzero(values[1:] != values[:-1]) + 1
-    if 0 < len(changes) < len(values) // 4:  # As for a run's id, which its events have in a row.
+    if 0 < len(changes) < len(values) // 4:  # Long stretches of one value, as in run ids.
         numbers, count = _compact(values[np.append(0, changes)])
         return np.repeat(numbers, np.diff(changes, prepend=0, append=len(values))), count
     del changes
@@ -142,7 +142,7 @@ def total(groups: Ints, values: Floats | Ints | Bools, size: int) -> Floats:
 
 
 def is_constant(column: NDArray[Any]) -> bool:
-    """Whether it has one value, once or more. Most columns that do not are told at once."""
+    """Whether the column is non-empty with all values equal. The first 64 are checked first."""
     if not len(column) or not column.strides[0]:
         return len(column) > 0
     return bool((column[:64] == column[0]).all() and (column == column[0]).all())
@@ -176,10 +176,10 @@ class Lookup:
         self._keys: Ints | None = None
         self._low = int(keys.min()) - 1 if len(keys) else 0
         if 0 < self._low < 1024:
-            self._low = 0  # Which spares a subtraction.
+            self._low = 0  # This saves a subtraction.
         span = int(keys.max()) - self._low if len(keys) else 0
         if span <= 4 * len(keys) + 1024 and abs(self._low) < 1 << 62:
-            self._values: Ints = np.full(span + 2, -1, np.int64)  # The ends catch all others.
+            self._values: Ints = np.full(span + 2, -1, np.int64)  # Unknown keys clip to an end.
             self._values[keys - self._low] = values
         else:
             order = np.argsort(keys, kind="stable")
@@ -193,33 +193,33 @@ class Lookup:
 
 
 def unique(values: Ints) -> Ints:
-    """As `np.unique`, which is slower, and imports all of `numpy.ma` at its first call."""
+    """Like `np.unique`, which is slower and imports all of `numpy.ma` at its first call."""
     ordered = np.sort(values)
     return np.append(ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]])
 
 
 def is_among(values: Ints, others: Ints | list[int]) -> Bools:
-    """`np.isin`, which imports `numpy.ma` too."""
+    """Like `np.isin`, but without importing `numpy.ma`."""
     known = np.sort(others)
     return np.searchsorted(known, values) < np.searchsorted(known, values, "right")
 
 
 def distinct(numbers: Ints) -> Ints:
-    """The values that occur among small numbers from 0, in order."""
+    """Return the distinct values, sorted. They must be small and not negative."""
     return np.flatnonzero(np.bincount(numbers))
 
 
 def common(values: Sequence[_Key]) -> _Key | None:
-    """The value that all of `values` are, if there is one."""
+    """Return the value if all `values` are equal, and otherwise None."""
     return values[0] if values and all(value == values[0] for value in values) else None
 
 
 def lower_median(values: Floats | Ints) -> Floats:
-    """Along the first axis, and the lower of two."""
+    """Return the median along the first axis, taking the lower of two middle values."""
     return np.asarray(np.sort(values, axis=0)[(len(values) - 1) // 2])
 
 
 def median(values: Sequence[float] | Floats | Ints) -> float:
-    """NumPy's own and that of `statistics` each take long to import."""
+    """Return the median. The versions in NumPy and `statistics` need slow imports."""
     ordered = sorted(values.tolist() if isinstance(values, np.ndarray) else values)
     return float(ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2

@@ -27,7 +27,7 @@ def listed(names: Sequence[str], most: int) -> str:
 
 
 def shortened(text: str, width: int) -> str:
-    """With its middle cut out, where it is too long. Both ends of a path tell."""
+    """Cut the middle out of a text that is too long, since both ends of a path matter."""
     kept = max(width - 1, 2)
     return text if len(text) <= width else f"{text[: kept // 3]}…{text[kept // 3 - kept :]}"
 

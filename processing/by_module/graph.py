@@ -10,7 +10,7 @@ from nnxprof.processing.base.paths import depth_of, lineage, name_of
 
 
 class Node(NamedTuple):
-    """A module, a run of the ops that a module does between its children, one op, or an end."""
+    """A module, a group of the ops between a module's children, one op, an input or an output."""
 
     id: str  # A module's is its path.
     kind: Literal["module", "ops", "op", "input", "output"]
@@ -34,12 +34,12 @@ class GraphData:
     # Nodes that only pass one array on, such as an activation between two layers. They give a
     # collapsed module's result its shape, and are left out where they would be seen.
     minor: frozenset[str] = frozenset()
-    title: str | None = None  # A plan's says that it is one.
+    title: str | None = None  # A plan's title says that it is predicted.
     is_optimised: bool = False  # Whether it is drawn from what XLA left, rather than from the code.
 
 
 def packed(graph: GraphData) -> str:
-    """As JSON for a capture's record. Edges and minor nodes go by their nodes' positions."""
+    """Return the graph as JSON for a capture's record. It refers to nodes by their positions."""
     number = {node.id: position for position, node in enumerate(graph.nodes)}
     edges = [(number[x.source], number[x.target], x.shape, x.dtype) for x in graph.edges]
     minor = sorted(number[name] for name in graph.minor if name in number)
@@ -47,7 +47,7 @@ def packed(graph: GraphData) -> str:
 
 
 def unpacked(text: str) -> GraphData | None:
-    """None if there is none, or it is damaged."""
+    """Read what `packed` wrote. Return None if the text is empty or damaged."""
     try:
         rows, links, minor = json.loads(text)
         nodes = [Node(str(a), kind, str(b), path and str(path)) for a, kind, b, path in rows]

@@ -164,7 +164,7 @@ class _ModuleGraph:
     def _is_state(self, result: Sequence[Array], arguments: Mapping[Op, Role]) -> bool:
         """Whether it is the next value of one of the model's arrays, such as a running mean.
 
-        Such a one follows from the old value within one module, and keeps its shape all the way.
+        Such a result is computed from the old value within one module, with one shape throughout.
         """
 
         def alike(op: Op) -> Iterable[Op]:
@@ -180,7 +180,7 @@ class _ModuleGraph:
         return False
 
     def build(self, shared: Mapping[Op, Sequence[str]]) -> GraphData:
-        """`shared` has the modules of each matmul that XLA made of several. Each is drawn."""
+        """Build the graph. `shared` has the modules of each merged matmul, and all are drawn."""
         nodes = {op: _input_node(op) for op in self._data}
         runs = self._runs()
         counts: dict[str, int] = defaultdict(int)
@@ -202,7 +202,7 @@ class _ModuleGraph:
             op: [module_node(path) for path in paths if path not in self._parents]
             for matmul, paths in shared.items()
             if matmul in inputs and nodes[matmul].kind == "module"
-            # What slices its result apart has the name of just one of them.
+            # The ops that slice the merged result apart are named after only one of the modules.
             for op in _reach([matmul], lambda x: (y for y in self._users[x] if is_alike(x, y)))
         }
         graphs = [
@@ -234,11 +234,11 @@ class _ModuleGraph:
 
     @cached_property
     def _live(self) -> dict[Op, None]:
-        """The ops to draw, in order. Constants are not: XLA shares them between modules."""
+        """The ops to draw, in order. Constants are left out, as XLA shares them between modules."""
         # A module that reads only weights, such as a position embedding, is a start too.
         live = self._downstream(self._data)
         weights = self._weighted - live
-        # But what only casts or joins the weights of a matmul is still those weights.
+        # But an op that only casts or joins a matmul's weights is not a start.
         multiplied = _reach(
             (op for op in live if op.opcode in PRODUCTS),
             lambda op: (x.op for x in self._inputs.get(op, ()) if _rearranges(x.op, weights)),
@@ -309,7 +309,7 @@ def _reach(starts: Iterable[Op], neighbours: Callable[[Op], Iterable[Op]]) -> se
 
 
 def _originals(flow: FlatProgram, ops: Iterable[Op]) -> dict[Op, Op]:
-    """For each op, the first that computes the same. XLA copies an op into each fusion it feeds."""
+    """Map each op to the first that computes the same, as XLA copies ops into several fusions."""
     original: dict[Op, Op] = {}
     known: dict[object, Op] = {}
     for op in ops:

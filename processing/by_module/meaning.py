@@ -3,8 +3,8 @@
     fusion.134      softmax, backward, f32[8,8,512,512]
     custom-call.4   matmul bf16[4096,1024] × [1024,8192]
 
-Its record says what it is, and each instruction keeps the JAX primitive and the Python stack that
-it came from. These words are for people: code reads the record.
+The `Kernel` gives the kind of work, and each instruction keeps the JAX primitive and Python stack
+that it came from. These words are only for people. Code should read the `Kernel`.
 """
 
 from collections import Counter
@@ -25,7 +25,7 @@ from nnxprof.processing.program.opcodes import (
     unwrapped,
 )
 
-_NAMED = 3  # Primitives, where nothing better is known.
+_NAMED = 3  # How many primitives are listed when no better description is known.
 _COPIES = {
     "dynamic-update-slice": "write a slice",
     "concatenate": "concatenate",
@@ -48,13 +48,13 @@ _FUNCTIONS = {
 
 
 class Meanings:
-    """For the ops of one program."""
+    """Describes the ops of one program, and caches the functions that made them."""
 
     def __init__(self) -> None:
         self._functions: dict[tuple[int, str | None], str | None] = {}
 
     def of(self, kernel: Kernel, phase: Phase) -> str:
-        """A short line that says what it computes."""
+        """Return a short line that says what the kernel computes."""
         op = kernel.op
         if op.opcode in CONTROL_FLOW:
             return _CONTROL[op.opcode]
@@ -115,7 +115,7 @@ class Meanings:
         key = id(part.stack), jitted_callee(part.op_name)
         if key not in self._functions:
             name = function_of(part.stack, part.op_name) or "lambda"
-            is_method = "." in name  # Its module's row says as much.
+            is_method = "." in name  # The module's row already names its method.
             self._functions[key] = None if is_method else _FUNCTIONS.get(name, name)
         return self._functions[key]
 
@@ -140,7 +140,7 @@ def _matmul(kernel: Kernel, op: Op, phase: Phase) -> str:
 
 
 def _untransposed(operands: list[Shape], result: Shape) -> list[Shape]:
-    """As [m,k] and [k,n], where they are such matrices or stacks of them."""
+    """Return the operands' shapes as [m,k] and [k,n], if they are matrices or stacks of them."""
     if len(operands) < 2 or {len(x.dims) for x in (*operands, result)} not in ({2}, {3}):
         return operands
     (left, right), (*batch, rows, columns) = operands, result.dims

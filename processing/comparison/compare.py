@@ -113,7 +113,7 @@ def _checksums(side: _Side) -> set[int | None]:
 
 
 def _with_memory_of_one_program(old: _Side, new: _Side) -> tuple[_Side, _Side]:
-    """Each side's peak is its heaviest program's, which may be another function on each."""
+    """Take both sides' memory from the same function, as their heaviest programs may differ."""
     first, second = _programs_by_function(old), _programs_by_function(new)
     shared = next((function for function in first if function in second), None)
     if shared is None:
@@ -122,7 +122,7 @@ def _with_memory_of_one_program(old: _Side, new: _Side) -> tuple[_Side, _Side]:
 
 
 def _programs_by_function(side: _Side) -> dict[str, int]:
-    """Heaviest first."""
+    """Map each function to its heaviest program, heaviest first."""
     found: dict[str, int] = {}
     for number, program in programs_that_ran(side.selected).items():
         found.setdefault(program.function, number)
@@ -185,7 +185,7 @@ def _modules(
 
 
 def _collective_bytes(side: _Side) -> dict[str, int]:
-    """By module. It is empty where no program is known to run on several devices."""
+    """Return the bytes that each module communicates, or {} if no sharded program is known."""
     rows = collectives(side.selected)
     if not rows and not any(program.mesh for program in side.profile.programs):
         return {}
@@ -200,7 +200,7 @@ def _specs(stats: Module | None) -> dict[str, str]:
 
 
 def _spelt_like(specs: dict[str, str], others: dict[str, str]) -> dict[str, str]:
-    """`P('tp')` and `P('tp', None)` are one sharding."""
+    """Spell equal specs as in `others`, since `P('tp')` and `P('tp', None)` are one sharding."""
 
     def shortest(spec: str) -> str:
         return re.sub(r"(?:(?:, )?None)+\)$", ")", spec)
@@ -306,7 +306,7 @@ def main_cause(
 
 
 def _explained(tree: Sequence[ModuleNode], judgement: Judgement, sign: int) -> list[float]:
-    """Each row's part of the change. Its unchanged descendants would only add their noise."""
+    """Return each row's part of the change, without the noise of its unchanged descendants."""
     explained: list[float] = (sign * judgement.own_ms).clip(0).tolist()
     totals = judgement.totals
     certain = np.where(totals.sign == sign, sign * totals.net_ms, 0).tolist()

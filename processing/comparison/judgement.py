@@ -1,4 +1,4 @@
-"""Decides which times changed, once the machine's part is taken out.
+"""Decides which times changed, once the machine's drift is taken out.
 
 A piece is one module's own time in one phase. The controls are the pieces that do the same work in
 both captures. The factor that most of them share, from step to step and from one capture to the
@@ -32,12 +32,12 @@ from nnxprof.processing.profile.steps import step_table
 from nnxprof.processing.profile.tree import with_descendants
 
 # benchmarks/comparison.py shows what these give on real runs.
-_RISK = 0.02  # Of flagging any module of two identical runs, and again of flagging their step.
-_REWORKED_RISK = 0.05  # For each row whose work changed, which identical runs do not have.
-_LEAST_CHANGE = 0.1  # Of a module's time.
-_LEAST_STEP = 0.01  # Of the step.
-_LEAST_SHARE = 0.01  # Of the busy time, for a change to matter. Less in a model of many modules.
-_LEAST_CONTROL = 0.05  # Of that least change, for a piece to be a control.
+_RISK = 0.02  # The chance of flagging any module of identical runs, and also their step.
+_REWORKED_RISK = 0.05  # The risk for each row whose work changed. Identical runs have none.
+_LEAST_CHANGE = 0.1  # A smaller fraction of a module's time does not count as a change.
+_LEAST_STEP = 0.01  # The same limit for the whole step.
+_LEAST_SHARE = 0.01  # A change matters from this fraction of the busy time, less in big models.
+_LEAST_CONTROL = 0.05  # A control takes at least this fraction of the least change that matters.
 _SAME_WORK = 0.05
 _DRIFT = 0.02  # Even on a quiet machine two processes differ by this much, whatever their steps.
 _HOST_DRIFT = 0.08  # The same for the time in which the device waits for Python.
@@ -46,14 +46,14 @@ _SHARED = 0.4  # The part of the controls' scatter that does not average out in 
 # like a real change. So this fraction of the observed disturbance is added to the noise.
 _IN_STEP = 0.2
 
-# The least change beside a plan: of a module's time, and of the busy time.
+# The least change that counts when a side is a plan, as fractions of a module's and the busy time.
 _BETWEEN_PLANS = (0.01, 0.001)
 _AGAINST_A_RUN = (0.1, 0.01)  # The time model is no closer than this.
 
 
 @dataclass(frozen=True)
 class Samples:
-    """A piece is a module's own part in one phase. Both captures have the same pieces as rows.
+    """One capture's times, with a row for each piece. Both captures have the same rows.
 
     The smaller a piece, the more often it runs undisturbed, so times are estimated piece by piece.
     """
@@ -62,7 +62,7 @@ class Samples:
     phase: Ints
     ms: Floats  # In each step (columns), on the mean device.
     work: Floats  # FLOPs and bytes moved (columns), in the median step.
-    idle_ms: Floats  # Of each step.
+    idle_ms: Floats  # The idle time of each step.
 
     def scaled(self, factor: float) -> "Samples":
         ms, work, idle_ms = (x * factor for x in (self.ms, self.work, self.idle_ms))
@@ -108,8 +108,8 @@ class Verdicts(NamedTuple):
 
 @dataclass(frozen=True)
 class Judgement:
-    totals: Verdicts  # Of each module with its children.
-    reworked: Bools  # Whether its work changed, in most of its time.
+    totals: Verdicts  # The verdict on each module with its children.
+    reworked: Bools  # Whether most of each module's time is in pieces whose work changed.
     own_ms: Floats  # The change in each module's self time, where there is reason to believe it.
     phase_ms: Floats  # The change in each module with its children, by phase (columns).
     step: Verdicts  # The whole step, then its idle part.
@@ -120,7 +120,7 @@ class Judgement:
 
 class _Sums(NamedTuple):
     old: Estimate
-    new: Estimate  # Without the machine's part.
+    new: Estimate  # Without the machine's drift.
     reworked: Bools  # Most of its time is in pieces whose work changed.
     spread: Floats
 
@@ -170,7 +170,7 @@ def judge(
     drifts: bool,
     same_programs: bool,
 ) -> Judgement:
-    """With other programs, a slowdown all over may be theirs, so the step answers for all of it."""
+    """Judge each module and the step. If the programs differ, the step's verdict includes drift."""
 
     def by_module(pieces: Floats) -> Floats:
         sums = np.zeros((len(tree), *pieces.shape[1:]))
@@ -204,7 +204,7 @@ def _differs(before: Floats, after: Floats) -> Bools:
 
 
 def _steadied(ms: Floats, controls: Bools) -> Floats:
-    """The times, had the machine kept its typical speed in every step."""
+    """Rescale the times as if the machine had kept its typical speed in every step."""
     speed = noise.common_factor(ms[controls], noise.estimate(ms[controls]).ms)
     return ms if speed is None else ms / speed * noise.estimate(speed[None]).ms
 
@@ -212,7 +212,7 @@ def _steadied(ms: Floats, controls: Bools) -> Floats:
 def _without_drift(
     old: Estimate, new: Estimate, machine: float, reworked: Bools | bool
 ) -> Estimate:
-    """`new` without the machine's part.
+    """Return `new` without the machine's drift.
 
     Unchanged work that took the same time is not slower just because the rest became faster.
     """
@@ -221,7 +221,7 @@ def _without_drift(
 
 
 def _follows(net_ms: Floats, proven_ms: Floats | float) -> Bools:
-    """A change is real if most of it is in parts whose own are, however noisy the other parts."""
+    """Whether most of each change is in parts that are proven to have changed, which proves it."""
     return np.asarray(proven_ms * np.sign(net_ms) > np.abs(net_ms) / 2)
 
 
@@ -242,7 +242,7 @@ def _step(pieces: _Pieces, old_idle_ms: Floats, new_idle_ms: Floats, proven_ms: 
     busy = pieces.sums(lambda rows: rows.sum(axis=0, keepdims=True))
     # A loader may stall in only some steps, so the idle time is not that of the quicker ones.
     old, new = (noise.estimate(ms[None], noise.MIDDLE) for ms in (old_idle_ms, new_idle_ms))
-    # Whatever held the ops up did the same to the host.
+    # Whatever delayed the ops is taken to have delayed the host as much.
     host = (pieces.machine or 1) * math.exp(pieces.disturbances[1] - pieces.disturbances[0])
     new = step_and_idle(busy.new, _without_drift(old, new, host, reworked=False))
     old = step_and_idle(busy.old, old)
@@ -264,7 +264,7 @@ def verdicts_of(old_ms: Floats, new_ms: Floats, real: Bools) -> Verdicts:
 def judge_exactly(
     before: Samples, after: Samples, tree: Sequence[ModuleNode], *, both_predicted: bool
 ) -> Judgement:
-    """Verdicts where a side is a plan. That has no noise, so a change need only be large enough."""
+    """Judge where a side is a plan. A plan has no noise, so a change need only be large enough."""
     least_change, least_share = _BETWEEN_PLANS if both_predicted else _AGAINST_A_RUN
 
     def by_phase(samples: Samples) -> Floats:

@@ -21,7 +21,7 @@ class Change:
     before_ms: float | None  # The mean, as in the reports.
     after_ms: float | None
     verdict: Verdict
-    # Between typical steps, with the machine's part taken out. The verdict rests on these.
+    # These two compare typical steps, without the machine's drift. The verdict rests on them.
     ratio: float | None
     net_ms: float | None
     judged: bool = field(default=True, kw_only=True)  # If not, "same" stands for unknown.
@@ -44,14 +44,14 @@ class ModuleChange(Change):
     class_name: str | None
     before_phases: Mapping[Phase, float]
     after_phases: Mapping[Phase, float]
-    phase: Phase | None  # The one that holds most of a change.
+    phase: Phase | None  # The phase that holds most of the change.
     before_flops: int | None
     after_flops: int | None
     before_params: int | None
     after_params: int | None
     before_peak_bytes: int | None
     after_peak_bytes: int | None
-    # What it and its children communicate.
+    # The bytes that the module and its children communicate.
     before_collective_bytes: int | None = None
     after_collective_bytes: int | None = None
     # The PartitionSpec of each of its own weights that has one.
@@ -63,7 +63,7 @@ class ModuleChange(Change):
 
 
 def has_changed(row: ModuleChange) -> bool:
-    """In its time, or in any figure that has no noise."""
+    """Whether the module changed in its time, or in any figure that has no noise."""
     pairs = (
         (row.before_flops, row.after_flops),
         (row.before_params, row.after_params),
@@ -75,7 +75,7 @@ def has_changed(row: ModuleChange) -> bool:
 
 
 class Counted(NamedTuple):
-    """What the steps of both sides counted."""
+    """The tokens or examples that both captures counted in their steps."""
 
     unit: str  # "tokens" or "examples"
     before: float  # In one step.
@@ -92,13 +92,13 @@ class ComparisonResult:
     after_steps: int
     step: Change  # See `profile/steps.py`.
     idle: Change  # The part of it in which the device ran nothing.
-    machine: float | None  # How many times as long unchanged work took.
+    machine: float | None  # The drift: how many times as long unchanged work took.
     modules: tuple[ModuleChange, ...]  # Depth first.
-    culprit: ModuleChange | None  # Of a slowdown.
-    improved: ModuleChange | None  # The same for a speed-up.
+    culprit: ModuleChange | None  # The module behind a slowdown.
+    improved: ModuleChange | None  # The module behind a speed-up.
     warnings: tuple[Notice, ...]
     plans: tuple[Plan | None, Plan | None]  # Before and after. None is a measured capture.
-    same_programs: bool = False  # Only then is the machine an excuse for the whole step.
+    same_programs: bool = False  # Only if so is drift taken out of the whole step's verdict.
     counted: Counted | None = None
     shares_modules: bool = True  # If not, they are of different models, and nothing is judged.
 

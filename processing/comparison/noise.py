@@ -11,12 +11,12 @@ import numpy as np
 from nnxprof.processing.base.tables import Bools, Floats
 from nnxprof.processing.comparison.model import LEAST_STEPS
 
-# The quantiles between which steps count towards a typical time. Whatever disturbs an op makes it
-# longer, so its quicker steps tell most.
+# The quantiles between which steps count towards a typical time. A disturbance only ever makes an
+# op slower, so its quicker steps are the most reliable.
 QUICKER, MIDDLE = (0.05, 0.3), (0.2, 0.8)
 
 _LEAST_CONTROLS = 3
-_PRIOR_STEPS = 4  # How many steps' worth the other rows' variation counts for.
+_PRIOR_STEPS = 4  # The other rows' variance is given the weight of this many steps.
 _SPREAD_FREEDOM = 8  # The noise between captures is itself only an estimate.
 _MAD_TO_SIGMA = 1.4826
 
@@ -32,7 +32,7 @@ class Estimate(NamedTuple):
 
 
 class Difference(NamedTuple):
-    """Of the logarithms of the times."""
+    """The difference between the logarithms of two times."""
 
     size: Floats
     variance: Floats
@@ -52,7 +52,7 @@ def _counted(steps: int, band: tuple[float, float]) -> slice:
 
 
 def common_factor(ms: Floats, reference: Floats) -> Floats | None:
-    """For each column, the factor by which most rows exceed `reference`, if enough can tell."""
+    """For each column, return a weighted median of `ms / reference`, or None with too few rows."""
     if len(ms) < _LEAST_CONTROLS:
         return None
     ratios = ms / reference[:, None]
@@ -66,7 +66,7 @@ def common_factor(ms: Floats, reference: Floats) -> Floats | None:
 
 
 def scatter(ratios: Floats) -> float:
-    """The standard deviation of the logarithms, whatever a few of them do."""
+    """Estimate the standard deviation of the ratios' logarithms, in a way that ignores outliers."""
     if len(ratios) < 2 * _LEAST_CONTROLS:
         return 0
     return _MAD_TO_SIGMA * float(np.median(np.abs(np.log(ratios / np.median(ratios)))))
@@ -81,7 +81,7 @@ def disturbance(ms: Floats) -> float:
 def difference(
     before: Estimate, after: Estimate, floor_ms: Floats | float, peers: Bools | None = None
 ) -> Difference:
-    """`floor_ms` is added to both times, which damps the ratios of tiny ones.
+    """Compare two estimates. `floor_ms` is added to both, which damps the ratios of tiny times.
 
     A few steps can agree by chance, so each row's variance is drawn towards that of `peers`.
     """
@@ -96,7 +96,7 @@ def difference(
             freedom += _PRIOR_STEPS
         variances.append(variance)
         freedoms.append(freedom)
-    # Welch's degrees of freedom, had both sides the same variance in each step.
+    # Welch's degrees of freedom, assuming that a step has the same variance on both sides.
     parts = [1 / (n + 1) for n in freedoms]
     both = sum(parts) ** 2 / sum(part**2 / n for part, n in zip(parts, freedoms, strict=True))
     size = np.log((after.ms + floor_ms) / (before.ms + floor_ms))
@@ -104,7 +104,7 @@ def difference(
 
 
 def beyond_noise(change: Difference, spread: Floats, risk: Floats | float) -> Bools:
-    """The rows whose difference chance would give with a probability below `risk`.
+    """Mark the rows whose difference would arise by chance with a probability below `risk`.
 
     `spread` is the standard deviation of the noise between captures, which steps do not show.
     """

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 Progress = Callable[[int, int], None]  # Bytes done, and in all.
 
 _MISSING_HOST = "missing-host"
-_ROW_BYTES, _INSTRUCTION_BYTES = 600, 2000  # Of Python's objects, about.
+_ROW_BYTES, _INSTRUCTION_BYTES = 600, 2000  # Rough sizes of the Python objects for each.
 
 
 class _StoredPrograms(NamedTuple):
@@ -68,13 +68,13 @@ def _program_bytes(opened: "OpenedProgram") -> int:
 
 
 def _timeline_bytes(timeline: "Timeline") -> int:
-    """Twice its tables, as the dashboard keeps them arranged in tracks too."""
+    """Count the timeline's tables twice, as the dashboard also keeps them arranged in tracks."""
     tables = timeline.events, timeline.spans, timeline.runs, timeline.memory
     return 2 * sum(table.nbytes for table in tables) + _ROW_BYTES * len(timeline.ops)
 
 
 def capture_bytes(capture: "Capture") -> int:
-    """About what its profile takes in memory."""
+    """Estimate the memory that a capture's profile takes."""
     profile = capture.profile
     tables = (x for x in vars(profile).values() if isinstance(x, Table))
     rows = (
@@ -93,17 +93,17 @@ class Capture:
     """
 
     profile: Profile
-    stamps: Mapping[str, str | None]  # Of each file, from before it was read.
+    stamps: Mapping[str, str | None]  # Each file's stamp, from before it was read.
     cache: CaptureCache
     peaks: Peaks
 
     @cached_property
     def everything(self) -> Selected:
-        # It is given a copy, so that there is no cycle, and dropping this capture frees its tables.
+        # Passing a copy avoids a reference cycle, so dropping this capture frees its tables.
         return Selected(self.profile, files=replace(self))
 
     def op_times(self, step: OneStep) -> OpTimes:
-        """Each op's time in each step would be as large as the trace, so this reads it again."""
+        """Read the files again for one step's op times, as all steps' are too large to keep."""
         files = CaptureFiles("", "", tuple(host.file for host in self.profile.hosts))
 
         def read() -> OpTimes:
@@ -177,7 +177,7 @@ class Capture:
 def _unchanged(stamps: Mapping[str, str | None], *files: str) -> Iterator[None]:
     try:
         yield
-    finally:  # After the read, which a change during it would have spoilt too.
+    finally:  # Checking afterwards also catches a change during the read.
         for file in files:
             if storage.stamp(file) != stamps[file]:
                 raise NnxprofError(
@@ -195,7 +195,7 @@ def open_capture(
     progress: Progress = lambda done, total: None,
     peaks: Peaks = AS_RECORDED.peaks,
 ) -> Capture:
-    """A capture, a file, or the newest capture in a folder."""
+    """Open a capture, a file, or the newest capture in a folder."""
     if not isinstance(path, CaptureFiles) and is_pipe(pipe := os.fspath(path)):
         file = keep_pipe(pipe)
         try:
@@ -211,7 +211,7 @@ def open_capture(
         try:
             profile = _analyse(capture, executor, progress, Reading(peaks))
         except NnxprofError as error:
-            if older:  # Falling back on it unasked would pass off old numbers as new.
+            if older:  # Silently opening an older capture would pass off old numbers as new.
                 raise NnxprofError(f"{error} The capture before it is {older[0].folder}.") from None
             raise
         is_whole = all(notice.code != _MISSING_HOST for notice in profile.warnings)

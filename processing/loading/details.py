@@ -1,4 +1,4 @@
-"""What takes a capture's programs to answer: their IR, graph, memory, functions and lines."""
+"""The queries that need a capture's programs: IR, graph, memory, and time by function or line."""
 
 import math
 from collections import Counter, defaultdict
@@ -22,7 +22,7 @@ from nnxprof.processing.profile.selected import Selected, selected_host
 from nnxprof.processing.profile.tree import in_subtree, subtree
 from nnxprof.processing.trace.programs import OpenedProgram
 
-_NO_PATH = ""  # No op has it, so that only those named are listed.
+_NO_PATH = ""  # No op has this path, so only the ops in `own_ops` are listed.
 Origin = Literal["function", "source"]
 
 _NO_STACK = "[added by XLA]"
@@ -45,7 +45,7 @@ def listings(
     most: int | None = None,
     spelled_out: float = math.inf,
 ) -> list[Listing]:
-    """One for each selected program that the module took time in, heaviest first."""
+    """Return a listing for each selected program that the module took time in, heaviest first."""
     selected = selected.where(phase=None)
     if in_subtree(selected.profile, path, selected.in_steps.times.module).any():
         selected = selected.in_steps
@@ -102,13 +102,13 @@ def program_to_draw(
 
 
 def finest_graph(opened: OpenedProgram) -> GraphData:
-    """As the code was written where the capture recorded that, and else as XLA left it."""
+    """Return the graph of the code as written if it was recorded, or else of XLA's program."""
     written = unpacked(opened.record.graph) if opened.record else None
     return written or module_graph(opened.program, opened.attributor)
 
 
 def program_memory(capture: Capture, selected: Selected) -> MemorySummary:
-    """Of the selected program, or else of the one that took most time."""
+    """Return the peak memory of the selected program, or else of the one that took most time."""
     number = selected.selection.program
     if number is None:
         number = main_program(selected)
@@ -146,7 +146,7 @@ class Part(NamedTuple):
 def self_time_by(
     origin: Origin, capture: Capture, selected: Selected, path: str | None = None
 ) -> list[Part]:
-    """For one row, or for each. A row's parts sum to its `self_ms`, and the longest comes first."""
+    """Split the self time of one row, or of all rows, by function or line, longest part first."""
     profile = capture.profile
     by_program = defaultdict(list)
     for stats in op_stats(selected, path):

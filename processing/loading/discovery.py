@@ -55,10 +55,10 @@ def find_captures(logdir: str | os.PathLike[str]) -> list[CaptureFiles]:
 
 
 def contents(logdir: str | os.PathLike[str]) -> Literal["captures", "other", "nothing"]:
-    """What it holds. One that is not made yet holds nothing."""
+    """Say what `logdir` holds. A logdir that does not exist yet holds nothing."""
     root, has_files = storage.normalise(logdir), False
     if storage.is_url(root) and any(_xplanes(x) for _, x in _walk(f"{root}/plugins/profile")):
-        return "captures"  # Without listing the checkpoints beside them.
+        return "captures"  # This avoids listing the checkpoints beside them.
     for _, names in _walk(root):
         if _xplanes(names):
             return "captures"
@@ -99,7 +99,7 @@ def host_name(file: str) -> str:
 
 
 def _xplanes(names: list[str]) -> list[str]:
-    # macOS leaves "._" twins on other file systems. A gzipped copy is the same host again.
+    # Skip the "._" files that macOS leaves on other file systems, and gzipped copies of a file.
     found = {name for name in names if name.endswith(_SUFFIXES) and not name.startswith("._")}
     return [name for name in found if not (name.endswith(".gz") and name[:-3] in found)]
 
@@ -114,7 +114,7 @@ def _capture(root: str, folder: str, names: list[str]) -> CaptureFiles:
 
 
 def _recorded_at(capture: CaptureFiles) -> float:
-    """By the folder's name where that is a time, since copying resets the files' own."""
+    """Return the time in the folder's name, or else the file's time, which copying may reset."""
     file = capture.files[0]
     try:
         if match := _TIMESTAMP.match(capture.name):
@@ -129,7 +129,7 @@ def _recorded_at(capture: CaptureFiles) -> float:
 
 
 def _is_folder(path: str) -> bool | None:
-    """None if there is nothing at `path`."""
+    """Whether `path` is a folder, or None if it does not exist."""
     with storage.reporting(path), suppress(FileNotFoundError, NotADirectoryError, ValueError):
         if storage.is_url(path):
             system, inner = storage.filesystem(path)
@@ -186,7 +186,7 @@ def is_pipe(path: str) -> bool:
 
 
 def keep_pipe(pipe: str) -> str:
-    """Copies it to a file that lasts as long as this process, as details are read again later."""
+    """Copy a pipe to a file that lasts as long as this process, as details are read again later."""
     folder = tempfile.mkdtemp(prefix="nnxprof-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     file = os.path.join(folder, "piped.xplane.pb")

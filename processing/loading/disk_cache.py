@@ -42,7 +42,7 @@ def key(stamps: Mapping[str, str | None], peaks: Peaks) -> str | None:
 
 
 def _path(key: str) -> Path:
-    """An entry holds its whole key, so that two of one name only take each other's place."""
+    """Return an entry's file. It holds the whole key, so a clash of names only evicts an entry."""
     return folder() / f"{zlib.crc32(key.encode()):08x}{_SUFFIX}"
 
 
@@ -54,7 +54,7 @@ def fetch(key: str) -> Profile | None:
         if head.pop("key") == key:
             profile = _profile(head, arrays)
             with suppress(OSError):
-                path.touch()  # The least recently used go first.
+                path.touch()  # The least recently used entries are evicted first.
             return profile
     return None
 

@@ -7,12 +7,12 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-# Reading is where memory peaks, so few may be under way however many are asked for.
+# Reading is where memory peaks, so only this many results are made at once.
 _AT_ONCE = 2
 
 
 class Memo(Generic[T]):
-    """The results that were used last, up to `most_bytes`, and always the very last.
+    """A cache of the most recently used results, up to `most_bytes`. The newest is always kept.
 
     Each is made once, and a failure is not kept.
     """

@@ -35,7 +35,7 @@ CLOCK_SKEW_S = 120
 
 
 class Work(NamedTuple):
-    """What a host ran, as far as it tells one capture from another."""
+    """The facts about what a host ran that tell one capture from another."""
 
     main: str | None  # The heaviest function.
     functions: Sequence[str]
@@ -61,7 +61,7 @@ class Work(NamedTuple):
 
 
 def _seconds_after(host: Host, other: Host) -> float:
-    """0 if they recorded at the same time, or that is unknown. Negative if `host` came before."""
+    """Return the gap from `other` to `host`: negative if `host` came first, 0 if none is known."""
     if not host.recorded or not other.recorded:
         return 0
     (start, stop), (other_start, other_stop) = host.recorded, other.recorded
@@ -213,7 +213,7 @@ class Merger:
         return np.array([*numbers, NO_PROGRAM], np.int32)
 
     def _add_ops(self, part: Profile, module: Ints, program: Ints) -> Ints:
-        """Each op's new number. Two ops are one only if they also divide in the same way."""
+        """Return each op's new number. Two ops are merged only if their shares are equal too."""
         shares = part.shares.replace(module=module[part.shares.module])
         division = np.stack([x for name, x in shares.columns().items() if name != "op"], axis=1)
         known, programs = len(self._ops), program.tolist()

@@ -1,4 +1,4 @@
-"""Analyses a capture's files, side by side where that pays."""
+"""Analyses a capture's files, in parallel where that is quicker."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +9,7 @@ from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.loading.summarise import analyse_host
 from nnxprof.processing.profile.model import AS_RECORDED, Profile, Reading
 
-if TYPE_CHECKING:  # It imports all of logging.
+if TYPE_CHECKING:  # `concurrent.futures` imports all of `logging`.
     from concurrent.futures import Executor, Future
 
 _WORTH_A_POOL_BYTES = 32 << 20  # Less than this is read in the time that a pool takes to start.
@@ -24,7 +24,7 @@ def analyse_hosts(
     on_progress: Callable[[int], None],
     reading: Reading = AS_RECORDED,
 ) -> Iterator[Profile | NnxprofError]:
-    """Each file's profile, or why it has none, in order. `on_progress` hears the bytes done."""
+    """Yield each file's profile or error, in order. `on_progress` is given the bytes done."""
     with nullcontext(executor) if executor else _own_pool(files, sizes) as pool:
         waiting = deque(files)
         running: deque[Future[Profile | NnxprofError]] = deque()

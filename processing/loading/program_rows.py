@@ -37,8 +37,8 @@ from nnxprof.processing.trace.read import HostTrace
 
 _MARKERS = 5
 _SIMPLIFIED_PER_BYTE = 4  # The most FLOPs that XLA saves by simplifying elementwise code.
-_LEAST_REMOVED = 1e-3  # Of a program's FLOPs.
-# Events do not say whose a function is. These are the ops of JAX that initialise weights.
+_LEAST_REMOVED = 1e-3  # A fraction of the program's FLOPs.
+# Events do not say who wrote a function, so JAX's ops that initialise weights are known by name.
 _INITIALISERS = re.compile(
     r"_(truncated_)?normal|_uniform|_?threefry\w+|broadcast_in_dim|convert_element_type|multiply"
     r"|add|erf_inv|sqrt|stage|true_divide|_?unstack"
@@ -58,7 +58,7 @@ def program_rows(trace: HostTrace) -> tuple[ProgramRow, ...]:
             if opened.record:
                 row = _with_record(row, opened.record)
             elif trace.record and (opened.attributor.calls or not opened.attributor.rows):
-                # One with no module is not described: a helper, or an op of an un-jitted model.
+                # The record omits programs with no module: helpers, and ops of un-jitted models.
                 row = row.replace(
                     model_flops={}, varying=tuple(sorted(trace.paths_by_program[number]))
                 )
@@ -92,7 +92,7 @@ def _with_record(row: ProgramRow, record: ProgramRecord) -> ProgramRow:
 def _splitting(
     axes: Sequence[Sequence[str]] | None, mesh: Mapping[str, int]
 ) -> list[list[str]] | None:
-    """Without the mesh axes of size 1, which split nothing."""
+    """Return `axes` without the mesh axes of size 1, which split nothing."""
     return None if axes is None else [[x for x in names if mesh.get(x) != 1] for names in axes]
 
 
@@ -110,7 +110,7 @@ def _with_ops(row: ProgramRow, opened: OpenedProgram, ran: Sequence[AttributedOp
 
 
 def with_evidence(profile: Profile, trace: HostTrace) -> Profile:
-    """Adds to its programs what takes both their instructions and their times to know."""
+    """Add to each program the findings' evidence, which needs both its instructions and times."""
     times, slowest = profile.op_times, np.zeros(len(profile.ops))
     np.maximum.at(slowest, times.op, times.ms / times.executions.clip(1e-9))
     programs = list(profile.programs)
@@ -190,14 +190,14 @@ def _below(op: Op) -> Iterator[Op]:
 
 
 def compilations_of(trace: HostTrace) -> tuple[CompilationRecord, ...]:
-    """As the capture recorded them, or else as far as JAX's events tell."""
+    """Return the compilations that the capture recorded, or else those in JAX's events."""
     if trace.record and trace.record.compilations is not None:
         return trace.record.compilations
     return tuple(_from_events(trace))
 
 
 def are_jaxs(programs: Iterable[str], compilations: Iterable[CompilationRecord]) -> list[bool]:
-    """Whether each is one of JAX's own ops, run outside jit."""
+    """For each program, return whether it is one of JAX's own ops, run outside jit."""
     known = {function_key(x.function): x.is_jaxs for x in compilations}
     return [
         known.get(function_key(name), bool(_INITIALISERS.fullmatch(name.removeprefix("jit_"))))

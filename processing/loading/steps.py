@@ -61,7 +61,7 @@ def find_steps(trace: HostTrace, busy: Floats) -> FoundSteps:
 
 
 def _unmarked_steps(trace: HostTrace, busy: Floats) -> FoundSteps:
-    """Building a model makes no steps."""
+    """Find the steps of a trace without marks. Initialising a model does not count as steps."""
     runs, launches = trace.activity.runs, trace.launches
     is_jaxs = np.array([*are_jaxs(trace.programs.names, compilations_of(trace)), False])
     may_be_step = ~is_jaxs[runs.program] | (launches.eager >= 0)
@@ -87,7 +87,7 @@ def is_mostly_eager(launches: Launches, step: Ints) -> bool:
 
 
 def with_idle_time(runs: Runs, marks: tuple[Floats, Floats] | None, spans: HostSpans) -> Runs:
-    """`runs` are one host's, in the order of their starts. `marks` has their steps' bounds."""
+    """Add idle time to one host's `runs`, sorted by start. `marks` has their steps' bounds."""
     compiling = spans.take(spans.kind == ACTIVITIES.index("compile"))
     starts, ends = _bounds(runs, marks, compiling)
     before, within, after = np.zeros((3, len(runs)))
@@ -109,7 +109,7 @@ def _bounds(
     np.maximum.at(last, runs.step, runs.end_ms)
     if marks:
         starts, end = marks[0], np.maximum(marks[1][-1:], last[-1:])
-    else:  # The last step's wait was not recorded, so it is given the others' typical one.
+    else:  # The last step's wait was not recorded, so it is given the other steps' median wait.
         ended, begun = last[:-1], np.maximum(first[1:], last[:-1])
         waits = begun - ended - overlap(compiling.start_ms, compiling.end_ms, ended, begun)
         starts, end = first, last[-1:] + (median(waits) if len(waits) else 0)
@@ -117,7 +117,7 @@ def _bounds(
 
 
 def _waits(runs: Runs, starts: Floats, ends: Floats, compiling: HostSpans) -> tuple[Floats, Floats]:
-    """For each of one device's runs, its wait before it, and that at the end of its step."""
+    """For each of one device's runs, return the wait before it and the wait at its step's end."""
     # The gap before each run, and the one after the last.
     opens = np.append(min(starts[0], runs.start_ms[0]), np.maximum.accumulate(runs.end_ms))
     closes = np.maximum(np.append(runs.start_ms, np.inf), opens)
@@ -157,7 +157,7 @@ def _to_heaviest(runs: Runs, by_step: Floats) -> Floats:
 
 
 def _within(runs: Runs) -> Floats:
-    """The gaps between a run's own ops. Runs that overlap divide those that neither fills."""
+    """Return the idle time inside each run. Overlapping runs share the gaps that none fills."""
     reach = np.maximum.accumulate(runs.end_ms)
     before = np.append(-np.inf, reach[:-1])
     stretch = np.cumsum(runs.start_ms >= before) - 1
@@ -179,12 +179,12 @@ def call_numbers(program: Ints, call: Ints, step: Ints, start: Ints) -> Ints:
     number[order] = ranks(program[rows][firsts][order])
     numbers = np.full(len(program), NO_STEP, np.int32)
     numbers[rows] = number[calls]
-    # Transfers are no program's, and one number for all keeps the tables small.
+    # Transfers belong to no program. Giving them all one number keeps the tables small.
     return np.where(program == NO_PROGRAM, NO_STEP, numbers)
 
 
 def lost_stretch(space: Space) -> Stretch | None:
-    """When events were dropped. A start that never comes stands for the end of the recording."""
+    """Return the stretch in which events were dropped. `_NEVER` stands for the recording's end."""
     stretches: list[Stretch] = []
     is_lost = any(map(_CUPTIS_MESSAGE.search, space.messages))
     for plane in accelerator_planes(space):
@@ -219,7 +219,7 @@ def without_cut_steps(trace: HostTrace, step: Ints, lost: Stretch) -> tuple[Host
 
 
 def _whole_steps(trace: HostTrace, step: Ints, lost: Stretch) -> tuple[Bools, Bools]:
-    """The runs before the loss, and those after it. Each device's runs next to it may be cut."""
+    """Mark the whole runs before the loss and after it. A run next to the loss may be cut."""
     runs, launches = trace.activity.runs, trace.launches
     is_cut = (launches.end >= lost[0]) & (launches.start <= lost[1])
     rows = np.flatnonzero(runs.program != NO_PROGRAM)

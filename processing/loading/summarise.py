@@ -45,7 +45,7 @@ from nnxprof.processing.xplane.space import Space, open_space
 def analyse_host(
     file: str, on_read: Callable[[int], None] | None = None, reading: Reading = AS_RECORDED
 ) -> Profile:
-    """The profile of the host that wrote `file`. `on_read` hears of each stretch of bytes read."""
+    """Return the profile of the host that wrote `file`. `on_read` is given each size read."""
     with without_cycle_collection(), open_space(file) as space:
         space.on_read = on_read or space.on_read
         return analyse_space(space, file, reading)
@@ -127,7 +127,7 @@ def _summarise(
 
 
 def _runs(trace: HostTrace, step: Ints, busy: Floats) -> Runs:
-    """They have no idle time yet."""
+    """Build the `Runs`, with their idle times still 0."""
     runs, launches = trace.activity.runs, trace.launches
     return Runs(
         runs.program,
@@ -151,7 +151,7 @@ def _host_spans(trace: HostTrace) -> HostSpans:
 def _modules(
     trace: HostTrace, programs: tuple[ProgramRow, ...], busy: Floats
 ) -> tuple[ModuleNode, ...]:
-    """Every row, siblings in the order of their calls, or where that is unknown, of their ops."""
+    """Build the tree. Siblings are in the order of their calls if known, or else of their ops."""
     slices = trace.activity.slices
     first = np.full(len(trace.ops), np.iinfo(np.int64).max)
     np.minimum.at(first, slices.op, slices.start)
@@ -208,7 +208,7 @@ def _call_ranks(paths: Sequence[str], keys: Sequence[str]) -> dict[str, int]:
         variants[root][re.sub(r"~\d+$", "", root) + slash + rest] = position
     positions: dict[str, int] = {}
     for variant in sorted(variants.values(), key=lambda each: len(each.keys() & paths)):
-        positions |= variant  # The variant with most of the rows has the last word.
+        positions |= variant  # The variant that matches most rows wins.
     rank: dict[str, int] = {}
     key_of = {"": ""}
     for path in paths:

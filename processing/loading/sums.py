@@ -28,12 +28,12 @@ from nnxprof.processing.trace.ops import AttributedOp
 from nnxprof.processing.trace.read import HostTrace
 from nnxprof.processing.trace.readers.activity import Activity
 
-# These go on beside the ops after them.
+# The endings of the opcodes whose work goes on beside later ops.
 _ASYNCHRONOUS = ("-start", "-update", "-done")
 
 
 def share_table(trace: HostTrace, module_rows: Mapping[str, int], *, has_rates: bool) -> Shares:
-    """`has_rates` is false where the host's devices differ, and so the first one's do not hold."""
+    """Build the `Shares`. `has_rates` is false if the host's devices differ in their chips."""
     shares = [share for attributed in trace.ops for share in attributed.shares]
     op = np.repeat(np.arange(len(trace.ops), dtype=np.int32), [len(x.shares) for x in trace.ops])
 
@@ -41,7 +41,7 @@ def share_table(trace: HostTrace, module_rows: Mapping[str, int], *, has_rates: 
         return np.array(list(map(attrgetter(name), shares)), dtype)
 
     def of_kernels(name: str) -> Floats:
-        """Each share has its whole op's. Collectives have none, as they may be hidden."""
+        """Give each share its whole op's figure. A collective gets 0, since it may be hidden."""
         figure = attrgetter(name)
         figures = [figure(x.kernel) if x.kernel and x.kind != COLLECTIVE else 0 for x in trace.ops]
         return np.array(figures, float)[op]
@@ -122,7 +122,7 @@ def _uncovered_until(starts: Ints, ends: Ints, times: Ints) -> Ints:
 def sum_times(
     trace: HostTrace, shares: Shares, ms: Floats, runs: Runs, op_step: OneStep | None
 ) -> tuple[OpTimes, ModuleTimes]:
-    """`runs` are in the order of the trace's own."""
+    """Sum the slices by op and by module. `runs` must be in the same order as the trace's runs."""
     slices, step = trace.activity.slices, runs.step
     periods, period = group(runs.device, step, runs.call)
     op, run = slices.op, slices.run
@@ -178,7 +178,7 @@ def sum_times(
 
 
 def _each_share(op: Ints, counts: Ints) -> tuple[Ints | slice, Ints]:
-    """A row for each share of each of `op`: its row in `op`, and its own. `counts` is by op."""
+    """For each share of each of `op`, return its row in `op` and in `Shares`. `counts` is by op."""
     firsts = np.cumsum(counts) - counts
     if (counts == 1).all():
         return slice(None), firsts[op]
@@ -201,7 +201,7 @@ def _op_times(
 
 
 def _exposed_ms(trace: HostTrace) -> Floats:
-    """For each slice of a collective, how long in it its device computed nothing."""
+    """For each slice of a collective, return the time in which its device computed nothing."""
     slices = trace.activity.slices
     kinds = np.array([op.kind for op in trace.ops], np.int8)[slices.op]
     rows = np.flatnonzero(kinds == COLLECTIVE)

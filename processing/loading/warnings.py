@@ -1,4 +1,4 @@
-"""What a reader of one host's numbers must be told about them."""
+"""The warnings that a reader of one host's numbers needs."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from nnxprof.processing.profile.selected import Selected
 from nnxprof.processing.trace.read import HostTrace
 from nnxprof.processing.xplane.space import Space, explain
 
-_NOTABLE = 0.05  # Of the busy time.
+_NOTABLE = 0.05  # A fraction of the busy time.
 _MOST_MESSAGES = 5
 _PLAIN = "Plain functions need a `jax.named_scope`."
 _TENSORFLOW = r"EagerExecute.*|TFE_Py_\w+|ExecutorState::Process|FunctionRun|SessionRun"
@@ -67,7 +67,7 @@ def _no_ops(trace: HostTrace) -> Notice:
 
 
 def _about_names(space: Space, trace: HostTrace, profile: Profile) -> Iterator[Notice]:
-    """At most one notice on why time is in no module: that of the first cause."""
+    """Explain why time is in no module. The first cause that applies hides the later ones."""
     ms = total(profile.module_times.module, profile.module_times.ms, len(profile.modules))
     self_ms = {module.path: float(value) for module, value in zip(profile.modules, ms, strict=True)}
     unattributed = self_ms.get(UNATTRIBUTED, 0) / (ms.sum() or 1)
@@ -121,7 +121,7 @@ def _about_names(space: Space, trace: HostTrace, profile: Profile) -> Iterator[N
 
 
 def _some_eager(trace: HostTrace) -> Iterator[Notice]:
-    """For a few calls beside a jitted loop."""
+    """Warn if un-jitted calls beside a jitted loop take a notable share of the time."""
     lengths = (trace.launches.end - trace.launches.start).clip(0).astype(float)
     share = lengths[trace.launches.eager >= 0].sum() / (lengths.sum() or 1)
     if share > _NOTABLE:
@@ -150,7 +150,7 @@ def _no_scopes(trace: HostTrace, program: str) -> Notice:
 
 
 def _heaviest_from_stacks(profile: Profile) -> ProgramRow | None:
-    """If such programs take a notable part of the time."""
+    """Return the heaviest program named from call stacks, if such programs take notable time."""
     runs = profile.runs
     runs = runs.take(np.array([*(x.from_stacks for x in profile.programs), False])[runs.program])
     is_notable = runs.busy_ms.sum() > _NOTABLE * profile.runs.busy_ms.sum()
@@ -181,7 +181,7 @@ def _from_stacks(trace: HostTrace, profile: Profile, program: ProgramRow) -> Not
 
 
 def _shared_names(trace: HostTrace) -> Iterator[Notice]:
-    """See `ProgramRecord.instances`."""
+    """Warn where different models share one row. See `ProgramRecord.instances`."""
     programs: dict[str, dict[int, str]] = defaultdict(dict)
     for number, function in enumerate(trace.programs.names):
         opened = trace.programs.open(number)

@@ -31,7 +31,7 @@ SORTS: dict[str, Callable[[Module], float | None]] = {
 }
 _NUMBERED = re.compile(r"(.*?)[._]?\d+")
 _FEWEST_FOLDED = 3
-FAR_MORE = 2  # Times the FLOPs of its siblings, above which a layer is not their equal.
+FAR_MORE = 2  # A layer with over this many times its siblings' FLOPs is not their equal.
 
 
 class Layout(Frozen, frozen=True):
@@ -39,7 +39,7 @@ class Layout(Frozen, frozen=True):
     sort: str | None = None
     top: int | None = None
     fold: bool = True
-    wide: bool = False  # Whether text has every column and row, rather than those of a first look.
+    wide: bool = False  # Whether text shows every column and row, rather than the main ones.
 
     def __post_init__(self) -> None:
         if self.by not in GROUPINGS:
@@ -72,7 +72,7 @@ class Line(NamedTuple):
 
 
 def arranged(rows: Sequence[Module], selected: Selected, layout: Layout) -> list[Line]:
-    """`rows` are in the tree's order. Sorted, the largest comes first and the unknown last."""
+    """Lay out `rows`, given in tree order. A sort puts the largest first and the unknown last."""
     if layout.by == "class":
         groups = by_class(rows).items()
         lines = [Line(name, len(members), combined(members, selected)) for name, members in groups]
@@ -122,7 +122,7 @@ class Fold(NamedTuple):
 
 
 def folds(rows: Sequence[Module]) -> Iterator[Fold]:
-    """One for each set of equal numbered layers, and one for each part that they share."""
+    """Yield a fold for each set of equal numbered layers, and for each submodule they share."""
     stems = _repeats(rows)
     patterns: dict[str, tuple[Hashable, ...]] = {"": ()}  # Paths, less the layers' numbers.
     alike = defaultdict(list)
@@ -168,7 +168,7 @@ def heavier_layers(rows: Sequence[Module]) -> Iterator[tuple[str, float]]:
 def _repeats(
     rows: Sequence[Module], fewest: int = _FEWEST_FOLDED
 ) -> dict[str, tuple[str, Hashable]]:
-    """For each layer that has enough equal siblings: its name without the number, and its form."""
+    """Map each layer with enough equal siblings to its name without the number, and its form."""
     parents = {parent_of(row.path) for row in rows}
     siblings = defaultdict(list)
     for row in rows:

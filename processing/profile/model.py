@@ -68,11 +68,11 @@ class Host(Frozen, frozen=True):
     file: str  # Its xplane, for views that need single events or whole programs.
     start_ms: float  # Its first op's start.
     end_ms: float  # Its last op's end.
-    compile_device_ms: float  # What its mean device ran for the compiler, as in autotuning.
+    compile_device_ms: float  # The mean device's time in work for the compiler, as in autotuning.
     compilations: tuple[CompilationRecord, ...] = ()
     is_eager: bool = False  # Whether most of its steps ran op by op, outside jit.
-    recorded: tuple[float, float] | None = None  # From when to when, in seconds from 1970.
-    processes: int | None = None  # Of its run, those that did not record included.
+    recorded: tuple[float, float] | None = None  # Its start and end, in seconds since 1970.
+    processes: int | None = None  # The processes of its run, including those that did not record.
 
 
 class Device(NamedTuple):
@@ -130,7 +130,7 @@ class LoopRow(NamedTuple):
     source: str | None
     trips: int | None
     markers: Sequence[str]  # Some ops that run once in each iteration.
-    inside: Sequence[str]  # All that can run in it.
+    inside: Sequence[str]  # All the ops that can run in the loop.
 
 
 class WeightRow(NamedTuple):
@@ -144,14 +144,14 @@ class WeightRow(NamedTuple):
 class ProgramRow(Frozen, frozen=True):
     name: str  # "jit_train_step", with " (2)" after a second program of that name.
     function: str  # The same without the number.
-    checksum: int | None  # Of its instructions. None if its HLO is not in the trace.
-    hosts: Sequence[int]  # Those that ran it,
-    ids: Sequence[int | None]  # and the id under which each one's file holds its HLO, if it does.
+    checksum: int | None  # A checksum of its instructions. None if its HLO is not in the trace.
+    hosts: Sequence[int]  # The hosts that ran it.
+    ids: Sequence[int | None]  # The id of its HLO in each of those hosts' files, if it is there.
     # The bytes that each module holds itself at the program's peak. None is unknown.
     peak_bytes: Mapping[str, int] | None = None
     # Each module's own FLOPs as written, by phase, for one run. None is unknown.
     model_flops: Mapping[str, Mapping[str, float]] | None = None
-    # The modules for which those are taken from what ran: see `ProgramRecord.varying`, and
+    # The modules whose model FLOPs are taken from what ran. See `ProgramRecord.varying` and
     # `_with_removed_matmuls`.
     varying: tuple[str, ...] = ()
     mesh: Mapping[str, int] = {}
@@ -179,23 +179,23 @@ class OpRow(NamedTuple):
     op_name: str
     source: str | None
     kind: OpKind
-    use: KernelUse | None = None  # Of its longest kernel.
+    use: KernelUse | None = None  # What its longest kernel needs.
 
 
 class Work(Table, frozen=True):
-    """What ops do, and the times of their `Kernel`s at the peak rates. All of it adds up."""
+    """The work of ops, and their `Kernel`s' times at the peak rates. Every column can be summed."""
 
     flops: Floats
-    estimated_flops: Floats  # The part of `flops` that no name gave this module,
-    recompute_flops: Floats  # that rematerialisation repeats,
-    wasted_flops: Floats  # and that XLA is known to have added.
+    estimated_flops: Floats  # The part of `flops` that this module got without a name to prove it.
+    recompute_flops: Floats  # The part that rematerialisation repeats.
+    wasted_flops: Floats  # The part that XLA is known to have added.
     bytes: Floats
     floor_ms: Floats  # These two leave out work in the background.
     traffic_ms: Floats
-    memory_ms: Floats  # For the uncached bytes.
+    memory_ms: Floats  # The time to move the uncached bytes.
     # These are of the ops with matmuls alone, and NaN where their peak rate is unknown.
-    matmul_peak_ms: Floats  # For their FLOPs,
-    matmul_traffic_ms: Floats  # and what their traffic needs beyond that.
+    matmul_peak_ms: Floats  # The time for their FLOPs.
+    matmul_traffic_ms: Floats  # The time that their memory traffic needs beyond that.
 
     @property
     def needed_flops(self) -> Floats:
@@ -244,10 +244,10 @@ class ModuleTimes(Work, frozen=True):
     ms: Floats
     op_ms: Floats
     estimated_ms: Floats
-    uncounted_ms: Floats  # In ops whose FLOPs are not fully known.
+    uncounted_ms: Floats  # The time in ops whose FLOPs are not fully known.
     estimated_bytes: Floats
     background_bytes: Floats  # The part of `bytes` that moves outside `ms`.
-    matmul_ms: Floats  # Of the ops with matmuls, where the device's peak rate is known.
+    matmul_ms: Floats  # The time in ops with matmuls, if the device's peak rate is known.
     matmul_flops: Floats
 
 
@@ -257,16 +257,16 @@ class Runs(Table, frozen=True):
     program: Ints
     device: Ints
     step: Ints  # From 0, or NO_STEP.
-    # The step that it is when its program is selected: the number of its call, or NO_STEP for one
-    # outside the steps of a program that also runs inside them.
+    # The run's step when its program is selected: the number of its call. It is NO_STEP for a run
+    # outside the steps, if its program also runs inside them.
     call: Ints
     launch_ms: Floats  # When the host asked for it. NaN is unknown.
     start_ms: Floats
     end_ms: Floats
     busy_ms: Floats
     idle_ms: Floats  # Its part of its device's idle time; see `loading/steps.py`.
-    before_ms: Floats  # The part of that which comes before its start,
-    after_ms: Floats  # and after its step's last op.
+    before_ms: Floats  # The part of `idle_ms` that comes before the run's start.
+    after_ms: Floats  # The part that comes after its step's last op.
 
 
 class HostSpans(Table, frozen=True):
@@ -322,16 +322,16 @@ class Profile:
     runs: Runs
     host_spans: HostSpans
     labels: tuple[str, ...]
-    steps_marked: bool  # By the user. If not, a step is a run of the heaviest program.
+    steps_marked: bool  # Whether the user marked them. If not, the heaviest program's runs do.
     versions: Mapping[str, str]
     warnings: tuple[Notice, ...]
     counts: tuple[Mapping[str, int], ...] = ()  # By step; see `Record.counts`.
     plan: Plan | None = None  # If there is one, every time is predicted.
     step_numbers: tuple[int, ...] = ()  # By step: the user's `step_num`.
-    persistent_cache: bool = False  # Whether JAX's is known to have been on.
+    persistent_cache: bool = False  # Whether JAX's persistent cache is known to have been on.
 
     def step_number(self, step: int) -> int:
-        """What the user and the trace viewer call a step. Selections count from 0."""
+        """Return a step's number for the user and the trace viewer. Selections count from 0."""
         return self.step_numbers[step] if step < len(self.step_numbers) else step
 
     @cached_property

@@ -63,7 +63,7 @@ class Module:
     estimated_bytes: int | None = None
     bytes_per_s: float | None = None
     bandwidth_utilization: float | None = None
-    weights: list[Weight] | None = None  # Its own.
+    weights: list[Weight] | None = None  # Its own weights, without its children's.
     floor_ms: float | None = None
 
 
@@ -89,7 +89,7 @@ def per_step(row: Module, selected: Selected) -> Module:
 
 
 class _Sums(NamedTuple):
-    """What adds up over modules. Those before `collective_ms` are columns of `ModuleTimes`."""
+    """The figures that add up over modules. Those before `collective_ms` are in `ModuleTimes`."""
 
     ms: float
     estimated_ms: float
@@ -106,11 +106,11 @@ class _Sums(NamedTuple):
     compute_ms: float
     model_flops: float
     ideal_ms: float
-    ops: float  # Above 0 if it has any in the selection.
+    ops: float  # Above 0 if the module has any op in the selection.
 
 
 class _Matrices(NamedTuple):
-    """Each has a row for each module. All but `self_ms` include its descendants."""
+    """Matrices with a row for each module. All but `self_ms` include the module's descendants."""
 
     self_ms: Floats
     sums: Floats  # A column for each of `_Sums`.
@@ -253,7 +253,7 @@ def _part(least_ms: float, ms: float) -> float | None:
 
 
 def _weights(record: ModuleRecord, found: Sequence[WeightRow]) -> list[Weight] | None:
-    """None where a module may have some, and none was found among a program's arguments."""
+    """Return a module's weights, or None if it may have some but no program's arguments do."""
     has_none = record.weights == () or record.params == 0
     return list(map(Weight.of, found)) if found or has_none else None
 
@@ -263,7 +263,7 @@ def _sum(values: list[int | None]) -> int | None:
 
 
 def _peak_bytes(selected: Selected) -> list[int | None]:
-    """None for a module that is no part of the program, or if the program's buffers are unknown."""
+    """Return each module's bytes at the peak. None if unknown, or if it is not in the program."""
     profile, program = selected.profile, main_program(selected)
     held = profile.programs[program].peak_bytes if program != NO_PROGRAM else None
     if held is None:

@@ -20,7 +20,7 @@ from nnxprof.processing.profile.work import has_floors, is_estimate
 class WholeOp:
     """One op, with totals over the selected steps and devices. Unknown is `None`."""
 
-    row: int  # Of `Profile.ops`.
+    row: int  # Its row in `Profile.ops`.
     name: str
     program: int
     kind: OpKind
@@ -34,7 +34,7 @@ class WholeOp:
     bytes: int | None
     flops_per_s: float | None
     bytes_per_s: float | None
-    in_flight_ms: float | None  # For an op that only starts its work: until that was done.
+    in_flight_ms: float | None  # For an op that only starts its work, the time until it was done.
     registers: int | None
     occupancy: float | None
 
@@ -82,7 +82,7 @@ class OpTotals(NamedTuple):
 
     @property
     def in_flight_ms(self) -> float | None:
-        """A trace may have the flights of only some devices."""
+        """The time in flight, scaled to all executions, as some devices' may be unrecorded."""
         return self.flight_ms / self.flights * self.executions if self.flights else None
 
 
@@ -105,7 +105,7 @@ def op_totals(selected: Selected) -> dict[tuple[int, str], OpTotals]:
 
 @once
 def whole_op_ms(selected: Selected) -> dict[int, dict[str, float]]:
-    """By program and name."""
+    """Return each whole op's time, by program and name."""
     found: dict[int, dict[str, float]] = defaultdict(dict)
     for (program, name), totals in op_totals(selected).items():
         found[program][name] = totals.ms
@@ -114,7 +114,7 @@ def whole_op_ms(selected: Selected) -> dict[int, dict[str, float]]:
 
 @once
 def ops_by_row(selected: Selected) -> dict[int, WholeOp]:
-    """Those that ran, in any phase, by their rows in `Profile.ops`."""
+    """Return the ops that ran, in any phase, by their rows in `Profile.ops`."""
     profile, shares = selected.profile, selected.profile.shares
     count, floors = len(profile.ops), has_floors(selected)
     columns = (
@@ -159,7 +159,7 @@ def ops_by_row(selected: Selected) -> dict[int, WholeOp]:
 
 
 def what_it_computes(op: WholeOp, selected: Selected) -> str | None:
-    """In words, which takes its program. None if its instruction is not in the trace."""
+    """Say in words what `op` computes. This opens its program, and is None if that is missing."""
     assert selected.files, "only a capture's files have the instructions"
     return selected.files.describe(selected.profile.ops[op.row], op.phase)
 
@@ -174,7 +174,7 @@ def _shares_within(selected: Selected, path: str | None) -> Shares:
 
 
 def whole_ops(selected: Selected, path: str | None = None, sort: str = "total") -> list[WholeOp]:
-    """Those that a module or its children have a part in. The largest comes first."""
+    """Return the ops that a module or its children have a part in, largest first."""
     if sort not in OP_SORTS:
         raise NnxprofError(f"Ops cannot be sorted by {sort!r}. Choose {', '.join(OP_SORTS)}.")
     rows, figure = ops_by_row(selected), OP_SORTS[sort]
@@ -212,14 +212,14 @@ class Loop:
     path: str
     program: str
     iterations: int | None  # Over the selected steps and devices.
-    ms_per_iteration: float | None  # Of busy time.
-    function: str | None  # That has the loop.
+    ms_per_iteration: float | None  # The busy time of one iteration.
+    function: str | None  # The function that contains the loop.
     source: str | None  # "sampler.py:41"
 
 
 @once
 def loops(selected: Selected) -> list[Loop]:
-    """Those with most time first."""
+    """Return the loops that ran, longest first."""
     profile = selected.profile
     if not any(program.loops for program in profile.programs):
         return []
@@ -239,7 +239,7 @@ def loops(selected: Selected) -> list[Loop]:
 
 
 def long_loop(selected: Selected, least_share: float) -> Loop | None:
-    """The loop that takes more than that share of the busy time, as a sampler's does."""
+    """Return the loop that takes over `least_share` of the busy time, as a sampler's loop does."""
     least_ms = least_share * float(selected.runs.busy_ms.sum())
     found = (
         x for x in loops(selected) if (x.iterations or 0) * (x.ms_per_iteration or 0) > least_ms

@@ -15,7 +15,7 @@ from nnxprof.processing.profile.selected import Selected, once, selected_host
 from nnxprof.processing.profile.tree import in_subtree
 
 _MOST_APART = 4
-_LEAST_APART = 0.01  # Of the modules' time.
+_LEAST_APART = 0.01  # A fraction of the modules' time.
 
 
 def heaviest(programs: Ints, ms: Floats) -> int:
@@ -42,7 +42,7 @@ def namesakes(profile: Profile, program: int) -> list[int]:
 def programs_apart(selected: Selected) -> list[int]:
     """The programs, heaviest first, that each run the model's forward pass, if there are a few.
 
-    Prefill and decode are such, and so are training and evaluation. Their mean step means nothing.
+    Examples are prefill and decode, or training and evaluation. A mean step of both means nothing.
     """
     profile, selection = selected.profile, selected.selection
     if selection.program is not None or selection.step is not None or len(profile.programs) < 2:
@@ -66,7 +66,7 @@ def programs_apart(selected: Selected) -> list[int]:
 def model_program(selected: Selected, path: str | None = None) -> int:
     """The selected program in which a module, or else all modules, took most time.
 
-    It is not the main one where a slow optimizer is jitted on its own.
+    This differs from `main_program` where a slow optimizer is jitted on its own.
     """
     profile, times = selected.profile, selected.where(phase=None).times
     times = times.take(in_subtree(profile, path, times.module))
@@ -91,13 +91,13 @@ def program_runs(selected: Selected) -> list[tuple[str, int, float]]:
 
 
 def programs_that_ran(selected: Selected) -> dict[int, ProgramRow]:
-    """By their rows in `Profile.programs`, heaviest first."""
+    """Return the programs that ran, by their rows in `Profile.programs`, heaviest first."""
     by_name = {row.name: (number, row) for number, row in enumerate(selected.profile.programs)}
     return dict(by_name[name] for name, _, _ in program_runs(selected))
 
 
 def function_key(name: str) -> str:
-    """What the program `jit__lambda` and the calls `<lambda>` and `jit(<lambda>)` share."""
+    """Return a key that is equal for `jit__lambda`, `<lambda>` and `jit(<lambda>)`."""
     return re.sub(r"^((p?jit|pmap)[_(])+|[^A-Za-z0-9]", "", name)
 
 
@@ -110,17 +110,17 @@ class Compilation:
     lower_ms: float
     compile_ms: float  # In XLA, or in reading the persistent cache.
     cached: bool  # Whether that cache had it.
-    cause: str | None  # None for a function's first. Else what changed, or "unknown".
+    cause: str | None  # What changed since the last compilation, or "unknown". None for the first.
 
 
 class CompileTime(NamedTuple):
     compile_ms: float
-    # The part of it in which the mean device ran. It cannot be told by program.
+    # The part of `compile_ms` in which the mean device ran. It cannot be split by program.
     compile_device_ms: float | None
 
 
 def _compiling_host(selected: Selected) -> Host:
-    """The selected one, or else the one that compiled for longest."""
+    """Return the selected host, or else the host that compiled for longest."""
     profile = selected.profile
     if (number := selected_host(profile, selected.selection)) is not None:
         return profile.hosts[number]
@@ -129,7 +129,7 @@ def _compiling_host(selected: Selected) -> Host:
 
 @once
 def compilation_records(selected: Selected) -> list[CompilationRecord]:
-    """In the order in which they ended. With a program selected, those of its function."""
+    """Return the compilations in the order they ended, only of the selected program if any."""
     records, program = _compiling_host(selected).compilations, selected.selection.program
     if program is None:
         return list(records)

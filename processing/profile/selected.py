@@ -1,4 +1,4 @@
-"""A profile with a part of it selected. Every figure is a function of one, worked out once."""
+"""A profile with a part of it selected. Every figure is a function of a `Selected`, and cached."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -115,11 +115,11 @@ def _find(noun: str, wanted: int | str, names: Sequence[str]) -> int:
 
 
 _Figure = TypeVar("_Figure")
-_MOST_KEPT = 8  # Narrower selections, each of which holds a copy of its rows.
+_MOST_KEPT = 8  # How many other selections are cached. Each holds a copy of its rows.
 
 
 def once(figure: Callable[["Selected"], _Figure]) -> Callable[["Selected"], _Figure]:
-    """Keeps the result with the selected profile. Callers must not change it."""
+    """Cache a figure on the `Selected` that it is computed from. Callers must not change it."""
 
     @functools.wraps(figure)
     def known(selected: "Selected") -> _Figure:
@@ -139,7 +139,7 @@ class Files(Protocol):
 
 
 class Selected:
-    """Its tables hold totals over the selected steps and devices, and over what ran outside steps.
+    """A selection's tables, totalled over its steps and devices and over what ran outside steps.
 
     For figures of one step on one device, take `per_step` of the totals of `in_steps`.
     """
@@ -164,7 +164,7 @@ class Selected:
         host: int | str | None = None,
         device: int | str | None = None,
     ) -> "Selected":
-        """A part of it, by the names that a user gives. Each replaces this selection's own."""
+        """Select a part by the names that a user gives. Each replaces the current filter."""
         profile, selection = self.profile, self.selection
         if phase is not None:
             selection = selection.replace(phase=PHASES[_find("phase", phase, PHASES)])
@@ -195,7 +195,7 @@ class Selected:
 
     @property
     def in_steps(self) -> "Selected":
-        """Without what ran outside every step, such as the set-up, unless that is all there is."""
+        """This selection without what ran outside steps, such as set-up, unless it has no steps."""
         is_outside = self.step_of(self.runs) == NO_STEP
         return self.where(only_steps=True) if is_outside.any() and len(self.steps) else self
 
@@ -213,14 +213,14 @@ class Selected:
     @property
     @once
     def runs(self) -> Runs:
-        """A run has all phases."""
+        """The selected runs. The phase filter does not apply, since a run has all phases."""
         table = self.profile.runs
         return table if self.selection == EVERYTHING else table.take(self._keeps(table))
 
     @property
     @once
     def op_times(self) -> OpTimes:
-        """Those of every phase."""
+        """The selected ops' times, without the phase filter."""
         table, chosen = self.profile.op_times, self.selection
         if chosen.step is not None and len(self.runs) < len(self.where(step=None).runs):
             assert self.files, "only a capture's files have each op's time in one step"
@@ -234,7 +234,7 @@ class Selected:
         return table.take(keep)
 
     def has_phase(self, *phases: Phase) -> bool:
-        """Whether any op of one of them ran."""
+        """Whether any op of one of these phases ran."""
         return any((self.times.phase == PHASES.index(phase)).any() for phase in phases)
 
     def step_of(self, table: ModuleTimes | Runs) -> Ints:
@@ -244,18 +244,18 @@ class Selected:
     @property
     @once
     def steps(self) -> Ints:
-        """Their numbers, in order."""
+        """The numbers of the selected steps, in order."""
         step = self.step_of(self.runs)
         return distinct(step[step != NO_STEP])
 
     @property
     @once
     def devices(self) -> Ints:
-        """The rows of those that ran anything, in order."""
+        """The rows of the selected devices that ran anything, in order."""
         return distinct(self.runs.device)
 
     def per_step(self, total: float) -> float:
-        """For one step on one device. Without steps, for one device."""
+        """Scale a total to one step on one device, or to one device if there are no steps."""
         return total / self._device_steps
 
     @property

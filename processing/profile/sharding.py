@@ -20,12 +20,12 @@ class Collective:
     path: str
     phase: Phase
     kind: str  # Such as "all-reduce".
-    axes: list[str] | None  # Of the mesh.
+    axes: list[str] | None  # The mesh axes that it runs along.
     group_size: int | None
     bytes: int  # The larger of operand and result, for one execution on one device.
     count: int
     ms: float  # From its start to its end.
-    exposed_ms: float  # With no computation beside it on its device.
+    exposed_ms: float  # The time with no computation beside it on its device.
     bus_bytes_per_s: float | None  # As NCCL's tests define it.
     source: str | None
 
@@ -40,7 +40,7 @@ class Traffic(NamedTuple):
 
 @once
 def collectives(selected: Selected) -> list[Collective]:
-    """Those with most exposed time first."""
+    """Return the collectives that ran, those with the most exposed time first."""
     profile = selected.profile
     if not any(program.collectives for program in profile.programs):
         return []
@@ -61,7 +61,7 @@ def traffic(rows: Sequence[Collective]) -> Traffic:
 
 
 def by_axes(rows: Sequence[Collective]) -> dict[str | None, list[Collective]]:
-    """Under "data" or "data, tp", those with most exposed time first. None is unknown."""
+    """Group by axes, such as "data, tp", or None if unknown. The most exposed group is first."""
     groups: dict[str | None, list[Collective]] = defaultdict(list)
     for row in rows:
         groups[", ".join(row.axes) if row.axes else None].append(row)
@@ -104,12 +104,12 @@ class Weight:
 
 
 def selected_mesh(selected: Selected) -> Mapping[str, int] | None:
-    """That of the heaviest program that has one."""
+    """Return the mesh of the heaviest program that has one."""
     return next((x.mesh for x in programs_that_ran(selected).values() if x.mesh), None)
 
 
 def weights_by_module(selected: Selected) -> dict[str, list[WeightRow]]:
-    """Each as the heaviest program that has it was given it."""
+    """Return each module's weights, each sharded as in the heaviest program that takes it."""
     found: dict[tuple[str, str], WeightRow] = {}
     for program in programs_that_ran(selected).values():
         for row in program.weights:

@@ -32,19 +32,19 @@ Part = Literal[
 PARTS: tuple[Part, ...] = get_args(Part)
 
 _NAMED = 3
-_LEAST_NAMED = 0.1  # Of a part.
+_LEAST_NAMED = 0.1  # A fraction of the part's time.
 
 
 class Holder(NamedTuple):
-    """Equal layers' own time in one part of one step."""
+    """The self time that a set of equal layers has in one part of a step."""
 
     name: str  # "GPT/blocks.*/attn"
-    path: str  # The one among them with most.
+    path: str  # The layer with the most of that time.
     ms: float
 
 
 def step_parts(selected: Selected, idle_ms: float) -> dict[Part, float | None] | None:
-    """For one step on one device. None where the peak rate is unknown."""
+    """Split one step on one device into its parts. Return None if the peak rate is unknown."""
     if (own := _by_module(selected.in_steps)) is None:
         return None
     parts = {part: selected.in_steps.per_step(float(ms.sum())) for part, ms in own.items()}
@@ -78,7 +78,7 @@ def holders(selected: Selected) -> dict[Part, list[Holder]]:
 
 @once
 def _by_module(selected: Selected) -> dict[Part, Floats] | None:
-    """Each row's own total in each part. One that is unknown is missing."""
+    """Return each row's self time in each part of the step. An unknown part is left out."""
     times = selected.times
     if not peak_flops_per_s(selected):
         return None
@@ -132,7 +132,7 @@ class Steps(Table, frozen=True):
     end_ms: Floats
     busy_ms: Floats
     idle_ms: Floats
-    after_ms: Floats  # The part of that which comes after its last op.
+    after_ms: Floats  # The part of `idle_ms` that comes after the step's last op.
 
     @property
     def start_ms(self) -> Floats:
@@ -172,7 +172,7 @@ def mean_step(selected: Selected) -> Step | None:
 
 
 def step_bounds(selected: Selected) -> dict[int, tuple[float, float]]:
-    """Each step's start and end on the mean device. Only one host's clock makes sense of them."""
+    """Return each step's start and end on the mean device. Select one host, as clocks differ."""
     steps = step_table(selected)
     starts, ends = (steps.on_mean_device(x).tolist() for x in (steps.start_ms, steps.end_ms))
     return dict(zip(selected.steps.tolist(), zip(starts, ends, strict=True), strict=True))
@@ -181,7 +181,7 @@ def step_bounds(selected: Selected) -> dict[int, tuple[float, float]]:
 def step_names(selected: Selected) -> list[str]:
     """Name each step as the timeline does, by the user's `step_num`. Selections count from 0.
 
-    A selected program's steps are its calls, and are called so unless each is in a step of its own.
+    A selected program's steps are named "Call N", unless each call is in a step of its own.
     """
     own, runs = selected.steps.tolist(), selected.runs
     steps = runs.step[group(selected.step_of(runs))[0]][-len(own) :].tolist() if own else []

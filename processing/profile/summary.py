@@ -22,7 +22,7 @@ class Summary(NamedTuple):
     busy_ms: float
     op_ms: float
     coverage: float | None
-    floor_ms: float | None  # Of `wall_ms`.
+    floor_ms: float | None  # The least `wall_ms` that the peak rates allow.
 
 
 @once
@@ -60,20 +60,20 @@ def _wall_ms(selected: Selected) -> float:
 
 
 def total_floor_ms(selected: Selected) -> float | None:
-    """The longer of its ops one after another, and of all its traffic, hidden copies included."""
+    """Return the sum of the ops' floors, or the time for all memory traffic if that is longer."""
     if not has_floors(selected):
         return None
     return float(max(selected.times.floor_ms.sum(), _memory_ms(selected).sum()))
 
 
 def _memory_ms(selected: Selected) -> Floats:
-    """For the uncached bytes. A phase's copies in the background may run during other phases."""
+    """Return the time to move the uncached bytes. Async copies may run in other phases."""
     times, is_whole = selected.times, selected.selection.phase is None
     return times.memory_ms if is_whole else np.minimum(times.memory_ms, times.traffic_ms)
 
 
 def device_model(selected: Selected) -> str | None:
-    """If all the capture's devices are of one."""
+    """Return the devices' model, if all the capture's devices have the same one."""
     return common([device.model for device in selected.profile.devices])
 
 
@@ -87,9 +87,9 @@ def program_share(selected: Selected) -> float | None:
 
 
 class Throughput(NamedTuple):
-    """Each is over the time of the selected steps. Unknown is None."""
+    """Rates and utilizations over the time of the selected steps. Unknown is None."""
 
-    tokens_per_s: float | None  # These two are of all phases.
+    tokens_per_s: float | None  # This and `examples_per_s` ignore the phase filter.
     examples_per_s: float | None
     mfu: float | None
     hfu: float | None
@@ -139,7 +139,7 @@ def count_per_step(selected: Selected, unit: str) -> float | None:
 def _parts_of_marks(selected: Selected) -> Floats:
     """How much of what the user counted in each marked step is the selection's.
 
-    With a program selected, that is its calls' part, if it is the one that the steps are for.
+    A selected program gets its calls' share, but only if its function is the steps' heaviest.
     """
     runs, program = selected.runs, selected.selection.program
     own = np.bincount(runs.step[runs.step != NO_STEP])

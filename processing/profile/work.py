@@ -20,7 +20,7 @@ def model_flops(selected: Selected) -> Floats:
     rows = {module.path: row for row, module in enumerate(profile.modules)}
     runs = np.bincount(selected.runs.program + 1, minlength=len(profile.programs) + 1)
     own = np.zeros(len(rows))
-    # For each program and module, what an executed FLOP adds. The first program stands for none.
+    # What an executed FLOP adds, by program and module. Row 0 is for ops with no program.
     as_run = np.zeros((len(profile.programs) + 1, len(rows)), np.float32)
     for number, program in enumerate(profile.programs, 1):
         if program.model_flops is None:
@@ -42,7 +42,7 @@ def model_flops(selected: Selected) -> Floats:
 
 @once
 def selected_chip(selected: Selected) -> Chip | None:
-    """None unless all the selected devices have the same peak rates."""
+    """Return the selected devices' chip, or None if their peak rates differ."""
     chips = [selected.profile.devices[number].chip for number in selected.devices.tolist()]
     return chips[0] if common([(x.flops_per_s, x.bytes_per_s) for x in chips]) else None
 
@@ -59,7 +59,7 @@ def peak_bytes_per_s(selected: Selected) -> float | None:
 
 @once
 def peak_flops_per_s(selected: Selected) -> float | None:
-    """Of one device, for the precisions of the matmuls that ran, or else for 16 bits."""
+    """Return one device's peak FLOP/s, for the precisions of the matmuls that ran, or 16 bits."""
     chip, times = selected_chip(selected), selected.times
     flops, peak_ms = float(times.matmul_flops.sum()), float(times.matmul_peak_ms.sum())
     if not chip or not flops:
@@ -68,9 +68,9 @@ def peak_flops_per_s(selected: Selected) -> float | None:
 
 
 def compute_ms(selected: Selected, flops: Floats) -> Floats:
-    """For each of `times`, the time of these of its FLOPs at the peak rates. NaN is unknown.
+    """Return the time of `flops`, a column beside `selected.times`, at peak rates. NaN is unknown.
 
-    The FLOPs of kernels with matmuls go at the rate for their precision, and others at 16 bits'.
+    Kernels with matmuls go at the rate for their precision, and other kernels at the 16-bit rate.
     """
     chip, times = selected_chip(selected), selected.times
     ms_per_flop = chip.flop_s * 1e3 if chip else math.nan
@@ -90,7 +90,7 @@ def ideal_ms(selected: Selected) -> Floats:
         total(module, x * is_first, len(profile.modules))
         for x in (first_time, times.needed_flops, compute_ms(selected, first_time))
     )
-    if rows := profile.subtrees.get(OUTSIDE):  # Its functions' FLOPs as written are all its own.
+    if rows := profile.subtrees.get(OUTSIDE):  # This row has all its functions' model FLOPs.
         flops[rows], ms[rows] = flops[rows].sum(), ms[rows].sum()
     ms_per_flop = np.where(flops > 0, ms / flops.clip(1), chip.flop_s * 1e3 if chip else math.nan)
     written = model_flops(selected)

@@ -22,7 +22,7 @@ from nnxprof.processing.trace.readers.activity import Activity, OpKey
 
 _TRANSFERS = frozenset({"copy-start", "copy-done", "infeed", "outfeed"})
 _KINDS: dict[int, OpKind] = {COLLECTIVE: "collective", TRANSFER: "copy"}
-_LEAST_PART = 0.1  # Of an op. A function with less of it leaves that to the one with most.
+_LEAST_PART = 0.1  # A function with a smaller fraction of an op is merged into the largest one.
 
 
 class AttributedOp(NamedTuple):
@@ -43,7 +43,7 @@ def attribute_ops(activity: Activity, programs: Programs) -> list[AttributedOp]:
 def attribute_eagerly(
     attributed: AttributedOp, module: Owner | None, *, is_guess: bool = False
 ) -> AttributedOp:
-    """`attributed` in a capture with un-jitted modules, where `module` is the one that launched it.
+    """Give an op to `module`, the un-jitted module that launched it, if there is one.
 
     JAX gives such ops no scopes. One launched outside every module may be a backward op of any.
     """
@@ -89,7 +89,7 @@ def _attribute(key: OpKey, programs: Programs, ran: set[tuple[int, str]]) -> Att
 
 
 def _by_event_alone(owners: Sequence[Owner], kind: int) -> tuple[Share, ...]:
-    """For an op whose instruction is not in the trace. Only a copy is known to have no FLOPs."""
+    """Attribute an op whose instruction is not in the trace. A computing op's FLOPs are unknown."""
     share = Share(NOWHERE, Evidence.NONE, complete=kind != COMPUTE)
     if not owners:
         return (share,)
@@ -110,7 +110,7 @@ def _kind(kernel: Kernel) -> int:
 
 
 def by_function(ops: list[AttributedOp], programs: Programs) -> list[AttributedOp]:
-    """The same, with the time outside modules divided among the functions that made it."""
+    """Return `ops`, with the time outside modules divided among the functions that made it."""
     tree_of = cache(FunctionTree)
 
     def divided(share: Share, op: Op, opened: OpenedProgram) -> Iterator[Share]:

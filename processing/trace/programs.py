@@ -54,7 +54,7 @@ class Stored:
 
 
 def stored_programs(space: Space) -> dict[int, Stored]:
-    """By the id in their names. No other id in the file is the one that events use."""
+    """Return the stored programs by the id in their names, which is the id that events use."""
     return {
         name_and_id[1]: Stored(*name_and_id, plane, entry)
         for plane in space.named("/host:metadata")
@@ -66,7 +66,7 @@ def stored_programs(space: Space) -> dict[int, Stored]:
 def choose(
     namesakes: list[Stored], event_id: int, ops: Collection[str], taken: Set[int], stale_ids: bool
 ) -> Stored | None:
-    """Which of the programs with the events' name they ran. `taken` has the ids of all events.
+    """Choose which of the programs with the events' name ran. `taken` has the ids of all events.
 
     A program from the persistent compilation cache is stored under a new id, while its events keep
     the one it had in the process that compiled it, which may now be another program's.
@@ -91,7 +91,7 @@ def choose(
 
 
 def split_name(text: str) -> tuple[str, int] | None:
-    """The two parts of `jit_f(12)`."""
+    """Split a text such as `jit_f(12)` into the name and the id."""
     match = _NAME_AND_ID.fullmatch(text)
     return (match[1], signed(int(match[2]))) if match else None
 
@@ -125,7 +125,7 @@ class OpenedProgram:
         return peak
 
     def describe(self, op: Op, phase: Phase | None = None) -> str:
-        """What it computes, in words."""
+        """Say in words what `op` computes."""
         phase = phase or self.attributor.owner(op).phase
         with suppress(*DAMAGED):
             return self._meanings.of(self.attributor.kernels[op], phase)
@@ -182,7 +182,7 @@ class Programs:
 
     @cached_property
     def stack_use(self) -> StackUse:
-        """Beside modules that have names, a plain function is outside modules, and gets no row."""
+        """Which stack frames get rows. If any module has a name, plain functions get none."""
         ran = filter(None, map(self._find, range(len(self.names))))
         return "classes" if self._marks_modules or any(x.has_our_scopes for x in ran) else "all"
 
@@ -191,7 +191,7 @@ class Programs:
         return program_id in self._stored or name.startswith(("jit_", "pjit_", "pmap_"))
 
     def number(self, program_id: int, name: str = "", op: str = "") -> int:
-        """The program of an event. Number every event's before opening any."""
+        """Return the number of an event's program. Number all events before opening any program."""
         if program_id == ABSENT:
             return NO_PROGRAM
         if not name:

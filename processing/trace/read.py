@@ -36,7 +36,7 @@ class HostTrace:
     host: hosts.HostActivity
     programs: Programs
     record: records.Record | None
-    has_whole_steps: bool = True  # False if the profiler dropped events from each.
+    has_whole_steps: bool = True  # False if the profiler dropped events from every step.
 
     @property
     def is_eager(self) -> bool:
@@ -55,7 +55,7 @@ class HostTrace:
         return replace(self, ops=by_function(self.ops, self.programs))
 
     def names(self) -> Iterator[OpName]:
-        """Those that no program has: on the events of missing ones, and of un-jitted modules."""
+        """Yield the names found outside stored programs: on events, and of un-jitted modules."""
         known = {x for x in range(len(self.programs.names)) if self.programs.open(x)}
         keys = (key for key in self.activity.ops if key.program not in known)
         for event_name in dict.fromkeys(key.event_name for key in keys):
@@ -80,7 +80,7 @@ def read_host(space: Space, peaks: Peaks = AS_RECORDED.peaks) -> HostTrace:
     for thread in host_threads(space, hosts.NUMBERS + reader.numbers, reader.texts):
         reader.add(thread)
         host_reader.add(thread)
-        del thread  # Before the next is decoded.
+        del thread  # Free it before the next thread is decoded.
     if not planes:
         space.drop_lines()
     activity, host = reader.finish(), host_reader.finish()
@@ -91,7 +91,7 @@ def read_host(space: Space, peaks: Peaks = AS_RECORDED.peaks) -> HostTrace:
 
 
 def _reader(programs: Programs, planes: list[Plane], plan: records.PlanRecord | None) -> Reader:
-    """Only the one that is needed is imported, as start-up is much of a small trace's time."""
+    """Return the backend's reader. Only that one is imported, to keep start-up short."""
     if plan:
         from nnxprof.processing.trace.readers.plan import PlanReader
 
@@ -110,7 +110,7 @@ def _reader(programs: Programs, planes: list[Plane], plan: records.PlanRecord | 
 
 
 def read_record(space: Space) -> records.Record | None:
-    """What our capture stored, if it made this trace. An unreadable record costs only itself."""
+    """Return our record, if the trace has one. An unreadable record gives only a warning."""
     for plane in space.named(records.RECORD_PLANE):
         try:
             return records.decode(str(plane.stats.get(records.RECORD_STAT)))

@@ -37,7 +37,7 @@ class Launches(Table, frozen=True):
     eager: Ints  # See `Calls.eager`.
     start: Ints
     end: Ints
-    is_unsure: Bools  # Whether only its order speaks for `eager`, and that may mislead.
+    is_unsure: Bools  # Whether `eager` was inferred only from an order that may mislead.
 
 
 def find_launches(activity: Activity, host: HostActivity, programs: Sequence[str]) -> Launches:
@@ -84,7 +84,7 @@ def _link_on_accelerator(
 
 
 def _link_on_cpu(activity: Activity, rows: Ints, starts: Ints, calls: Calls) -> tuple[Ints, Bools]:
-    """The same. A run inside its call leaves no doubt, and the others keep order on each device."""
+    """Link CPU runs likewise. A run inside its call is certain, and the rest go by order."""
     runs, is_unsure = activity.runs.take(rows), np.zeros(len(rows), bool)
     _, started = group(runs.program, runs.call)
     known = np.full(started.max() + 1, -1)
@@ -109,7 +109,7 @@ def _link_on_cpu(activity: Activity, rows: Ints, starts: Ints, calls: Calls) -> 
 
 
 def _by_order(runs: RawRuns, known_by: Ints, calls: Calls) -> Ints:
-    """The runs that one call started on several devices count as one."""
+    """Match runs to calls in order. The runs that one call started on several devices are one."""
     _, started = group(runs.program, runs.call)
     earliest = np.full(started.max() + 1, np.iinfo(np.int64).max)
     np.minimum.at(earliest, started, known_by)
@@ -130,7 +130,7 @@ def marked_steps(launches: Launches, host: HostActivity) -> tuple[Ints, list[int
 
 
 def users_numbers(host: HostActivity, marks: Sequence[int]) -> tuple[int, ...]:
-    """The `step_num` of each of `marks`, unless they repeat and so tell no step from another."""
+    """Return each mark's `step_num`, or nothing if the numbers repeat and so identify no step."""
     numbers = tuple(
         host.step_numbers[start] for start in step_marks(host).start[list(marks)].tolist()
     )
@@ -159,7 +159,7 @@ def steps_by_runs(launches: Launches, program: Ints, call: Ints, busy: Floats) -
 
 
 def _in_order(calls: Ints, runs: Ints) -> Ints:
-    """The call of each run, or -1: the nth run is the nth call's, after those queued earlier."""
+    """Return each run's call, or -1. Runs match calls in order, after any from before the trace."""
     order = np.argsort(runs, kind="stable")
     numbers = np.arange(len(runs))
     # No run starts before its call, which tells how many were queued before the trace began.

@@ -53,8 +53,8 @@ class RunStarts(Table, frozen=True):
 
 class OpLabel(NamedTuple):
     name: str
-    what: str | None  # That it computes, in words.
-    owner: Owner  # Of its largest share.
+    what: str | None  # What the op computes, in words.
+    owner: Owner  # The owner of its largest share.
     sharers: tuple[str, ...]  # Its other modules.
 
 

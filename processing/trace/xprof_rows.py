@@ -17,7 +17,7 @@ from nnxprof.processing.trace.timeline import Timeline, build_timeline
 from nnxprof.processing.xplane.schema import XSpace
 from nnxprof.processing.xplane.space import Space, read_space
 
-# The viewer gets slow with many more. The shortest spans are left out first.
+# The viewer gets slow with many more spans than this. The shortest are left out first.
 MOST_SPANS = 500_000
 
 _PATH_STAT, _PHASE_STAT = 1, 2
@@ -25,13 +25,13 @@ _FIRST_LINE_ID = 0x6E780000  # Far from every thread's id.
 
 
 def module_rows(xplane: bytes) -> bytes:
-    """The bytes to append to `xplane`. There are none for a trace with no need of them."""
+    """Return the bytes to append to `xplane`, which are empty if the trace needs no module rows."""
     with without_cycle_collection(), read_space(xplane) as space:
         record = read_record(space)
         if space.damage or space.named(MODULE_ROWS_PLANE) or (record and record.plan):
             return b""
         shows_scopes = _shows_scopes(space)
-        if shows_scopes and record:  # Then there is no need to read it.
+        if shows_scopes and record:  # Then the events need not be read.
             return b""
         trace = read_host(space)
         programs = filter(None, map(trace.programs.open, range(len(trace.programs.names))))

@@ -24,9 +24,9 @@ from nnxprof.report.dashboard.views.shared import Listing, Overview, Query
 _BUDGET_BYTES = 4_000_000
 # The details of a module or an op take a pass over all ops. This bounds their number × ops.
 _BUDGET_OPS = 2_000_000
-_FEWEST_DETAILED = 30  # Of the modules, and again of the ops.
-_MOST_CHOICES = 32  # Of one filter.
-# The views that a filter sends back to the capture's files, and for how many of its choices.
+_FEWEST_DETAILED = 30  # The fewest modules, and the fewest ops, that get details.
+_MOST_CHOICES = 32  # The most values of one filter that get answers.
+# The views that must read the capture's files again for a filter, and for how many of its values.
 _REREAD = {"program": ("graph", "memory"), "host": ("timeline", "graph", "memory")}
 _MOST_REREAD = 4
 # The ops of one step take a pass over all events. This bounds steps × events.
@@ -105,7 +105,7 @@ def _page(titles: list[str], start: Query, answers: list[tuple[str, Query, str]]
 
 
 def _title(profile: Profile) -> str:
-    """The run's and the capture's names, and no more of the path: the file is for sharing."""
+    """Return only the run's and the capture's names. The page is shared, so it hides the path."""
     folders = os.path.dirname(profile.hosts[0].file).replace(os.sep, "/").split("/")
     if folders[-3:-1] == ["plugins", "profile"]:
         return f"{folders[-4]}/{folders[-1]}"
@@ -170,7 +170,7 @@ def _further_requests(capture: Capture, filters: Query) -> Iterator[tuple[str, Q
 
 
 def _slowest(capture: Capture) -> list[str]:
-    """The modules that the folded tree leads to, slowest first, and then the rest."""
+    """Return the modules' paths, slowest first. A fold's faster members come after all others."""
     view = Modules(capture, {})
     folded_away = {path for fold in view.folds for path in fold.members[1:]}
     rows = sorted(view.rows, key=lambda row: (row.id in folded_away, -row.module.value.total_ms))

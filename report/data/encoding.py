@@ -23,7 +23,7 @@ class Inlined(Generic[_Value]):
 
 
 def json_data(value: Any) -> Any:
-    """`value` in lists and dicts. A named tuple or another object becomes a dict of its fields."""
+    """Convert `value` to lists and dicts. A named tuple or object becomes a dict of its fields."""
     if value is None or isinstance(value, (str, int, float)):
         return value
     if isinstance(value, (np.ndarray, np.generic)):
@@ -44,7 +44,7 @@ def json_data(value: Any) -> Any:
 
 
 def to_csv(flat: list[dict[str, Any]]) -> str:
-    """An unknown value is an empty cell."""
+    """Return the rows as CSV. An unknown value is an empty cell."""
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(flat[0] if flat else ["path"])

@@ -25,7 +25,7 @@ from nnxprof.report.data.encoding import json_data
 from nnxprof.report.wording.plans import edits_of, summary_of
 
 SCHEMA = 1
-_MOST_BYTES = 9_900  # Of the summary.
+_MOST_BYTES = 9_900  # The limit on the size of `summary_json`.
 _MOST_ROWS, _LONGEST_TEXT = 12, 640
 
 
@@ -69,7 +69,7 @@ def plan_data(profile: Profile) -> dict[str, Any]:
 
 
 def _changes_data(plan: Plan) -> list[dict[str, Any]]:
-    """Those that `nnxprof.tune` made, in order."""
+    """Return the changes that `nnxprof.tune` made, in order."""
     return [
         {
             "code": change.code,
@@ -84,7 +84,7 @@ def _changes_data(plan: Plan) -> list[dict[str, Any]]:
 
 
 def marked_rows(rows: list[dict[str, Any]], profile: Profile) -> list[dict[str, Any]]:
-    """A table has no heading to say that it is a plan's, so a plan's gets a column."""
+    """Add a `predicted` column to a plan's rows, since a flat table has no heading to say so."""
     return [row | {"predicted": True} for row in rows] if profile.plan else rows
 
 
@@ -137,7 +137,7 @@ def ops_data(
 
 
 def flat_rows(rows: list[Module]) -> list[dict[str, Any]]:
-    """One flat record a module, with a column for each phase."""
+    """Return one flat record for each module, with a column for each phase."""
     flat = []
     for row in rows:
         record: dict[str, Any] = {}
@@ -155,7 +155,7 @@ def flat_rows(rows: list[Module]) -> list[dict[str, Any]]:
 
 
 def scalars(selected: Selected, depth: int | None) -> dict[str, float]:
-    """For one step on one device."""
+    """Return the figures that a logger gets, for one step on one device."""
     found = _totals(selected)
     for whole in module_stats(selected.in_steps, depth):
         row = per_step(whole, selected.in_steps)
@@ -180,7 +180,7 @@ def _totals(selected: Selected) -> dict[str, float]:
 
 
 def summary_json(selected: Selected) -> str:
-    """Under 10 kB, beside a tuning's edits. Its other lists and texts are cut until it is."""
+    """Return a summary, cut to under 10 kB. A tuning's edits are never cut, and do not count."""
     in_steps, profile = selected.in_steps, selected.profile
     rows = sorted(module_stats(in_steps), key=lambda row: -row.self_ms)[:_MOST_ROWS]
     modules = [per_step(row, in_steps) for row in rows]

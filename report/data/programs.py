@@ -14,7 +14,7 @@ OPTIMISED = "Drawn from the optimised program, in which XLA may have merged or m
 
 
 class Memory:
-    """One program on one device. It lists `depth` levels and the largest `buffers`."""
+    """A program's memory on one device, with `depth` levels of modules and the largest buffers."""
 
     def __init__(self, memory: MemorySummary, depth: int | None = None, buffers: int = 100) -> None:
         self.program: str = memory.program
@@ -30,7 +30,7 @@ class Memory:
 
 
 def memory_rows(memory: MemorySummary, depth: int | None = None) -> list[dict[str, Any]]:
-    """The modules, with a column for each kind."""
+    """Return a row for each module, with a column for each kind of memory."""
     return [
         {"path": path, "peak_bytes": peak_bytes, "self_bytes": self_bytes}
         | {f"{kind}_bytes": held for kind, held in kinds.items()}
@@ -39,6 +39,6 @@ def memory_rows(memory: MemorySummary, depth: int | None = None) -> list[dict[st
 
 
 def graph_data(graph: GraphData) -> dict[str, Any]:
-    """For a collapsed graph, which has no minor nodes."""
+    """Return the JSON of a graph. It must be collapsed already, so that it has no minor nodes."""
     title = {"title": graph.title} if graph.title else {}
     return {**title, "nodes": json_data(graph.nodes), "edges": json_data(graph.edges)}

@@ -27,7 +27,7 @@ _LONGEST_LABEL = 200
 
 
 def to_dot(graph: GraphData) -> str:
-    # Numbers stand for ids, as DOT has no way to quote some strings.
+    # Nodes are numbered, because DOT cannot quote some of the strings in their ids.
     numbers = {node.id: number for number, node in enumerate(graph.nodes)}
 
     def draw(node: Node) -> str:

@@ -21,7 +21,7 @@ from nnxprof.report.wording.plans import added_remat
 from nnxprof.report.wording.steps import unfiltered
 from nnxprof.report.wording.verdicts import comparison_facts, headline, shows_net
 
-_SHORT = 25  # Rows that a reader takes in at once.
+_SHORT = 25  # A table with more rows than this is folded away.
 # GitHub makes links, mentions, emoji and formulas of plain text even when it is escaped, and
 # leaves only code alone.
 _LINKED = re.compile(r"(?<!\S)(\S*(?:[@$]|#\d|://|www\.|:\w+:|\bGH-\d)\S*)", re.IGNORECASE)
@@ -59,7 +59,7 @@ def export(capture: Capture, selected: Selected, depth: int | None) -> str:
 
 
 def _top(rows: list[Module]) -> list[Module]:
-    """As many whole levels as make a short table, and at least the roots' children."""
+    """Keep as many whole levels as make a short table, and at least the roots' children."""
     depths = sorted(depth_of(row.path) for row in rows)
     deepest = max(depths[_SHORT] - 1, 1) if len(rows) > _SHORT else depths[-1]
     return [row for row in rows if depth_of(row.path) <= deepest]
@@ -84,7 +84,7 @@ def text(words: str) -> str:
 
 
 def prose(message: str) -> str:
-    """One of our messages, whose backticks mark code. A backtick in a name is harmless there."""
+    """Escape one of our messages, whose backticks mark code. A backtick in a name is harmless."""
     pieces = re.split("`([^`]+)`", message.strip())
     return "".join(code(x) if number % 2 else _escaped(x) for number, x in enumerate(pieces))
 
@@ -97,7 +97,7 @@ def code(words: str) -> str:
 
 
 def table(titles: Sequence[str], rows: Sequence[Sequence[str]], left: set[int]) -> str:
-    """The first column holds names, which are set as code."""
+    """Return a Markdown table. The first column holds names, which are set as code."""
     lines = [
         map(_cell, titles),
         (":--" if number in left else "--:" for number in range(len(titles))),
@@ -119,5 +119,5 @@ def _escaped(words: str) -> str:
 
 
 def _cell(figure: str) -> str:
-    """Our own figures and words, in which only these two signs could be markup."""
+    """Escape one of our own figures or words, in which only `~` and `<` could be markup."""
     return re.sub("[~<]", r"\\\g<0>", figure)

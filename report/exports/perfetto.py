@@ -63,7 +63,7 @@ class _Writer:
 
 def export(capture: Capture, selected: Selected, depth: int | None) -> bytes:
     profile = capture.profile
-    if profile.plan:  # Every device does the same, and the timeline has the first one's.
+    if profile.plan:  # All devices do the same, and only the first has a timeline.
         selected = selected.where(host=None, device=0)
     writer = _Writer()
     for host in distinct(host_of_devices(profile)[selected.devices]).tolist():

@@ -39,7 +39,7 @@ def export(capture: Capture, selected: Selected, depth: int | None) -> bytes:
         ("flops", "count"): [sample.flops for sample in stacks.samples],
         ("moved", "bytes"): [sample.bytes for sample in stacks.samples],
     }
-    # The format has no word for unknown, so what was not counted at all is left out.
+    # The format cannot express "unknown", so a column with no counts is left out.
     columns = {kind: values for kind, values in columns.items() if any(values) or kind[0] == time}
     for name, unit in columns:
         message.sample_type.add(type=strings[name], unit=strings[unit])

@@ -43,7 +43,7 @@ class Outcome(NamedTuple):
         return step.wall_ms if step else 0.0
 
     def rate(self, unit: str) -> float | None:
-        """Of "tokens", "examples" or "steps", in a second."""
+        """Return the "tokens", "examples" or "steps" per second."""
         if unit == "steps" or not self.selected:
             return 1e3 / self.step_ms if self.step_ms else None
         found = throughput(self.selected)
@@ -51,7 +51,7 @@ class Outcome(NamedTuple):
 
     @property
     def devices(self) -> int:
-        """Of the target. Those that a plan leaves idle are paid for all the same."""
+        """The target's number of devices. Devices that a plan leaves idle cost money too."""
         return self.plan.devices if self.plan else 0
 
     def brief(self) -> str:
@@ -61,14 +61,14 @@ class Outcome(NamedTuple):
 
 
 def common_unit(outcomes: Sequence[Outcome]) -> str:
-    """What every plan counted."""
+    """Return "tokens" or "examples" if every plan counted them, and otherwise "steps"."""
     planned = [x for x in outcomes if x.plan]
     counted = (x for x in ("tokens", "examples") if planned and all(y.rate(x) for y in planned))
     return next(counted, "steps")
 
 
 def ranked(outcomes: Sequence[Outcome]) -> list[int]:
-    """Their positions, best first, by each device's throughput or else by how nearly they fit."""
+    """Return the outcomes' positions, best first: by throughput per device, then by nearest fit."""
     unit = common_unit(outcomes)
 
     def rank(number: int) -> tuple[int, float]:
@@ -89,7 +89,7 @@ def label(settings: Mapping[str, Any]) -> str:
 
 
 def folder_names(candidates: Sequence[Mapping[str, Any]]) -> list[str]:
-    """A different one for the settings of each, such as `batch=16,tp=2`.
+    """Return a unique folder name for each candidate's settings, such as `batch=16,tp=2`.
 
     A config may hold secrets, so it goes by its class and its place among the values that were
     tried, as in `config=Config_2`.
@@ -111,7 +111,7 @@ def folder_names(candidates: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether it is written out as it stands in the list of values, with nothing inside it."""
+    """Whether a value may appear in a folder's name, because it has no contents to give away."""
     if type(value) in (tuple, list):
         return all(isinstance(x, Number) or x is None for x in value)
     return value is None or isinstance(value, _PLAIN)

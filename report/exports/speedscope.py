@@ -9,7 +9,7 @@ from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.profile.selected import Selected
 from nnxprof.report.exports.stacks import StackFrame, StackSample, module_stacks
 
-# speedscope tells its own format by this, and never fetches it.
+# speedscope recognises its own format by this URL, and never fetches it.
 _SCHEMA = "https://www.speedscope.app/file-format-schema.json"
 
 

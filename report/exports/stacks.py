@@ -35,7 +35,7 @@ class Stacks:
 
 
 def module_stacks(selected: Selected, depth: int | None) -> Stacks:
-    """A module below `depth` counts as its ancestor there."""
+    """Return the modules as stacks. A module below `depth` counts as its ancestor at that depth."""
     profile, selected = selected.profile, selected.in_steps
     frames: list[StackFrame] = []
     stacks: list[tuple[int, ...]] = []

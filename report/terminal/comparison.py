@@ -55,7 +55,7 @@ def timed_rows(comparison: ComparisonResult, depth: int | None) -> list[ModuleCh
 
 
 def comparison_cells(rows: list[ModuleChange], label: Callable[[str], str], *, net: bool) -> Cells:
-    """Every column that has something to say."""
+    """Return the comparison's table, without the columns that are empty."""
     columns = {
         "module": [label(row.path) for row in rows],
         "before": [figure(row.before_ms) for row in rows],

@@ -22,13 +22,13 @@ from nnxprof.report.terminal.lines import Cells, Text
 from nnxprof.report.wording.plans import fit, limit, predicted_for
 from nnxprof.report.wording.steps import PART_WORDS, unfiltered
 
-_LONG_LOOP = 0.75  # Of the busy time.
-_LEAST_PART = 0.005  # Of the step.
+_LONG_LOOP = 0.75  # A fraction of the busy time.
+_LEAST_PART = 0.005  # A fraction of the step.
 _HOLDERS_WIDTH = 78
 
 
 def heading(selected: Selected, *, per_step: bool = True) -> Iterator[Text]:
-    """Without `per_step`, it is for programs that make no step together."""
+    """Yield the heading. Turn `per_step` off for programs that do not form one step together."""
     profile, in_steps = selected.profile, selected.in_steps
     step = mean_step(in_steps)
     if profile.plan and step:
@@ -52,7 +52,7 @@ def heading(selected: Selected, *, per_step: bool = True) -> Iterator[Text]:
 
 
 def part_cells(selected: Selected) -> Cells | None:
-    """Where the step goes. A part too small to matter is left out."""
+    """Return the table of where the step's time goes, without the parts too small to matter."""
     step = mean_step(selected.in_steps)
     if not step or not step.parts or not step.wall_ms:
         return None

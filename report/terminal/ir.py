@@ -40,7 +40,7 @@ def ir_text(lines: Sequence[Line], comment: str = "//") -> str:
 class FileNames:
     """`GPT/blocks.0.jaxpr` for a module, and `GPT/embed.attend.jaxpr` for one of its methods.
 
-    A name is the user's, so it is made safe, and unique on a file system that ignores case.
+    Users choose these names, so each is made safe, and unique on a file system that ignores case.
     """
 
     def __init__(self) -> None:

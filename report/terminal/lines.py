@@ -14,11 +14,11 @@ _CSS = {"bold": "font-weight:bold", "green": "color:#2a9d4a", "red": "color:#d03
 
 
 class Text(NamedTuple):
-    """One line. The styles are Rich's, which is slow to import and only a terminal needs."""
+    """A line of text. Its style is a name of Rich's, which is slow, so only terminals import it."""
 
     text: str = ""
     style: str = ""
-    label: str = ""  # It goes before the text, and if there is one, it alone has the style.
+    label: str = ""  # It goes before the text. If there is a label, only the label is styled.
 
     @property
     def plain(self) -> str:
@@ -33,7 +33,7 @@ def table(titles: Sequence[str], rows: Sequence[Sequence[str]], left: set[int]) 
 def cells_of(
     columns: Mapping[str, Sequence[str]], left: Container[str], always: int | None = None
 ) -> Cells:
-    """From columns by title. After the first `always`, one with nothing to say is left out."""
+    """Turn columns by title into cells. Empty columns after the first `always` are left out."""
     fixed = list(columns)[:always]
     titles = [x for x in columns if x in fixed or set(columns[x]) - {"", UNKNOWN}]
     rows = list(zip(*(columns[title] for title in titles), strict=True))
@@ -47,7 +47,7 @@ def warning_lines(warnings: Iterable[Notice]) -> Iterator[Text]:
 
 
 def indented(path: str) -> str:
-    """A module's name, set in by its depth."""
+    """Return a module's name, indented by its depth."""
     return "  " * depth_of(path) + name_of(path)
 
 
@@ -56,7 +56,7 @@ def plain(lines: Sequence[Text]) -> str:
 
 
 def as_html(lines: Sequence[Text]) -> str:
-    """For a notebook."""
+    """Return the lines as HTML for a notebook."""
     import html
 
     def span(text: str, style: str) -> str:
@@ -67,7 +67,7 @@ def as_html(lines: Sequence[Text]) -> str:
 
 
 def styled(lines: Sequence[Text]) -> str:
-    """With the terminal's escape codes for bold and colour."""
+    """Return the lines with the terminal's escape codes for bold and colour."""
     import rich.console
     import rich.text
 

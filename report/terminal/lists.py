@@ -1,4 +1,4 @@
-"""The report's lists: of a step's ops, of what it communicated, and of what was compiled."""
+"""The report's lists of a step's ops, collectives and compilations."""
 
 from nnxprof.processing.base.text import printable, shortened
 from nnxprof.processing.base.units import UNKNOWN, count, duration, figure, plural, size
@@ -14,7 +14,7 @@ _MODULE_WIDTH = 48
 
 
 def ops_lines(selected: Selected, path: str | None, sort: str | None, most: int) -> list[Text]:
-    """Those that a module or its children have a part in, or all."""
+    """List the ops that a module or its children have a part in. With no `path`, list all ops."""
     selected = selected.in_steps
     ops = whole_ops(selected, path, sort or "total")
     if not ops:
@@ -84,7 +84,7 @@ def collective_lines(selected: Selected, most: int) -> list[Text]:
 
 
 def compilation_lines(selected: Selected, most: int) -> list[Text]:
-    """What was compiled, for how long and why. It has the longest, in their order."""
+    """List the `most` longest compilations in the order they happened, with times and causes."""
     found = compilations(selected)
     if not found:
         return [Text("Nothing was compiled while this capture recorded. `skip=` leaves it out.")]

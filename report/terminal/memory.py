@@ -27,7 +27,7 @@ def _headline(memory: MemorySummary) -> list[str]:
         f"arguments {size(totals.argument_bytes)} + outputs {size(totals.output_bytes)}{donated}"
         f" + temporary space {size(totals.temp_bytes)}",
     ]
-    is_plan = memory.planned_for and not memory.is_default_backend  # Its total has them.
+    is_plan = memory.planned_for and not memory.is_default_backend  # A plan counts the constants.
     if totals.constant_bytes > totals.total_bytes / 100 and not is_plan:
         lines.append(
             f"and {size(totals.constant_bytes)} of constants, such as weights that the function "

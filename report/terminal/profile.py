@@ -26,8 +26,8 @@ if TYPE_CHECKING:  # A report from the cache needs none of the attribution.
 _BAR_WIDTH = 10
 _WIDTH = 110
 _NAME_WIDTH = 42  # A longer name is shortened before a column goes.
-_WHOLE = 0.9  # Of its module's time, from which an only scope has nothing of its own to show.
-# What a first look needs, beside the time. Where a table would be too wide, the last go first.
+_WHOLE = 0.9  # An only child scope with this fraction of its module's time or FLOPs is hidden.
+# The default columns, besides the time. If a table is too wide, the last ones are dropped first.
 _FIRST_LOOK = (
     "self",
     "FLOPs",
@@ -44,7 +44,6 @@ _SORTED_BY = {"flops": "FLOPs", "flops/s": "FLOP/s", "bytes/s": "B/s", "mfu": "M
 
 
 def report_lines(selected: Selected, depth: int | None = None, layout: Layout = TREE) -> list[Text]:
-    """The whole report."""
     lines: list[Text] = []
     notes: list[str] = []
     profile, apart = selected.profile, programs_apart(selected)
@@ -88,7 +87,7 @@ def report_lines(selected: Selected, depth: int | None = None, layout: Layout = 
 
 
 def _filled(notes: Sequence[str]) -> list[str]:
-    """As many whole notes on each line as fit."""
+    """Join the notes into lines, with as many whole notes on each line as fit."""
     lines: list[str] = []
     for note in notes:
         if lines and len(lines[-1]) + len(note) < _WIDTH:
@@ -104,7 +103,7 @@ def _without_zeros(lines: Sequence[Line]) -> list[Line]:
 
 
 def _without_namesakes(lines: Sequence[Line]) -> list[Line]:
-    """Make one row of `mlp/mlp`: a module and a scope of its name, just inside or around it."""
+    """Merge a module and a scope of the same name, such as `mlp/mlp`, into one row."""
     children = Counter(parent_of(line.name) for line in lines)
     kept: list[Line] = []
     shown_as = {"": ""}
@@ -125,7 +124,7 @@ def _without_namesakes(lines: Sequence[Line]) -> list[Line]:
 
 
 def _without_whole_scopes(lines: Sequence[Line]) -> list[Line]:
-    """A scope that is all of its module, such as `q_proj/einsum`, counts as that module's own."""
+    """Count a scope that is nearly all of its module, such as `q_proj/einsum`, as self time."""
     children = Counter(parent_of(line.name) for line in lines)
     kept: list[Line] = []
     for line in lines:
@@ -149,7 +148,7 @@ def line_cells(lines: Sequence[Line], selected: Selected, layout: Layout) -> Cel
 
 
 def _first_look(cells: Cells, sorted_by: str | None) -> Cells:
-    """The columns that matter most, as far as they fit."""
+    """Keep the most important columns, as many as fit the width."""
     titles, rows, left = cells
     widths = [max(map(len, column)) + 2 for column in zip(titles, *rows, strict=True)]
     widths[0] = min(widths[0], _NAME_WIDTH + 2)
@@ -175,7 +174,7 @@ def part_table(parts: Sequence["Part"], selected: Selected, origin: str) -> list
 
 
 def shown_rows(selected: Selected, depth: int | None) -> list[Module]:
-    """A bracketed row with no time is left out."""
+    """Return the rows down to `depth`, without the bracketed rows that took no time."""
     rows = module_stats(selected, depth)
     return [row for row in rows if row.total_ms or not is_special(row.path)]
 
@@ -187,7 +186,7 @@ def time_title(selected: Selected) -> str:
 
 
 def module_cells(rows: list[Module], labels: Sequence[str], selected: Selected) -> Cells:
-    """Every column that has something to say."""
+    """Return the table of modules, without the columns that are empty."""
     rows = [per_step(row, selected) for row in rows]
     busy_ms = selected.per_step(summary(selected).busy_ms)
     shares = [row.total_ms / busy_ms if busy_ms else 0 for row in rows]
@@ -234,7 +233,7 @@ def _flops(row: Module) -> str:
 
 
 def _of_peak(row: Module) -> float | None:
-    """Its floor over its time. A CPU has no floors, so there it is of the rate that bounds it."""
+    """Return the floor divided by the time. A CPU has no floors, so use the limiting rate there."""
     if row.floor_ms and row.total_ms:
         return row.floor_ms / row.total_ms
     return row.bandwidth_utilization if row.bound == "memory" else row.utilization
@@ -258,7 +257,7 @@ def _bar(fraction: float) -> str:
 
 
 def legend(rows: list[Module], titles: Container[str]) -> Iterator[str]:
-    """For the columns and marks that a table has."""
+    """Explain the columns and marks that the table has."""
     if "est." in titles:
         yield "est.: the part of a time that is estimated, as in a fusion across modules (~: most)."
     elif any(is_estimate(row.estimated_ms, row.total_ms) for row in rows):

@@ -16,7 +16,7 @@ _FIRST_LINE_SECONDS, _LATER_LINE_SECONDS = 10.0, 60.0
 
 @contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
-    """Yields a function to call with the bytes done and the bytes in all."""
+    """Yield a function to call with the bytes done so far and the total bytes."""
     began, bar = time.monotonic(), None
     on_terminal = sys.stderr is not None and sys.stderr.isatty()
     with ExitStack() as stack:
@@ -38,7 +38,7 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
 
 @contextmanager
 def elapsed_time(suffix: str) -> Iterator[Callable[[str], None]]:
-    """For work that cannot tell how far it is. Yields a function to call with each stage's name.
+    """Show the time taken by work of unknown length. Yield a function that takes each stage's name.
 
     A terminal gets one line that counts the seconds. A notebook or a log gets a line now and then.
     """

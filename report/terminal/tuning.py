@@ -91,7 +91,7 @@ def title_of(change: ChangeRecord, plan: Plan) -> str:
 
 
 def edit_lines(change: ChangeRecord, plan: Plan) -> Iterator[Text]:
-    """As a diff. What a file lacks comes before its first edit."""
+    """Show the edits as a diff. A file's new imports and helpers come before its first edit."""
     edits = edits_of(change, plan)
     for file in dict.fromkeys(_file(edit.source) for edit in edits):
         own = [edit for edit in edits if _file(edit.source) == file]
@@ -123,6 +123,6 @@ def _gain(old: Cost, new: Cost) -> str:
 
 
 def _from_to(old: str, new: str) -> str:
-    """Such as "101 → 113 GiB"."""
+    """Format a change, such as "101 → 113 GiB"."""
     (figure, _, unit), is_same = old.partition(" "), old == new
     return new if is_same else f"{figure if unit and new.endswith(f' {unit}') else old} → {new}"

@@ -1,4 +1,4 @@
-"""What is said of a plan: that it is one, whether it fits, and the remat that it adds."""
+"""The wording for a plan: its target, whether it fits, and the remat that it adds."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
@@ -65,7 +65,7 @@ def _share(plan: Plan, backend: str) -> str:
 
 
 def added_remat(plan: Plan) -> list[str]:
-    """What `add_remat=` added, and then what to change at each line."""
+    """Return sentences that say what `add_remat=` added, and what to change at each line."""
     if not plan.added_remat or any(map(adds_remat, plan.changes)):
         return []
     edits = map(_sentence, _remat_edits(plan))
@@ -89,7 +89,7 @@ def _added(plan: Plan) -> str:
 
 
 def how_to_wrap(plan: Plan) -> list[str]:
-    """For the added remat that has only words."""
+    """Explain how to add remat by hand, for the lines that got no ready-made code."""
     in_words = (site for site in plan.remat_sites if not site.new)
     functions = {function for site in in_words for function, _ in site.wrapped.values()}
     return [f"{text} {_SORTED}" for name, text in _HOW_TO_WRAP.items() if name in functions]
@@ -121,7 +121,7 @@ def _grouped(by_path: Mapping[str, _Value]) -> list[tuple[_Value, str]]:
 
 
 def _layers(paths: Sequence[str]) -> str:
-    """With "to" for each run of three or more numbered layers."""
+    """List the paths, writing three or more consecutive layers as "first to last"."""
     runs: list[list[str]] = []
     for path in sorted(paths, key=pattern_of):
         if not runs or path not in next_layers(runs[-1][-1]):

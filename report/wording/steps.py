@@ -1,4 +1,4 @@
-"""What each part of a step is called, and the mark on a figure that is for all steps."""
+"""The names of a step's parts, and the note on a figure that ignores a filter."""
 
 from typing import Literal
 
@@ -25,6 +25,6 @@ PART_WORDS: dict[Part, tuple[str, str]] = {
 
 
 def unfiltered(selected: Selected, *ignored: Literal["step", "phase"]) -> str:
-    """Such as " (all steps and phases)". It is empty if none of those filters is in force."""
+    """Return a note such as " (all steps and phases)", or "" if no `ignored` filter is set."""
     names = [f"{name}s" for name in ignored if getattr(selected.selection, name) is not None]
     return f" (all {' and '.join(names)})" if names else ""

@@ -8,7 +8,7 @@ from nnxprof.processing.comparison.model import Change, ComparisonResult, Module
 from nnxprof.report.wording.plans import fit, predicted_for
 
 _NOTABLE_MACHINE = 1.1
-_LEAST_BESIDE_REMAT = 0.1  # Of the busy time. Remat itself moves the other phases a little.
+_LEAST_BESIDE_REMAT = 0.1  # A fraction of the busy time. Remat moves other phases a little.
 _MOST = 0.6
 _EXACT: tuple[tuple[str, str, Callable[[int | None], str]], ...] = (
     ("FLOPs", "flops", count),
@@ -66,7 +66,7 @@ def _cause(cause: ModuleChange, comparison: ComparisonResult) -> str:
 
 
 def exact_changes(comparison: ComparisonResult) -> Iterator[str]:
-    """The totals that have no noise, where they changed."""
+    """Describe the changes in the totals that have no noise, such as FLOPs and memory."""
     for title, key, spell in _EXACT:
         before, after = (spell(comparison.total(f"{x}_{key}")) for x in ("before", "after"))
         if before != after and UNKNOWN not in (before, after):
@@ -76,7 +76,7 @@ def exact_changes(comparison: ComparisonResult) -> Iterator[str]:
 
 
 def _remat(comparison: ComparisonResult) -> str | None:
-    """Where one side recomputes and holds less memory for it."""
+    """Describe the trade of time for memory, if only one side recomputes and it holds less."""
     had = any(row.before_phases.get("recompute") for row in comparison.modules)
     has = any(row.after_phases.get("recompute") for row in comparison.modules)
     before, after = (comparison.total(f"{side}_peak_bytes") for side in ("before", "after"))
@@ -90,7 +90,7 @@ def _remat(comparison: ComparisonResult) -> str | None:
 
 
 def _beside_remat(comparison: ComparisonResult) -> ModuleChange | None:
-    """The deepest module with most of a large change that recomputation does not explain."""
+    """Return the deepest module that holds most of a large change that remat does not explain."""
 
     def size_of(row: ModuleChange) -> float:
         return abs(row.net_ms or 0)
@@ -136,7 +136,7 @@ def _between_plans(comparison: ComparisonResult) -> str:
 
 
 def _against_plan(comparison: ComparisonResult) -> str:
-    """Whichever side the plan is on."""
+    """Describe how the measured run differs from the plan, whichever side the plan is on."""
     step, idle = comparison.step, comparison.idle
     sign = 1 if comparison.plans[0] else -1
     excess = sign * (step.net_ms or 0)
@@ -151,7 +151,7 @@ def _against_plan(comparison: ComparisonResult) -> str:
 
 
 def sides(comparison: ComparisonResult) -> str | None:
-    """Which side is predicted, if any is."""
+    """Say which sides are predicted. Return None if both are measured."""
     if not any(comparison.plans):
         return None
     return " → ".join(
@@ -196,7 +196,7 @@ def counted_rates(comparison: ComparisonResult) -> Iterator[str]:
 
 
 def step_title(comparison: ComparisonResult) -> str:
-    """What the compared times are for: a step, or as many tokens as the earlier step had."""
+    """Name what the compared times cover: a step, or as many tokens as the earlier step had."""
     counted = comparison.counted
     is_scaled = counted and counted.scale != 1
     return f"{count(counted.before)} {counted.unit} take" if counted and is_scaled else "step"
@@ -212,7 +212,7 @@ def drift_note(comparison: ComparisonResult) -> str | None:
 
 
 def shows_net(comparison: ComparisonResult) -> bool:
-    """Whether a verdict cannot be read off the means, so that tables add the figure behind it."""
+    """Whether tables need the net change, because the means alone do not explain a verdict."""
     return _machine(comparison) is not None or any(map(_is_hidden, comparison.modules))
 
 
@@ -229,7 +229,7 @@ def _times(ratio: float) -> str:
 
 
 def verdict_text(change: Change) -> str:
-    """Its factor is that of the two means, for as many tokens or examples."""
+    """Word a verdict. Its factor is the ratio of the means, for equally many tokens or examples."""
     if not change.judged:
         return "not judged"
     if _is_hidden(change):

@@ -61,7 +61,7 @@ def get_global_profiler() -> JAXMemoryProfiler:
 
 
 def set_global_profiler(profiler: JAXMemoryProfiler) -> None:
-    """Makes `profiler` the global one. The one before it stops its continuous profiling."""
+    """Makes `profiler` the global one. The previous one stops its continuous profiling."""
     _replace_global(_checked(profiler))
 
 

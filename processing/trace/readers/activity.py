@@ -72,11 +72,11 @@ class Activity(Frozen, frozen=True):
 
 
 class Reader(Protocol):
-    """It is shown each of the host's threads, and then reads its devices' planes."""
+    """A backend's reader. It is given each of the host's threads, and then reads device planes."""
 
     @property
     def numbers(self) -> tuple[str, ...]:
-        """The stats that it needs of the threads' events, with `texts`."""
+        """The numeric stats that it needs from the threads' events. `texts` has the others."""
 
     @property
     def texts(self) -> tuple[str, ...]: ...
@@ -96,8 +96,8 @@ def runs_by_repetition(
 ) -> Ints:
     """The number, from 0, of each event's run among those of its program on its device.
 
-    This is for events that carry no run id. An op outside all loops runs once a run, so a run
-    begins where the first of them comes again.
+    This is for events that carry no run id. An op outside all loops runs once in each run, so a new
+    run begins where the first such op appears again.
     """
     program = np.array([key.program for key in keys], np.int64)[op]
     once = np.array([_runs_once(programs, key) for key in keys], bool)[op]
@@ -118,9 +118,9 @@ def runs_by_repetition(
 
 
 def _beginnings(times: Ints, all_starts: Ints) -> Ints:
-    """When each run after the first begins, given each marking op's time in each run."""
+    """Return when each run after the first begins. `times` has a row for each once-per-run op."""
     firsts = times.min(axis=0)
-    # A loop that comes before the first marking op has as many events in each run as in the first.
+    # A loop before the first such op is taken to have as many events in each run as in the first.
     lead = np.searchsorted(all_starts, firsts[0])
     after_last = np.searchsorted(all_starts, times.max(axis=0)[:-1], side="right")
     rows = np.maximum(np.searchsorted(all_starts, firsts[1:]) - lead, after_last)

@@ -145,7 +145,7 @@ class CpuReader:
 
 
 def _inside_calls(thread: Thread, rows: Ints) -> Ints:
-    """A small program runs at once, on the thread that calls it."""
+    """Return the start of the call around each row, or UNKNOWN. Small programs run inside calls."""
     calls = thread.named(EXECUTE)
     calls = calls[outermost(thread.starts[calls], thread.ends[calls])]
     if not len(calls):
@@ -170,7 +170,7 @@ def _regions(thread: Thread, ops: Ints) -> tuple[Ints, Ints]:
 
 
 def _queuing_ops(owners: _Owners, tickets: _Tickets) -> Ints:
-    """For each owner, the op event behind it: itself, the one that queued it in the end, or -1."""
+    """For each owner, return itself if it is an op, or else the op that first queued it, or -1."""
     tickets = tickets.take((tickets.ticket != ABSENT) & (tickets.ticket != 0))
     regions = np.flatnonzero(owners.op < 0)
     behind = np.append(np.arange(len(owners)), -1)

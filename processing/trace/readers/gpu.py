@@ -53,7 +53,7 @@ _EXECUTE = r"(\[\d+\] )?GpuExecutable::ExecuteThunks.*"
 _COMPILERS_THREAD = "tf_pjrt_compile"
 _EXECUTE_GRAPH = "command_buffer::execute"
 _NODE_BITS = 32  # A node's id is its graph's id, and then its number in that graph.
-_NOTABLE = 0.02  # Of the kernels' time.
+_NOTABLE = 0.02  # A fraction of the kernels' time.
 _WHOLE_GRAPHS = Notice(
     "gpu-whole-graphs",
     f"Each CUDA graph was recorded as one event, without its kernels, so its time is in "
@@ -101,7 +101,7 @@ class GpuReader:
         self._launches: list[_Launches] = []
         self._compiles: list[tuple[int, int]] = []
         self._compilers_threads: list[int] = []
-        self._commands: dict[int, int] = {}  # How many each graph has, by its id.
+        self._commands: dict[int, int] = {}  # The number of commands in each graph, by its id.
 
     def add(self, thread: Thread) -> None:
         rows = thread.named(COMPILE)
@@ -166,7 +166,7 @@ class GpuReader:
             yield _WHOLE_GRAPHS
 
     def _read_streams(self, launches: _Launches) -> tuple[list[Device], list[Track], _Events, int]:
-        """The last is the time that all devices together ran for the compiler."""
+        """Return the devices, tracks and events, and all devices' total time in autotuning."""
         found: list[Device] = []
         tracks: list[Track] = []
         parts: list[_Events] = []
@@ -192,7 +192,7 @@ class GpuReader:
                 tracks.append(Track(len(found), stream.name))
             if streams:
                 found.append(gpu_device(plane))
-        self._planes[0].space.drop_lines()  # The host's were read before.
+        self._planes[0].space.drop_lines()  # The host's lines were read before.
         return found, tracks, _Events.drain(parts), compile_ps
 
     def _for_the_compiler(self, stream: Thread, launches: _Launches, launch: Ints) -> Bools:
@@ -319,7 +319,7 @@ class GpuReader:
         return self._kernels[kernel._replace(op=self._ops[key], node=None)]
 
     def _uses(self, events: _Events, op: Ints) -> dict[int, KernelUse]:
-        """For each of `op`, that of its longest kernel."""
+        """For each op, return the registers and occupancy of its longest kernel."""
         firsts, kernel = group(events.kernel)
         lengths = total(kernel, (events.end - events.start).astype(float), len(firsts))
         rows = firsts[np.argsort(lengths, kind="stable")]

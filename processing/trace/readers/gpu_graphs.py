@@ -2,8 +2,8 @@
 
 Such kernels are labelled only with their graph. A kernel that XLA generated is named after an
 instruction, but equal instructions share one kernel, and a library's kernels are named after none.
-So a run's kernels are laid along the program's schedule, in order, by the way that contradicts
-their names least. The kernels outside graphs, which are labelled, hold that way in place.
+So a run's kernels are aligned with the program's schedule, along the path ("way") that contradicts
+their names least. The kernels outside graphs are labelled, and so anchor that path.
 That is a guess, which `gpu_nodes` replaces wherever the trace has node ids.
 """
 
@@ -29,17 +29,17 @@ from nnxprof.processing.trace.readers.gpu_schedule import (
     may_launch_more,
 )
 
-# What each oddity costs a way. Skipping an instruction that should have launched a kernel costs 1.
+# The penalties of an alignment. Skipping an instruction that should have launched a kernel costs 1.
 _SHARED_KERNEL = 0.1  # The kernel is named after an equal instruction.
 _HELPER = 0.3  # A library call launches one more kernel, which is no matmul.
 _UNLIKELY = 0.6  # A library's kernel that does not look like the call's.
-_SECOND_PRODUCT = 0.9  # Or a fusion with a library's kernel, or one under another name.
+_SECOND_PRODUCT = 0.9  # A call's second matmul, or a fusion with a kernel not named after it.
 _MISNAMED = 1.9
 _LEFT_OUT = 2
-_JUMP = MOST_SKIPPED + 0.5  # To any place, as when a trace begins in the middle of a run.
-_MARGIN = 4  # Ways that cost this much more than the best are given up,
-_MOST_WAYS = 128  # and so are all but this many.
-_LONGEST_WAIT = 100  # Of a collective, in kernels of the main stream.
+_JUMP = MOST_SKIPPED + 0.5  # A jump to any slot, as when a trace begins in the middle of a run.
+_MARGIN = 4  # Ways that cost this much more than the best are dropped.
+_MOST_WAYS = 128  # Only this many of the cheapest ways are kept.
+_LONGEST_WAIT = 100  # The most kernels of the main stream that a collective may lag behind.
 
 
 class Launch(NamedTuple):
@@ -51,11 +51,11 @@ class Launch(NamedTuple):
 class Match(NamedTuple):
     op: Op
     begins: bool  # Whether it counts for an execution, as one kernel of each does.
-    is_linked: bool = False  # By its node id, and so no guess.
+    is_linked: bool = False  # Whether the node id gave the match, which is then no guess.
 
 
 class _Step(NamedTuple):
-    """The last step of a way, which took one kernel."""
+    """The last step of a way through the schedule. Each step consumes one kernel."""
 
     cost: float
     before: "_Step | None" = None
@@ -66,7 +66,7 @@ class _Step(NamedTuple):
 
 
 class GraphMatcher:
-    """Matches within one program."""
+    """Matches the kernels of one program's graphs to its instructions."""
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -159,7 +159,7 @@ class GraphMatcher:
         yield _Step(_LEFT_OUT, None, slot)
 
     def _misfit(self, launch: Launch, slot: int) -> float | None:
-        """The cost of the kernel being the first of the slot's instruction. None if it cannot."""
+        """Return the cost of the kernel starting the slot's instruction, or None if it cannot."""
         op, name = self._schedule.slots[slot].op, kernels.plain_name(launch.kernel)
         if not op or launch.label:
             return 0 if op and op.name == launch.label else None
@@ -200,7 +200,7 @@ class GraphMatcher:
         return sorted(fitting, key=lambda slot: (slot - after - 1) % len(schedule.slots))
 
     def _by_name(self, launch: Launch, near: int) -> Match | None:
-        """For a kernel that ran out of order."""
+        """Match a kernel that ran out of order to the nearest slot that its name allows."""
         slots = self._candidates(launch, near)
         op = slots and self._schedule.slots[min(slots, key=lambda slot: abs(slot - near))].op
         return Match(op, begins=True) if op else None
@@ -242,7 +242,7 @@ class GraphMatcher:
 
 
 def _kind_of_op(op: Op) -> str | None:
-    """As `_match_aside` sorts kernels."""
+    """Return the kind under which `_match_aside` files this op's kernels."""
     if not is_collective(op):
         return "copy"
     inner = unwrapped(op)

@@ -10,7 +10,7 @@ _FILL = re.compile(r"memset|__amd_rocclr_fillBuffer", re.IGNORECASE)
 _PREPARATION = re.compile(r"AddPadding|nchwToNhwc|init_device_workspace|compute_dot_do_o")
 _PRODUCT = re.compile(r"gem[mv]|nvjet|xmma|cutlass|Cijk_|conv(?!ert)|prop|grad|sdpa|fmha")
 _FINISH = re.compile(r"splitKreduce|ReduceSplitK|epilogue::|nhwcToNchw")
-# A word of a cuDNN kernel's name, and one of the target of each call that may launch it.
+# A library's kernel with the key in its name belongs to a call with the value in its target.
 _CALLS = {
     "sdpa": "fmha",
     "fprop": "Forward",
@@ -51,12 +51,12 @@ def is_main_kernel(kernel: str) -> bool:
 
 
 def may_serve(kernel: str, target: str) -> bool:
-    """False where a library's kernel is plainly not one of the custom call `target`."""
+    """Return False if a library's kernel clearly does not belong to the custom call `target`."""
     return next((call for word, call in _CALLS.items() if word in kernel), "") in target
 
 
 def collective_run_by(kernel: str) -> str | None:
-    """As `collective_kind` names it. NCCL runs the other kinds as sends and receives."""
+    """Return the kernel's `collective_kind`. NCCL runs the other kinds as sends and receives."""
     return next((kind for word, kind in _COLLECTIVES.items() if word in kernel), None)
 
 
@@ -76,11 +76,11 @@ def is_whole_graph(kernel: str) -> bool:
 
 
 def use_of(details: str) -> KernelUse | None:
-    """From an event's `kernel_details`."""
+    """Parse the registers and the occupancy from an event's `kernel_details`."""
     match = re.search(r"regs:(\d{1,4}) .*occ_pct:(\d{1,3}(?:\.\d+)?)", details)
     return KernelUse(int(match[1]), float(match[2]) / 100) if match and int(match[1]) else None
 
 
 def plain_name(name: str) -> str:
-    """An instruction's name and its kernel's, spelled alike."""
+    """Normalise a name, so that an instruction and its kernel are spelled alike."""
     return re.sub(r"\W", "_", name.removesuffix(".kd"))

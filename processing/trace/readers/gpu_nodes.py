@@ -21,19 +21,19 @@ from nnxprof.processing.program.model import Op
 from nnxprof.processing.trace.readers import gpu_kernels as kernels
 from nnxprof.processing.trace.readers.gpu_schedule import Schedule
 
-_LEAST_CONFIRMED = 0.5  # Of a graph's kernels. With fewer, its ids must mean something else.
+_LEAST_CONFIRMED = 0.5  # If names confirm fewer of a graph's kernels, its ids are not trusted.
 
 
 class Node(NamedTuple):
     graph: str  # Its label, such as "command_buffer_9".
     number: int
-    commands: int  # Of the graph.
+    commands: int  # The number of commands in the graph.
 
 
 class GraphKernel(NamedTuple):
     name: str
     node: Node
-    guess: Op | None  # What the alignment made of it.
+    guess: Op | None  # The instruction that the alignment chose.
 
 
 def launches_of(nodes: Sequence[Node | None]) -> Iterator[list[int]]:
@@ -66,7 +66,7 @@ def link(schedule: Schedule, launch: Sequence[GraphKernel]) -> dict[int, Op]:
 def _slots_of_commands(
     schedule: Schedule, launch: Sequence[GraphKernel], own: dict[int, int]
 ) -> dict[int, int]:
-    """By position. An instruction with no command or with several, as a sort, shifts the rest."""
+    """Map positions to slots. An op with no command, or several (a sort), shifts the rest."""
     shifts = {
         position: schedule.slot_of[kernel.guess] - position
         for position, row in sorted(own.items())
@@ -88,7 +88,7 @@ def _slots_of_commands(
 def _copies(
     schedule: Schedule, launch: Sequence[GraphKernel], gaps: dict[int, int]
 ) -> dict[int, int]:
-    """They run side by side, in any order. Each is one kernel, so their numbers tell."""
+    """Link the copies by node number. They run in any order, but each is exactly one kernel."""
     rows = [row for row, x in enumerate(launch) if _is_child(x) and kernels.is_copy(x.name)]
     rows.sort(key=lambda row: launch[row].node.number)
     slots = [slot for slot in gaps.values() if schedule.may_copy(slot)]
@@ -98,7 +98,7 @@ def _copies(
 def _library_calls(
     schedule: Schedule, launch: Sequence[GraphKernel], gaps: dict[int, int]
 ) -> dict[int, int]:
-    """Their kernels run in the gap after the last command that had a node of its own."""
+    """Link library kernels to the gap after the last command that had a node of its own."""
     after: dict[int, list[int]] = defaultdict(list)
     position = -1
     for row, kernel in enumerate(launch):
@@ -117,7 +117,7 @@ def _library_calls(
 
 
 def _divided(schedule: Schedule, ran: dict[int, GraphKernel], slots: list[int]) -> dict[int, int]:
-    """Among calls that follow each other, the guesses hold if each call has one main kernel."""
+    """Divide kernels among consecutive calls as guessed, if each call gets one main kernel."""
     if len(slots) == 1:
         return dict.fromkeys(ran, slots[0])
     guessed = {row: schedule.slot_of.get(x.guess, -1) if x.guess else -1 for row, x in ran.items()}

@@ -33,7 +33,7 @@ _COPIES = ("copy", "copy-start", "partition-id", "replica-id")
 
 @dataclass(slots=True)
 class Slot:
-    op: Op | None = None  # None where ways fork or join.
+    op: Op | None = None  # None where paths through the schedule fork or join.
     # Copies and collectives may run on streams of their own, so their order says little.
     aside: bool = False
     optional: bool = False  # It may launch no kernel.
@@ -41,10 +41,10 @@ class Slot:
 
 
 class Way(NamedTuple):
-    """From one slot to a later one that launches a kernel on the main stream, or to the end."""
+    """A path from a slot to a later one that launches a main-stream kernel, or to the end."""
 
     slot: int
-    skipped: int  # The slots between that should have launched one too.
+    skipped: int  # How many slots on the path should have launched a kernel too.
     aside: tuple[Op, ...]  # The ops between that may have launched a copy or a collective.
 
 
@@ -172,7 +172,7 @@ class Schedule:
 
 
 def may_launch_more(op: Op, kernel: str) -> bool:
-    """A library may launch anything. XLA names further kernels after a part, as in `sort_14_1`."""
+    """Whether `op` may launch this extra kernel: a library's, or one such as XLA's `sort_14_1`."""
     parts = [op, *(part for body in op.calls for part in body.ops)]
     return any(
         part.opcode in ("custom-call", "fft") or is_matmul(part) or kernel.startswith(part.opcode)

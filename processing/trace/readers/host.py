@@ -37,7 +37,7 @@ _AWAIT = r"\w*Buffer::Await"
 _RUNTIME = r"[\w:<> ]*::.*|end: .*|\$(<unknown>|(profiler|contextlib)\.py).*"
 _AROUND_USERS = ("step", "block", "annotation")
 _LEAST_PYTHON_PS = 100_000_000  # 0.1 ms.
-_MOST_PYTHON = 20_000  # On one thread.
+_MOST_PYTHON = 20_000  # The most Python spans that are kept for one thread.
 _PUT = r"DevicePut\w*|BatchedDevicePut|shard_args"
 _FRAME = re.compile(r"\$?(\w+\.py):\d+ (\w+)")
 # Stored traces name files of ours that have since been merged into these.
@@ -95,7 +95,7 @@ class RawSamples(Table, frozen=True):
 
 
 class Stages(Table, frozen=True):
-    """The parts of each "compile" span. The rest of it is tracing."""
+    """The lowering and compiling time of each "compile" span. The rest of the span is tracing."""
 
     function: Ints  # A label.
     start: Ints
@@ -177,7 +177,7 @@ class HostReader:
             )
 
     def _add_steps(self, thread: Thread, marks: Ints) -> None:
-        """Where a loop has both `recording.step()` and its own marks, it keeps its own numbers."""
+        """Add the steps. A loop with its own marks and `recording.step()` keeps its numbers."""
         marks = marks[np.argsort(thread.starts[marks], kind="stable")]
         numbers = thread.events.number("step_num").copy()
         is_ours = is_among(marks, thread.named(_OUR_STEP))
@@ -230,11 +230,11 @@ class HostReader:
         self._stages.append(Stages(*whole, *parts))
 
     def _add_python(self, thread: Thread, known: list[Spans]) -> None:
-        """The user's `TraceAnnotation`s and the Python tracer's calls, which explain a gap."""
+        """Add the user's `TraceAnnotation`s and the Python tracer's calls, which explain gaps."""
         spans = Spans.concatenate(known)
         rows = np.flatnonzero(thread.ends - thread.starts >= _LEAST_PYTHON_PS)
         rows = rows[~is_among(thread.starts[rows], spans.start)]
-        # Nothing marks an annotation, but the runtime's events lie inside those read above.
+        # Annotations have no marker. The runtime's events are told by lying inside known spans.
         runtime = spans.take(~np.isin(spans.kind, [ACTIVITIES.index(x) for x in _AROUND_USERS]))
         rows = rows[Nesting(runtime.start, runtime.end).at(thread.starts[rows]) < 0]
         others = np.append(thread.named(_RUNTIME), thread.events.having(EAGER_STAT))
@@ -289,9 +289,9 @@ def _enclosing(thread: Thread, rows: Ints, times: Ints) -> Ints:
 
 
 def is_own_frame(name: str) -> bool:
-    """The Python tracer names only a file, a line and a function, so this looks in our source.
+    """Whether a frame of the Python tracer is ours, judging by its file's and function's names.
 
-    The line is left aside, since another release may have recorded the trace.
+    Its line number is ignored, since another release may have recorded the trace.
     """
     match = _FRAME.fullmatch(name)
     return match is not None and f"def {match[2]}(" in _source_of(match[1])

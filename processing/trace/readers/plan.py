@@ -1,4 +1,4 @@
-"""A plan has no events, so this predicts those of its first device. The others do the same."""
+"""Predicts the events of a plan's first device. The other devices are taken to do the same."""
 
 from collections.abc import Iterator
 
@@ -29,7 +29,7 @@ from nnxprof.processing.trace.readers.planes import Thread
 
 _PS_PER_S = 1e12
 _LONGEST_S = 1e6
-_NOTABLE = 0.01  # Of the step.
+_NOTABLE = 0.01  # A fraction of the step.
 
 
 class PlanReader:

@@ -1,4 +1,4 @@
-"""What the readers share of a trace's planes: their threads, and which devices they stand for."""
+"""The readers' helpers for a trace's planes: their threads, and the devices they stand for."""
 
 import math
 import re
@@ -48,11 +48,11 @@ def threads(
                 continue
             names = plane.name_numbers(events.metadata_id)
             yield Thread(plane, line.name, events, names, *line.times(events))
-            del events, names  # Before the next is decoded.
+            del events, names  # Free them before the next line is decoded.
 
 
 def host_threads(space: Space, numbers: Sequence[str], texts: Sequence[str]) -> Iterator[Thread]:
-    """Each is decoded once, for the backend's reader and for `HostReader`."""
+    """Yield the host's threads. Each is decoded once for the backend's reader and `HostReader`."""
     for plane in space.named("/host:CPU"):
         yield from threads(plane, numbers, texts)
 

@@ -33,7 +33,7 @@ from nnxprof.processing.xplane.events import ABSENT
 from nnxprof.processing.xplane.space import Plane, bounded
 from nnxprof.processing.xplane.wire import signed
 
-_OFFLOAD = "tc_offload_start_id"  # On an op that starts a sparse core, and on that core's work.
+_OFFLOAD = "tc_offload_start_id"  # A stat of an op that starts a sparse core, and of that work.
 _STATS = ("device_offset_ps", "device_duration_ps", "_c", _OFFLOAD)
 _LINES = ("XLA Ops", "XLA Modules", "Async XLA Ops")
 _SPARSE_CORES = Notice(
@@ -127,7 +127,7 @@ class TpuReader:
         )
 
         rows, starts, ends = Nesting(ops.starts, ops.ends).slices()
-        # One more slice of no length for each event counts it, even if it has no time of its own.
+        # Each event gets one more slice of zero length, so that it counts even with no self time.
         every = np.concatenate([rows, np.arange(len(op))])
         slices = Slices(
             op[every],
@@ -178,7 +178,7 @@ def _on_sparse_cores(ops: Thread, op: Ints, device: int) -> Flights:
 def _on_device_clock(lines: list[Thread]) -> dict[str, Thread]:
     """The lines by name, with the device's own times, moved as a whole onto the host's clock.
 
-    An event's ordinary times can be off by the length of an op. They serve where it has no others.
+    An event's ordinary times can be off by an op's length, so they are only the fallback.
     """
     shift = None
     moved = {}

@@ -1,7 +1,7 @@
 """A `Profile` as the JSON of each dashboard view.
 
 The attributes of a view's class are its JSON. `frontend/generate.py` writes the frontend's types
-from their annotations, so each has one. None is unknown.
+from their annotations, so every attribute needs one. None means unknown.
 """
 
 import json

@@ -20,7 +20,7 @@ from nnxprof.report.data.encoding import Inlined
 _MOST_OPS = 200
 _MOST_RANKED = 500
 _MOST_LINES = 1500
-_TOTALS = ("ms", "executions", "floor_ms", "flops", "bytes", "in_flight_ms")  # Of an op.
+_TOTALS = ("ms", "executions", "floor_ms", "flops", "bytes", "in_flight_ms")  # Totals in `WholeOp`.
 
 
 class Op:
@@ -45,7 +45,7 @@ class Ops:
 class Details:
     def __init__(self, capture: Capture, query: Query) -> None:
         path, selected = query.get("path"), selected_by(capture, query).in_steps
-        steps = step_times(selected.where(step=None), path)  # The chart marks the chosen one.
+        steps = step_times(selected.where(step=None), path)  # The chart has all steps.
         self.path: str | None = path
         self.steps: list[int] = list(steps)
         self.step_ms: list[float] = list(steps.values())
@@ -66,7 +66,7 @@ def ops(capture: Capture, query: Query) -> Ops:
 
 
 def _words_of(op: WholeOp, selected: Selected) -> str:
-    """As `frontend/src/ops/OpsView.tsx` searches those that it has."""
+    """Return the text that a search looks in. `frontend/src/ops/OpsView.tsx` uses the same."""
     words = (op.name, op.kind, what_it_computes(op, selected), op.phase, op.source, *op.paths)
     return " ".join(filter(None, words)).lower()
 
@@ -102,7 +102,7 @@ class IrLine:
 
 
 class Ir:
-    """One op, or a module's lines in the program where it takes most time."""
+    """The IR of one op, or of a module in the program where that module takes most time."""
 
     def __init__(self, capture: Capture, query: Query) -> None:
         path, selected = query.get("path"), selected_by(capture, query)

@@ -41,13 +41,13 @@ class Row:
     """A module, or a group of them. Times and FLOPs are for one step on one device."""
 
     is_slow: bool  # For a module, whether it is much slower than its siblings.
-    members: list[str]  # A group's, slowest first.
+    members: list[str]  # The paths of a group's modules, slowest first.
     title: str  # A fold's path, with a star for the numbers.
-    outliers: list[Outlier]  # A fold's.
+    outliers: list[Outlier]  # A fold's unusually slow layers.
 
     def __init__(self, row: Module, selected: Selected) -> None:
         self.module: Inlined[Module] = Inlined(per_step(row, selected))
-        self.id: str = row.path  # A group's is no path.
+        self.id: str = row.path  # A group gets an id that is not a path.
         self.name: str = name_of(row.path)
         self.parent: str | None = parent_of(row.path) or None
         self.is_estimate: bool = is_estimate(row.estimated_ms, row.total_ms)
@@ -120,7 +120,7 @@ def _fold(fold: Fold, slow: dict[str, SlowLayer], selected: Selected) -> Row:
 
 
 def _outliers(slow: dict[str, SlowLayer], differs: Sequence[bool]) -> list[Outlier]:
-    """Slowest first, each named by the parts of its path that tell it apart."""
+    """List the slow layers, slowest first, named by the parts of their paths that differ."""
     return [
         Outlier("/".join(compress(parts_of(path), differs)), layer.ms / layer.usual_ms)
         for path, layer in sorted(slow.items(), key=lambda item: -item[1].ms)

@@ -26,10 +26,10 @@ from nnxprof.report.dashboard.views.shared import Query, selected_by
 from nnxprof.report.data.encoding import Inlined
 from nnxprof.report.data.programs import OPTIMISED, Memory
 
-# The browser picks the selected module's from these.
+# The browser picks the selected module's buffers and collectives from this many.
 _MOST_BUFFERS = 5000
 _MOST_COLLECTIVES = 2000
-_TOTALS = ("count", "ms", "exposed_ms")  # Of a collective.
+_TOTALS = ("count", "ms", "exposed_ms")  # The fields of `Collective` that are totals.
 
 
 class GraphEdge(NamedTuple):
@@ -46,7 +46,7 @@ class Graph(NamedTuple):
 
 
 def graph(capture: Capture, query: Query) -> Graph:
-    """The finest graph. The browser opens and closes its modules."""
+    """Return the most detailed graph. The browser expands and collapses its modules."""
     selected = selected_by(capture, query)
     if main_program(selected) == NO_PROGRAM:
         return Graph(program=None, note=None, nodes=[], edges=[])
@@ -116,5 +116,5 @@ class Sharding:
             for path, own in weights.items()
             for row in own
         ]
-        # Their `bytes` are for one execution.
+        # A collective's `bytes` are for one execution.
         self.collectives: list[Collective] = list(map(per_step, rows[:_MOST_COLLECTIVES]))

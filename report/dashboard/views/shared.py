@@ -38,10 +38,10 @@ def number(query: Query, key: str, kind: Callable[[str], _Number]) -> _Number | 
 
 class Listing(NamedTuple):
     captures: list[str]  # Newest first, by the names that XProf gives them too.
-    plans: list[str]  # Those that are predicted.
+    plans: list[str]  # The captures that are predicted.
     searches: list[str]  # The plans that are candidates of a saved search.
-    outside_xprof: list[str]  # Those that the trace viewer cannot open.
-    problems: list[str]  # Of the logdirs that could not be read.
+    outside_xprof: list[str]  # The captures that XProf's trace viewer cannot open.
+    problems: list[str]  # An error for each logdir that could not be read.
 
 
 class ChangeSummary:
@@ -72,7 +72,7 @@ class Overview:
         self.devices: list[str] = device_names(profile)
         self.device_model: str | None = device_model(everything)
         self.programs: list[str] = [name for name, _, _ in program_runs(everything)]
-        # The one to open on, where a mean of them all would mean nothing.
+        # The program to show first, where a mean over all programs would be meaningless.
         self.first_program: str | None = next(apart, None)
         self.phases: list[Phase] = [PHASES[x] for x in distinct(profile.module_times.phase)]
         self.plan: PlanSummary | None = PlanSummary(plan, profile.backend) if plan else None

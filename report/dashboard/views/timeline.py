@@ -15,7 +15,7 @@ from nnxprof.report.dashboard.views.shared import Query, number, selected_by
 from nnxprof.report.dashboard.views.tracks import Blocks, Label, peaks, tracks_of
 
 _PIXELS = 2000
-# Lanes times pixels. With very many streams the picture gets coarser rather than the answer larger.
+# The limit on lanes × pixels. With many streams, the picture gets coarser to keep the answer small.
 _MOST_PIXELS = 400_000
 
 _Span = tuple[float, float]
@@ -66,7 +66,7 @@ class Timeline:
 
 
 def _hint(selected: Selected) -> str | None:
-    """Where the host fills most of a step with something that the trace does not name."""
+    """Return a hint if the host spends most of a step on work that the trace does not name."""
     step, spans = mean_step(selected), selected.profile.host_spans
     is_python = spans.kind == ACTIVITIES.index("python")
     if selected.profile.plan or is_python.any() or (step and step.idle_ms < step.wall_ms / 2):
@@ -79,13 +79,13 @@ def _hint(selected: Selected) -> str | None:
 
 
 def step_window(selected: Selected) -> _Span | None:
-    """When the chosen step ran, or else the middle one, on the host that the timeline shows."""
+    """Return the start and end of the chosen step, or else the middle one, on the host shown."""
     host = selected_host(selected.profile, selected.selection) or 0
     steps = list(step_bounds(selected.where(host=host, phase=None)).values())
     return steps[len(steps) // 2] if steps else None
 
 
 def _to_send(blocks: Blocks, used: Ints) -> Blocks:
-    """With fewer digits, and with its labels numbered among those that are `used`."""
+    """Round the blocks' figures, and renumber their labels by position in `used`."""
     times = blocks.start_ms.round(6), blocks.end_ms.round(6)
     return Blocks(*times, np.searchsorted(used, blocks.label), blocks.count, blocks.fill.round(2))

@@ -26,7 +26,7 @@ from nnxprof.processing.trace.timeline import (
 # A shorter gap is the ordinary pause between two ops.
 _IDLE_MS = 0.05
 _HOST_LANES = 8
-# For the events that the runtime names after its own functions.
+# Plain names for the events that the runtime names after its own functions.
 _PLAIN_NAMES = {"read": "wait for a result", "put": "copy to the device", "execute": "launch"}
 
 # Spans closer together than this are drawn as one.
@@ -34,7 +34,7 @@ _CELL_PIXELS = 2
 
 
 class Blocks(Table, frozen=True):
-    """What is drawn. A block is one span, or a crowd of narrow ones."""
+    """The rectangles to draw. A block is one span, or several narrow spans merged."""
 
     start_ms: Floats
     end_ms: Floats
@@ -52,11 +52,11 @@ class Lane(Table, frozen=True, dict=True):
 
     @cached_property
     def _elapsed(self) -> Floats:
-        """The summed length of the spans before each, and of them all."""
+        """The total length of the spans before each span, and lastly of all spans."""
         return np.concatenate([[0.0], np.cumsum(self.end_ms - self.start_ms)])
 
     def reduce(self, start_ms: float, end_ms: float, pixels: int) -> Blocks:
-        """The spans in a window that is `pixels` wide.
+        """Return the blocks to draw for a window that is `pixels` wide.
 
         A span wider than a cell is exact. The others that start in one cell become one block, with
         the label that holds the middle of their time. The cost grows with `pixels`, not the spans.
@@ -69,7 +69,7 @@ class Lane(Table, frozen=True, dict=True):
 
         cuts = np.searchsorted(self.start_ms, np.linspace(start_ms, end_ms, cells + 1))
         cuts = np.unique(np.concatenate([[first], cuts.clip(first, last), [last]]))
-        # Only the last span to start in a cell can be wider than one.
+        # Only the last span that starts in a cell can be wider than a cell.
         tails = cuts[1:] - 1
         wide = self.end_ms[tails] - self.start_ms[tails] > (end_ms - start_ms) / cells
         return self._blocks(np.union1d(cuts, tails[wide]))
@@ -84,7 +84,7 @@ class Lane(Table, frozen=True, dict=True):
 
 
 def stack(start_ms: Floats, end_ms: Floats, label: Ints, most: int) -> list[Lane]:
-    """Spans that may nest, as at most `most` lanes with the outermost first."""
+    """Arrange spans that may nest into at most `most` lanes, outermost first."""
     order = np.lexsort((-end_ms, start_ms))
     rest = Lane(start_ms[order], end_ms[order], label[order])
     lanes: list[Lane] = []
@@ -99,7 +99,7 @@ def stack(start_ms: Floats, end_ms: Floats, label: Ints, most: int) -> list[Lane
 
 
 def peaks(at_ms: Floats, values: Ints | Floats, start_ms: float, end_ms: float, cells: int) -> Ints:
-    """The rows of a series to draw in a window: the highest in each cell, and one at each side."""
+    """Return the rows of a series to draw: each cell's highest, and one beyond each window edge."""
     first = max(0, int(np.searchsorted(at_ms, start_ms, side="right")) - 1)
     last = min(len(at_ms), int(np.searchsorted(at_ms, end_ms)) + 1)
     rows = np.arange(first, last)
@@ -114,8 +114,8 @@ class Label(NamedTuple):
     path: str | None = None
     phase: Phase | None = None
     program: str | None = None
-    op: str | None = None  # XLA's name for it.
-    shared: tuple[str, ...] = ()  # The other modules that have a part in it.
+    op: str | None = None  # XLA's name for the op.
+    shared: tuple[str, ...] = ()  # The other modules that have a part in the op.
 
 
 class LaneGroup(NamedTuple):
@@ -130,7 +130,7 @@ class Tracks:
     memory: MemorySamples
 
 
-# They last for as long as the capture keeps the timeline, and refer to neither it nor the profile.
+# The cached tracks last as long as their timeline, so they must not refer to it or the profile.
 _arranged: WeakKeyDictionary[Timeline, WeakKeyDictionary[Profile, Tracks]] = WeakKeyDictionary()
 
 
@@ -187,7 +187,7 @@ class _Arranger:
         ]
 
     def _idle(self) -> LaneGroup:
-        """A lane for each device, or one for all of a CPU's threads."""
+        """Return the idle lanes: one for each device, or one for all of a CPU's threads."""
         timeline = self._timeline
         owners = list(dict.fromkeys(timeline.track_devices))
         names = [device.name for device in self._profile.devices if device.host == self._host]
@@ -252,7 +252,7 @@ class _Arranger:
 
 
 def _as_one_track(events: OpEvents) -> OpEvents:
-    """Gives each instant to the op that began last, of those then running on any thread."""
+    """Give each instant to the op that began last, among the ops running then on any thread."""
     starts, ends = (np.round(ms * PS_PER_MS).astype(int) for ms in (events.start_ms, events.end_ms))
     rows, starts, ends = Nesting(starts, ends).slices()
     same = np.zeros(len(rows), np.int8)
@@ -261,7 +261,7 @@ def _as_one_track(events: OpEvents) -> OpEvents:
 
 
 def _activity(kind: str, name: str) -> Label:
-    if kind == "step":  # Its name ends in its number: "train 500".
+    if kind == "step":  # A step's name ends in its number: "train 500".
         return Label(f"step {name.rpartition(' ')[2]}", "step")
     is_users = kind in ("block", "annotation", "python") and name
     text = name if is_users else _PLAIN_NAMES.get(kind) or f"{kind} {name}".strip()

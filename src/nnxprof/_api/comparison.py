@@ -42,12 +42,12 @@ class Comparison:
 
     @cached_property
     def modules(self) -> Mapping[str, model.ModuleChange]:
-        """The same for each row of either capture, with phases, FLOPs, parameters and memory."""
+        """The change in each row of either capture: time, phases, FLOPs, parameters and memory."""
         return ByPath({row.path: row for row in self._data.modules})
 
     @property
     def warnings(self) -> list[Notice]:
-        """Each has a `code` and a `message`."""
+        """The warnings about this comparison. Each has a `code` and a `message`."""
         return list(self._data.warnings)
 
     def to_dict(self) -> dict[str, Any]:

@@ -43,7 +43,7 @@ def inspect(
 
     Args:
         method: The module's method to call, or its name, if that is not `__call__`.
-        variables: A Linen module's. By default they are initialised, as shapes only.
+        variables: A Linen module's variables. By default they are initialised, as shapes only.
     """
     return Inspection(trace_target(as_target(model, args, kwargs, method, variables)))
 
@@ -62,17 +62,17 @@ class ModuleInfo:
         self.source = record.source
         self.calls = record.calls
         self.flops = counts.forward.flops[path]
-        # If not, `flops` is only a lower bound, and `Inspection.warnings` says why.
+        # If this is false, `flops` is only a lower bound, and `Inspection.warnings` says why.
         self.complete = path not in counts.forward.incomplete
 
     @property
     def vjp_flops(self) -> int | None:
-        """Forward plus backward, for the parameters and inputs, without recomputation."""
+        """The FLOPs of forward plus backward, for parameters and inputs, without recomputation."""
         return self._counts.vjp_flops(self.path)
 
     @property
     def recompute_flops(self) -> int | None:
-        """What rematerialisation computes again in the backward pass."""
+        """The FLOPs that rematerialisation repeats in the backward pass."""
         return self._counts.recompute_flops(self.path)
 
     def __repr__(self) -> str:
@@ -94,7 +94,7 @@ class Inspection:
 
     @property
     def vjp_flops(self) -> int | None:
-        """Of the whole call. None if it has a backward pass already, or cannot have one."""
+        """The call's forward plus backward FLOPs. None if it has a backward pass or allows none."""
         return self._counts.vjp_flops(WHOLE)
 
     @property

@@ -108,7 +108,7 @@ class Profile:
 
     @property
     def tokens_per_s(self) -> float | None:
-        """From `recording.step(tokens=)` or a plan's `tokens_per_step=`, over the steps' time."""
+        """Tokens per second, from `recording.step(tokens=)` or a plan's `tokens_per_step=`."""
         return throughput(self._selected).tokens_per_s
 
     @property
@@ -122,7 +122,7 @@ class Profile:
 
     @property
     def hfu(self) -> float | None:
-        """The same for every FLOP that ran."""
+        """Hardware FLOPs utilization: like `mfu`, but counting every FLOP that ran."""
         return throughput(self._selected).hfu
 
     @property
@@ -147,7 +147,7 @@ class Profile:
 
     @property
     def headroom_bytes(self) -> int | None:
-        """What a plan leaves free on each device. It is negative if it does not fit."""
+        """The bytes that a plan leaves free on each device. Negative if the plan does not fit."""
         return self._data.plan.headroom_bytes if self._data.plan else None
 
     @property
@@ -172,7 +172,7 @@ class Profile:
 
     @property
     def warnings(self) -> list[Notice]:
-        """Each has a `code` and a `message`."""
+        """The warnings about this capture. Each has a `code` and a `message`."""
         return list(self._data.warnings)
 
     @property
@@ -332,7 +332,7 @@ def load_capture(
     peak_flops: float | None = None,
     peak_bandwidth: float | None = None,
 ) -> Capture:
-    """`load` without the public face, for the commands."""
+    """Like `load`, but return the internal `Capture`, which the commands use."""
     for name, rate in (("FLOP/s", peak_flops), ("bandwidth", peak_bandwidth)):
         if rate is not None and not (isinstance(rate, int | float) and 1 <= rate < math.inf):
             raise NnxprofError(f"The peak {name} is {rate!r}. Give a number such as 312e12.")

@@ -1,4 +1,4 @@
-"""The public faces of one program's graph, and of its memory."""
+"""The public classes for one program's graph and memory."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ from nnxprof.report.terminal.memory import memory_text
 
 
 class Graph:
-    """What feeds what.
+    """The dataflow between a model's modules, or between the ops of one module.
 
         for edge in graph.edges:
             print(edge.source, edge.target, edge.dtype, edge.shape)
@@ -33,15 +33,15 @@ class Graph:
         self.edges = data.edges
 
     def to_dot(self) -> str:
-        """For Graphviz: `dot -Tsvg`."""
+        """The graph in Graphviz's DOT language. Draw it with `dot -Tsvg`."""
         return to_dot(self._data)
 
     def to_mermaid(self) -> str:
-        """For a `mermaid` block in Markdown."""
+        """The graph as a Mermaid flowchart, for a `mermaid` block in Markdown."""
         return to_mermaid(self._data)
 
     def to_json(self) -> str:
-        """An object with `nodes` and `edges`."""
+        """The graph as a JSON object with `nodes` and `edges`."""
         return json.dumps(graph_data(self._data))
 
     def _repr_markdown_(self) -> str:
@@ -75,7 +75,7 @@ def build_graph(
 
 
 class MemoryReport:
-    """Who holds one program's memory at its peak, on one device. Printed, it is a table.
+    """Which modules hold a program's memory at its peak, on one device. It prints as a table.
 
     memory.total_bytes
     memory.modules["GPT/blocks.0"].kinds["activations"]
@@ -91,7 +91,7 @@ class MemoryReport:
         self.output_bytes = totals.output_bytes
         self.alias_bytes = totals.alias_bytes
         self.temp_bytes = totals.temp_bytes
-        # No part of the total.
+        # These two are not part of `total_bytes`.
         self.constant_bytes = totals.constant_bytes
         self.host_bytes = totals.host_bytes
         self.kinds: Mapping[Kind, int] = summary.kinds

@@ -24,7 +24,7 @@ _COMMANDS = {
 
 
 def program() -> int:
-    """`main` as a whole process, which may be set up for the one job."""
+    """Run `main` as the whole process, which lets us tune global settings for the command."""
     only_reads = sys.argv[1:2] not in (["run"], ["plan"], ["demo"])
     if only_reads:
         # Reading needs no threads for linear algebra, and makes next to no cyclic garbage.
@@ -32,7 +32,7 @@ def program() -> int:
         gc.set_threshold(5_000_000)
     status = main()
     if only_reads:
-        gc.freeze()  # Or Python would search every object once more on its way out.
+        gc.freeze()  # This spares Python a last collection over all objects at exit.
     return status
 
 
@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def status_of(command: Callable[[], int]) -> int:
-    """Runs it, and turns the errors that users can cause into a message and an exit status."""
+    """Run `command`, and turn the errors that users can cause into a message and an exit status."""
     try:
         status = command()
         sys.stdout.flush()

@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _failures(
     comparison: ComparisonResult, time_limit: float | None, memory_limit: float | None
 ) -> Iterator[str]:
-    """A gate that could never fail must not pass, so it raises."""
+    """Yield the exceeded limits. A limit that cannot be checked raises, so that it cannot pass."""
     if (time_limit, memory_limit) == (None, None):
         return
     if not comparison.shares_modules:

@@ -101,7 +101,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     after_importing_jax(watch)
     if status := exit_status(program):
-        end_with(lambda: status)  # It may have failed for want of the target, and would now save.
+        # The script may have failed only for lack of the target, so its clean-up must not save.
+        end_with(lambda: status)
     missed = "with no training step: no jitted function that takes a gradient was called or lowered"
     if arguments.function:
         missed = f"with no call of a jitted {arguments.function} from outside any other jit"

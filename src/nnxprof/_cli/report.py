@@ -24,7 +24,7 @@ from nnxprof.report.terminal.lines import Text, warning_lines
 from nnxprof.report.terminal.lists import collective_lines, compilation_lines, ops_lines
 from nnxprof.report.terminal.profile import report_lines
 
-if TYPE_CHECKING:  # It imports all of logging.
+if TYPE_CHECKING:  # `concurrent.futures` imports all of `logging`.
     from concurrent.futures import Executor
 
 _MOST_OPS = 30
@@ -57,7 +57,7 @@ def _layout(arguments: argparse.Namespace) -> Layout:
 
 
 def _other_view(arguments: argparse.Namespace) -> str | None:
-    """The flag that asks for something else than the table of modules."""
+    """Return the flag that asks for a view other than the table of modules, if one was given."""
     given = (x for x in ("memory", "collectives", "compilations") if getattr(arguments, x))
     return "--ops" if arguments.ops is not None else next((f"--{x}" for x in given), None)
 
@@ -135,7 +135,7 @@ def _export(capture: Capture, selected: Selected, arguments: argparse.Namespace)
     return result
 
 
-# Each imports what it alone needs, since start-up is most of the time of a cached report.
+# Each format imports its own modules, since start-up is most of the time of a cached report.
 FORMATS: dict[str, _Render] = {
     "text": _text,
     "json": _json,
@@ -207,7 +207,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def show(capture: Capture, format: str, output: str | None) -> None:
-    """As this command would, with no other option."""
+    """Write a capture as `nnxprof report` would with only `--format` and `--output`."""
     add_arguments(parser := argparse.ArgumentParser())
     _show(capture, parser.parse_args([""], argparse.Namespace(format=format, output=output)))
 
@@ -219,7 +219,7 @@ def _show(capture: Capture, arguments: argparse.Namespace) -> None:
     write(render(capture, selected, arguments), arguments.output)
     is_table = arguments.format == "text" and not _other_view(arguments)
     if arguments.format not in ("json", "summary", "markdown") and not is_table:
-        warn(capture.profile.warnings)  # These formats have no place for them.
+        warn(capture.profile.warnings)  # These formats have no place for warnings.
 
 
 @contextmanager

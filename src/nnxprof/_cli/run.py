@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
             return status
         folder = windows[0].close() if windows else None
 
-    if ending.is_set():  # The scheduler's grace period is not for a table.
+    if ending.is_set():  # Do not spend the scheduler's grace period on a table.
         return status
     if folder:
         try:

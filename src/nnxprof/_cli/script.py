@@ -47,7 +47,7 @@ def script_to_run(arguments: argparse.Namespace) -> Callable[[], object]:
 
 
 def _new_main() -> dict[str, Any]:
-    """It stays, as the script's threads and exit hooks may pickle its classes after it ends."""
+    """Install a new `__main__` for good, as threads and exit hooks may pickle its classes later."""
     _replaced.append(sys.modules["__main__"])
     sys.modules["__main__"] = main = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
@@ -55,7 +55,7 @@ def _new_main() -> dict[str, Any]:
 
 
 def _as_main(module: str) -> None:
-    """What the interpreter itself calls for `-m`. The public functions take `__main__` away."""
+    """Run a module as `-m` does. runpy's public functions would remove `__main__` afterwards."""
     _new_main()
     runpy._run_module_as_main(module, alter_argv=module != "__main__")  # type: ignore[attr-defined]
 
