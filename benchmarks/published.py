@@ -161,7 +161,7 @@ STEPS = {
     "1.3B with 1 row, 8 B300": Step(BUX, 50, _1B, "8xB300", 1, 8, ""),
     "1.3B with 8 rows, 8 B300": Step(BUX, 64 * 4096 / 1080, _1B, "8xB300", 8, 8, ""),
     "1.3B with 8 rows, 64 B300": Step(BUX, 8 * 4096 / 122.2, _1B, "64xB300", 8, 64, ""),
-    # rosetta/rosetta/projects/vit/README.md at 8b3ce014
+    # rosetta/rosetta/projects/vit/README.md at 8b3ce014, measured with an XLA of 2023
     "ViT-B/16, 8 A100": Step(TOOLBOX, 4096 / 7.200, None, "8xA100", 512, 1, ""),
     "ViT-B/16, 8 H100": Step(TOOLBOX, 4096 / 11.670, None, "8xH100", 512, 1, ""),
 }

@@ -300,8 +300,18 @@ class _Rewriter:
 
     where NORM is `nnx.remat(lambda m: m(x))(self.norm)`. State is passed, so that its changes come
     back, and so is a computed array, so that it is not computed again. The rest stays in the
-    lambda, where a flag is still a flag. A line gets no code unless all its calls are known to come
-    out right.
+    lambda, where a flag is still a flag.
+
+    A line gets words in place of code unless all its calls are known to come out right. They are
+    not if:
+
+    - the line also makes calls with another policy or none;
+    - other code makes the call, or an expression chooses the module;
+    - an argument can be neither passed through the remat nor left inside it;
+    - an NNX or Linen result holds more than arrays and state;
+    - an unsorted dict would pass through the remat;
+    - the policy takes arguments or is the user's own;
+    - the file has changed since it was imported.
     """
 
     def __init__(self) -> None:

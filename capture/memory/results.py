@@ -179,7 +179,11 @@ class History:
             self._sum += used
 
     def row_for(self, name: str) -> str:
-        """Reserves a block's row at its start, so that inner blocks cannot use up the rows."""
+        """Reserves a block's row at its start, so that inner blocks cannot use up the rows.
+
+        Past `MAX_NUMBERED_NAMES`, names that differ only in their numbers share a row such as
+        `step_*`. Past `MAX_NAMES` in all, the rest share `OTHER_BLOCKS`.
+        """
         with self._lock:
             if name not in self._blocks:
                 family = _NUMBER.sub("*", name)

@@ -11,6 +11,8 @@ So the job's own jaxpr is always the one in JAX's cache under no context, and na
   the job's own executable.
 
 JAX's own functions are treated alike, since some of them call the user's, as `checkify` does.
+`assert_max_traces` does not count the second tracing. With names on, `jax.no_tracing` stops only a
+tracing of the user's own functions, and not every miss of JAX's dispatch cache.
 """
 
 import contextlib

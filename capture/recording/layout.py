@@ -34,7 +34,11 @@ _passed: defaultdict[str, set[int]] = defaultdict(set)
 
 
 class CaptureName:
-    """A capture's folder name. Make it when recording starts, and `choose` when it has ended."""
+    """A capture's folder name. Make it when recording starts, and `choose` when it has ended.
+
+    Processes that share no program may also join one capture by recording one after the other, from
+    the same lines of code and within `CLOCK_SKEW_S`.
+    """
 
     def __init__(self, logdir: Folder) -> None:
         self._logdir = str(logdir)

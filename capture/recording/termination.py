@@ -5,6 +5,8 @@ is saved afterwards. A job without one ends within `_DEADLINE_S`.
 
 Python runs a handler on the main thread, and so never while that hangs in a step. A thread of ours
 therefore hears of the signal too, through the wakeup file descriptor. This file imports no JAX.
+Native code that never releases the GIL delays all this until it returns. A handler that native code
+installs later replaces ours, and the trace is then saved when the script ends.
 """
 
 import _signal  # type: ignore[import-not-found]

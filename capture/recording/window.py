@@ -47,7 +47,8 @@ class Window:
     """Names modules from now on, and records a stretch. It gives way to the program's own trace.
 
     It waits for the program's first compilation. Recording starts JAX's backend, after which
-    `jax.distributed.initialize` and many settings are refused.
+    `jax.distributed.initialize` and many settings are refused. What the script's threads do after
+    its last line is not recorded.
     """
 
     def __init__(self, logdir: Folder, stretch: Stretch, hurry: threading.Event) -> None:

@@ -5,7 +5,7 @@ import numpy as np
 from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.base.tables import Floats, Ints
 
-DEEPEST = 2000
+DEEPEST = 2000  # A trace whose events nest deeper than this is refused.
 
 
 class Nesting:

@@ -97,7 +97,12 @@ _T = TypeVar("_T")
 
 
 def module_graph(program: Program, attributor: OpAttributor) -> GraphData:
-    """The finest graph of the forward pass, for `graph.collapse`. Weights are left out."""
+    """The finest graph of the forward pass, for `graph.collapse`. Weights are left out.
+
+    The ops between a module's children are drawn if they join several arrays, use weights or
+    multiply matrices. In an optimised program, shared work such as a mask gives edges from its
+    first module to the others.
+    """
     flow = FlatProgram(program, _is_the_models, open_fusions=True)
     owners = {op: attributor.owner(op) for op in flow.ops}
     forward: dict[Op, Owner] = {}

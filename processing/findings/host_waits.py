@@ -152,6 +152,11 @@ class _Waits:
         return parts
 
     def _charge_reads(self) -> None:
+        """Charge to blocking reads the launches and the Python that they keep from being hidden.
+
+        On a CPU, XLA's threads can take the host's core for 5 to 20 ms. A step that short may end
+        before the host waits for it, and its read then counts as `input-pipeline`.
+        """
         parts, blocked = self.by_step, self.by_step["blocked"].clip(0)
         launching = np.minimum(parts["dispatch"], lower_median(blocked))
         is_hidden = lower_median(blocked) >= _MOST * lower_median(parts["input-pipeline"])

@@ -60,7 +60,7 @@ _CALLS = {
     "while",
 }
 
-_LONGEST = 8000
+_LONGEST = 8000  # Of the names that XLA merged, only those within this many characters are read.
 
 _remembered = lru_cache(maxsize=1 << 15)
 

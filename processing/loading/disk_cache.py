@@ -1,4 +1,7 @@
-"""Keeps profiles in the user's cache folder. Any failure here only costs the time saved."""
+"""Keeps profiles in the user's cache folder. Any failure here only costs the time saved.
+
+An entry holds no pickle, so reading the cache runs no code.
+"""
 
 import json
 import os

@@ -71,7 +71,8 @@ def _seconds_after(host: Host, other: Host) -> float:
 class NewestRun:
     """Merges the hosts of the newest run among the files, and leaves out the others.
 
-    Hosts that recorded at the same time are of one run, even with different programs.
+    Hosts that recorded at the same time are of one run, even with different programs. So are hosts
+    that ran the same work within `CLOCK_SKEW_S` of each other.
     """
 
     def __init__(self) -> None:
@@ -116,7 +117,7 @@ class NewestRun:
 
 
 class Merger:
-    """Hosts mostly run the same programs, whose modules and ops are then kept once."""
+    """Merges hosts, matching their steps by order. Shared programs and ops are kept once."""
 
     def __init__(self) -> None:
         self._first: Profile | None = None

@@ -190,7 +190,11 @@ def _below(op: Op) -> Iterator[Op]:
 
 
 def compilations_of(trace: HostTrace) -> tuple[CompilationRecord, ...]:
-    """Return the compilations that the capture recorded, or else those in JAX's events."""
+    """Return the compilations that the capture recorded, or else those in JAX's events.
+
+    JAX's events leave out the loading of a cached executable, and the tracing and the name of a
+    function that is compiled ahead of time.
+    """
     if trace.record and trace.record.compilations is not None:
         return trace.record.compilations
     return tuple(_from_events(trace))

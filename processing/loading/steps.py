@@ -8,7 +8,9 @@ first op, but not before the device has finished the step before:
     steps    |0       |1       |2           |
 
 A wait goes to the program that comes next in its step, and the wait at a step's end to that step's
-heaviest program. So a program's own steps leave out the other programs and the waits for them.
+heaviest program. So a program's own steps leave out the other programs and the waits for them. The
+last step ends with its mark or its last op, whichever is later. Without marks, it is given the
+other steps' median wait.
 """
 
 import re

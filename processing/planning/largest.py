@@ -7,7 +7,9 @@ does not, which a good guess and its neighbour show:
     n          1      8     24    25     26
     headroom  41.6   29.4   1.3   1.7   -0.8
 
-Here memory stopped growing at 25, because a GPU's compiler recomputes arrays near its limit.
+Here memory stopped growing at 25, because a GPU's compiler recomputes arrays near its limit. Real
+programs can take more trials, since XLA picks other kernels at other sizes. Where the answer is in
+the thousands, a `multiple_of` saves several.
 """
 
 import math

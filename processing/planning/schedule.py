@@ -211,7 +211,10 @@ def _repeated(body: _Played, trips: int) -> _Played:
 
 
 def estimated_cycles(op: Op) -> int | None:
-    """Return the cycles that a TPU's compiler expects `op` to take, if it says."""
+    """Return the cycles that a TPU's compiler expects `op` to take, if it says.
+
+    XLA's other estimates of time are not used, since they were further off than our own model.
+    """
     with suppress(LookupError, TypeError, ValueError):
         cycles = int(op.attributes["backend_config"]["window_config"]["estimated_cycles"])
         return cycles if 0 < cycles < 1 << 62 else None  # The largest integer stands for unknown.

@@ -61,7 +61,7 @@ class Module:
     model_utilization: float | None = None
     estimated_flops: int | None = None
     estimated_bytes: int | None = None
-    bytes_per_s: float | None = None
+    bytes_per_s: float | None = None  # Without the bytes of collectives and asynchronous copies.
     bandwidth_utilization: float | None = None
     weights: list[Weight] | None = None  # Its own weights, without its children's.
     floor_ms: float | None = None

@@ -44,7 +44,11 @@ class Holder(NamedTuple):
 
 
 def step_parts(selected: Selected, idle_ms: float) -> dict[Part, float | None] | None:
-    """Split one step on one device into its parts. Return None if the peak rate is unknown."""
+    """Split one step on one device into its parts. Return None if the peak rate is unknown.
+
+    If the model's FLOPs are unknown, `extra_flops` has only the known waste, as of a dense
+    `ragged_dot`, and is None if there is none.
+    """
     if (own := _by_module(selected.in_steps)) is None:
         return None
     parts = {part: selected.in_steps.per_step(float(ms.sum())) for part, ms in own.items()}

@@ -9,7 +9,7 @@ from nnxprof.processing.base.tables import Bools, Floats, Ints
 from nnxprof.processing.format.record import ModuleRecord
 from nnxprof.processing.profile.model import ModuleNode, Profile
 
-DEEPEST = 200
+DEEPEST = 200  # A trace whose scopes nest deeper than this is refused.
 
 _UNKNOWN = ModuleRecord()
 

@@ -14,7 +14,9 @@ from nnxprof.processing.profile.selected import Selected, once
 def model_flops(selected: Selected) -> Floats:
     """Each module's own FLOPs as written, for the selected runs. NaN is unknown.
 
-    They leave out recomputation, work that replicas repeat, and whatever the compiler adds.
+    They leave out recomputation, work that replicas repeat, and whatever the compiler adds. The
+    executed FLOPs are used instead under a `cond` or a `while_loop`, and in a module whose matmuls
+    XLA removed as unused or repeated.
     """
     profile, phase, times = selected.profile, selected.selection.phase, selected.times
     rows = {module.path: row for row, module in enumerate(profile.modules)}

@@ -26,7 +26,12 @@ _SEARCHED = 200  # Ops behind an array.
 
 
 class ScoreSteps(NamedTuple):
-    """What a fused kernel must do to the scores in order to give the layer's result."""
+    """What a fused kernel must do to the scores in order to give the layer's result.
+
+    A mask is proved causal only if it is square and made from positions and constants. So a causal
+    mask counts as a plain one if it is an argument, if its sequence is sharded, or if it is a NumPy
+    array in JAX 0.12.1.
+    """
 
     steps: Sequence[ScoreStep]
     scale: float | None  # The factor on the product of queries and keys. None if not proved.
@@ -193,7 +198,11 @@ class _Reader:
         return math.nan
 
     def _factor(self, operand: Op) -> float:
-        """The constant by which the queries or the keys are multiplied just before their matmul."""
+        """The constant by which the queries or the keys are multiplied just before their matmul.
+
+        Earlier scaling, such as before a rotary embedding, is not counted and stays in the user's
+        code.
+        """
         op = self._operands.source(operand).op
         for position, earlier in enumerate(op.operands[:2]):
             if math.isfinite(factor := self._multiplier(op, position)):

@@ -197,7 +197,10 @@ class Space:
 
 
 def read_space(data: bytes, allowance: Allowance = UNLIMITED) -> Space:
-    """The planes in `data`, as far as they are whole."""
+    """The planes in `data`, as far as they are whole.
+
+    A file that is cut inside its one large plane shows no events, since their names come last.
+    """
     space = Space(allowance=allowance)
     try:
         for number, kind, _, start, end in fields(whole := memoryview(data), 0, allowance):

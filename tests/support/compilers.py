@@ -13,7 +13,7 @@ from pathlib import Path
 
 from support.folders import TESTS
 
-FOLDER = Path(sys.prefix, "compilers")
+FOLDER = Path(sys.prefix, "compilers")  # Off the path, or JAX would load them into every test.
 _PACKAGES = {"gpu": "jax_cuda12_plugin", "tpu": "libtpu"}
 # libtpu is made for a cloud, and must find no network to look for one in.
 _WITHOUT_NETWORK = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"])]

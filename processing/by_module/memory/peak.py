@@ -206,7 +206,10 @@ class PeakMemory:
         return tuple(sorted(buffers, key=lambda buffer: -buffer.bytes))
 
     def course(self, points: int) -> list[Moment]:
-        """The live bytes as the program runs: the highest moment in each of `points` stretches."""
+        """The live bytes as the program runs: the highest moment in each of `points` stretches.
+
+        A loop appears once. The space that a TPU sets aside for the whole run is left out.
+        """
         ops, peak = self._assignment.ops, self._assignment.peak
         always = self.totals.total_bytes - self.totals.temp_bytes
         live = self._assignment.temporary_bytes + always

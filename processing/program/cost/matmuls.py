@@ -155,7 +155,10 @@ def is_matmul(op: Op) -> bool:
 
 
 def precision_of(matmul: Op) -> tuple[Precision, int]:
-    """Return the precision that sets the matmul's rate, and its number of passes at that rate."""
+    """Return the precision that sets the matmul's rate, and its number of passes at that rate.
+
+    An algorithm such as `BF16_BF16_F32_X3` has the rate of its operands, and takes three passes.
+    """
     asked = str(matmul.attributes.get("precision"))
     if precision := _ALGORITHMS.get(asked.partition("_")[0]):
         passes = asked.partition("_X")[2]

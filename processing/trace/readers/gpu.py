@@ -276,7 +276,11 @@ class GpuReader:
     def _open_graphs(
         self, events: _Events, run: Ints, executions: Floats
     ) -> tuple[_Events, Floats]:
-        """Gives the kernels that are labelled only with their graph an op of their own."""
+        """Gives the kernels that are labelled only with their graph an op of their own.
+
+        A kernel that XLA has labelled itself, as under `xla_gpu_enable_command_buffer_telemetry`,
+        keeps that label.
+        """
         ops, kernels = self._ops.all, self._kernels.all
         labels = [ops[kernel.op].name for kernel in kernels]
         launches = [

@@ -108,7 +108,7 @@ class Inspection:
         """The IR of one module and its children, or of one of its methods.
 
         With no path it is the whole program, as JAX prints it. "hlo" compiles the program for the
-        default backend.
+        default backend. A module's part is for reading, and does not parse on its own.
         """
         _check_level(level)
         if path is None:
@@ -127,7 +127,11 @@ class Inspection:
         return ir_text(lines, comment) or f"{comment} {path} has no ops in the {level}."
 
     def dump(self, folder: str | os.PathLike[str], level: Level | None = None) -> None:
-        """Writes the IR of every module and method into a tree of folders, at one level or all."""
+        """Writes the IR of every module and method into a tree of folders, at one level or all.
+
+        A method other than `__call__` gets a file of its own, such as `embed.attend.jaxpr`. In a
+        name, `_` replaces what a file system would refuse.
+        """
         if level is not None:
             _check_level(level)
         names = FileNames()

@@ -66,7 +66,8 @@ def trace(
         create_perfetto_link: As in `jax.profiler.trace`.
         create_perfetto_trace: As in `jax.profiler.trace`.
         profiler_options: As in `jax.profiler.trace`. Without them, the Python tracer is off.
-        models: Names for root modules, which otherwise go by their class.
+        models: Names for root modules, which otherwise go by their class. Without it, the names
+            given to an enclosing `scopes` or `enable` are used.
         skip: Steps to run with names on before recording starts, which keeps compilation out.
         steps: Steps to record. Without it, recording goes on to the end of the block.
         module_rows: Whether to add module rows where the standard trace viewer would show none.
