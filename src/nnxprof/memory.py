@@ -173,9 +173,9 @@ class JAXProfiler:
         """Calls `train_step_fn(batch)` in the blocks `training`, `epoch_N` and `step_N`.
 
         `dataset` is an iterable of batches, or a function that returns one for each epoch. With
-        `steps_per_epoch`, a generator goes on in each epoch from where it was. A generator that has
-        run out before an epoch is an error. An array, or a dict of arrays, gives one batch for each
-        index of its first axis.
+        `steps_per_epoch`, a generator goes on in each epoch from where it was, and it is an error
+        if it has no batch left. An array, or a dict of arrays, gives one batch for each index of
+        its first axis.
         """
         check_count("epochs", epochs, least=0)
         if steps_per_epoch is not None:
