@@ -141,6 +141,13 @@ def total(groups: Ints, values: Floats | Ints | Bools, size: int) -> Floats:
     return np.bincount(groups, values, size).astype(np.float64, copy=False)
 
 
+def earliest(groups: Ints, times: Ints, size: int) -> Ints:
+    """The least of `times` in each of `size` groups. An empty group gets the largest integer."""
+    least = np.full(size, np.iinfo(np.int64).max)
+    np.minimum.at(least, groups, times)
+    return least
+
+
 def is_constant(column: NDArray[Any]) -> bool:
     """Whether the column is non-empty with all values equal. The first 64 are checked first."""
     if not len(column) or not column.strides[0]:

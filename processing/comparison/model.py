@@ -30,12 +30,8 @@ class Change:
 
     @property
     def scaled_after_ms(self) -> float:
-        return (self.after_ms or 0) * self.scale
-
-    @property
-    def compared_ms(self) -> float | None:
         """The time to show beside `before_ms`, so that times and verdicts have one measure."""
-        return self.after_ms and self.scaled_after_ms
+        return (self.after_ms or 0) * self.scale
 
 
 @dataclass(frozen=True)

@@ -155,7 +155,7 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
     if (number := main_program(selected)) == NO_PROGRAM:
         return
     program = selected.profile.programs[number]
-    held, unusable = sum((program.peak_bytes or {}).values()), _unusable.of(program) or []
+    held, unusable = program.total_bytes, _unusable.of(program) or []
     lost = sum(array.result.bytes for array in unusable)
     if lost >= max(_LEAST_UNUSABLE_BYTES, _LEAST_UNUSABLE * held):
         yield _cannot_reuse(program.function, unusable, lost)

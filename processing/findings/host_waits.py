@@ -95,7 +95,7 @@ class _Waits:
         launches = self._next_launches(np.append(runs.device, steps.device), ends)
         parts = self._divided(starts, launches.clip(starts, ends), ends)
         # On a GPU, the gaps between a program's kernels are waits for their launches too.
-        within = (runs.idle_ms - runs.before_ms - runs.after_ms) * (profile.backend == "gpu")
+        within = runs.within_ms * (profile.backend == "gpu")
         parts["kernels"] = np.append(within, np.zeros(len(steps)))
         reading = self._covered(self._reads, steps.start_ms, steps.end_ms)
         parts["blocked"] = np.append(np.zeros(len(runs)), reading) - parts["blocking-read"]

@@ -120,7 +120,7 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
     for number, program in enumerate(selected.profile.programs):
         if not (found := head.of(program)) or not (ops := unclaimed.named(number, [found.op])):
             continue
-        held, ms = sum((program.peak_bytes or {}).values()), unclaimed.ms(ops)
+        held, ms = program.total_bytes, unclaimed.ms(ops)
         is_slow = ms > _LEAST_TIME * unclaimed.busy_ms
         device = (chip.memory_bytes or 0) if (chip := selected_chip(selected)) else 0
         is_large = found.freed_bytes > max(_LEAST * held, _OF_A_DEVICE * device, _LEAST_BYTES)

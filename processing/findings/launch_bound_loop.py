@@ -114,7 +114,7 @@ def _of_one_line(
     every = sum(
         x.executions for x in ops_by_row(selected).values() if x.program == program and x.ms
     )
-    gaps_ms = selected.per_step(float((runs.idle_ms - runs.before_ms - runs.after_ms).sum()))
+    gaps_ms = selected.per_step(float(runs.within_ms.sum()))
     idle_ms = gaps_ms * launches / every
     fusing_ms = sum(unclaimed.ms([ops[row]]) * part for row, part in saved.items())
     step_ms = unclaimed.busy_ms + gaps_ms

@@ -66,12 +66,12 @@ def _find(selected: Selected, unclaimed: Unclaimed) -> Iterator[Finding]:
     profile, number = selected.profile, main_program(selected)
     if number == NO_PROGRAM or not (kept := kept_by_policy.of(profile.programs[number])):
         return
-    chip, held = selected_chip(selected), profile.programs[number].peak_bytes
+    chip, held = selected_chip(selected), profile.programs[number].total_bytes
     room = None
     if profile.plan:
         room = profile.plan.headroom_bytes - profile.plan.doubt_bytes
     elif chip and chip.memory_bytes and held:
-        room = int(chip.memory_bytes * _DEFAULT_POOL) - sum(held.values())
+        room = int(chip.memory_bytes * _DEFAULT_POOL) - held
     ops = unclaimed.named(number, kept.savings)
     saved_ms = sum(unclaimed.ms([op]) * kept.savings[op.name] for op in ops)
     is_worth_it = saved_ms > _LEAST * unclaimed.busy_ms

@@ -27,6 +27,7 @@ from nnxprof.processing.base.tables import (
     Floats,
     Ints,
     distinct,
+    earliest,
     group,
     median,
     ranks,
@@ -174,8 +175,7 @@ def call_numbers(program: Ints, call: Ints, step: Ints, start: Ints) -> Ints:
     has_steps = total(program + 1, step != NO_STEP, 1) > 0
     rows = np.flatnonzero((step != NO_STEP) | ~has_steps[program + 1])
     firsts, calls = group(program[rows], call[rows])
-    begins = np.full(len(firsts), np.iinfo(np.int64).max)
-    np.minimum.at(begins, calls, start[rows])
+    begins = earliest(calls, start[rows], len(firsts))
     order = np.argsort(begins, kind="stable")
     number = np.empty(len(firsts), np.int32)
     number[order] = ranks(program[rows][firsts][order])
@@ -232,8 +232,8 @@ def _whole_steps(trace: HostTrace, step: Ints, lost: Stretch) -> tuple[Bools, Bo
     is_cut |= np.isin(step, step[is_cut & (step != NO_STEP)])
     first = launches.start[is_cut].min(initial=lost[0])
     last = launches.start[is_cut].max(initial=lost[1])
-    begins = np.full(step.max(initial=NO_STEP) + 2, _NEVER)  # A step is kept or left as a whole.
-    np.minimum.at(begins, step, launches.start)
+    # A step is kept or left as a whole.
+    begins = earliest(step, launches.start, step.max(initial=NO_STEP) + 2)
     start = np.where(step == NO_STEP, launches.start, begins[step])
     return ~is_cut & (start < first), ~is_cut & (start > last)
 

@@ -11,7 +11,7 @@ from nnxprof.processing.attribution.scopes import merged_rows
 from nnxprof.processing.base.errors import NnxprofError
 from nnxprof.processing.base.paths import child_of, lineage, name_of, parent_of, pattern_of
 from nnxprof.processing.base.speed import without_cycle_collection
-from nnxprof.processing.base.tables import Floats, Ints, total
+from nnxprof.processing.base.tables import Floats, Ints, earliest, total
 from nnxprof.processing.format.record import Record
 from nnxprof.processing.loading.discovery import host_name
 from nnxprof.processing.loading.program_rows import compilations_of, program_rows, with_evidence
@@ -153,8 +153,7 @@ def _modules(
 ) -> tuple[ModuleNode, ...]:
     """Build the tree. Siblings are in the order of their calls if known, or else of their ops."""
     slices = trace.activity.slices
-    first = np.full(len(trace.ops), np.iinfo(np.int64).max)
-    np.minimum.at(first, slices.op, slices.start)
+    first = earliest(slices.op, slices.start, len(trace.ops))
     # Within a fusion, a module without arithmetic is one that feeds it, such as an embedding.
     ops = (trace.ops[op] for op in np.argsort(first).tolist())
     shares = [share for op in ops for share in sorted(op.shares, key=lambda x: bool(x.flops))]

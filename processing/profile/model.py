@@ -164,6 +164,11 @@ class ProgramRow(Frozen, frozen=True):
     # What the findings read from its instructions; see `findings.check.Evidence`.
     evidence: Mapping[str, Any] = {}
 
+    @property
+    def total_bytes(self) -> int:
+        """The bytes that all modules hold at the peak, or 0 if that is unknown."""
+        return sum((self.peak_bytes or {}).values())
+
 
 class KernelUse(NamedTuple):
     """What a GPU kernel needs of a core."""
@@ -267,6 +272,11 @@ class Runs(Table, frozen=True):
     idle_ms: Floats  # Its part of its device's idle time; see `loading/steps.py`.
     before_ms: Floats  # The part of `idle_ms` that comes before the run's start.
     after_ms: Floats  # The part that comes after its step's last op.
+
+    @property
+    def within_ms(self) -> Floats:
+        """The part of `idle_ms` that lies between the run's own ops."""
+        return self.idle_ms - self.before_ms - self.after_ms
 
 
 class HostSpans(Table, frozen=True):

@@ -16,6 +16,7 @@ from nnxprof.processing.base.tables import (
     Numbering,
     Table,
     distinct,
+    earliest,
     group,
     median,
     split,
@@ -42,8 +43,7 @@ class Launches(Table, frozen=True):
 
 def find_launches(activity: Activity, host: HostActivity, programs: Sequence[str]) -> Launches:
     runs, slices = activity.runs, activity.slices
-    starts, ends = np.full(len(runs), np.iinfo(np.int64).max), np.zeros(len(runs), np.int64)
-    np.minimum.at(starts, slices.run, slices.start)
+    starts, ends = earliest(slices.run, slices.start, len(runs)), np.zeros(len(runs), np.int64)
     np.maximum.at(ends, slices.run, slices.end)
     time, eager = runs.enqueued.copy(), np.full(len(runs), -1)
 
@@ -111,9 +111,7 @@ def _link_on_cpu(activity: Activity, rows: Ints, starts: Ints, calls: Calls) -> 
 def _by_order(runs: RawRuns, known_by: Ints, calls: Calls) -> Ints:
     """Match runs to calls in order. The runs that one call started on several devices are one."""
     _, started = group(runs.program, runs.call)
-    earliest = np.full(started.max() + 1, np.iinfo(np.int64).max)
-    np.minimum.at(earliest, started, known_by)
-    return _in_order(calls.time, earliest)[started]
+    return _in_order(calls.time, earliest(started, known_by, started.max() + 1))[started]
 
 
 def marked_steps(launches: Launches, host: HostActivity) -> tuple[Ints, list[int]]:
@@ -148,8 +146,7 @@ def steps_by_runs(launches: Launches, program: Ints, call: Ints, busy: Floats) -
         return np.full(len(program), NO_STEP)
     rows = np.flatnonzero(program == main)
     _, started = group(call[rows])
-    begins = np.full(started.max() + 1, np.iinfo(np.int64).max)
-    np.minimum.at(begins, started, launches.start[rows])
+    begins = earliest(started, launches.start[rows], started.max() + 1)
     order = np.argsort(begins, kind="stable")
     step = (np.searchsorted(begins[order], launches.start, side="right") - 1).clip(0)
     if len(begins) > 1:  # What ran more than a step's length before the first is set-up.

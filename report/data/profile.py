@@ -168,12 +168,12 @@ def _totals(selected: Selected) -> dict[str, float]:
     step, plan = mean_step(selected.in_steps), selected.profile.plan
     times = {"wall": step.wall_ms, "busy": step.busy_ms, "idle": step.idle_ms} if step else {}
     main = main_program(selected.in_steps)
-    held = None if main == NO_PROGRAM else selected.profile.programs[main].peak_bytes
+    held = None if main == NO_PROGRAM else selected.profile.programs[main].total_bytes
     found = {
         **{f"step/{name}_ms": ms for name, ms in times.items()},
         **{f"step/parts/{name}_ms": ms for name, ms in ((step and step.parts) or {}).items()},
         **{f"step/{name}": value for name, value in throughput(selected)._asdict().items()},
-        "memory/total_bytes": sum(held.values()) if held else None,
+        "memory/total_bytes": held or None,
         "memory/headroom_bytes": plan.headroom_bytes if plan else None,
     }
     return {name: value for name, value in found.items() if value is not None}

@@ -59,7 +59,7 @@ def comparison_cells(rows: list[ModuleChange], label: Callable[[str], str], *, n
     columns = {
         "module": [label(row.path) for row in rows],
         "before": [figure(row.before_ms) for row in rows],
-        "after": [figure(row.compared_ms) for row in rows],
+        "after": [figure(row.after_ms and row.scaled_after_ms) for row in rows],
         "change": [signed_text(row.scaled_after_ms - (row.before_ms or 0), figure) for row in rows],
         "verdict": [verdict_text(row) for row in rows],
         "net": [signed_text(row.net_ms or 0, figure) if net else "" for row in rows],

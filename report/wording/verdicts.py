@@ -162,7 +162,8 @@ def sides(comparison: ComparisonResult) -> str | None:
 def comparison_facts(comparison: ComparisonResult) -> Iterator[str]:
     def both(change: Change) -> str:
         verdict = f" ({verdict_text(change)})" if comparison.is_judged else ""
-        return f"{duration(change.before_ms)} → {duration(change.compared_ms)}{verdict}"
+        after_ms = change.after_ms and change.scaled_after_ms
+        return f"{duration(change.before_ms)} → {duration(after_ms)}{verdict}"
 
     idle, step = comparison.idle, step_title(comparison)
     if exact := " | ".join(exact_changes(comparison)):
@@ -171,7 +172,8 @@ def comparison_facts(comparison: ComparisonResult) -> Iterator[str]:
     if described := sides(comparison):
         yield described
         # A plan's idle time is only rounding, so a ratio to it would mean nothing.
-        before, after = (duration(x and round(x, 6)) for x in (idle.before_ms, idle.compared_ms))
+        times = idle.before_ms, idle.after_ms and idle.scaled_after_ms
+        before, after = (duration(x and round(x, 6)) for x in times)
         waits = "" if all(comparison.plans) else f" | idle {before} → {after}"
         yield f"{step} {both(comparison.step)}{waits}"
         return
