@@ -268,8 +268,13 @@ def _without_jvps_echoes(segments: tuple[str, ...]) -> tuple[str, ...]:
     for segment in segments[len(kept) :]:
         if segment.startswith("jit("):
             run = kept[start:]
-            lengths = (n for n in range(1, len(run)) if run == run[:n] * (len(run) // n))
-            del kept[start + next(lengths, len(run)) :]
+            # Each scan adds at most one echo. A lone name without a class, as in `mlp/mlp`, is
+            # more often a real scope of its parent's name, unless `relu` follows it.
+            is_likely = segment.startswith("jit(relu") or len(set(run)) > 1 or "[" in "".join(run)
+            for times in range(kept.count("body") + 1, 1, -1) if is_likely else ():
+                if run == run[: len(run) // times] * times:
+                    del kept[start + len(run) // times :]
+                    break
         kept.append(segment)
         if segment in ("body", "closed_call", "checkpoint") or segment.startswith("jit("):
             start = len(kept)

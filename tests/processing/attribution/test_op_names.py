@@ -41,6 +41,8 @@ def places(op_name, modules=None):
         ("jit(f)/jvp(M)/while/body/r/while/body/a/a/a/jit(relu)/max", "M/r/a forward"),
         ("jit(f)/jvp(M)/while/body/r/jit(g)/a/b/a/b/jit(relu)/max", "M/r/a/b forward"),
         ("jit(f)/jvp(M)/while/body/r/mlp/mlp/jit(silu)/mul", "M/r/mlp/mlp forward"),
+        ("jit(f)/jvp(M)/while/body/mlp/mlp/jit(silu)/mul", "M/mlp/mlp forward"),
+        ("jit(f)/jvp(M)/while/body/mlp/mlp/mlp/mlp/jit(relu)/max", "M/mlp/mlp forward"),
         ("jit(f)/layer[0]/add", "layer[0] forward"),
         ("jit(f)/expert[a]/add", "expert[a] forward"),
         ("jit(f)/jvp()/reduce_sum", "[outside modules] forward"),
