@@ -14,7 +14,7 @@ import {
 import { RankingView } from "./compare/RankingView";
 import type { Modules, Overview, Row } from "./data/generated";
 import { Filters, NO_FILTERS, opensCapture } from "./Filters";
-import { isSpecial } from "./format";
+import { insideAny, isSpecial } from "./format";
 import { GraphView } from "./graph/GraphView";
 import { Notes, Summary } from "./Header";
 import { MemoryView } from "./memory/MemoryView";
@@ -48,8 +48,7 @@ const VIEWS: View[] = [
   {
     name: "Timeline",
     Body: TimelineView,
-    filters: ["program", "step", "host"],
-    follows: ["phase"],
+    filters: ["program", "step", "phase", "host"],
     panel: true,
   },
   { name: "Graph", Body: GraphView, filters: FILTERS, panel: true },
@@ -148,6 +147,18 @@ function Frame(props: Pick<Shown, "overview" | "modules" | "isSettled">) {
     selected: row ?? fallback,
     chosen,
     select: (id, series) => go({ module: id }, series),
+    reveal(path, text) {
+      const named = modules.folds.filter(({ title }) => text.includes(title!));
+      const fold = named.findLast(({ members }) => members!.some(insideAny([path])));
+      const module = fold?.id ?? path;
+      go({
+        module,
+        search: undefined,
+        // A finding is about all steps and phases, so its module may have no op in the chosen ones.
+        ...(rows.has(module) ? {} : { step: undefined, phase: undefined }),
+        ...(view.Body === RankingView ? { view: "modules" } : {}),
+      });
+    },
   };
   const isOffered: Record<string, boolean> = {
     Ranking: searches.includes(capture),

@@ -18,9 +18,13 @@ export const opensCapture = (capture: string, { baseline }: UrlState): UrlState 
 export function Filters({ offered }: { offered: readonly Filter[] }) {
   const { source, urlState, go } = useSession();
   const { overview, modules } = useShown();
+  // In a file, choosing a step drops the program, so the menu has the whole capture's steps.
+  const steps = source.live ? modules.step_names : overview.step_names;
+  // A file that was made with `--program` and `--step` opens on both.
+  const isProgramsStep = !source.live && !!urlState.program && !!urlState.step;
   const choices: Record<Filter, string[]> = {
     program: overview.programs,
-    step: modules.step_names.map((_, step) => String(step)),
+    step: steps.map((_, step) => String(step)),
     phase: overview.phases,
     // In a plan, every device does the same.
     host: overview.plan ? [] : overview.hosts,
@@ -42,14 +46,17 @@ export function Filters({ offered }: { offered: readonly Filter[] }) {
           key={name}
           aria-label={`Filter by ${name}`}
           class={urlState[name] === undefined ? "" : "active"}
-          value={urlState[name] ?? ""}
+          value={name === "step" && isProgramsStep ? "own" : (urlState[name] ?? "")}
           onChange={(event) => choose(name, event.currentTarget.value)}
         >
           <option value="">All {name}s</option>
-          {choices[name].map((choice) => (
-            <option value={choice}>
-              {name === "step" ? modules.step_names[Number(choice)] : choice}
+          {name === "step" && isProgramsStep && (
+            <option value="own" hidden>
+              {modules.step_names[Number(urlState.step)]}
             </option>
+          )}
+          {choices[name].map((choice) => (
+            <option value={choice}>{name === "step" ? steps[Number(choice)] : choice}</option>
           ))}
         </select>
       ))}

@@ -22,7 +22,7 @@ export function Summary() {
     plural(modules.steps, "step"),
     overview.programs.length > 1 &&
       modules.program_share !== null &&
-      `${percent(modules.program_share)} of all programs' time${unfiltered(urlState, "step")}`,
+      `${percent(modules.program_share)} of all programs' ${urlState.phase ? `${urlState.phase} ` : ""}time${unfiltered(urlState, "step")}`,
   ];
   const tuning = modules.compile_device_ms
     ? `\nA device spent ${time(modules.compile_device_ms)} of it on trying out kernels.`
@@ -95,18 +95,15 @@ export function Summary() {
   );
 }
 
-function withCode(message: string) {
+export function withCode(message: string) {
   return message.split(/`([^`]+)`/).map((part, i) => (i % 2 ? <code>{part}</code> : part));
 }
 
 /** Whether a plan fits and what it added, warnings on how far to trust the numbers, and findings. */
 export function Notes() {
-  const { urlState, go } = useSession();
-  const { overview, modules, rows } = useShown();
+  const { urlState } = useSession();
+  const { overview, modules, reveal } = useShown();
   const ignored = unfiltered(urlState, "step", "phase");
-  // A finding is about all steps and phases, so its module may have no op in the chosen ones.
-  const select = (module: string) =>
-    go(rows.has(module) ? { module } : { module, step: undefined, phase: undefined });
   const [hidden, setHidden] = useState(false);
   const [all, setAll] = useState(false);
   const list = useRef<HTMLUListElement>(null);
@@ -164,7 +161,7 @@ export function Notes() {
             <span>
               {withCode(message)}{" "}
               {path && (
-                <button class="link" onClick={() => select(path)}>
+                <button class="link" onClick={() => reveal(path, message)}>
                   Select it
                 </button>
               )}

@@ -7,7 +7,7 @@ const LEAST_NAMED = 0.005;
 
 export function StepBar() {
   const { go } = useSession();
-  const { modules, select } = useShown();
+  const { modules, reveal } = useShown();
   const { step, holders } = modules;
   if (!step?.parts || !step.wall_ms) return null;
   const parts = (Object.keys(PART_WORDS) as (keyof typeof PART_WORDS)[])
@@ -22,7 +22,10 @@ export function StepBar() {
       const link =
         key === "idle"
           ? { text: "Timeline", follow: () => go({ view: "timeline" }) }
-          : most && { text: most.name.replace(/^.*?\//, ""), follow: () => select(most.path) };
+          : most && {
+              text: most.name.replace(/^.*?\//, ""),
+              follow: () => reveal(most.path, most.name),
+            };
       return { key, name, share: ms / step.wall_ms, tip, link };
     })
     .filter(({ share }) => share > 0);

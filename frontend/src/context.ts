@@ -35,6 +35,8 @@ export interface Shown {
   /** The paths of the modules in the row that the user chose. */
   chosen: string[];
   select(id: string, series?: string): void;
+  /** Follows a link to `path`. If its `text` names equal layers, as in `blocks.*`, it selects all. */
+  reveal(path: string, text: string): void;
   colourOf(path: string): string;
 }
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnxprof.processing.base.errors import Notice
-from nnxprof.processing.base.paths import PHASES, Phase, is_special, lineage
+from nnxprof.processing.base.paths import PHASES, Phase, is_special, is_within, lineage, parent_of
 from nnxprof.processing.base.tables import Floats
 from nnxprof.processing.comparison.judgement import (
     Judgement,
@@ -26,6 +26,7 @@ from nnxprof.processing.comparison.model import (
     Counted,
     ModuleChange,
     Verdict,
+    recomputes,
 )
 from nnxprof.processing.profile.model import ModuleNode, Profile
 from nnxprof.processing.profile.modules import Module, module_stats, per_step
@@ -44,6 +45,7 @@ _DISTURBED = 1.5
 # Of two children that changed alike, noise often gives one well over half.
 _HALF, _MOST, _NEARLY_ALL = 0.5, 0.7, 0.85
 _OUTWEIGHS = 1.5
+_LEAST_BESIDE_REMAT = 0.1  # A fraction of the busy time. Remat moves other phases a little.
 
 
 class _Side(NamedTuple):
@@ -79,14 +81,19 @@ def compare(before: Selected, after: Selected) -> ComparisonResult:
         judged = judge(*samples, tree, drifts=drifts, same_programs=same_programs)
     modules = tuple(_modules(old, new, tree, judged, scale))
     (old_step, old_idle), (new_step, new_idle) = map(_step_ms, (old, new))
+    causes = {sign: main_cause(tree, modules, judged, sign) if judged else None for sign in (1, -1)}
+    busy_ms = ((new_step or 0) - (new_idle or 0)) * scale
+    if other := _beside_remat(modules, busy_ms):
+        causes[1 if (other.net_ms or 0) > 0 else -1] = other
     return ComparisonResult(
         *steps,
         step=replace(_change(old_step, new_step, judged.step if judged else None, 0), scale=scale),
         idle=replace(_change(old_idle, new_idle, judged.step if judged else None, 1), scale=scale),
         machine=judged.machine if judged else None,
         modules=modules,
-        culprit=main_cause(tree, modules, judged, 1) if judged else None,
-        improved=main_cause(tree, modules, judged, -1) if judged else None,
+        culprit=causes[1],
+        improved=causes[-1],
+        beside_remat=other,
         warnings=(*_warnings(old, new, steps), *(_disturbed(judged) if judged else ())),
         plans=plans,
         same_programs=same_programs,
@@ -316,3 +323,35 @@ def _explained(tree: Sequence[ModuleNode], judgement: Judgement, sign: int) -> l
         if tree[row].parent >= 0:
             explained[tree[row].parent] += explained[row]
     return explained
+
+
+def _beside_remat(modules: Sequence[ModuleChange], busy_ms: float) -> ModuleChange | None:
+    """Where only one side has remat, find the deepest module with most of another large change.
+
+    Remat changes more than the recompute phase: XLA fuses recomputation into the backward pass,
+    and the forward pass stores less. So a module counts only if its FLOPs doubled or halved, or
+    if its time changed outside the backward pass and it has little of the memory that remat saves.
+    """
+    had, has = recomputes(modules)
+    if had == has:
+        return None
+
+    def saved_bytes(row: ModuleChange) -> int:
+        return ((row.before_peak_bytes or 0) - (row.after_peak_bytes or 0)) * (has - had)
+
+    all_saved = sum(max(saved_bytes(row), 0) for row in modules if not parent_of(row.path))
+    changed: dict[str, float] = {}
+    for row in modules:
+        net_ms = row.net_ms or 0
+        is_large = row.verdict != "same" and abs(net_ms) > _LEAST_BESIDE_REMAT * busy_ms
+        if is_large and row.change_in("recompute") / net_ms < 1 / 3:
+            fewer, more = sorted((row.before_flops or 0, (row.after_flops or 0) * row.scale))
+            outside_ms = sum(row.change_in(x) for x in PHASES if x not in ("backward", "recompute"))
+            is_outside = outside_ms / net_ms > 1 / 5 and saved_bytes(row) <= all_saved / 10
+            if is_outside or more > 2 * fewer:
+                changed[row.path] = abs(net_ms)
+    if not changed:
+        return None
+    largest = max(changed, key=changed.__getitem__)
+    inside = (row for row in modules if is_within(row.path, largest))
+    return [row for row in inside if changed.get(row.path, 0) > _MOSTLY * changed[largest]][-1]

@@ -1,7 +1,7 @@
 """The result of a comparison. Every figure is for one step on one device."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -70,6 +70,12 @@ def has_changed(row: ModuleChange) -> bool:
     return row.verdict != "same" or any(None not in pair and pair[0] != pair[1] for pair in pairs)
 
 
+def recomputes(modules: Sequence[ModuleChange]) -> tuple[bool, bool]:
+    """Whether the capture before has remat, and whether the one after has."""
+    had = any(row.before_phases.get("recompute") for row in modules)
+    return had, any(row.after_phases.get("recompute") for row in modules)
+
+
 class Counted(NamedTuple):
     """The tokens or examples that both captures counted in their steps."""
 
@@ -96,6 +102,8 @@ class ComparisonResult:
     plans: tuple[Plan | None, Plan | None]  # Before and after. None is a measured capture.
     same_programs: bool = False  # Only if so is drift taken out of the whole step's verdict.
     counted: Counted | None = None
+    # Where only one side has remat, a module that changed much for another reason.
+    beside_remat: ModuleChange | None = None
     shares_modules: bool = True  # If not, they are of different models, and nothing is judged.
 
     @property

@@ -7,10 +7,18 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from nnxprof.processing.base.paths import PHASES, Phase, is_special, is_within, is_within_depth
+from nnxprof.processing.base.paths import (
+    PHASES,
+    Phase,
+    is_special,
+    is_within,
+    is_within_depth,
+    lineage,
+    name_of,
+)
 from nnxprof.processing.base.tables import Floats, common, total
 from nnxprof.processing.format.record import ModuleRecord
-from nnxprof.processing.profile.model import COLLECTIVE, NO_PROGRAM, WeightRow
+from nnxprof.processing.profile.model import COLLECTIVE, NO_PROGRAM, Profile, WeightRow
 from nnxprof.processing.profile.programs import main_program
 from nnxprof.processing.profile.selected import EVERYTHING, Selected, once
 from nnxprof.processing.profile.sharding import Weight, weights_by_module
@@ -190,10 +198,12 @@ def combined(members: Sequence[Module], selected: Selected) -> Module:
     rows = [selected.profile.subtrees[row.path].start for row in outer]
     sums, phases, on_devices = (x[rows].sum(axis=0).tolist() for x in _matrices(selected)[1:])
     spread = min(on_devices), max(on_devices)
+    # A module that is called under two named scopes has two rows, and one set of parameters.
+    params = {_without_scopes(row.path, selected.profile): row.params for row in outer}
     return replace(
         members[0],
         **_figures(_Sums(*sums), phases, spread, selected),
-        params=_sum([row.params for row in outer]),
+        params=_sum(list(params.values())),
         self_ms=sum(row.self_ms for row in members),
         peak_bytes=_sum([row.peak_bytes for row in outer]),
         calls=_sum([row.calls for row in members]),
@@ -203,6 +213,15 @@ def combined(members: Sequence[Module], selected: Selected) -> Module:
         outputs=common([row.outputs for row in members]),
         source=common([row.source for row in members]),
     )
+
+
+def _without_scopes(path: str, profile: Profile) -> tuple[str, ...]:
+    above = (
+        x
+        for x in lineage(path)[:-1]
+        if profile.modules[profile.subtrees[x].start].record.class_name
+    )
+    return tuple(map(name_of, [*above, path]))
 
 
 def _figures(

@@ -81,7 +81,8 @@ def _facts(selected: Selected, step: Step | None, per_step: bool) -> Iterator[st
             yield f"idle {duration(step.idle_ms)}"
         yield f"busy {percent(step.busy_ms / step.wall_ms)}"
     if len(profile.programs) > 1 and (share := program_share(selected)):
-        yield f"{percent(share)} of all programs' time{unfiltered(selected, 'step')}"
+        time = " ".join(filter(None, (selected.selection.phase, "time")))
+        yield f"{percent(share)} of all programs' {time}{unfiltered(selected, 'step')}"
     yield f"coverage {percent(totals.coverage)}"
     compile_ms, device_ms = compile_time(selected)
     if compile_ms:

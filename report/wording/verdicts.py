@@ -2,14 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
-from nnxprof.processing.base.paths import is_within
 from nnxprof.processing.base.units import UNKNOWN, count, duration, plural, size
-from nnxprof.processing.comparison.model import Change, ComparisonResult, ModuleChange
+from nnxprof.processing.comparison.model import Change, ComparisonResult, ModuleChange, recomputes
 from nnxprof.report.wording.plans import fit, predicted_for
 
 _NOTABLE_MACHINE = 1.1
-_LEAST_BESIDE_REMAT = 0.1  # A fraction of the busy time. Remat moves other phases a little.
-_MOST = 0.6
 _EXACT: tuple[tuple[str, str, Callable[[int | None], str]], ...] = (
     ("FLOPs", "flops", count),
     ("memory", "peak_bytes", size),
@@ -40,7 +37,7 @@ def _answer(comparison: ComparisonResult) -> str:
     if any(comparison.plans):
         return _between_plans(comparison) if all(comparison.plans) else _against_plan(comparison)
     if traded := _remat(comparison):
-        other = _beside_remat(comparison)
+        other = comparison.beside_remat
         return f"{_cause(other, comparison)}. {traded}" if other else traded
     if cause := comparison.culprit or comparison.improved:
         return _cause(cause, comparison)
@@ -77,9 +74,10 @@ def exact_changes(comparison: ComparisonResult) -> Iterator[str]:
 
 def _remat(comparison: ComparisonResult) -> str | None:
     """Describe the trade of time for memory, if only one side recomputes and it holds less."""
-    had = any(row.before_phases.get("recompute") for row in comparison.modules)
-    has = any(row.after_phases.get("recompute") for row in comparison.modules)
+    had, has = recomputes(comparison.modules)
     before, after = (comparison.total(f"{side}_peak_bytes") for side in ("before", "after"))
+    if before and after and (other := comparison.beside_remat):  # Its memory is not remat's doing.
+        after -= (other.after_peak_bytes or 0) - (other.before_peak_bytes or 0)
     if had == has or not before or not after or before == after or (after < before) != has:
         return None
     change = f"{size(abs(after - before))} of memory ({abs(after / before - 1):.0%})"
@@ -87,35 +85,6 @@ def _remat(comparison: ComparisonResult) -> str | None:
     step = comparison.step
     time = "the same within noise" if step.verdict == "same" else verdict_text(step)
     return f"{trade}, and the step is {time} ({_net(step)})"
-
-
-def _beside_remat(comparison: ComparisonResult) -> ModuleChange | None:
-    """Return the deepest module that holds most of a large change that remat does not explain."""
-
-    def size_of(row: ModuleChange) -> float:
-        return abs(row.net_ms or 0)
-
-    step, idle = comparison.step, comparison.idle
-    least = _LEAST_BESIDE_REMAT * (step.scaled_after_ms - idle.scaled_after_ms)
-    changed = [row for row in comparison.modules if size_of(row) > least and _is_not_remats(row)]
-    largest = max(changed, key=size_of, default=None)
-    if largest is None:
-        return None
-    inside = (row for row in changed if is_within(row.path, largest.path))
-    return [row for row in inside if size_of(row) > _MOST * size_of(largest)][-1]
-
-
-def _is_not_remats(row: ModuleChange) -> bool:
-    """Whether something other than remat must have caused the change.
-
-    Remat slows the backward pass too, as XLA fuses recomputation into it. But it does not slow the
-    forward pass, and it does not double the FLOPs.
-    """
-    if row.verdict == "same" or not row.net_ms or row.change_in("recompute") / row.net_ms > 1 / 3:
-        return False
-    fewer, more = sorted((row.before_flops or 0, (row.after_flops or 0) * row.scale))
-    outside = row.change_in("forward") + row.change_in("optimizer") + row.change_in("other")
-    return outside / row.net_ms > 1 / 5 or more > 2 * fewer
 
 
 def _between_plans(comparison: ComparisonResult) -> str:
@@ -132,6 +101,8 @@ def _between_plans(comparison: ComparisonResult) -> str:
         return f"Predicted: it needs {memory}. The step takes as long"
     cause = comparison.culprit or comparison.improved
     where = f", mostly in {cause.path}" if cause else ""
+    if other := comparison.beside_remat:
+        where = f". Apart from remat, {_cause(other, comparison)}"
     return f"Predicted: it needs {memory}. The step is {verdict_text(step)} ({_net(step)}){where}"
 
 

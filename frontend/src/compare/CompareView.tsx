@@ -3,6 +3,7 @@ import { useChoice, useSearch, useSelectionAmong, useSession, useShown, useView 
 import type { Change, Comparison, ModuleChange } from "../data/generated";
 import { opensCapture } from "../Filters";
 import { lastPart, parentOf, time } from "../format";
+import { withCode } from "../Header";
 import { matcher } from "../modules/search";
 import { CapturePicker, type Fact, Facts, Legend, Search } from "../widgets/controls";
 import { Empty, Loaded } from "../widgets/states";
@@ -114,7 +115,7 @@ function Changes({ comparison }: { comparison: Comparison }) {
   return (
     <>
       <div class="verdict">
-        <h2>{summary}</h2>
+        <h2>{withCode(summary)}</h2>
         {exact.length > 0 && <p>{exact.join(" · ")}</p>}
         <Facts facts={facts} />
         {resharded.length > 0 && (
@@ -130,7 +131,7 @@ function Changes({ comparison }: { comparison: Comparison }) {
         {drift && <p>{drift}</p>}
         {warnings.map(({ message }) => (
           <p>
-            <span class="badge warning">Warning</span> {message}
+            <span class="badge warning">Warning</span> {withCode(message)}
           </p>
         ))}
       </div>

@@ -33,6 +33,7 @@ export interface Overview {
   device_model: string | null;
   programs: string[];
   first_program: string | null;
+  step_names: string[];
   phases: Phase[];
   plan: PlanSummary | null;
   warnings: Notice[];

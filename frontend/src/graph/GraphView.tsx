@@ -189,6 +189,7 @@ function Canvas({ model, graph }: { model: Model; graph: Graph }) {
         {urlState.program === undefined &&
           overview.programs.length > 1 &&
           " The times are those of all programs."}
+        {paths.length > 0 && !chosen && " The selected module is not in it."}
         {graph.note && ` ${graph.note}.`}
       </p>
       <div ref={ref} class="stage" tabIndex={0} aria-label="Graph">

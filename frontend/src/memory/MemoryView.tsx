@@ -168,7 +168,9 @@ function Buffers({ memory }: { memory: Memory }) {
             </tr>
           ))}
         </table>
-        {!buffers.length && <Empty>None of the program's largest buffers is its own.</Empty>}
+        {!buffers.length && (
+          <Empty>It holds none of the largest buffers of {memory.program}.</Empty>
+        )}
       </div>
     </aside>
   );

@@ -112,7 +112,9 @@ function Work({ row }: { row: Row }) {
   ].filter(Boolean);
   return (
     <>
-      {scope.length > 0 && <p class="muted scope">Below: {scope.join("; ")}</p>}
+      {scope.length > 0 && (
+        <p class="muted scope">The ops and the steps are for {scope.join("; ")}</p>
+      )}
       {details.data && <StepChart details={details.data} />}
       <Tabs label="Details" names={tabs} value={tab} onChange={setTab} />
       <div class="listing" role="tabpanel" aria-label={tab}>

@@ -8,7 +8,8 @@ const MOST_BARS = 120;
 export function StepChart({ details }: { details: Details }) {
   const { steps, step_ms: times } = details;
   const { source, urlState, go } = useSession();
-  const { step_names } = useShown().modules;
+  const { overview, modules } = useShown();
+  const { step_names } = source.live ? modules : overview; // A file's details have no filter.
   const sorted = times.toSorted((a, b) => a - b);
   const longest = sorted.at(-1);
   if (times.length < 2 || !longest) return null;
@@ -32,7 +33,11 @@ export function StepChart({ details }: { details: Details }) {
       <div>
         {bars.map((i) => (
           <span
-            class={String(steps[i]) === urlState.step ? "chosen" : ""}
+            class={
+              String(steps[i]) === urlState.step && (source.live || !urlState.program)
+                ? "chosen"
+                : ""
+            }
             data-tip={`${step_names[steps[i]]}: ${time(times[i])}`}
             onClick={() => source.live && toggle(String(steps[i]))}
           >

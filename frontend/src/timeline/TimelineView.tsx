@@ -118,7 +118,10 @@ function Chart({ whole }: { whole: Timeline }) {
   function select({ label, start_ms, end_ms }: Span) {
     const [start, end] = modules.step_window_ms ?? whole.extent_ms;
     const inStep = step === undefined || (start < end_ms && start_ms < end);
+    const host = overview.hosts.length > 1 ? whole.host : undefined;
     const widened: UrlState = {
+      // The tracks have all of the host's devices.
+      ...(urlState.device === undefined ? {} : { device: undefined, host }),
       ...(inStep ? {} : { step: undefined }),
       ...(inPhase(label) ? {} : { phase: undefined }),
       ...(inProgram(label) ? {} : { program: label.program ?? undefined, step: undefined }),

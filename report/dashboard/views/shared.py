@@ -11,6 +11,7 @@ from nnxprof.processing.loading.capture import Capture
 from nnxprof.processing.profile.model import Plan
 from nnxprof.processing.profile.programs import program_runs, programs_apart
 from nnxprof.processing.profile.selected import Selected, device_names
+from nnxprof.processing.profile.steps import step_names
 from nnxprof.processing.profile.summary import device_model
 from nnxprof.report.terminal.tuning import edit_lines, title_of
 from nnxprof.report.wording.plans import added_remat, limit, predicted_for, verdict
@@ -74,6 +75,7 @@ class Overview:
         self.programs: list[str] = [name for name, _, _ in program_runs(everything)]
         # The program to show first, where a mean over all programs would be meaningless.
         self.first_program: str | None = next(apart, None)
+        self.step_names: list[str] = step_names(everything.in_steps)  # With no program chosen.
         self.phases: list[Phase] = [PHASES[x] for x in distinct(profile.module_times.phase)]
         self.plan: PlanSummary | None = PlanSummary(plan, profile.backend) if plan else None
         self.warnings: Sequence[Notice] = profile.warnings

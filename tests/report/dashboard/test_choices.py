@@ -15,7 +15,7 @@ from playwright.sync_api import expect
 import nnxprof
 from nnxprof._api.planning import Candidate, Search
 from support.browser import open_tab, tensorboard
-from support.dashboard import THROUGH_BOXES, button, panel, row, tab
+from support.dashboard import THROUGH_BOXES, button, panel, row, stack_trace, tab
 from support.dashboard_fixtures import record
 from support.folders import ROOT
 from support.plans import save_corpus_plan
@@ -129,6 +129,8 @@ def record_remat(folder, **settings):
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("logs")
     record_training(root / "lm")
+    (root / "stack/first").mkdir(parents=True)
+    (root / "stack/first/host.xplane.pb").write_bytes(stack_trace())
     record_remat(root / "plain", remat=False, head_turns=1)
     record_remat(root / "remat", remat=True, head_turns=2000)
     for name in ("sharded", "h200", "plan"):
@@ -210,6 +212,7 @@ def test_compare_leads_with_a_slow_head_beside_remat(page, served):
     frame = open_tab(page, served, capture="remat/first", baseline="plain/first", view="compare")
 
     expect(frame.locator(".verdict h2")).to_have_text(re.compile("^Net/head is .*. Remat saves "))
+    expect(frame.get_by_role("row", selected=True)).to_contain_text(re.compile("head.*culprit"))
 
 
 def test_plans_of_different_batches_are_compared_in_one_measure(page, served, root):
@@ -342,6 +345,29 @@ def test_a_file_follows_the_step_in_sharding_and_opens_every_op(page, served, ro
     expect(page.locator(".what button").nth(40)).to_be_attached()
     page.locator(".what button").last.click()
     expect(page.get_by_label("Selected op").locator(".ir")).to_be_visible()
+
+
+def test_a_file_shows_the_step_that_is_picked_under_a_program(page, root, tmp_path):
+    (file := tmp_path / "report.html").write_text(nnxprof.load(root / "lm").to_html())
+    page.goto(file.as_uri())
+    steps = page.get_by_label("Filter by step")
+    page.get_by_label("Filter by program").select_option("jit_evaluate")
+    expect(page.locator(".summary")).to_contain_text("2 steps")
+    expect(page.locator(".steps [data-tip]").last).to_have_attribute("data-tip", re.compile("507"))
+
+    steps.select_option(label="Step 503")
+
+    expect(page.locator(".summary")).to_contain_text("1 step")
+    expect(steps.locator(":checked")).to_have_text("Step 503")
+
+
+def test_a_link_to_equal_layers_selects_them_all(page, served):
+    frame = open_tab(page, served, capture="stack/first", search="head")
+
+    frame.locator(".step-parts").get_by_role("button", name="layers.*/up").click()
+
+    expect(panel(frame).get_by_role("heading")).to_have_text("Net/layers.*/up ×4")
+    expect(frame.get_by_role("row", selected=True)).to_contain_text("×4")
 
 
 def test_a_selection_that_is_gone_clears(page, served):

@@ -96,6 +96,18 @@ def test_a_module_with_no_time_and_no_memory_has_no_line(record):
     assert "  layers.2 (Linear)" in names(profile)
 
 
+def test_a_module_under_two_scopes_has_its_parameters_once_in_its_class(record):
+    def step(model, x):
+        with jax.named_scope("again"):
+            y = model(x + 1)
+        return model(x) * y
+
+    profile = record(nnx.jit(step), nnx.Linear(8, 8, rngs=nnx.Rngs(0)), jnp.ones((4, 8)))
+
+    (linear,) = (row for row in profile.table(by="class") if row["path"] == "Linear")
+    assert (linear["members"], linear["params"]) == (2, 72)
+
+
 def test_a_diff_of_different_batches_has_one_measure(tmp_path):
     small, large = (
         save_corpus_plan("h100-cublas.transformer", tmp_path / str(tokens), tokens=tokens)
