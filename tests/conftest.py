@@ -2,6 +2,7 @@ import gc
 import itertools
 import os
 import socket
+from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
 
@@ -24,6 +25,8 @@ else:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Several processes share the device.
     os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"  # Tests compare values.
 
+SLOWEST = ("test_planning_tutorial", "test_cures", "test_added_remat", "test_advice", "test_tuning")
+
 pytest_plugins = ["support.dashboard_fixtures"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -33,6 +36,12 @@ settings.load_profile("seeded")
 def pytest_itemcollected(item):
     if "browser" in item.fixturenames:
         item.add_marker("browser")
+
+
+def pytest_collection_modifyitems(items):
+    """Start with the slowest files and then the largest, so that the workers end together."""
+    sizes = Counter(item.path for item in items)
+    items.sort(key=lambda item: (item.path.stem not in SLOWEST, -sizes[item.path], item.path))
 
 
 def pytest_collection_finish():

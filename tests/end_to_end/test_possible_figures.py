@@ -10,7 +10,7 @@ import statistics
 import pytest
 
 import nnxprof
-from nnxprof.processing.base.units import duration
+from nnxprof.processing.base.units import duration, percent
 from nnxprof.processing.profile.ops import op_stats, op_totals, whole_ops
 from nnxprof.processing.profile.summary import total_floor_ms
 from nnxprof.report.dashboard.views import answer
@@ -135,7 +135,7 @@ def test_the_tables_part_of_the_peak_is_the_floors_part_of_the_time(whole):
     titles, cells, _ = module_cells(rows, [row.path for row in rows], whole._selected)
 
     shown = [line[titles.index("of peak")] for line in cells]
-    assert shown == [f"{row.floor_ms / row.total_ms:.1%}" for row in rows]
+    assert shown == [percent(row.floor_ms / row.total_ms) for row in rows]
 
 
 def test_a_step_has_one_length_in_every_output(whole):
