@@ -29,8 +29,9 @@ _MOST_CHOICES = 32  # The most values of one filter that get answers.
 # The views that must read the capture's files again for a filter, and for how many of its values.
 _REREAD = {"program": ("graph", "memory"), "host": ("timeline", "graph", "memory")}
 _MOST_REREAD = 4
-# The ops of one step take a pass over all events. This bounds steps × events.
-_BUDGET_EVENTS = 2_000_000
+# To list the ops of one step, the capture is read again. This bounds steps × ops, to about 3 s.
+_BUDGET_REREAD_OPS = 12_000
+_EVENTS_AS_ONE_OP = 200  # So many take as long to read.
 _PANEL = ("details", "ir", "origins")
 # There is no server to ask for more, so a file's timeline is many screens wide.
 _TIMELINE_PIXELS = 100_000
@@ -152,7 +153,8 @@ def _further_requests(capture: Capture, filters: Query) -> Iterator[tuple[str, Q
     yield from itertools.islice(opened, _FEWEST_DETAILED)
     yield from itertools.islice(panels, len(_PANEL) * _FEWEST_DETAILED)
 
-    with_ops = max(_MOST_REREAD, _BUDGET_EVENTS / (profile.op_times.executions.sum() + 1))
+    size = len(profile.ops) + profile.op_times.executions.sum() / _EVENTS_AS_ONE_OP
+    with_ops = max(_MOST_REREAD, _BUDGET_REREAD_OPS / (size + 1))
     is_sharded = any(program.collectives for program in profile.programs)
     facts = vars(Overview(capture, {})) | {"steps": capture.everything.steps.tolist()}
     for key in ("phase", "program", "host", "device", "step"):
