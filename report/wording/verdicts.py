@@ -102,7 +102,7 @@ def _between_plans(comparison: ComparisonResult) -> str:
     cause = comparison.culprit or comparison.improved
     where = f", mostly in {cause.path}" if cause else ""
     if other := comparison.beside_remat:
-        where = f". Apart from remat, {_cause(other, comparison)}"
+        where = f". Remat is not the only change: {_cause(other, comparison)}"
     return f"Predicted: it needs {memory}. The step is {verdict_text(step)} ({_net(step)}){where}"
 
 

@@ -1,6 +1,6 @@
 import { useMemo } from "preact/hooks";
 import { useChoice, useSearch, useSelectionAmong, useSession, useShown, useView } from "../context";
-import type { Change, Comparison, ModuleChange } from "../data/generated";
+import { type Change, type Comparison, type ModuleChange, PHASES } from "../data/generated";
 import { opensCapture } from "../Filters";
 import { lastPart, parentOf, time } from "../format";
 import { withCode } from "../Header";
@@ -83,7 +83,7 @@ function Compared({ baseline }: { baseline: string }) {
 }
 
 function Changes({ comparison }: { comparison: Comparison }) {
-  const { overview, chosen, select } = useShown();
+  const { chosen, select } = useShown();
   const { summary, culprit, step, idle, drift, exact, sides, modules, warnings } = comparison;
   const [search, setSearch] = useSearch();
   const [shown, setShown] = useChoice("changed", ["all", "only"]);
@@ -146,7 +146,11 @@ function Changes({ comparison }: { comparison: Comparison }) {
           Only what changed
         </label>
         <span class="spacer" />
-        <Legend names={overview.phases} />
+        <Legend
+          names={PHASES.filter((phase) =>
+            modules.some((row) => row.before_phases[phase] || row.after_phases[phase]),
+          )}
+        />
       </div>
       <TreeTable
         label="Changes by module"

@@ -22,7 +22,7 @@ function Candidates({ titles, candidates }: Ranking) {
   return (
     <>
       <p class="toolbar muted">
-        Predicted: {fitting.length} of {plural(candidates.length, "candidate")} fit.
+        Predicted: {fitting.length} of {plural(candidates.length, "saved plan")} fit.
       </p>
       <div class="ranking">
         <table aria-label="Candidates">
