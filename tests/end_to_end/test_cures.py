@@ -42,6 +42,7 @@ def line_of(source):
 
 
 @pytest.mark.parametrize("name", QUICK)
+@pytest.mark.long
 def test_the_cure_removes_its_finding_keeps_the_loss_and_saves_what_it_promised(folder, name):
     assert cures.outcome(name, folder).faults == []
 
@@ -57,16 +58,19 @@ def test_the_cure_removes_its_finding_keeps_the_loss_and_saves_what_it_promised(
         ("prefill", 'params["head"]'),
     ],
 )
+@pytest.mark.long
 def test_a_finding_has_the_line_to_change(folder, name, code):
     assert code in line_of(finding(folder, name).source)
 
 
+@pytest.mark.long
 def test_the_copies_of_a_cache_are_not_charged_to_a_projection(folder):
     plan = nnxprof.load(folder / "cache_has_time_before_heads/before")
 
     assert plan.modules["Decoder"].self_ms > 0.9 * plan.wall_ms
 
 
+@pytest.mark.long
 def test_plain_functions_hold_no_more_of_a_part_of_the_step_than_there_is(folder):
     plan = nnxprof.load(folder / "scan_recomputes_with_room/before")
     held = {part: sum(x.ms for x in rows) for part, rows in holders(plan._selected).items()}
@@ -75,6 +79,7 @@ def test_plain_functions_hold_no_more_of_a_part_of_the_step_than_there_is(folder
     assert held == pytest.approx({part: plan.step.parts[part] for part in held}, abs=0.05)
 
 
+@pytest.mark.long
 def test_a_parents_own_bytes_are_marked(folder):
     message = finding(folder, "linen_layers_without_remat").message
 
